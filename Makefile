@@ -1,0 +1,41 @@
+PYTHON ?= python3
+UV := .tools/bin/uv
+
+.PHONY: demo test lint bench lock
+
+demo: .venv/.ready
+	.venv/bin/vlmbatch caption sample_data
+
+test: .venv-dev/.ready
+	.venv-dev/bin/pytest $(ARGS)
+
+lint: .venv-dev/.ready
+	.venv-dev/bin/ruff check .
+	.venv-dev/bin/ruff format --check .
+	.venv-dev/bin/mypy
+
+bench: .venv/.ready .venv-dev/.ready
+	.venv-dev/bin/python -m benchmarks.captions --python .venv/bin/python $(ARGS)
+
+lock: $(UV)
+	$(UV) pip compile -q --universal --python-version 3.11 --no-header --no-annotate \
+		pyproject.toml -o requirements/run.lock
+	$(UV) pip compile -q --universal --python-version 3.11 --no-header --no-annotate \
+		pyproject.toml --group dev -c requirements/run.lock -o requirements/dev.lock
+
+# Debian ships Python without ensurepip, so fall back on the system's own pip.
+$(UV):
+	$(PYTHON) -m venv .tools && .tools/bin/pip install -q uv \
+		|| { rm -rf .tools && $(PYTHON) -m pip install -q --target .tools uv; }
+
+.venv/.ready: requirements/run.lock pyproject.toml | $(UV)
+	$(UV) venv -q --allow-existing --python $(PYTHON) .venv
+	$(UV) pip install -q --compile-bytecode --python .venv -r requirements/run.lock -e .
+	touch $@
+
+# torch goes in through pip, which honours a machine's own source of CPU builds.
+.venv-dev/.ready: requirements/dev.lock requirements/peers.lock pyproject.toml | $(UV)
+	$(UV) venv -q --allow-existing --seed --python $(PYTHON) .venv-dev
+	$(UV) pip install -q --compile-bytecode --python .venv-dev -r requirements/dev.lock -e .
+	.venv-dev/bin/pip install -q -r requirements/peers.lock
+	touch $@

@@ -1,0 +1,1 @@
+"""Run a local vision-language model over a whole dataset."""

@@ -1,0 +1,57 @@
+"""The records that flow between the stages."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from vlmbatch.errors import RowError
+
+MediaKind = Literal["image", "video", "audio"]
+Record = dict[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Media:
+    """Where one image, video or sound is. Nothing has been read yet."""
+
+    kind: MediaKind
+    location: str | None = None  # an absolute path or a URL; None for inline data
+    data: Any = None  # inline bytes, a PIL image or a numpy array
+
+
+@dataclass(slots=True)
+class Row:
+    """One input."""
+
+    id: str
+    source: str | None = None
+    media: tuple[Media, ...] = ()
+    cells: dict[str, Any] = field(default_factory=dict)  # the manifest's other columns, by their own names
+    origin: str = ""  # where to find it in a manifest, for messages: "photos.csv, line 12"
+    scope: str = ""  # the input it came from, which tells equal ids of two inputs apart
+    stamp: str = ""  # changes when the media does: size and modification time, or a hash of inline data
+    extra: str | None = None  # JSON of a streamed row's fields that did not fit the schema
+    error: RowError | None = None  # set when the row could not even be read
+
+    def cell(self, name: str) -> Any:
+        """The value of a column, found in any letter case and spacing; None if there is none."""
+        if name in self.cells:
+            return self.cells[name]
+        wanted = column_key(name)
+        return next((value for key, value in self.cells.items() if column_key(key) == wanted), None)
+
+
+@dataclass(slots=True)
+class Outcome:
+    """What became of one input: one record of task columns, or one for each stretch of a video.
+
+    Every record has `error` and `error_kind`. A column that it lacks is null.
+    """
+
+    row: Row
+    records: list[Record]
+
+
+def column_key(name: str) -> str:
+    """The form in which `File Name`, `file_name` and `filename` are the same column."""
+    return re.sub(r"[\s_\-]+", "", name).casefold()
