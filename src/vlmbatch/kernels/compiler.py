@@ -1,0 +1,56 @@
+"""Turns kernels into machine code in memory, with the LLVM inside llvmlite."""
+
+import functools
+import threading
+from typing import Any
+
+import llvmlite.binding as llvm
+from llvmlite import ir
+
+from vlmbatch.kernels.target import Target
+
+_lock = threading.Lock()
+
+
+def load(module: ir.Module, target: Target) -> Any:
+    """Compiles a module. Its code stays for the life of the process, as worker threads may be in it."""
+    with _lock:
+        machine = _machine(target)
+        engine = llvm.create_mcjit_compiler(_optimised(module, machine), machine)
+        engine.finalize_object()
+    _loaded().append(engine)
+    engine.close = lambda: None
+    return engine
+
+
+def assembly(module: ir.Module, target: Target) -> str:
+    """The code for any processor, which need not be this one."""
+    machine = _machine(target)
+    return str(machine.emit_assembly(_optimised(module, machine)))
+
+
+@functools.cache
+def _loaded() -> list[Any]:
+    return []
+
+
+def _machine(target: Target) -> Any:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    features = ",".join(f"+{name}" for name in sorted(target.features))
+    # A virtual machine may hide features that its processor's name implies, so name none.
+    return llvm.Target.from_triple(target.triple).create_target_machine(features=features, opt=2, jit=True)
+
+
+def _optimised(module: ir.Module, machine: Any) -> Any:
+    parsed = llvm.parse_assembly(str(module))
+    parsed.triple, parsed.data_layout = machine.triple, str(machine.target_data)
+    parsed.verify()
+    # The kernels are vectorised and unrolled by hand, so a few quick passes are enough.
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_instruction_combine_pass()
+    passes.add_simplify_cfg_pass()
+    passes.add_loop_rotate_pass()
+    passes.run(parsed, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+    return parsed

@@ -1,0 +1,96 @@
+"""Norms, activations and rotary positions, row by row."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from vlmbatch.kernels.functions import ACTIVATIONS, normaliser
+from vlmbatch.kernels.kernel import KernelCode, empty, kernel, rows_of, stride
+from vlmbatch.kernels.language import I64
+from vlmbatch.kernels.target import host
+
+_ROWS_PER_TASK = 32
+_VALUES_PER_TASK = 1 << 14
+
+
+@dataclass(frozen=True)
+class Norm:
+    """Layer norm if centred, else RMS norm, over the last axis."""
+
+    weight: np.ndarray
+    bias: np.ndarray
+    eps: float
+    centred: bool
+
+    def __call__(self, x: np.ndarray) -> np.ndarray:
+        rows = rows_of(x.reshape(-1, x.shape[-1]))
+        out = empty(*rows.shape)
+        run = _norm(host(), rows.shape[1], self.centred, self.eps)
+        run(-(-len(rows) // _ROWS_PER_TASK), rows, stride(rows), len(rows), self.weight, self.bias, out)
+        return out.reshape(x.shape)
+
+
+def activate(name: str, x: np.ndarray) -> np.ndarray:
+    x, out = np.ascontiguousarray(x, np.float32), empty(*x.shape)
+    _activate(host(), name)(-(-x.size // _VALUES_PER_TASK), x, x.size, out)
+    return out
+
+
+def rotate_and_store(
+    qkv: np.ndarray, cos: np.ndarray, sin: np.ndarray, keys: np.ndarray, values: np.ndarray, slots: np.ndarray
+) -> None:
+    """Rotates the queries and keys of `qkv` [token, head, dim] in place, and caches keys and values.
+
+    `cos` and `sin` are [token, pair]; `keys` and `values` are [head, slot, dim].
+    """
+    tokens, heads, dim = qkv.shape
+    run = _rotate_and_store(host(), heads, len(keys), dim, cos.shape[1])
+    run(-(-tokens // _ROWS_PER_TASK), qkv, stride(qkv), tokens, cos, sin, keys, values, stride(keys), slots)
+
+
+@kernel
+def _norm(code: KernelCode, width: int, centred: bool, eps: float) -> None:
+    x, x_stride, rows = code.pointer(), code.integer(), code.integer()
+    weight, bias, out = code.pointer(), code.pointer(), code.pointer()
+    first = code.task * _ROWS_PER_TASK
+    with code.loop(first, code.minimum(first + _ROWS_PER_TASK, rows)) as index:
+        row = x + index * x_stride
+        normalise = normaliser(code, row, width, centred, eps)
+        for at, mask in code.chunks(width):
+            value = code.fma(normalise(row.load(at, mask)), weight.load(at, mask), bias.load(at, mask))
+            out.store(index * width + at, value, mask)
+
+
+@kernel
+def _activate(code: KernelCode, name: str) -> None:
+    x, size, out = code.pointer(), code.integer(), code.pointer()
+    first = code.task * _VALUES_PER_TASK
+    stop = code.minimum(first + _VALUES_PER_TASK, size)
+    with code.loop(first, stop, code.lanes) as at:
+        mask = code.first_lanes(stop - at)
+        out.store(at, ACTIVATIONS[name](code, x.load(at, mask)), mask)
+
+
+@kernel
+def _rotate_and_store(code: KernelCode, heads: int, kv_heads: int, dim: int, pairs: int) -> None:
+    qkv, qkv_stride, tokens = code.pointer(), code.integer(), code.integer()
+    cos, sin, keys, values = (code.pointer() for _ in range(4))
+    head_stride, slots = code.integer(), code.pointer(I64)
+    first = code.task * _ROWS_PER_TASK
+    with code.loop(first, code.minimum(first + _ROWS_PER_TASK, tokens)) as token:
+        row = qkv + token * qkv_stride
+        with code.loop(0, heads - kv_heads) as head:
+            low, high = row + head * dim, row + (head * dim + pairs)
+            for at, mask in code.chunks(pairs):
+                c, s = cos.load(token * pairs + at, mask), sin.load(token * pairs + at, mask)
+                a, b = low.load(at, mask), high.load(at, mask)
+                low.store(at, a * c - b * s, mask)
+                high.store(at, b * c + a * s, mask)
+        for cache, first_head in ((keys, heads - 2 * kv_heads), (values, heads - kv_heads)):
+            with code.loop(0, kv_heads) as head:
+                source, place = (
+                    row + (head + first_head) * dim,
+                    cache + (head * head_stride + slots[token] * dim),
+                )
+                for at, mask in code.chunks(dim):
+                    place.store(at, source.load(at, mask), mask)

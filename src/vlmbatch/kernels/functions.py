@@ -1,0 +1,69 @@
+"""Mathematical functions on vectors, for use inside kernels."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from vlmbatch.kernels.language import F32, I32, Code, Pointer, Value, Variable
+
+_LN2_HIGH = 0.693359375  # few bits, so that its multiples are exact
+_ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
+_EXP_RANGE = 60.0  # keeps products clear of subnormal numbers, which are very slow
+
+
+def exp(code: Code, x: Value) -> Value:
+    """Within two units in the last place; zero below -60, and capped above 60."""
+    clamped = code.minimum(code.maximum(x, -_EXP_RANGE), _EXP_RANGE)
+    shifted = code.fma(clamped, 1 / math.log(2), _ROUNDER)
+    power = shifted - _ROUNDER
+    rest = code.fma(power, _LN2_HIGH - math.log(2), code.fma(power, -_LN2_HIGH, clamped))
+    series = _polynomial(code, rest, [1 / math.factorial(n) for n in range(7)])
+    scaled = series * ((shifted.bits_as(I32) + 127) << 23).bits_as(F32)
+    return code.select(x < -_EXP_RANGE, 0.0, scaled)
+
+
+def tanh(code: Code, x: Value) -> Value:
+    return 1.0 - 2.0 / (exp(code, x * 2.0) + 1.0)
+
+
+def _polynomial(code: Code, x: Value, coefficients: list[float]) -> Any:
+    total: Any = coefficients[-1]
+    for coefficient in coefficients[-2::-1]:
+        total = code.fma(x, total, coefficient)
+    return total
+
+
+def _gelu(code: Code, x: Value) -> Value:
+    # erfc by Abramowitz and Stegun 7.1.26, good to 1.5e-7.
+    t = 1.0 / code.fma(code.math("fabs", x), 0.3275911 / math.sqrt(2), 1.0)
+    series = _polynomial(code, t, [0.0, 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429])
+    tail = series * exp(code, x * x * -0.5) * 0.5
+    return x * code.select(x < 0.0, tail, 1.0 - tail)
+
+
+def _gelu_tanh(code: Code, x: Value) -> Value:
+    slope = -2 * math.sqrt(2 / math.pi)
+    return x / (exp(code, x * code.fma(x * x, slope * 0.044715, slope)) + 1.0)
+
+
+ACTIVATIONS: dict[str, Callable[[Code, Value], Value]] = {
+    "gelu": _gelu,
+    "gelu_tanh": _gelu_tanh,
+    "gelu_quick": lambda code, x: x / (exp(code, x * -1.702) + 1.0),
+    "silu": lambda code, x: x / (exp(code, x * -1.0) + 1.0),
+}
+
+
+def normaliser(code: Code, row: Pointer, width: int, centred: bool, eps: float) -> Callable[[Value], Value]:
+    """Measures a row, and returns what normalises its vectors: layer norm if centred, else RMS norm."""
+
+    def mean(term: Callable[[Value], Value]) -> Value:
+        total = Variable(code.vector(0.0))
+        for offset, mask in code.chunks(width):
+            value = term(row.load(offset, mask))
+            total.set(total.get() + (value if mask is None else code.select(mask, value, 0.0)))
+        return code.reduce(total.get(), Value.__add__) / float(width)
+
+    centre = mean(lambda x: x) if centred else 0.0
+    scale = 1.0 / code.math("sqrt", mean(lambda x: (x - centre) * (x - centre)) + eps)
+    return lambda x: (x - centre) * scale

@@ -1,0 +1,82 @@
+"""Kernels: functions of one task, specialised by their settings, compiled once and run on the pool."""
+
+import functools
+import math
+import struct
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+
+from vlmbatch.kernels import compiler
+from vlmbatch.kernels.language import F32, I64, POINTER, Code, Pointer, Value
+from vlmbatch.kernels.target import Target
+from vlmbatch.kernels.threads import KERNEL_TYPE, pool
+
+
+class KernelCode(Code):
+    """A kernel being written. It takes its arguments in the order in which the launch gives them."""
+
+    def __init__(self, module: ir.Module, target: Target) -> None:
+        super().__init__(ir.Function(module, KERNEL_TYPE, "kernel"), target.lanes)
+        arguments, task, scratch = self.function.args
+        self.target, self.task, self.scratch = target, Value(self, task), Pointer(self, scratch, F32)
+        self._arguments, self._taken = Pointer(self, arguments, I64), 0
+
+    def integer(self) -> Value:
+        self._taken += 1
+        return self._arguments[self._taken - 1]
+
+    def pointer(self, element: Any = F32) -> Pointer:
+        return self.address(self.integer(), element)
+
+    def address(self, number: Value, element: Any = F32) -> Pointer:
+        return Pointer(self, self.ir.inttoptr(number.raw, POINTER), element)
+
+
+class Kernel:
+    def __init__(self, write: Callable[..., None], target: Target, *settings: Any) -> None:
+        self._write, self._target, self._settings = write, target, settings
+
+    def __call__(self, tasks: int, *arguments: np.ndarray | int | None) -> None:
+        words = [item.ctypes.data if isinstance(item, np.ndarray) else item or 0 for item in arguments]
+        pool().run(self._address, struct.pack(f"{len(words)}q", *words), tasks)
+
+    def assembly(self) -> str:
+        return compiler.assembly(self._module(), self._target)
+
+    @functools.cached_property
+    def _address(self) -> int:
+        return int(compiler.load(self._module(), self._target).get_function_address("kernel"))
+
+    def _module(self) -> ir.Module:
+        module = ir.Module()
+        code = KernelCode(module, self._target)
+        self._write(code, *self._settings)
+        code.ir.ret_void()
+        return module
+
+
+def kernel(write: Callable[..., None]) -> Callable[..., Kernel]:
+    """Makes `write(code, *settings)` into a function from a target and those settings to a Kernel."""
+    return functools.cache(functools.partial(Kernel, write))
+
+
+def empty(*shape: int, dtype: Any = np.float32) -> np.ndarray:
+    """An uninitialised array that starts on a cache line."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    memory = np.empty(size + 64, np.uint8)
+    start = -memory.ctypes.data % 64
+    return memory[start : start + size].view(dtype).reshape(shape)
+
+
+def rows_of(array: np.ndarray) -> np.ndarray:
+    """The array as float32 whose last axis is contiguous; a copy only if it has to be."""
+    if array.dtype == np.float32 and array.strides[-1] == 4:
+        return array
+    return np.array(array, np.float32, order="C")
+
+
+def stride(array: np.ndarray, axis: int = 0) -> int:
+    return int(array.strides[axis] // array.itemsize)

@@ -1,0 +1,227 @@
+"""A small language for writing vector kernels in Python. Running such a function emits LLVM IR."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from llvmlite import ir
+
+
+class _BFloat(ir.Type):
+    intrinsic_name = "bf16"
+
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
+F16, F32, BF16, POINTER = ir.HalfType(), ir.FloatType(), _BFloat(), ir.PointerType()
+I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
+
+
+def _binary(on_integers: str, on_floats: str = "", *, swap: bool = False) -> Any:
+    def apply(self: Value, other: Any) -> Value:
+        left, right = self.code.alike(self, other)[:: -1 if swap else 1]
+        return Value(
+            self.code, getattr(self.code.ir, on_floats if self.is_float else on_integers)(left, right)
+        )
+
+    return apply
+
+
+def _comparison(sign: str) -> Any:
+    def apply(self: Value, other: Any) -> Value:
+        compare = self.code.ir.fcmp_ordered if self.is_float else self.code.ir.icmp_signed
+        return Value(self.code, compare(sign, *self.code.alike(self, other)))
+
+    return apply
+
+
+class Value:
+    """A scalar or a vector. Operators take numbers too, and spread scalars over vectors."""
+
+    def __init__(self, code: Code, raw: Any) -> None:
+        self.code, self.raw = code, raw
+        self.lanes: int = getattr(raw.type, "count", 0)
+        self.element = raw.type.element if self.lanes else raw.type
+        self.is_float = self.element == F32
+
+    __add__ = __radd__ = _binary("add", "fadd")
+    __mul__ = __rmul__ = _binary("mul", "fmul")
+    __sub__, __rsub__ = _binary("sub", "fsub"), _binary("sub", "fsub", swap=True)
+    __truediv__, __rtruediv__ = _binary("", "fdiv"), _binary("", "fdiv", swap=True)
+    __floordiv__, __rfloordiv__ = _binary("udiv"), _binary("udiv", swap=True)
+    __mod__, __and__, __lshift__, __rshift__ = map(_binary, ("urem", "and_", "shl", "lshr"))
+    __lt__, __le__, __gt__, __ge__, equals = map(_comparison, ("<", "<=", ">", ">=", "=="))
+
+    def convert(self, instruction: str, element: Any) -> Value:
+        kind = ir.VectorType(element, self.lanes) if self.lanes else element
+        return Value(self.code, getattr(self.code.ir, instruction)(self.raw, kind))
+
+    def bits_as(self, element: Any, lanes: int | None = None) -> Value:
+        if lanes is None:
+            return self.convert("bitcast", element)
+        return Value(self.code, self.code.ir.bitcast(self.raw, ir.VectorType(element, lanes)))
+
+    def shuffle(self, indices: list[int]) -> Value:
+        order = ir.Constant(ir.VectorType(I32, len(indices)), indices)
+        return Value(self.code, self.code.ir.shuffle_vector(self.raw, self.raw, order))
+
+    def spread(self, lanes: int) -> Value:
+        empty = ir.Constant(ir.VectorType(self.element, lanes), ir.Undefined)
+        return Value(self.code, self.code.ir.insert_element(empty, self.raw, I32(0))).shuffle([0] * lanes)
+
+
+class Pointer:
+    """An address of typed elements. Indexing reads and writes scalars; `load` and `store`, vectors."""
+
+    def __init__(self, code: Code, raw: Any, element: Any) -> None:
+        self.code, self.raw, self.element = code, raw, element
+
+    def __add__(self, offset: Any) -> Pointer:
+        index = self.code.value(offset).raw
+        return Pointer(
+            self.code, self.code.ir.gep(self.raw, [index], source_etype=self.element), self.element
+        )
+
+    def of(self, element: Any) -> Pointer:
+        return Pointer(self.code, self.raw, element)
+
+    def __getitem__(self, offset: Any) -> Value:
+        return Value(self.code, self.code.ir.load((self + offset).raw, typ=self.element))
+
+    def __setitem__(self, offset: Any, value: Any) -> None:
+        self.code.ir.store(self.code.value(value, self.element).raw, (self + offset).raw)
+
+    def load(self, offset: Any = 0, mask: Value | None = None) -> Value:
+        kind, address = ir.VectorType(self.element, self.code.lanes), (self + offset).raw
+        if mask is None:
+            return Value(self.code, self.code.ir.load(address, typ=kind, align=1))
+        name = f"llvm.masked.load.{_suffix(kind)}.p0"
+        return self.code.call(name, kind, address, I32(1), mask, ir.Constant(kind, None))
+
+    def store(self, offset: Any, value: Value, mask: Value | None = None) -> None:
+        address = (self + offset).raw
+        if mask is None:
+            self.code.ir.store(value.raw, address, align=1)
+        else:
+            name = f"llvm.masked.store.{_suffix(value.raw.type)}.p0"
+            self.code.call(name, ir.VoidType(), value, address, I32(1), mask)
+
+    def prefetch(self, offset: Any) -> None:
+        self.code.call("llvm.prefetch.p0", ir.VoidType(), (self + offset).raw, I32(0), I32(2), I32(1))
+
+
+class Variable:
+    """A value that changes inside a loop. The optimiser keeps it in a register."""
+
+    def __init__(self, first: Value) -> None:
+        self._code, self._kind = first.code, first.raw.type
+        self._slot = first.code.stack(self._kind, 1).raw
+        self.set(first)
+
+    def get(self) -> Value:
+        return Value(self._code, self._code.ir.load(self._slot, typ=self._kind))
+
+    def set(self, value: Value) -> None:
+        self._code.ir.store(value.raw, self._slot)
+
+
+class Code:
+    """The function being written."""
+
+    def __init__(self, function: Any, lanes: int) -> None:
+        self.lanes, self.function = lanes, function
+        self._entry = ir.IRBuilder(function.append_basic_block())
+        self.ir = ir.IRBuilder(function.append_basic_block())
+        self._entry.position_before(self._entry.branch(self.ir.block))
+
+    def value(self, number: Any, element: Any = I64) -> Value:
+        return number if isinstance(number, Value) else Value(self, ir.Constant(element, number))
+
+    def vector(self, number: Any, element: Any = F32) -> Value:
+        return self.value(number, element).spread(self.lanes)
+
+    def alike(self, *operands: Any) -> list[Any]:
+        """The operands as IR values of one type."""
+        values = [operand for operand in operands if isinstance(operand, Value)]
+        lanes = max(value.lanes for value in values)
+        values = [self.value(operand, values[0].element) for operand in operands]
+        return [(value if value.lanes == lanes else value.spread(lanes)).raw for value in values]
+
+    def stack(self, element: Any, count: int) -> Pointer:
+        slot = self._entry.alloca(element, count)
+        slot.align, slot.type = 64, POINTER
+        return Pointer(self, slot, element)
+
+    def call(self, name: str, returns: Any, *arguments: Any) -> Value:
+        raws = [argument.raw if isinstance(argument, Value) else argument for argument in arguments]
+        module = self.function.module
+        if name not in module.globals:
+            ir.Function(module, ir.FunctionType(returns, [raw.type for raw in raws]), name)
+        return Value(self, self.ir.call(module.globals[name], raws))
+
+    def math(self, name: str, *operands: Any) -> Value:
+        """One of LLVM's elementwise functions, such as `sqrt` or `fmuladd`."""
+        raws = self.alike(*operands)
+        return self.call(f"llvm.{name}.{_suffix(raws[0].type)}", raws[0].type, *raws)
+
+    def fma(self, left: Any, right: Any, addend: Any) -> Value:
+        return self.math("fmuladd", left, right, addend)
+
+    def select(self, condition: Value, yes: Any, no: Any) -> Value:
+        return Value(self, self.ir.select(condition.raw, *self.alike(yes, no)))
+
+    def minimum(self, left: Value, right: Any) -> Value:
+        return self.select(left > right, right, left)  # a NaN on the left stays
+
+    def maximum(self, left: Value, right: Any) -> Value:
+        return self.select(left < right, right, left)
+
+    def reduce(self, vector: Value, combine: Any) -> Value:
+        """All lanes combined in pairs; every lane holds the result."""
+        step = vector.lanes // 2
+        while step:
+            vector = combine(vector, vector.shuffle([lane ^ step for lane in range(vector.lanes)]))
+            step //= 2
+        return vector
+
+    def first_lanes(self, count: Any) -> Value:
+        """A mask of the first `count` lanes."""
+        lanes = Value(self, ir.Constant(ir.VectorType(I32, self.lanes), list(range(self.lanes))))
+        return lanes < self.value(count).convert("trunc", I32)
+
+    def chunks(self, length: int) -> Iterator[tuple[Any, Value | None]]:
+        """Loops over `length` elements by vectors, giving each offset, and a mask for the remainder."""
+        whole = length - length % self.lanes
+        with self.loop(0, whole, self.lanes) as offset:
+            yield offset, None
+        if whole < length:
+            yield whole, self.first_lanes(length - whole)
+
+    @contextmanager
+    def loop(self, start: Any, stop: Any, step: Any = 1) -> Iterator[Value]:
+        index = Variable(self.value(start))
+        with self.repeat(lambda: index.get() < stop):
+            current = index.get()
+            yield current
+            index.set(current + step)
+
+    @contextmanager
+    def repeat(self, condition: Any) -> Iterator[None]:
+        head, body, after = (self.function.append_basic_block() for _ in range(3))
+        self.ir.branch(head)
+        self.ir.position_at_end(head)
+        self.ir.cbranch(condition().raw, body, after)
+        self.ir.position_at_end(body)
+        yield
+        self.ir.branch(head)
+        self.ir.position_at_end(after)
+
+    def when(self, condition: Value) -> Any:
+        return self.ir.if_then(condition.raw)
+
+
+def _suffix(kind: Any) -> str:
+    return f"v{kind.count}{kind.element.intrinsic_name}" if hasattr(kind, "count") else kind.intrinsic_name

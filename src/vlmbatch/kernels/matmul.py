@@ -1,0 +1,249 @@
+"""A linear layer in one pass: norm, matmul, bias, activation, gate and residual.
+
+A task takes a block of rows and some panels of outputs. It packs its rows once, then for each
+panel and block of inputs sums strips of rows in registers.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from vlmbatch.kernels.arithmetic import ARITHMETIC, widen
+from vlmbatch.kernels.elementwise import Norm
+from vlmbatch.kernels.functions import ACTIVATIONS, normaliser
+from vlmbatch.kernels.kernel import KernelCode, empty, kernel, rows_of, stride
+from vlmbatch.kernels.language import F32, I32, Pointer, Value, Variable
+from vlmbatch.kernels.target import Target, host
+from vlmbatch.kernels.threads import SCRATCH_BYTES, pool
+from vlmbatch.kernels.weights import INPUTS_PER_WORD, Weights
+
+_STRIP = 6  # rows summed in registers at once
+_MOST_ROWS = 132  # in a task
+_TASKS_PER_THREAD = 4
+
+
+@dataclass(frozen=True)
+class _Shape:
+    """Everything that is compiled into the kernel."""
+
+    arithmetic: str
+    form: str
+    group: int
+    inputs: int
+    norm: tuple[bool, float] | None
+    activation: str | None
+    gated: bool
+
+
+class Linear:
+    """`activation(norm(x) @ weights.T + bias)`. If gated, the first half of the outputs gates the second."""
+
+    def __init__(
+        self,
+        weights: Weights,
+        bias: np.ndarray | None = None,
+        *,
+        norm: Norm | None = None,
+        activation: str | None = None,
+        gated: bool = False,
+        arithmetic: str = "float32",
+        target: Target | None = None,
+    ) -> None:
+        target = target or host()
+        weights = ARITHMETIC[arithmetic].prepare(weights, target)
+        self.inputs, self.outputs = weights.inputs, len(weights.words) // (1 + gated)
+        per_panel = target.panel // (1 + gated)
+        order = np.arange(-(-self.outputs // per_panel) * per_panel).clip(max=self.outputs - 1)
+        if gated:
+            order = np.hstack(
+                [order.reshape(-1, per_panel), order.reshape(-1, per_panel) + self.outputs]
+            ).ravel()
+        self._words, self._scales = weights.panels(order, target.panel, ARITHMETIC[arithmetic].block)
+        self._bias = np.zeros(len(order), np.float32) if bias is None else bias.astype(np.float32)[order]
+        self._norm = (norm.weight, norm.bias) if norm else (None, None)
+        # An odd number of cache lines in a row spreads a column over all the cache's sets.
+        self._stride = (-(-len(self._words) * per_panel // 16) | 1) * 16
+        self._most_rows = min(_MOST_ROWS, SCRATCH_BYTES // (5 * self.inputs + 1024) - _STRIP)
+        settings = (norm.centred, norm.eps) if norm else None
+        shape = _Shape(arithmetic, weights.form, weights.group, self.inputs, settings, activation, gated)
+        self.kernel = _linear(target, shape)
+
+    def __call__(self, x: np.ndarray, residual: np.ndarray | None = None) -> np.ndarray:
+        x = rows_of(x)
+        rows, panels = len(x), len(self._words)
+        if x.shape[1] != self.inputs or (residual is not None and residual.shape != (rows, self.outputs)):
+            raise ValueError(f"a layer from {self.inputs} to {self.outputs} values was given {x.shape}")
+        out = empty(rows, self._stride)[:, : self.outputs]
+        if rows:
+            blocks = -(-rows // self._most_rows)
+            height = -(-rows // (blocks * _STRIP)) * _STRIP
+            blocks = -(-rows // height)
+            width = -(-panels // -(-_TASKS_PER_THREAD * pool().size // blocks))
+            residual = None if residual is None else rows_of(residual)
+            self.kernel(
+                blocks * -(-panels // width),
+                *(
+                    x,
+                    stride(x),
+                    rows,
+                    height,
+                    panels,
+                    width,
+                    *self._norm,
+                    self._words,
+                    self._scales,
+                    self._bias,
+                ),
+                *(residual, 0 if residual is None else stride(residual), out, self._stride, self.outputs),
+            )
+        return out
+
+
+class _Task:
+    """Writes the kernel. The arguments are those of the launch above."""
+
+    def __init__(self, code: KernelCode, shape: _Shape) -> None:
+        self.code, self.shape, self.arithmetic = code, shape, ARITHMETIC[shape.arithmetic]
+        self.panel = code.target.panel
+        self.blocks = -(-shape.inputs // self.arithmetic.block)
+        self.depth = self.arithmetic.block // self.arithmetic.per_word  # words of inputs in a block
+        x, self.x_stride = code.pointer(), code.integer()
+        rows, self.height, panels, width = (code.integer() for _ in range(4))
+        self.norm_weight, self.norm_bias = code.pointer(), code.pointer()
+        self.words, self.scales, self.bias = code.pointer(I32), code.pointer(), code.pointer()
+        residual_address, self.residual_stride = code.integer(), code.integer()
+        out, self.out_stride, self.outputs = code.pointer(), code.integer(), code.integer()
+        across = (panels + width - 1) // width
+        first_row, self.first_panel = code.task // across * self.height, code.task % across * width
+        self.last_panel = code.minimum(self.first_panel + width, panels)
+        self.rows = code.minimum(rows - first_row, self.height)
+        self.x, self.out = x + first_row * self.x_stride, out + first_row * self.out_stride
+        self.has_residual = residual_address > 0
+        self.residual = code.address(residual_address) + first_row * self.residual_stride
+        self.sums = code.scratch  # [row, panel]
+        self.packed = self.sums + self.height * self.panel  # [block, row, word]
+        self.row_scales = self.packed + self.height * (self.blocks * self.depth)  # [block, row]
+
+    def write(self) -> None:
+        code = self.code
+        with code.loop(0, self.height) as row:
+            self.pack(row)
+            for column in range(0, self.panel, code.lanes):
+                self.sums.store(row * self.panel + column, code.vector(0.0))
+        with code.loop(self.first_panel, self.last_panel) as panel:
+            with code.loop(0, self.blocks) as block:
+                self.sum_block(panel, block)
+            with code.loop(0, self.rows) as row:
+                self.finish(panel, row)
+
+    def pack(self, index: Value) -> None:
+        """Rows past the last repeat it, so that a short strip reads sound numbers."""
+        code, size, inputs = self.code, self.arithmetic.block, self.shape.inputs
+        row = self.x + code.minimum(index, self.rows - 1) * self.x_stride
+        normalise = normaliser(code, row, inputs, *self.shape.norm) if self.shape.norm else None
+
+        def read(at: Value, count: int) -> Value:
+            mask = None if count >= code.lanes else code.first_lanes(count)
+            value = row.load(at, mask)
+            if normalise:
+                value = code.fma(
+                    normalise(value), self.norm_weight.load(at, mask), self.norm_bias.load(at, mask)
+                )
+            return value
+
+        def pack_block(block: Value, count: int) -> None:
+            values = [read(block * size + at, count - at) for at in range(0, size, code.lanes)]
+            place = block * self.height + index
+            self.arithmetic.pack(code, values, self.packed + place * self.depth, self.row_scales + place)
+
+        with code.loop(0, inputs // size) as block:
+            pack_block(block, size)
+        if inputs % size:
+            pack_block(code.value(inputs // size), inputs % size)
+
+    def sum_block(self, panel: Value, block: Value) -> None:
+        code = self.code
+        per_word = INPUTS_PER_WORD[self.shape.form]
+        size = self.arithmetic.block // per_word * self.panel
+        words = self.words + (panel * self.blocks + block) * size
+        weights = words if per_word == self.arithmetic.per_word else self.widened(words, panel, block)
+        # The next block's weights come from memory while this one's are in use.
+        strips = (self.rows + (_STRIP - 1)) // _STRIP
+        pace = size // (strips * (self.depth // 2)) + 1
+        scales = self.group_scales(panel, block * self.arithmetic.block)
+        with code.loop(0, strips) as strip:
+            first, ahead = strip * _STRIP, words + (strip * pace * (self.depth // 2) + size)
+            left = self.rows - first
+            for height, fits in ((_STRIP, left > 3), (3, (left > 1) & (left <= 3)), (1, left <= 1)):
+                with code.when(fits):
+                    self.sum_strip(height, block, first, weights, scales, (ahead, pace))
+
+    def group_scales(self, panel: Value, first_input: Value) -> Pointer:
+        group = self.shape.group or 1
+        groups = -(-self.blocks * self.arithmetic.block // group)
+        return self.scales + (panel * groups + first_input // group) * (2 * self.panel)
+
+    def widened(self, words: Pointer, panel: Value, block: Value) -> Pointer:
+        code, per_word = self.code, INPUTS_PER_WORD[self.shape.form]
+        floats = code.stack(F32, self.depth * self.panel)
+        with code.loop(0, self.depth // per_word) as word:
+            scales = self.group_scales(panel, block * self.depth + word * per_word)
+            for column in range(0, self.panel, code.lanes):
+                affine = (scales.load(column), scales.load(column + self.panel)) if self.shape.group else ()
+                values = widen(code, self.shape.form, words.load(word * self.panel + column), *affine)
+                for index, value in enumerate(values):
+                    floats.store((word * per_word + index) * self.panel + column, value)
+        return floats.of(I32)
+
+    def sum_strip(
+        self,
+        height: int,
+        block: Value,
+        first: Value,
+        weights: Pointer,
+        scales: Pointer,
+        ahead: tuple[Pointer, Value],
+    ) -> None:
+        code, arithmetic = self.code, self.arithmetic
+        columns, place = range(0, self.panel, code.lanes), block * self.height + first
+        inputs = (self.packed + place * self.depth).of(I32)
+        totals = [
+            [Variable(arithmetic.start(code, scales + column)) for column in columns] for _ in range(height)
+        ]
+        with code.loop(0, self.depth // 2) as pair:
+            ahead[0].prefetch(pair * ahead[1])
+            for word in (pair * 2, pair * 2 + 1):
+                vectors = [weights.load(word * self.panel + column) for column in columns]
+                for row in range(height):
+                    spread = inputs[word + row * self.depth].spread(code.lanes)
+                    for total, vector in zip(totals[row], vectors, strict=True):
+                        total.set(arithmetic.multiply_add(code, total.get(), spread, vector))
+        for row in range(height):
+            sums, scale = self.sums + (first + row) * self.panel, self.row_scales + (place + row)
+            for total, column in zip(totals[row], columns, strict=True):
+                sums.store(
+                    column, arithmetic.finish(code, total.get(), sums.load(column), scale, scales + column)
+                )
+
+    def finish(self, panel: Value, row: Value) -> None:
+        code, values = self.code, []
+        for column in range(0, self.panel, code.lanes):
+            values.append(
+                self.sums.load(row * self.panel + column) + self.bias.load(panel * self.panel + column)
+            )
+            self.sums.store(row * self.panel + column, code.vector(0.0))
+        count = len(values) // (1 + self.shape.gated)
+        for index, value in enumerate(values[:count]):
+            if self.shape.activation:
+                value = ACTIVATIONS[self.shape.activation](code, value)
+            result = Variable(value * values[count + index] if self.shape.gated else value)
+            column = (panel * count + index) * code.lanes
+            with code.when(self.has_residual):
+                mask = code.first_lanes(self.outputs - column)
+                result.set(result.get() + self.residual.load(row * self.residual_stride + column, mask))
+            self.out.store(row * self.out_stride + column, result.get())
+
+
+@kernel
+def _linear(code: KernelCode, shape: _Shape) -> None:
+    _Task(code, shape).write()

@@ -1,0 +1,53 @@
+"""What the processor offers to the kernels."""
+
+import functools
+from dataclasses import dataclass
+
+import llvmlite.binding as llvm
+
+
+@dataclass(frozen=True)
+class Target:
+    triple: str
+    cpu: str
+    features: frozenset[str]
+
+    @property
+    def lanes(self) -> int:
+        """Floats in a vector register."""
+        return 16 if "avx512bw" in self.features else 8 if "avx2" in self.features else 4
+
+    @property
+    def vectors(self) -> int:
+        """Vectors across a tile of sums: as many as leave room in the register file."""
+        return 4 if self.lanes == 16 or self.triple.startswith("aarch64") else 2
+
+    @property
+    def panel(self) -> int:
+        return self.lanes * self.vectors
+
+    @property
+    def int8(self) -> str | None:
+        """The instruction that multiplies bytes."""
+        if self.features & ({"avx512vnni"} if self.lanes == 16 else {"avxvnni"}):
+            return "vpdpbusd"
+        if "avx2" in self.features:
+            return "vpmaddubsw"
+        return "sdot" if "dotprod" in self.features else None
+
+    @property
+    def bfloat16(self) -> str | None:
+        """The instruction that multiplies bfloat16 pairs."""
+        if "avx512bf16" in self.features:
+            return "vdpbf16ps"
+        return "bfdot" if "bf16" in self.features else None
+
+    def describe(self) -> str:
+        extras = [name for name in (self.int8, self.bfloat16) if name]
+        return ", ".join([self.cpu, f"{32 * self.lanes}-bit vectors", *extras])
+
+
+@functools.cache
+def host() -> Target:
+    features = frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
+    return Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)

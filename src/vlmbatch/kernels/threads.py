@@ -1,0 +1,114 @@
+"""The one pool of native threads that runs every kernel's tasks.
+
+The caller works too, and tasks are claimed one at a time, so a core that is busy decoding images
+slows nothing down. An idle thread yields its core for a moment and then sleeps.
+"""
+
+import ctypes
+import functools
+import threading
+from typing import Any
+
+from llvmlite import ir
+
+from vlmbatch import machine
+from vlmbatch.kernels import compiler
+from vlmbatch.kernels.language import I32, I64, POINTER, Code, Pointer, Value, Variable
+from vlmbatch.kernels.target import host
+
+SCRATCH_BYTES = 8 << 20
+KERNEL_TYPE = ir.FunctionType(ir.VoidType(), [POINTER, I64, POINTER])  # arguments, task, scratch
+_IDLE_YIELDS = 1000
+# Offsets of 64-bit fields in the block that the threads share; a cache line apart where they contend.
+_KERNEL, _ARGUMENTS, _TASKS, _UNCLAIMED, _DONE, _SLEEPERS, _SEMAPHORE, _FIELDS = 0, 1, 2, 8, 16, 24, 32, 48
+
+
+class _Pool:
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self._libc = ctypes.CDLL(None)
+        self._libc.calloc.restype = ctypes.c_void_p
+        self._lock = threading.Lock()
+        shared = self._allocate(8 * _FIELDS)
+        self._libc.sem_init(ctypes.c_void_p(shared + 8 * _SEMAPHORE), 0, 0)
+        module = ir.Module()
+        _write_run(module, shared)
+        _write_worker(module, shared)
+        engine = compiler.load(module, host())
+        signature = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int64, ctypes.c_void_p)
+        self._run = signature(engine.get_function_address("run"))
+        self._scratch = self._allocate(SCRATCH_BYTES)
+        worker = ctypes.c_void_p(engine.get_function_address("worker"))
+        for _ in range(size - 1):
+            scratch = ctypes.c_void_p(self._allocate(SCRATCH_BYTES))
+            self._libc.pthread_create(ctypes.byref(ctypes.c_ulong()), None, worker, scratch)
+
+    def run(self, kernel: int, arguments: bytes, tasks: int) -> None:
+        with self._lock:
+            self._run(kernel, arguments, tasks, self._scratch)
+
+    def _allocate(self, size: int) -> int:
+        """Aligned memory that is never freed: the threads outlive the interpreter's objects."""
+        address = self._libc.calloc(ctypes.c_size_t(size + 64), ctypes.c_size_t(1))
+        if not address:
+            raise MemoryError
+        return int(address + -address % 64)
+
+
+@functools.cache
+def pool() -> _Pool:
+    return _Pool(machine.cores())
+
+
+def _begin(module: ir.Module, name: str, parameters: list[Any], address: int) -> tuple[Code, Pointer]:
+    code = Code(ir.Function(module, ir.FunctionType(ir.VoidType(), parameters), name), lanes=1)
+    return code, Pointer(code, code.ir.inttoptr(I64(address), POINTER), I64)
+
+
+def _read(field: Pointer) -> Value:
+    return Value(field.code, field.code.ir.load_atomic(field.raw, "acquire", 8, typ=I64))
+
+
+def _change(field: Pointer, operation: str, operand: Any) -> Value:
+    code = field.code
+    return Value(code, code.ir.atomic_rmw(operation, field.raw, code.value(operand).raw, "seq_cst"))
+
+
+def _work(code: Code, shared: Pointer, scratch: Any) -> None:
+    """Runs tasks until none is unclaimed."""
+    with code.repeat(lambda: _read(shared + _UNCLAIMED) > 0):
+        left = _change(shared + _UNCLAIMED, "sub", 1)
+        with code.when(left > 0):  # the launch cannot end before this task, so its fields hold still
+            kernel = code.ir.inttoptr(shared[_KERNEL].raw, KERNEL_TYPE.as_pointer())
+            arguments = code.ir.inttoptr(shared[_ARGUMENTS].raw, POINTER)
+            code.ir.call(kernel, [arguments, (shared[_TASKS] - left).raw, scratch])
+            _change(shared + _DONE, "add", 1)
+
+
+def _write_run(module: ir.Module, address: int) -> None:
+    code, shared = _begin(module, "run", [I64, I64, I64, POINTER], address)
+    kernel, arguments, tasks = (Value(code, raw) for raw in code.function.args[:3])
+    shared[_KERNEL], shared[_ARGUMENTS], shared[_TASKS], shared[_DONE] = kernel, arguments, tasks, 0
+    _change(shared + _UNCLAIMED, "xchg", tasks)
+    with code.when(tasks > 1), code.loop(0, _change(shared + _SLEEPERS, "xchg", 0)):
+        code.call("sem_post", I32, (shared + _SEMAPHORE).raw)
+    _work(code, shared, code.function.args[3])
+    with code.repeat(lambda: _read(shared + _DONE) < tasks):
+        code.call("sched_yield", I32)
+    code.ir.ret_void()
+
+
+def _write_worker(module: ir.Module, address: int) -> None:
+    code, shared = _begin(module, "worker", [POINTER], address)
+    idle = Variable(code.value(0))
+    with code.repeat(lambda: idle.get() >= 0):
+        with code.when(_read(shared + _UNCLAIMED) > 0):
+            _work(code, shared, code.function.args[0])
+            idle.set(code.value(0))
+        code.call("sched_yield", I32)
+        idle.set(idle.get() + 1)
+        with code.when(idle.get() > _IDLE_YIELDS):
+            _change(shared + _SLEEPERS, "add", 1)
+            code.call("sem_wait", I32, (shared + _SEMAPHORE).raw)
+            idle.set(code.value(0))
+    code.ir.ret_void()

@@ -1,0 +1,103 @@
+"""Weight matrices in the form that the matmul kernel reads.
+
+A matrix is kept as 32-bit words, each holding one or more neighbouring inputs of one output, and
+laid out as [panel, word, output]. So half-precision and quantised checkpoints stay their own size.
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from vlmbatch.kernels.kernel import empty
+
+INPUTS_PER_WORD = {"float32": 1, "bfloat16": 2, "float16": 2, "int8": 4, "q8": 4, "q4": 8, "q2": 16}
+
+
+@dataclass(frozen=True)
+class Weights:
+    """A matrix with a row of words for each output.
+
+    Quantised forms add, for each group of inputs, a scale and an offset: [output, group, 2].
+    """
+
+    form: str
+    words: np.ndarray
+    inputs: int
+    group: int = 0
+    scales: np.ndarray | None = None
+
+    @classmethod
+    def of(cls, form: str, values: np.ndarray) -> "Weights":
+        """From floats, or from the 16-bit patterns of bfloat16."""
+        padded = _pad(values, 1, INPUTS_PER_WORD[form])
+        return cls(form, np.ascontiguousarray(padded).view(np.uint32), values.shape[1])
+
+    @classmethod
+    def affine(
+        cls, words: np.ndarray, bits: int, group: int, scales: np.ndarray, biases: np.ndarray
+    ) -> "Weights":
+        """From MLX's quantised form: a stream of codes, with weight = code * scale + bias."""
+        if 32 % bits:
+            stream = np.unpackbits(words.view(np.uint8), axis=1, bitorder="little").reshape(
+                len(words), -1, bits
+            )
+            words, bits = np.packbits(stream, axis=2, bitorder="little")[..., 0].copy().view(np.uint32), 8
+        return cls(f"q{bits}", words, scales.shape[1] * group, group, np.stack([scales, biases], axis=2))
+
+    def floats(self) -> np.ndarray:
+        if self.form == "bfloat16":
+            values = (self.words.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
+        elif self.scales is None:
+            values = self.words.view(self.form).astype(np.float32)
+        else:
+            bits = 32 // INPUTS_PER_WORD[self.form]
+            codes = (self.words[..., None] >> np.arange(0, 32, bits, dtype=np.uint32)) & (2**bits - 1)
+            grouped = codes.reshape(len(codes), -1, self.group).astype(np.float32)
+            values = (grouped * self.scales[..., :1] + self.scales[..., 1:]).reshape(len(codes), -1)
+        return values[:, : self.inputs]
+
+    def as_bfloat16(self) -> "Weights":
+        if self.form == "bfloat16":
+            return self
+        bits = np.ascontiguousarray(self.floats()).view(np.uint32)
+        return Weights.of("bfloat16", ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16))
+
+    def as_int8(self, group: int, largest: int, input_offset: int) -> "Weights":
+        """Rounded to bytes. The offset, kept as an integer's bits, undoes `input_offset` in the inputs."""
+        grouped = _pad(self.floats(), 1, group).reshape(len(self.words), -1, group)
+        scales = np.maximum(np.abs(grouped).max(axis=2), 1e-20) / np.float32(largest)
+        codes = np.rint(grouped / scales[..., None]).astype(np.int8)
+        offsets = (-input_offset * codes.sum(axis=2, dtype=np.int32)).view(np.float32)
+        words = codes.reshape(len(codes), -1).view(np.uint32)
+        return Weights("int8", words, self.inputs, group, np.stack([scales, offsets], axis=2))
+
+    def panels(self, order: np.ndarray, width: int, block: int) -> tuple[np.ndarray, np.ndarray | None]:
+        """Words and scales with outputs `order`, in panels of `width`, padded to whole blocks of inputs."""
+        words = _panels(_pad(self.words, 1, block // INPUTS_PER_WORD[self.form]), order, width)
+        if self.scales is None:
+            return words, None
+        scales = _pad(self.scales, 1, max(1, block // self.group))
+        return words, _panels(scales.reshape(len(scales), -1), order, width)
+
+
+def stacked(parts: list[Weights]) -> Weights:
+    """One matrix with the outputs of all."""
+    if len(parts) == 1:
+        return parts[0]
+    if len({(part.form, part.group) for part in parts}) > 1:
+        parts = [Weights.of("float32", part.floats()) for part in parts]
+    scales = [part.scales for part in parts if part.scales is not None]
+    words = np.concatenate([part.words for part in parts])
+    return replace(parts[0], words=words, scales=np.concatenate(scales) if scales else None)
+
+
+def _pad(array: np.ndarray, axis: int, multiple: int) -> np.ndarray:
+    missing = -array.shape[axis] % multiple
+    return np.pad(array, [(0, missing * (n == axis)) for n in range(array.ndim)]) if missing else array
+
+
+def _panels(rows: np.ndarray, order: np.ndarray, width: int) -> np.ndarray:
+    out = empty(len(order) // width, rows.shape[1], width, dtype=rows.dtype)
+    for panel, outputs in zip(out, order.reshape(-1, width), strict=True):
+        panel[...] = rows[outputs].T
+    return out
