@@ -1,6 +1,8 @@
 """Fetch and decode images, video and audio."""
 
+from vlmbatch.media.audio import resample
 from vlmbatch.media.decoded import Clip, Picture, Sound
-from vlmbatch.media.loader import MediaLoader, is_remote
+from vlmbatch.media.loader import MediaLoader
+from vlmbatch.media.locations import is_remote
 
-__all__ = ["Clip", "MediaLoader", "Picture", "Sound", "is_remote"]
+__all__ = ["Clip", "MediaLoader", "Picture", "Sound", "is_remote", "resample"]

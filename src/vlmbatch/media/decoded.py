@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -15,6 +15,14 @@ Size = tuple[int, int]
 Span = tuple[float, float]
 # From the width and height of the upright original, the least size that the model needs.
 Needed = Callable[[int, int], Size]
+BAND_PIXELS = 2**20
+
+
+def bands(image: Image.Image, multiple: int = 1) -> Iterator[tuple[int, Image.Image]]:
+    """Each band's top row and pixels. All but the last have a multiple of `multiple` rows."""
+    rows = max(1, BAND_PIXELS // (image.width * multiple)) * multiple
+    for top in range(0, image.height, rows):
+        yield top, image.crop((0, top, image.width, min(top + rows, image.height)))
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,10 +35,8 @@ class Picture:
     @classmethod
     def of(cls, image: Image.Image, original: Size) -> Picture:
         digest = hashlib.sha256(f"{image.width}x{image.height} of {original[0]}x{original[1]}".encode())
-        # In bands, because `tobytes` holds two more copies of whatever it is given.
-        rows = max(1, 2**20 // image.width)
-        for top in range(0, image.height, rows):
-            digest.update(image.crop((0, top, image.width, min(top + rows, image.height))).tobytes())
+        for _, band in bands(image):  # `tobytes` holds two more copies of whatever it is given
+            digest.update(band.tobytes())
         return cls(image, *original, digest.hexdigest())
 
 
@@ -44,6 +50,10 @@ class Clip:
     end: float
     duration: float  # of the whole video
     fps: float  # the video's own average frame rate, not the rate of sampling
+
+    @classmethod
+    def still(cls, picture: Picture) -> Clip:
+        return cls([picture], [0.0], 0.0, 0.0, 0.0, 1.0)
 
 
 @dataclass(frozen=True, slots=True)

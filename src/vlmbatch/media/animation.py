@@ -1,0 +1,57 @@
+"""An animated GIF, PNG, WebP or AVIF as a video. A still image is a video of one frame."""
+
+import itertools
+from typing import IO, Any
+
+from PIL import ImageFile
+
+from vlmbatch.errors import RowError
+from vlmbatch.media import limits, sampling
+from vlmbatch.media.budget import MemoryBudget
+from vlmbatch.media.decoded import Clip, Needed, Span
+from vlmbatch.media.formats import load_pixels, open_image
+from vlmbatch.media.images import decode_image, shaping_cost, to_picture
+from vlmbatch.options import MediaOptions
+
+_CANVAS_BYTES = 20  # a pixel: the frame, the one before, and what blending them takes
+
+
+class Animation:
+    def __init__(self, file: IO[bytes], image: ImageFile.ImageFile, budget: MemoryBudget) -> None:
+        self._file, self._image, self._budget = file, image, budget
+        self._cost = _CANVAS_BYTES * image.width * image.height
+        count = getattr(image, "n_frames", 1) if image.format in ("GIF", "PNG", "WEBP", "AVIF") else 1
+        if count * image.width * image.height > limits.ANIMATION_PIXELS:
+            raise RowError(
+                "too_large", f"its {count:,} frames have over {limits.ANIMATION_PIXELS:,} pixels in all"
+            )
+        # An APNG may begin with a picture for viewers that cannot play it.
+        self._frames = range(int(bool(image.info.get("default_image"))), count) if count > 1 else range(0)
+        with budget.reserve(self._cost if self._frames else 0):
+            delays = [_delay(image, index) for index in self._frames]
+        *self._times, self.duration = (ms / 1000 for ms in itertools.accumulate(delays, initial=0))
+
+    def sample(self, span: Span, options: MediaOptions, needed: Needed | None) -> Clip:
+        if not self._frames:
+            return Clip.still(decode_image(self._image, needed, self._budget))
+        chosen = sampling.choose(self._times, span, options)
+        image = open_image(self._file)  # afresh: Pillow's decoders rewind unreliably
+        assert image is not None
+        pictures = []
+        with self._budget.reserve(self._cost + shaping_cost(image.size, image.size, needed)):
+            for index in chosen:
+                image.seek(self._frames[index])
+                load_pixels(image)
+                pictures.append(to_picture(image, image.size, needed))
+        times = [self._times[index] for index in chosen]
+        return Clip(pictures, times, *span, self.duration, len(self._frames) / self.duration)
+
+    def close(self) -> None:
+        self._image.close()
+
+
+def _delay(image: Any, index: int) -> float:
+    image.seek(index)
+    load_pixels(image)
+    delay = image.info.get("duration") or 0
+    return delay if delay > 10 else 100  # as browsers play it

@@ -1,0 +1,227 @@
+"""Downloads, bounded in time and size, and tried again where that may help."""
+
+import random
+import tempfile
+import threading
+import time
+import zlib
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
+from contextlib import closing
+from datetime import UTC, datetime
+from email.utils import parsedate_to_datetime
+from http.cookiejar import CookieJar, DefaultCookiePolicy
+from typing import IO
+
+import httpx
+
+from vlmbatch.errors import RowError, describe
+from vlmbatch.media import limits
+from vlmbatch.media.locations import scheme_of, without_secrets
+
+_CHUNK = 2**20
+_IN_MEMORY = 4 * 2**20
+_PASSING_STATUSES = (408, 425, 429, 500, 502, 503, 504, 520, 521, 522, 523, 524)
+
+
+class _PassingError(Exception):
+    """A failure that another attempt may not meet."""
+
+    def __init__(self, message: str, retry_after: float = 0.0) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after
+
+
+class _Sink:
+    """Where one attempt's bytes go. Closing its file ends the attempt at the next write."""
+
+    def __init__(self, limit: int) -> None:
+        self.file: IO[bytes] = tempfile.SpooledTemporaryFile(_IN_MEMORY)  # noqa: SIM115
+        self.limit = limit
+        self.size = 0
+
+    def write(self, chunk: bytes) -> None:
+        self.size += len(chunk)
+        limits.check_bytes(self.size, self.limit)
+        try:
+            self.file.write(chunk)
+        except OSError as error:
+            raise RowError("fetch", f"it cannot be saved to a temporary file ({error.strerror})") from error
+
+
+class Downloader:
+    def __init__(self) -> None:
+        self._closed = threading.Event()
+        self._lock = threading.Lock()
+        self._client: httpx.Client | None = None
+
+    def fetch(self, url: str, limit: int, is_http: bool) -> IO[bytes]:
+        """The content, in a temporary file that is gone once closed."""
+        copy = self._copy_http if is_http else _copy_fsspec
+        attempt = 1
+        while True:
+            try:
+                return self._attempt(copy, url, limit)
+            except _PassingError as error:
+                self._pause(error, attempt)
+            attempt += 1
+
+    def close(self) -> None:
+        self._closed.set()
+        with self._lock:
+            if self._client:
+                self._client.close()
+
+    def _pause(self, error: _PassingError, attempt: int) -> None:
+        if error.retry_after > limits.RETRY_AFTER_SECONDS:
+            raise RowError("fetch", f"{error}, and asks to wait {error.retry_after:.0f} s") from error
+        if attempt >= limits.ATTEMPTS:
+            raise RowError("fetch", f"{error}, in {attempt} attempts") from error
+        backoff = limits.BACKOFF_SECONDS * 2 ** (attempt - 1) * (1 - random.SystemRandom().random() / 2)
+        self._closed.wait(max(backoff, error.retry_after))
+
+    def _attempt(self, copy: Callable[[str, _Sink], None], url: str, limit: int) -> IO[bytes]:
+        # Socket timeouts start again with each byte, and do not cover name lookup or fsspec.
+        # Only watching from another thread puts a bound on all of them.
+        self._require_open()
+        sink, started = _Sink(limit), time.monotonic()
+        outcome: Future[None] = Future()
+
+        def work() -> None:
+            try:
+                copy(url, sink)
+                outcome.set_result(None)
+            except Exception as error:
+                outcome.set_exception(error)
+
+        threading.Thread(target=work, name="vlmbatch-download", daemon=True).start()
+        try:
+            while not wait([outcome], timeout=0.1).done:
+                self._require_open()
+                elapsed = time.monotonic() - started
+                if elapsed > limits.DOWNLOAD_SECONDS + sink.size / limits.SLOWEST_RATE:
+                    raise RowError(
+                        "fetch", f"the download is too slow ({sink.size:,} bytes in {elapsed:.0f} s)"
+                    )
+            outcome.result()
+            sink.file.seek(0)
+        except BaseException as error:
+            sink.file.close()
+            if isinstance(error, RowError | _PassingError) or not isinstance(error, Exception):
+                raise
+            raise RowError("fetch", _failure(error, url)) from None
+        return sink.file
+
+    def _require_open(self) -> None:
+        if self._closed.is_set():
+            raise RowError("fetch", "the download was cancelled")
+
+    def _copy_http(self, url: str, sink: _Sink) -> None:
+        try:
+            with closing(self._follow(url)) as response:
+                _check_status(response)
+                length = response.headers.get("content-length", "")
+                limits.check_bytes(int(length) if length.isdecimal() else 0, sink.limit)
+                for chunk in _body(response):
+                    sink.write(chunk)
+        except (httpx.InvalidURL, httpx.UnsupportedProtocol):
+            raise RowError("fetch", "it is not a valid URL") from None
+        except httpx.TimeoutException:
+            raise _PassingError("the server timed out") from None
+        except httpx.TransportError as error:
+            raise _PassingError(_failure(error, url)) from None
+
+    def _follow(self, url: str) -> httpx.Response:
+        # httpx can follow redirects itself, but it reads each one's body, however large, into memory.
+        client = self._http()
+        request = client.build_request("GET", url)
+        for _ in range(limits.REDIRECTS + 1):
+            response = client.send(request, stream=True)
+            if response.next_request is None:
+                return response
+            response.close()
+            request = response.next_request
+            if request.url.scheme not in ("http", "https"):
+                raise RowError("not_allowed", f"it redirects to a {request.url.scheme}: URL")
+        raise RowError("fetch", f"it redirects more than {limits.REDIRECTS} times")
+
+    def _http(self) -> httpx.Client:
+        with self._lock:
+            self._client = self._client or httpx.Client(
+                headers={"User-Agent": "vlmbatch", "Accept-Encoding": "identity"},
+                cookies=CookieJar(DefaultCookiePolicy(allowed_domains=[])),  # rows share no state
+                timeout=httpx.Timeout(limits.SILENCE_SECONDS, connect=limits.CONNECT_SECONDS),
+                limits=httpx.Limits(max_connections=None, max_keepalive_connections=64),
+            )
+            return self._client
+
+
+def _failure(error: Exception, url: str) -> str:
+    return f"the download failed ({without_secrets(describe(error), url)})"
+
+
+def _check_status(response: httpx.Response) -> None:
+    status = response.status_code
+    if response.is_success:
+        return
+    message = f"the server answered {status} {httpx.codes.get_reason_phrase(status)}".strip()
+    if status in _PASSING_STATUSES:
+        raise _PassingError(message, _retry_after(response.headers))
+    raise RowError("not_found" if status in (404, 410) else "fetch", message)
+
+
+def _retry_after(headers: httpx.Headers) -> float:
+    """Seconds to wait. A date counts from the server's own clock, where it shows it."""
+    value = headers.get("retry-after", "").strip()
+    if value.replace(".", "", 1).isdecimal():
+        return float(value)
+    until = _date(value)
+    return (until - (_date(headers.get("date", "")) or datetime.now(UTC))).total_seconds() if until else 0.0
+
+
+def _date(text: str) -> datetime | None:
+    try:
+        date = parsedate_to_datetime(text)
+    except ValueError:
+        return None
+    return date if date.tzinfo else date.replace(tzinfo=UTC)
+
+
+def _body(response: httpx.Response) -> Iterator[bytes]:
+    """The content in bounded pieces; httpx would inflate each read whole, before a cap could act."""
+    if response.headers.get("content-encoding", "").strip().lower() not in ("gzip", "x-gzip", "deflate"):
+        yield from response.iter_raw()
+        return
+    inflater = zlib.decompressobj(32 + zlib.MAX_WBITS)  # either a gzip or a zlib header
+    for chunk in response.iter_raw():
+        yield inflater.decompress(chunk, _CHUNK)
+        while inflater.unconsumed_tail and not inflater.eof:
+            yield inflater.decompress(inflater.unconsumed_tail, _CHUNK)
+        if inflater.eof:
+            return
+    yield inflater.flush()
+
+
+def _copy_fsspec(url: str, sink: _Sink) -> None:
+    scheme = scheme_of(url)
+    try:
+        import fsspec
+
+        if scheme not in fsspec.available_protocols() and scheme not in fsspec.registry:
+            raise RowError("unsupported", f"{scheme}: is not a known kind of URL")
+        filesystem, path = fsspec.core.url_to_fs(scheme + url[len(scheme) :])
+    except ImportError as error:
+        raise RowError(
+            "unsupported",
+            f"{scheme}: URLs need an fsspec driver; 'vlmbatch[cloud]' has those for S3, GCS and Azure",
+        ) from error
+    try:
+        with filesystem.open(path, "rb") as file:
+            size = getattr(file, "size", None)
+            limits.check_bytes(size if isinstance(size, int) else 0, sink.limit)
+            while chunk := file.read(_CHUNK):
+                sink.write(chunk)
+    except FileNotFoundError:
+        raise RowError("not_found", "there is no such object") from None
+    except (ConnectionError, TimeoutError) as error:
+        raise _PassingError(_failure(error, url)) from None
