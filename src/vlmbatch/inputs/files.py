@@ -1,11 +1,12 @@
 """Media that is named directly: a folder, loose files, a URL."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 
 from vlmbatch.errors import RowError
-from vlmbatch.inputs.names import KINDS, absolute, extension, kind_of, shown, stamp_of
+from vlmbatch.inputs.locate import kind_in, locate
+from vlmbatch.inputs.names import KINDS, absolute, extension, is_data_url, kind_of, shown, stamp_of
 from vlmbatch.inputs.source import Source
 from vlmbatch.inputs.text import unreadable
 from vlmbatch.inputs.walk import Found, is_reached, walk
@@ -89,3 +90,42 @@ class Files(Source):
 
     def covers(self, real_path: str) -> bool:
         return os.path.exists(real_path) and any(os.path.realpath(path) == real_path for path in self._paths)
+
+
+class Link(Source):
+    """The URL of one image or video."""
+
+    def __init__(self, url: str, wanted: str) -> None:
+        self._url = url
+        self._kind = kind_in(url, None, wanted)
+        self.has_video = self._kind == "video"
+
+    def rows(self) -> Iterator[Row]:
+        media, stamp = locate(self._url, self._kind, "/")
+        if is_data_url(self._url):
+            yield Row(f"data-{stamp[:12]}", None, (media,), scope="data:", stamp=stamp)
+        else:
+            yield Row(shown(self._url), shown(self._url), (media,), scope=shown(self._url), stamp=stamp)
+
+    def count(self) -> int:
+        return 1
+
+    def covers(self, real_path: str) -> bool:
+        return False
+
+
+class Reach(Source):
+    """No rows: only the files that an input would take if they were there, and how many it left."""
+
+    def __init__(self, takes: Callable[[str], bool], passed_over: int = 0) -> None:
+        self._takes = takes
+        self.passed_over = passed_over
+
+    def rows(self) -> Iterator[Row]:
+        return iter(())
+
+    def count(self) -> int:
+        return 0
+
+    def covers(self, real_path: str) -> bool:
+        return self._takes(real_path)

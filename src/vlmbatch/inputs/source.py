@@ -14,6 +14,7 @@ class Source(ABC):
     streamed = False
     has_video = False
     passed_over = 0
+    wide_integers: frozenset[str] = frozenset()  # columns with integers that a float might round
 
     @abstractmethod
     def rows(self) -> Iterator[Row]: ...

@@ -60,4 +60,4 @@ def decode_line(line: bytes) -> str:
 
 
 def decode_windows(data: bytes) -> str:
-    return codecs.charmap_decode(data, "strict", _WINDOWS_1252)[0]  # type: ignore[arg-type]
+    return codecs.charmap_decode(data, "strict", _WINDOWS_1252)[0]

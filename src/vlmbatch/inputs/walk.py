@@ -83,8 +83,12 @@ def is_reached(path: str, folder: str) -> bool:
     return is_inside(path, folder) and not any(map(is_hidden, path[len(folder) :].split("/")))
 
 
+def has_wildcard(text: str) -> bool:
+    return any(mark in text for mark in "*?[")
+
+
 def is_pattern(text: str) -> bool:
-    return glob.has_magic(text) or _BRACES.search(text) is not None
+    return has_wildcard(text) or _BRACES.search(text) is not None
 
 
 def expand_braces(pattern: str) -> Iterator[str]:

@@ -1,0 +1,69 @@
+"""The rows of CSV text. A broken line is one error, and the lines after it are still read."""
+
+import csv
+import re
+from collections.abc import Iterator
+
+from vlmbatch.errors import RowError
+from vlmbatch.inputs import limits
+from vlmbatch.inputs.lines import Line
+
+# The module's own limit, which is global, is too small for a data: URL.
+csv.field_size_limit(max(csv.field_size_limit(), limits.LINE_BYTES))
+
+
+class Splitter:
+    """Splits lines into cells. `padded` says that a space after the delimiter is not part of a cell."""
+
+    def __init__(self, lines: Iterator[Line], delimiter: str, padded: bool = False) -> None:
+        self._lines = lines
+        self._delimiter = delimiter
+        self._padded = padded
+        self._dialect = csv.reader((), delimiter=delimiter, skipinitialspace=padded, strict=True).dialect
+        self._space_after_quote = re.compile(f'(?<=") +(?={re.escape(delimiter)}|\\r?$)')
+        self._returned: list[Line] = []  # last first
+        self.width: int | None = None  # the header's, once known
+
+    def __iter__(self) -> Iterator[tuple[int, list[str] | RowError]]:
+        delimiter, padded = self._delimiter, self._padded
+        while line := self._returned.pop() if self._returned else next(self._lines, None):
+            number, text = line
+            if not isinstance(text, str):
+                yield number, text
+            elif '"' in text:
+                yield number, self._quoted(text)
+            elif self.width == 1:  # with one column, a comma is part of the name
+                yield number, [text.rstrip("\r\n").rstrip(delimiter)]
+            else:
+                cells = text.rstrip("\r\n").split(delimiter)
+                yield number, [cell.lstrip(" ") for cell in cells] if padded else cells
+
+    def _quoted(self, text: str) -> list[str] | RowError:
+        borrowed: list[Line] = []
+        try:
+            cells = next(csv.reader(self._continued(text, borrowed), self._dialect))
+            if not borrowed or self.width is None or not any(cells[self.width :]):
+                return cells
+        except csv.Error:
+            pass
+        if borrowed or text.count('"') % 2:
+            self._returned += reversed(borrowed)
+            return RowError("manifest", "a quote is opened and not closed")
+        try:
+            return next(csv.reader([self._space_after_quote.sub("", text)], self._dialect))
+        except csv.Error:
+            return RowError("manifest", 'text follows a closing quote; write a quote inside a cell as ""')
+
+    def _continued(self, text: str, borrowed: list[Line]) -> Iterator[str]:
+        """The line, and as many more as a quoted cell asks for."""
+        yield text
+        size = len(text)
+        while size <= limits.LINE_BYTES and len(borrowed) < limits.CELL_LINES:
+            line = self._returned.pop() if self._returned else next(self._lines, None)
+            if line is None:
+                return
+            borrowed.append(line)
+            if not isinstance(line[1], str):
+                return
+            size += len(line[1])
+            yield line[1]

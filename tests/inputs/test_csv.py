@@ -1,0 +1,176 @@
+import codecs
+import gzip
+import json
+import os
+import sys
+
+import pytest
+
+from vlmbatch.errors import UsageError, VlmbatchError
+from vlmbatch.inputs import limits
+from vlmbatch.inputs.text import read_text
+
+CLEAN = 'id,image,note\n007,a.jpg,café €5\n008,sub/b.jpg,"x, y"\n'
+SAVED = {
+    "clean": CLEAN.encode(),
+    "bom": CLEAN.encode("utf-8-sig"),
+    "utf-16": CLEAN.encode("utf-16"),
+    "utf-16-be": codecs.BOM_UTF16_BE + CLEAN.encode("utf-16-be"),
+    "utf-16 without a mark": CLEAN.encode("utf-16-le"),
+    "utf-32": CLEAN.encode("utf-32"),
+    "windows-1252": CLEAN.encode("cp1252"),
+    "gzip": gzip.compress(CLEAN.encode()),
+    "crlf": CLEAN.replace("\n", "\r\n").encode(),
+    "cr": CLEAN.replace("\n", "\r").encode(),
+    "no last newline": CLEAN.strip().encode(),
+    "semicolons": "id;image;note\n007;a.jpg;café €5\n008;sub/b.jpg;x, y\n".encode(),
+    "tabs": "id\timage\tnote\n007\ta.jpg\tcafé €5\n008\tsub/b.jpg\tx, y\n".encode(),
+    "sep line": "sep=^\nid^image^note\n007^a.jpg^café €5\n008^sub/b.jpg^x, y\n".encode(),
+    "blank rows": ("\n,,\n" + CLEAN.replace("\n", "\n\n , ,\n")).encode(),
+    "title": ("Shoot of May, final\nExported by hand\n\n" + CLEAN).encode(),
+    "title like a header": ("Photos,,\n" + CLEAN).encode(),
+    "padded": 'id, image, note\n007, a.jpg, café €5\n008, sub/b.jpg, "x, y" \n'.encode(),
+    "spaces around names": CLEAN.replace("id,image,note", " ID ,image , note ").encode(),
+    "joined files": CLEAN.replace("008", "\ufeffid,image,note\n008").encode(),
+    "trailing delimiter": CLEAN.replace("5\n", "5,,\n").encode(),
+}
+
+
+@pytest.mark.parametrize("form", SAVED)
+def test_a_table_reads_the_same_however_it_was_saved(read, write, tmp_path, form):
+    write("m.csv", SAVED[form])
+    for result in (read("m.csv"), read("-", stdin=SAVED[form]), read("-", stdin=SAVED[form], chunk=1)):
+        assert result.ids == ["007", "008"]
+        assert result.cells == [{"image": "a.jpg", "note": "café €5"}, {"image": "sub/b.jpg", "note": "x, y"}]
+        assert result.rows[1].source == str(tmp_path / "sub/b.jpg")
+
+
+def test_guesses_are_noted_once(read, write):
+    notes = read(write("m.csv", "Title\npath,url,é\na.jpg,,é\n".encode("cp1252"))).dataset.notes
+    assert len(notes) == 3
+    assert all(word in " ".join(notes) for word in ("Windows-1252", "line 2", "column path, not url"))
+
+
+def test_csv_spectrum(read, shared_data):
+    files = sorted((shared_data / "formats/csv-spectrum/csvs").glob("*.csv"))
+    assert len(files) == 12
+    for file in files:
+        expected = json.loads((file.parent.parent / "json" / f"{file.stem}.json").read_text())
+        if file.stem == "location_coordinates":  # upstream's answer has another phone number, and no list
+            expected = [expected | {"Contact Phone Number": "2095257564"}]
+        assert read(file, image_column=next(iter(expected[0]))).cells == expected, file.name
+
+
+@pytest.mark.parametrize("bad", ['b.jpg,"open', '"b.jpg,x', "b.jpg,x,y", 'b.jpg,"x"y'])
+@pytest.mark.parametrize("later", ["c.jpg,plain", 'c.jpg,"quoted"', 'c.jpg,"two\nlines"'])
+def test_a_malformed_line_is_one_error_row(read, write, bad, later):
+    text = f"image,note\na.jpg,x\n{bad}\n{later}\nd.jpg,x\n"
+    for result in (read(write("m.csv", text)), read("-", stdin=text.encode())):
+        assert result.ids == ["a.jpg", "line 3", "c.jpg", "d.jpg"]
+        assert result.errors == [None, "manifest", None, None]
+        assert ", line 3: " in str(result.rows[1].error)
+
+
+@pytest.mark.parametrize("head", ["image\n", "", '{"image": "z.jpg"}\n'])
+def test_a_line_past_the_limit_is_one_error_row(read, write, monkeypatch, head):
+    monkeypatch.setattr(limits, "LINE_BYTES", 100_000)
+    result = read(write("m", f'{head}"a.jpg"\n{"x" * 300_000}\n"b.jpg"\n'))
+    assert result.errors[-3:] == [None, "too_large", None] and result.ids[-1] == "b.jpg"
+
+
+def test_a_cut_off_gzip_file_keeps_its_rows_and_says_so(read, write):
+    data = gzip.compress(b"image\n" + b"".join(b"%d.jpg\n" % number for number in range(5000)))
+    result = read(write("m.csv.gz", data[: len(data) // 2]))
+    assert result.errors[-1] == "manifest"
+    assert result.ids[:-1] == [f"{number}.jpg" for number in range(len(result.ids) - 1)] != []
+
+
+def test_repeated_empty_and_missing_cells(read, write):
+    result = read(write("m.csv", ",image,tag,tag,tag_2,\n0,a.jpg,x,y,z,\n1,b.jpg,\n"))
+    assert result.cells == [
+        {"column_1": "0", "image": "a.jpg", "tag": "x", "tag_3": "y", "tag_2": "z"},
+        {"column_1": "1", "image": "b.jpg", "tag": "", "tag_3": None, "tag_2": None},
+    ]
+
+
+@pytest.mark.parametrize("name", ["Image", "File Name", "file_name", "IMAGE-PATH", "url", "img", "photo"])
+def test_the_media_column_is_found_by_its_usual_names(read, write, name):
+    assert read(write("m.csv", f"n,{name}\n1,a.jpg\n")).ids == ["a.jpg"]
+
+
+def test_columns_can_be_named(read, write):
+    result = read(
+        write("m.csv", "id,SKU,image,Back Side\n1,s,a.jpg,b.jpg\n"), image_column="back_side", id_column="sku"
+    )
+    assert result.ids == ["s"] and result.rows[0].source.endswith("b.jpg") and result.cells[0]["id"] == "1"
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "error", "message"),
+    [
+        ("sku,pic\n1,a.jpg\n", {}, VlmbatchError, "among sku, pic; name it with --image-column 'pic'"),
+        ("text,pic\nhi,a.jpg\n", {}, VlmbatchError, "--image-column 'pic'"),
+        ("pic\na.jpg\n", {}, VlmbatchError, "--image-column 'pic'"),
+        ("a,b\n1,2\n", {}, VlmbatchError, "no media column among a, b"),
+        ("a.jpg,cat\nb.jpg,dog\n", {}, VlmbatchError, "no header"),
+        ("image,n\na.jpg,1\n", {"image_column": "pic"}, UsageError, "no column 'pic'.*image, n"),
+        ("image,n\na.jpg,1\n", {"id_column": "sku"}, UsageError, "no column 'sku'"),
+        ("\x01\x02\x03\n", {}, VlmbatchError, "binary data"),
+    ],
+)
+def test_what_is_ambiguous_is_refused_with_the_cause(read, write, text, options, error, message):
+    with pytest.raises(error, match=message):
+        read(write("m.csv", text), **options)
+
+
+def test_paths_start_at_the_manifest_or_the_root(read, write, tmp_path):
+    manifest = write("lists/m.csv", "image\n../a.jpg\n./b.jpg\n/c.jpg\n")
+    assert [row.source for row in read(manifest).rows] == [
+        f"{tmp_path}/a.jpg",
+        f"{tmp_path}/lists/b.jpg",
+        "/c.jpg",
+    ]
+    assert read(manifest, root=tmp_path).rows[1].source == f"{tmp_path}/b.jpg"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a file system that keeps any name")
+@pytest.mark.parametrize(
+    ("cell", "file"),
+    [
+        ("sub\\a.jpg", "sub/a.jpg"),
+        ("back\\slash.jpg", "back\\slash.jpg"),
+        (" a.jpg ", "a.jpg"),
+        (" a.jpg", " a.jpg"),
+        ("caf\u00e9.jpg", "cafe\u0301.jpg"),
+        ("e\u0301/\u00e9.jpg", "\u00e9/e\u0301.jpg"),
+        ("caf\u00e9.jpg", "caf\udce9.jpg"),
+        ("a,b.jpg", "a,b.jpg"),
+        ("file://{folder}/a%20b.jpg", "a b.jpg"),
+    ],
+)
+def test_a_path_is_found_however_it_is_spelled(read, write, tmp_path, cell, file):
+    path = write(file)
+    for manifest in ("m.csv", "m.txt"):
+        text = "image\n" * (manifest == "m.csv") + cell.format(folder=tmp_path)
+        (row,) = read(write(manifest, text)).rows
+        assert row.media[0].location == str(path) and row.stamp
+
+
+def test_lists_of_paths(read, write):
+    text = '# holiday\nsub/a.jpg\r\n\r\n"b, c.jpg"\nhttps://example.com/x,y\ncafé.jpg\n'.encode("cp1252")
+    result = read(write("list.txt", text))
+    assert result.ids == ["sub/a.jpg", "b, c.jpg", "https://example.com/x,y", "café.jpg"]
+    assert result.dataset.schema.names == []
+    assert read("-", stdin=b"[2020] trip/a.jpg\n{b}.jpg\n").ids == ["[2020] trip/a.jpg", "{b}.jpg"]
+    assert read("-", stdin=b"1,2.jpg\nimage\n").ids == ["1,2.jpg", "image"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "cp1252"])
+def test_read_text(write, encoding):
+    assert read_text(write("labels.txt", "café\r\ndog\rcat\n".encode(encoding))) == "café\ndog\ncat\n"
+
+
+def test_read_text_names_the_file_it_cannot_read(write):
+    for path in ("missing.txt", os.curdir, write("binary.txt", b"\x89PNG\0\0")):
+        with pytest.raises(VlmbatchError, match=str(path)):
+            read_text(path)
