@@ -1,0 +1,1 @@
+"""Where results go: the columns, the journal that resume rests on, JSONL and Parquet."""

@@ -1,0 +1,81 @@
+"""What decides an output's results, and whether another run may add to it."""
+
+import json
+import os
+from dataclasses import dataclass, replace
+from typing import Any
+
+from vlmbatch.options import MediaOptions, ModelOptions
+from vlmbatch.rows import Record
+
+_MODEL_KEYS = ("model", "revision", "adapter", "dtype", "detail")
+_LEFT_OPEN = {"model": None, "revision": None, "dtype": "auto", "detail": "auto"}
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    values: Record  # with `auto` and the default model resolved, once a model has run
+    asked: Record  # the model's options as they were given, such as the branch behind a commit
+
+    @classmethod
+    def of(cls, task: str, task_settings: Record, model: ModelOptions, media: MediaOptions) -> "Settings":
+        asked = _model_values(model)
+        frames = 8 if media.frames is None and media.fps is None else media.frames
+        video = {"frames": frames, "fps": media.fps, "segment": media.segment}
+        values = task_settings | {"task": task} | asked | video
+        ordered = dict.fromkeys(("task", *_MODEL_KEYS)) | values
+        return cls(json.loads(json.dumps(ordered)), asked)
+
+    def resolved(self, model: ModelOptions) -> "Settings":
+        return replace(self, values=self.values | _model_values(model))
+
+    def pin(self, model: ModelOptions) -> ModelOptions:
+        """`model` with the recorded choices, so that a new default cannot change a job halfway."""
+        return replace(model, **{key: self.values[key] for key in _MODEL_KEYS})
+
+    def differences(self, wanted: "Settings") -> list[str]:
+        """Where a run that wants `wanted` would not give the results that these settings gave."""
+        keys = ["task"] if self.values["task"] != wanted.values["task"] else self.values | wanted.values
+        return [
+            difference
+            for key in keys
+            if not self._allows(key, wanted.values.get(key))
+            for difference in _differences(key, self.values.get(key), wanted.values.get(key))
+        ]
+
+    def _allows(self, key: str, value: Any) -> bool:
+        if key in _LEFT_OPEN and value == _LEFT_OPEN[key]:
+            return True
+        if key == "revision" and len(value) >= 7 and (self.values[key] or "").startswith(value):
+            return True
+        return key in self.asked and value == self.asked[key]
+
+
+def _model_values(model: ModelOptions) -> Record:
+    values = {key: getattr(model, key) for key in _MODEL_KEYS}
+    for key in ("model", "adapter"):
+        if values[key] and os.path.exists(values[key]):
+            values[key] = os.path.realpath(values[key])
+    return values
+
+
+def _differences(key: str, old: Any, new: Any) -> list[str]:
+    if isinstance(old, dict) and isinstance(new, dict) and key != "schema":
+        return [line for k in old | new for line in _differences(k, old.get(k), new.get(k))]
+    # A setting that a later release adds is absent from older outputs, and off by default.
+    if old == new or (old is None and new in (False, "", [], {})):
+        return []
+    before, after = show(old), show(new)
+    shared = next((at for at, (a, b) in enumerate(zip(before, after, strict=False)) if a != b), 0)
+    start = max(0, shared - 40)
+    return [f"{key} was {_excerpt(before, start)} and is now {_excerpt(after, start)}"]
+
+
+def show(value: Any) -> str:
+    return "not set" if value is None else json.dumps(value, ensure_ascii=False)
+
+
+def _excerpt(text: str, start: int, length: int = 120) -> str:
+    if len(text) <= length:
+        return text
+    return ("..." if start else "") + text[start : start + length] + ("..." if text[start + length :] else "")
