@@ -11,7 +11,7 @@ from vlmbatch.rows import Media
 
 _SCHEME = re.compile(r"(data|file)(?=:(?!:))|([a-z][a-z0-9+._-]+)(?=://|::.*://)", re.IGNORECASE)
 # The second form is a password with an unescaped slash; digits alone after the colon are a port.
-_USER = re.compile(r"(?<=://)(?:[^/?#]*|[^/:@\[]*:(?!\d*[/?#])[^@]*)@")
+_USER = re.compile(r"(?<=://)(?:[^/?#]*|[^/:@\[]*:(?!\d*[/?#]|:\w+://)[^@]*)@")
 _QUERY = re.compile(r"[?#].+", re.DOTALL)
 _LONGEST_NAME = 500
 

@@ -104,9 +104,14 @@ class Player:
         self.first = self._next.frame
         self._has_timestamps = _timestamp(self.first) is not None
         self._origin = _timestamp(self.first) or 0
-        # Headers give no duration, or the sound's, or one that counts from zero; the last packets do not lie.
-        ends = (time + length for time, length in self._packet_times(_FAR_FUTURE))
-        self.duration = round(max(ends, default=1 / self.fps), 6)
+        self.duration = self._measure()
+
+    def _measure(self) -> float:
+        """Headers give no duration, or the sound's, or one that counts from zero, so ask the last frame."""
+        last, length = max(self._packet_times(_FAR_FUTURE), default=(0.0, 1 / self.fps))
+        # Where frames are stored out of order, an MP4 packet's length may be another frame's.
+        declared = (self.stream.duration or 0) * self._unit if self._format == "mov" else 0
+        return round(declared if last + TICK < declared < last + length else last + length, 6)
 
     def _start(self) -> None:
         self._frames = self._decode()

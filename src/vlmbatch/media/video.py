@@ -27,6 +27,7 @@ _ORIENTATIONS = {
     (0, -1, -1, 0): 7,
     (0, -1, 1, 0): 8,
 }
+_UNSPECIFIED, _RESERVED = 2, 3  # colour matrices, as H.273 numbers them
 
 
 class Video:
@@ -70,6 +71,8 @@ class Video:
         return pictures
 
     def _picture(self, frame: av.VideoFrame, size: Size) -> Picture:
+        if frame.colorspace == _RESERVED:  # some encoders write it, and the scaler refuses it
+            frame.colorspace = _UNSPECIFIED
         has_alpha = frame.format.has_palette or any(part.is_alpha for part in frame.format.components)
         converted = self._reformatter.reformat(
             frame,

@@ -1,0 +1,131 @@
+import base64
+import gzip
+import threading
+import time
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import pytest
+
+from vlmbatch.media import MediaLoader, limits
+from vlmbatch.media.download import Downloader
+from vlmbatch.options import MediaOptions
+from vlmbatch.rows import Media
+
+
+def test_redirects_and_compression(load, server, red_png):
+    server.replies = [
+        (302, b"", {"Location": "/there"}),
+        (200, gzip.compress(red_png), {"Content-Encoding": "gzip"}),
+    ]
+    assert load(server.url).image.getpixel((0, 0)) == (255, 0, 0)
+    assert [request.path for request in server.requests] == ["/media", "/there"]
+
+
+@pytest.mark.parametrize(
+    ("reply", "kind", "cause", "requests"),
+    [
+        ((404,), "not_found", "404", 1),
+        ((403,), "fetch", "403 Forbidden", 1),
+        ((503,), "fetch", "503", 4),
+        ((429, b"", {"Retry-After": "86400"}), "fetch", "86400 s", 1),
+        ((200, b"half", {"Content-Length": 8}), "fetch", "4 attempts", 4),
+        ((200, b"not gzip", {"Content-Encoding": "gzip"}), "fetch", "download failed", 1),
+        ((200, b"<html>Sign in</html>"), "decode", "web page", 1),
+        ((200, b"", {"Content-Length": 2**40}), "too_large", "limit", 1),
+        ((302, b"", {"Location": "/again"}), "fetch", "redirects", 11),
+        ((302, b"", {"Location": "file:///no/such.png"}), "not_allowed", "file:", 1),
+        ((302, b"", {"Location": "memory://bucket/a.png"}), "not_allowed", "memory:", 1),
+    ],
+)
+def test_failures_name_the_cause_and_no_secret(failure, server, reply, kind, cause, requests):
+    server.replies = [reply]
+    error = failure(server.url.replace("//", "//ann:hunter2@") + "?token=sesame")
+    assert (error.kind, len(server.requests)) == (kind, requests)
+    assert server.url in error.message and cause in error.message
+    assert "hunter2" not in error.message and "sesame" not in error.message
+    assert server.requests[0].headers["Authorization"] == "Basic " + base64.b64encode(b"ann:hunter2").decode()
+
+
+@pytest.mark.parametrize(
+    "headers",
+    [
+        {"Retry-After": "7"},
+        {"Retry-After": "Sun, 06 Nov 1994 08:49:37 GMT", "Date": "Sun, 06 Nov 1994 08:49:30 GMT"},
+    ],
+)
+def test_retry_after_then_backoff(server, red_png, monkeypatch, headers):
+    monkeypatch.setattr(limits, "BACKOFF_SECONDS", 0.5)
+    server.replies = [(429, b"", headers), (500, b"", {"Retry-After": "soon"}), (502,), (200, red_png)]
+    pauses = []
+    with closing(Downloader()) as downloader:
+        downloader._closed.wait = pauses.append
+        with downloader.fetch(server.url, 1000, is_http=True) as file:
+            assert file.read() == red_png
+    assert pauses[0] == 7 and 0.5 <= pauses[1] <= 1 <= pauses[2] <= 2
+
+
+@pytest.mark.parametrize("compressed", [False, True])
+def test_the_size_cap_needs_no_header_and_little_memory(failure, server, monkeypatch, compressed):
+    monkeypatch.setattr(limits, "IMAGE_BYTES", 100_000)
+    body = bytes(30 * 10**6)
+    encoding = {"Content-Encoding": "gzip"} if compressed else {"Content-Length": None}
+    server.replies = [(404,), (200, gzip.compress(body) if compressed else body, encoding)]
+    failure(server.url)  # imports are not to be counted
+    tracemalloc.start()
+    error = failure(server.url)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert error.kind == "too_large" and peak < 10**7
+
+
+@pytest.mark.parametrize("opening", [b"HTTP/1.0 200 OK\r\nX-Slow: ", b"HTTP/1.0 200 OK\r\n\r\n"])
+def test_a_trickle_meets_the_deadline(failure, server, monkeypatch, opening):
+    monkeypatch.setattr(limits, "DOWNLOAD_SECONDS", 0.2)
+    done = threading.Event()
+
+    def trickle(request):
+        request.wfile.write(opening)
+        while not done.wait(0.01):
+            request.wfile.write(b"x")
+
+    server.replies = [trickle]
+    error = failure(server.url)
+    done.set()
+    assert error.kind == "fetch" and "too slow" in error.message
+
+
+def test_silence_times_out(failure, server, monkeypatch):
+    monkeypatch.setattr(limits, "SILENCE_SECONDS", 0.03)
+    server.replies = [lambda request: request.rfile.read(1)]
+    assert "timed out, in 4 attempts" in failure(server.url).message
+
+
+def test_closing_cancels_a_wait(server):
+    server.replies = [(503, b"", {"Retry-After": "100"})]
+    loader = MediaLoader(MediaOptions())
+    with ThreadPoolExecutor(1) as pool:
+        loading = pool.submit(loader.load, Media("image", server.url))
+        while not (server.requests or loading.done()):
+            time.sleep(0.005)
+        loader.close()
+        assert "cancelled" in loading.exception(timeout=20).message
+
+
+def test_downloads_run_side_by_side(server, red_png):
+    meeting = threading.Barrier(4, timeout=10)
+    server.replies = [lambda request: (meeting.wait(), request.answer(200, red_png))]
+    with closing(MediaLoader(MediaOptions())) as loader, ThreadPoolExecutor(4) as pool:
+        assert [p.width for p in pool.map(loader.load, [Media("image", server.url)] * 4)] == [6] * 4
+
+
+def test_a_video_is_downloaded_once_for_its_segments(server, make_video, numbers, tmp_path):
+    server.replies = [(200, make_video(tmp_path / "a.mp4", 90).read_bytes())]
+    media = Media("video", server.url)
+    with closing(MediaLoader(MediaOptions(segment=1, frames=1))) as loader, ThreadPoolExecutor(3) as pool:
+        clips = pool.map(lambda span: loader.load(media, span=span), loader.segments(media))
+        assert [numbers(clip) for clip in clips] == [[15], [45], [75]]
+        assert len(server.requests) == 1
+        loader.load(media)
+        assert len(server.requests) == 2  # it was dropped after its last segment
