@@ -2,6 +2,7 @@ import codecs
 import gzip
 import json
 import os
+import subprocess
 import sys
 
 import pytest
@@ -32,6 +33,8 @@ SAVED = {
     "padded": 'id, image, note\n007, a.jpg, café €5\n008, sub/b.jpg, "x, y" \n'.encode(),
     "spaces around names": CLEAN.replace("id,image,note", " ID ,image , note ").encode(),
     "joined files": CLEAN.replace("008", "\ufeffid,image,note\n008").encode(),
+    "markdown fence": f"```csv\n{CLEAN}```\n".encode(),
+    "comment": f"# exported in May\n{CLEAN}".encode(),
     "trailing delimiter": CLEAN.replace("5\n", "5,,\n").encode(),
 }
 
@@ -69,6 +72,12 @@ def test_a_malformed_line_is_one_error_row(read, write, bad, later):
         assert result.ids == ["a.jpg", "line 3", "c.jpg", "d.jpg"]
         assert result.errors == [None, "manifest", None, None]
         assert ", line 3: " in str(result.rows[1].error)
+
+
+@pytest.mark.parametrize("note", ['"Hello" she said', '"Hello', '12" record'])
+def test_tab_separated_text_may_have_no_quoting(read, write, note):
+    result = read(write("m.tsv", f"note\timage\n{note}\ta.jpg\nplain\tb.jpg\n"))
+    assert result.cells == [{"note": note, "image": "a.jpg"}, {"note": "plain", "image": "b.jpg"}]
 
 
 @pytest.mark.parametrize("head", ["image\n", "", '{"image": "z.jpg"}\n'])
@@ -156,12 +165,25 @@ def test_a_path_is_found_however_it_is_spelled(read, write, tmp_path, cell, file
         assert row.media[0].location == str(path) and row.stamp
 
 
+def test_accented_names_are_found_under_an_ascii_locale(write):
+    write("café.jpg")
+    write("m.csv", "image\ncafé.jpg\n")
+    script = (
+        "from vlmbatch.inputs import open_inputs; from vlmbatch.options import InputOptions;"
+        "(row,) = open_inputs(['m.csv'], InputOptions()); open(row.media[0].location).close();"
+        "assert row.id == 'caf\\xe9.jpg'"
+    )
+    locale = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    subprocess.run([sys.executable, "-c", script], env=os.environ | locale, check=True)
+
+
 def test_lists_of_paths(read, write):
     text = '# holiday\nsub/a.jpg\r\n\r\n"b, c.jpg"\nhttps://example.com/x,y\ncafé.jpg\n'.encode("cp1252")
     result = read(write("list.txt", text))
     assert result.ids == ["sub/a.jpg", "b, c.jpg", "https://example.com/x,y", "café.jpg"]
     assert result.dataset.schema.names == []
     assert read("-", stdin=b"[2020] trip/a.jpg\n{b}.jpg\n").ids == ["[2020] trip/a.jpg", "{b}.jpg"]
+    assert read("-", stdin=b"```text\na.jpg\n#1.jpg\n```").ids == ["a.jpg", "#1.jpg"]
     assert read("-", stdin=b"1,2.jpg\nimage\n").ids == ["1,2.jpg", "image"]
 
 

@@ -4,6 +4,7 @@ import math
 import pyarrow as pa
 import pytest
 
+from vlmbatch.errors import VlmbatchError
 from vlmbatch.inputs import limits
 
 ROWS = [{"id": 7, "image": "a.jpg", "tags": ["é"]}, {"id": 8, "image": "b.jpg", "tags": []}]
@@ -117,3 +118,32 @@ def test_inputs_with_clashing_types_share_a_schema(read, write):
     assert [cells.get("n") for cells in result.cells] == ["1", None, "007"]
     assert result.cells[0]["big"] == str(2**60 + 1)
     assert len({row.scope for row in result.rows}) == 3
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        '{"image": "a.jpg"}\n{"image": "#b.jpg"}',
+        '{"image": "a.jpg"},\n// left out\n{"image": "#b.jpg"},',
+        '[{"image": "a.jpg"}, {"image": "#b.jpg"}]',
+        '[\n  {"image": "a.jpg"},\n  // {"image": "left out.jpg"},\n  {"image": "#b.jpg"},\n]',
+    ],
+)
+@pytest.mark.parametrize("form", ["{}", "```json\n{}\n```", "// exported\n{}\n", "# a\r\n# b\r\n{}\n# end"])
+def test_fences_comments_and_commas_between_rows_are_not_rows(read, write, body, form):
+    data = form.format(body).encode()
+    for result in (read(write("m.json", data)), read("-", stdin=data), read("-", stdin=data, chunk=1)):
+        assert (result.ids, result.errors) == (["a.jpg", "#b.jpg"], [None, None])
+
+
+@pytest.mark.parametrize("key", ["data", "images"])
+@pytest.mark.parametrize("indent", [None, 1])
+def test_rows_inside_one_object_are_pointed_out(read, write, key, indent):
+    text = json.dumps({"version": 1, key: [{"file_name": "a.jpg"}, {"file_name": "b.jpg"}]}, indent=indent)
+    with pytest.raises(VlmbatchError, match=f"rows under '{key}'.*jq -c"):
+        read(write("m.json", text))
+
+
+def test_one_row_with_a_list_of_objects_is_still_a_row(read, write):
+    (row,) = read(write("m.json", '{"images": [{"path": "a.jpg"}], "turns": [{"text": "Hi"}]}')).rows
+    assert len(row.media) == 1 and row.error is None

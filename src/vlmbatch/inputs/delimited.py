@@ -46,8 +46,11 @@ class Splitter:
                 return cells
         except csv.Error:
             pass
+        self._returned += reversed(borrowed)
+        cells = text.rstrip("\r\n").split(self._delimiter)
+        if self._delimiter == "\t" and len(cells) == self.width and not self._space_after_quote.search(text):
+            return cells  # many programs write tab-separated text with no quoting at all
         if borrowed or text.count('"') % 2:
-            self._returned += reversed(borrowed)
             return RowError("manifest", "a quote is opened and not closed")
         try:
             return next(csv.reader([self._space_after_quote.sub("", text)], self._dialect))

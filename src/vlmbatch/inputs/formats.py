@@ -23,6 +23,7 @@ from vlmbatch.options import InputOptions
 
 _JSON_LINES = ("jsonl", "ndjson")
 _CONTROL = re.compile(rb"[\x01-\x08\x0e-\x1a\x1c-\x1f]")
+_REMARKS = re.compile(rb"(?:\s*(?:```|# |// )[^\r\n]*)*")
 _ARRAY = re.compile(rb'\s*\[\s*(?:[{"]|\]\s*$|$)')
 _OBJECT = re.compile(rb'\s*\{\s*(?:["\'}]|$)')
 
@@ -71,10 +72,16 @@ def _shows_format(head: bytes) -> bool:
 
 
 def _shows_text_format(head: bytes) -> bool:
-    head = head.lstrip()
+    if b"\0" in head:
+        return True
+    head = _after_remarks(head)
     if head.startswith(b"["):
         return bool(head[1:].strip())
-    return any(ending in head for ending in (b"\n", b"\r", b"\0"))
+    return b"\n" in head or b"\r" in head
+
+
+def _after_remarks(head: bytes) -> bytes:
+    return _REMARKS.sub(b"", head, count=1).lstrip()
 
 
 def _seekable(manifest: Manifest, chunks: Chunks, stack: ExitStack) -> str:
@@ -93,7 +100,8 @@ def _seekable(manifest: Manifest, chunks: Chunks, stack: ExitStack) -> str:
 def _open_text(manifest: Manifest, options: InputOptions, notes: Notes) -> ManifestSource:
     head, started = peek(text_bytes(manifest), _shows_text_format)
     chunks = (lambda: started) if manifest.streamed else (lambda: text_bytes(manifest))
-    first = head.lstrip().split(b"\n", 1)[0].strip()
+    body = _after_remarks(head)
+    first = body.split(b"\n", 1)[0].strip()
 
     def windows(line: bytes) -> str:
         notes.add(f"{manifest.name} is not UTF-8; reading it as Windows-1252.")
@@ -103,7 +111,7 @@ def _open_text(manifest: Manifest, options: InputOptions, notes: Notes) -> Manif
         return decoded(split_lines(chunks(), nul=nul, eager=manifest.streamed), fallback)
 
     named_json = manifest.ending in ("json", *_JSON_LINES)
-    is_array = _ARRAY.match(head) or (manifest.ending == "json" and first.startswith(b"["))
+    is_array = _ARRAY.match(body) or (manifest.ending == "json" and first.startswith(b"["))
     spreads = first == b"{" or (
         manifest.ending == "json" and first.startswith(b"{") and first.endswith((b",", b"["))
     )
@@ -115,7 +123,7 @@ def _open_text(manifest: Manifest, options: InputOptions, notes: Notes) -> Manif
             return key.lower() == "id" or is_known(key, options)
 
         return JsonTable(manifest, options, notes, lambda: JsonItems(chunks(), starts_row, manifest.streamed))
-    if named_json or _OBJECT.match(head):
+    if named_json or _OBJECT.match(body):
         return JsonTable(manifest, options, notes, lambda: json_lines(lines(windows)))
     if b"\0" in head and manifest.ending not in ("csv", "tsv") and head.count(b"\n") <= head.count(b"\0"):
         return PathList(manifest, options, notes, lambda: lines(_raw, nul=True), exact=True)

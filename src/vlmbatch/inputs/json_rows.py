@@ -8,7 +8,7 @@ from typing import Any
 
 from vlmbatch.errors import RowError
 from vlmbatch.inputs import limits
-from vlmbatch.inputs.lines import Line, too_long
+from vlmbatch.inputs.lines import FENCE, Line, too_long
 from vlmbatch.inputs.manifest import Chunks
 from vlmbatch.inputs.table import Entry
 from vlmbatch.inputs.text import decode_windows
@@ -16,7 +16,8 @@ from vlmbatch.inputs.values import Escaped
 from vlmbatch.rows import Record
 
 _decode = json.JSONDecoder().raw_decode
-_BETWEEN = re.compile(r"[\s,]*")
+_REMARKS = (FENCE, "#", "//")
+_BETWEEN = re.compile(r"(?:[\s,]+|(?:```|#|//)[^\r\n]*[\r\n])*+")
 _STRAY_BYTES = re.compile("[\udc80-\udcff]+")
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 _NEXT_OBJECT = re.compile(r'[,}\n]\s*(\{)\s*"([^"\n]{0,200})"')
@@ -42,8 +43,9 @@ def json_lines(lines: Iterator[Line]) -> Iterator[Entry]:
     for number, text in lines:
         if isinstance(text, RowError):
             yield f"line {number}", text
-        elif not text.isspace() and text:
-            yield f"line {number}", _record(parse(text))
+        elif (text := text.strip()) and not text.startswith(_REMARKS):
+            # Lines that were cut out of an array still end with its commas.
+            yield f"line {number}", _record(parse(text.removesuffix(",")))
 
 
 def _record(value: Any) -> Record | RowError:
@@ -129,8 +131,13 @@ class JsonItems:
     def _next_mark(self) -> str:
         while True:
             self._at = _BETWEEN.match(self._text, self._at).end()  # type: ignore[union-attr]
-            if self._at < len(self._text) or not self._read_more():
-                return self._text[self._at : self._at + 1]
+            mark = self._text[self._at : self._at + 1]
+            in_remark = mark in "`#/" and len(self._text) - self._at < _LOOK_BACK
+            if mark and not in_remark:
+                return mark
+            if not self._read_more():
+                is_remark = self._text.startswith(_REMARKS)
+                return "" if is_remark else mark
 
     def _read_more(self) -> bool:
         """Drop what is done with, and read until an item may be complete. False at the end."""

@@ -1,13 +1,16 @@
 """Manifests whose cells are JSON values, with types found by looking at the rows."""
 
+import json
+import shlex
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 
 import pyarrow as pa
 
-from vlmbatch.errors import RowError
+from vlmbatch.errors import RowError, VlmbatchError
 from vlmbatch.inputs import limits
-from vlmbatch.inputs.columns import Layout
+from vlmbatch.inputs.columns import Layout, is_known
+from vlmbatch.inputs.locate import is_inline, name_in
 from vlmbatch.inputs.manifest import Manifest
 from vlmbatch.inputs.source import Notes
 from vlmbatch.inputs.table import Entry, Table, drop_uncarried
@@ -114,8 +117,24 @@ class JsonTable(Table):
         self.wide_integers = self._columns.wide_integers()
         if seen is not None:
             layout = Layout(list(sample), self.options)
+            if self.total == 1:
+                self._refuse_wrapper(sample, layout)
             layout.rivals = with_media.rivals if with_media else []  # rows may each use another name
             self.check(without_surrogates(sample), layout)
+
+    def _refuse_wrapper(self, record: Record, layout: Layout) -> None:
+        """One object with the rows somewhere inside it, as web APIs and COCO's annotations have."""
+        firsts = {name: cell[0] if isinstance(cell, list) and cell else cell for name, cell in record.items()}
+        if any(name_in(firsts[column.name]) or is_inline(firsts[column.name]) for column in layout.media):
+            return
+        for name, first in firsts.items():
+            is_list = isinstance(record[name], list) and isinstance(first, dict)
+            if is_list and not layout.text and any(is_known(key, self.options) for key in first):
+                query = shlex.quote(f".[{json.dumps(name)}][]")
+                raise VlmbatchError(
+                    f"{self.manifest.name} is one object, with its rows under {name!r}; "
+                    f"take them out with: jq -c {query}"
+                )
 
     def _start_stream(self) -> None:
         entries, first = self.entries(), []

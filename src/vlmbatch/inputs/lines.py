@@ -12,6 +12,8 @@ from vlmbatch.inputs.text import detect_encoding
 RawLines = Iterator[bytes | RowError]
 Line = tuple[int, str | RowError]
 
+FENCE = "```"  # around text that was copied from Markdown
+
 
 def text_bytes(manifest: Manifest) -> Chunks:
     """The text without compression or byte order mark, and with UTF-16 and UTF-32 turned into UTF-8."""

@@ -113,8 +113,8 @@ def _other_spellings(root: str, name: str) -> Iterator[str]:
 
 
 def _forms(part: str) -> Iterator[str]:
-    yield part
-    yield unicodedata.normalize("NFC", part)
-    yield unicodedata.normalize("NFD", part)
+    for form in (part, unicodedata.normalize("NFC", part), unicodedata.normalize("NFD", part)):
+        yield form
+        yield os.fsdecode(form.encode("utf-8", "surrogatepass"))  # differs where the locale is not UTF-8
     with suppress(UnicodeError):  # the manifest may have held the name's own bytes
         yield os.fsdecode(part.encode("cp1252"))

@@ -10,7 +10,7 @@ from vlmbatch.errors import RowError, VlmbatchError
 from vlmbatch.inputs.columns import Layout, unique_names
 from vlmbatch.inputs.delimited import Splitter
 from vlmbatch.inputs.header import Header
-from vlmbatch.inputs.lines import Line
+from vlmbatch.inputs.lines import FENCE, Line
 from vlmbatch.inputs.manifest import Manifest
 from vlmbatch.inputs.names import looks_like_media
 from vlmbatch.inputs.source import Notes
@@ -50,7 +50,7 @@ class CsvTable(Table):
         for number, cells in self._body if self.streamed else self._open()[1]:
             if isinstance(cells, RowError):
                 yield f"line {number}", cells
-            elif cells == written or not "".join(cells).strip():
+            elif cells == written or "".join(cells).strip() in ("", FENCE):
                 continue  # a blank row, or the header of a file that was joined on
             elif len(cells) == width:
                 yield f"line {number}", dict(zip(names, cells))  # noqa: B905
@@ -125,11 +125,11 @@ class PathList(Table):
 
     def _cleaned(self, text: str) -> str:
         path = text.rstrip("\r\n")
-        if path.isascii() and path[:1] not in '#"' and path[-1:] not in ",;":
+        if path.isascii() and path[:1] not in '#"`' and path[-1:] not in ",;":
             return path
         if os.path.lexists(os.path.join(self.manifest.root, path)):
             return path
-        if path.startswith("#") and (path.startswith("# ") or not looks_like_media(path)):
+        if path.startswith("# ") or (path.startswith(("#", FENCE)) and not looks_like_media(path)):
             return ""
         path = decode_line(path.encode("utf-8", "surrogateescape")).rstrip(",;")
         return path[1:-1] if path.startswith('"') and path.endswith('"') else path
