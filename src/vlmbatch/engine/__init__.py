@@ -1,0 +1,1 @@
+"""Continuous batching. The engine knows tokens and tensors, and no files, tasks or model families."""

@@ -1,0 +1,124 @@
+"""What is asked of the engine, and what it answers."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol
+
+import numpy as np
+
+Tensor = Any  # a numpy array on the tuned CPU path, else an MLX array
+Features = dict[str, Tensor]  # "tokens" for the language model, "pooled" for embeddings, and a family's own
+FinishReason = Literal["stop", "length", "repetition"]
+
+
+@dataclass(eq=False, slots=True)
+class Visual:
+    """One input of the vision tower. The engine swaps its pixels for its features."""
+
+    key: str  # equal keys promise equal features
+    tokens: int
+    tiles: float  # the tower's work, where one 512-pixel square is 1
+    pixels: dict[str, Any] | None
+    grid: tuple[int, ...] = ()  # how the tokens lie, in the family's own terms
+    keeps_patches: bool = False  # its features include "patches": the tower's own, [row, column, width]
+    features: Features | None = None
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Prompt:
+    tokens: np.ndarray
+    visuals: tuple[Visual, ...] = ()
+    places: tuple[np.ndarray, ...] = ()  # for each visual, the indices of the tokens that it fills
+    positions: np.ndarray | None = None  # [axis, token], where they are not 0, 1, 2...
+    sees: np.ndarray | None = None  # for each token, the end of what it attends to, where not causal
+    opening: int = 0  # leading tokens that other rows are likely to have too
+    inputs: dict[str, Any] | None = None  # for a model that must be given its processor's output whole
+
+    def cut_before(self, index: int) -> int:
+        """The last place at or before `index` that splits no block of two-way attention."""
+        if self.inputs is not None:
+            return 0
+        while self.sees is not None and index > 0 and self.sees[index - 1] > index:
+            index -= 1
+        return index
+
+    def cut_after(self, index: int) -> int:
+        """The first such place at or after `index`."""
+        if self.inputs is not None:
+            return len(self.tokens)
+        return index if self.sees is None else int(self.sees[index - 1])
+
+
+class Grammar(Protocol):
+    def allowed(self, vocabulary: int) -> np.ndarray:
+        """A mask of the tokens that may come next."""
+
+    def accept(self, token: int) -> bool:
+        """Takes the next token, and says whether the text is now complete."""
+
+
+@dataclass(frozen=True, slots=True)
+class Generate:
+    """Write an answer. The result is a `Text`."""
+
+    max_tokens: int
+    temperature: float = 0.0
+    top_p: float = 1.0
+    seed: int = 0
+    stop: tuple[str, ...] = ()
+    repetition_penalty: float = 1.0
+    logprobs: bool = False
+    keep_special: bool = False  # in the text, for answers that are made of special tokens
+    grammar: Callable[[], Grammar] | None = None
+    on_text: Callable[[str], None] | None = None  # is given the text so far, as it grows
+
+
+@dataclass(frozen=True, slots=True)
+class Score:
+    """Weigh given answers. The result is a list with an array for each: its tokens' log-probabilities."""
+
+    answers: tuple[tuple[int, ...], ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Pool:
+    """The result is the language model's last hidden state, or the mean of all the prompt's."""
+
+    how: Literal["mean", "last"]
+
+
+@dataclass(frozen=True, slots=True)
+class Attend:
+    """The result is the attention of the prompt's last token: [layer, head, token]."""
+
+
+Goal = Generate | Score | Pool | Attend
+
+
+@dataclass(frozen=True, slots=True)
+class Branch:
+    prompt: Prompt
+    goal: Goal
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """One row's work. The tokens that all its branches start with are computed once."""
+
+    branches: list[Branch]
+    visuals: tuple[Visual, ...] = ()  # all that the branches use, or that are only to be encoded
+    features: tuple[str, ...] = ()  # the names of those to hand back
+
+
+@dataclass(frozen=True, slots=True)
+class Text:
+    text: str
+    finish_reason: FinishReason
+    tokens: list[int]
+    logprobs: list[float]
+
+
+@dataclass(frozen=True, slots=True)
+class Completion:
+    results: list[Any]  # one for each branch, as its goal says
+    features: list[dict[str, np.ndarray]] = field(default_factory=list)  # one for each visual
