@@ -1,5 +1,6 @@
 """How many cores and how much memory this process may really use, containers included."""
 
+import ctypes
 import math
 import os
 from collections.abc import Iterator
@@ -22,6 +23,12 @@ def cores() -> int:
 
 def memory_in_use() -> int:
     return int(psutil.Process().memory_info().rss)
+
+
+def return_free_memory() -> None:
+    """glibc keeps what was freed between blocks that are in use, until it is asked for it."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def memory_limit() -> int:

@@ -6,7 +6,7 @@ from typing import Literal
 
 Device = Literal["auto", "cpu", "gpu"]
 Dtype = Literal["auto", "float32", "bfloat16", "float16", "int8"]
-Detail = Literal["auto", "low", "high"]
+Detail = Literal["auto", "low", "medium", "high"]
 
 
 @dataclass(frozen=True, slots=True)

@@ -57,7 +57,7 @@ def attend(
     scale: float,
     softcap: float = 0.0,
 ) -> np.ndarray:
-    """Queries are [token, head, dim], keys and values [head, slot, dim]; the result is [token, head * dim]."""
+    """Queries are [token, head, dim], keys and values [head, slot, dim]; gives [token, head * dim]."""
     tokens, heads, dim = queries.shape
     out = empty(tokens, heads * dim)
     arrays = [part for array in (queries, keys, values) for part in (array, stride(array), stride(array, 1))]

@@ -1,0 +1,1 @@
+"""The only package that imports mlx-vlm: loading, model families and their forward passes."""

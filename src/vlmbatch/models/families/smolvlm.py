@@ -1,0 +1,143 @@
+"""SmolVLM, SmolVLM2 and Idefics3: square tiles through SigLIP, shuffled into few tokens for Llama."""
+
+import math
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from vlmbatch.engine.requests import Features, Visual
+from vlmbatch.media.decoded import Clip, Picture, Size
+from vlmbatch.models.checkpoint import Checkpoint
+from vlmbatch.models.decoder import Decoder, LlamaLayer, Rotary, consumed
+from vlmbatch.models.family import Family, Tower
+from vlmbatch.models.ops import Heads, NormSpec, Ops
+from vlmbatch.models.prompter import Shown
+from vlmbatch.models.towers.siglip import Siglip, features_of
+from vlmbatch.options import Detail, ModelOptions
+
+_FENCE = "<fake_token_around_image>"
+# SmolVLM2 was trained with these words.
+_VIDEO_OPENING = "You are provided the following series of {count} frames from a {length} [H:MM:SS] video.\n"
+
+
+class SmolVlm(Family):
+    model_types = ("idefics3", "smolvlm")
+    placeholder, fillers = "<image>", ("<image>",)
+
+    def __init__(self, checkpoint: Checkpoint, options: ModelOptions) -> None:
+        super().__init__(checkpoint, options)
+        vision, images = self.config.vision_config, self.processor.image_processor
+        self._tile, self._longest = images.max_image_size["longest_edge"], images.size["longest_edge"]
+        self._filter, self._splits = images.resample, images.do_image_splitting
+        self._side = self._tile // vision.patch_size // self.config.scale_factor
+        self.vision_width = vision.hidden_size
+        self.tile_bytes = (
+            4 * (self._tile // vision.patch_size) ** 2 * (8 * vision.hidden_size + vision.intermediate_size)
+        )
+        # mlx-vlm misses the newer way to write the rotary base, and guesses heads that transformers does not.
+        self._base = (checkpoint.saved("text_config").get("rope_parameters") or {}).get("rope_theta")
+        if checkpoint.folder:
+            vision.num_attention_heads = checkpoint.saved("vision_config").get("num_attention_heads", 16)
+
+    def least_size(self, width: int, height: int, detail: Detail) -> Size:
+        return (self._tile, self._tile) if detail == "low" else self._mosaic(width, height, detail)
+
+    def show_picture(self, picture: Picture, detail: Detail) -> Shown:
+        if detail == "low" or not self._splits:
+            return self._whole(picture, self._longest)
+        tile, (width, height) = self._tile, self._mosaic(picture.width, picture.height, detail)
+        if (width, height) == (tile, tile):
+            return self._whole(picture, self._longest)
+        image = self._resized(picture, (width, height), self._edge(detail))
+        key, visuals, markup = f"{picture.digest} {detail}", [], ""
+        for row in range(height // tile):
+            for column in range(width // tile):
+                box = (column * tile, row * tile, (column + 1) * tile, (row + 1) * tile)
+                visuals.append(self._visual(f"{key} {box}", image.crop(box)))
+                markup += self._markup(f"<row_{row + 1}_col_{column + 1}>")
+            markup += "\n"
+        visuals.append(self._visual(key, image.resize((tile, tile), self._filter)))
+        return Shown("image", tuple(visuals), f"{markup}\n{self._markup()}{_FENCE}", (width, height))
+
+    def show_clip(self, clip: Clip) -> Shown:
+        if self.model_type != "smolvlm":
+            return super().show_clip(clip)
+        from num2words import num2words
+
+        frames = [self._whole(frame, self._longest) for frame in clip.frames]
+        length = timedelta(seconds=int(clip.end - clip.start))
+        markup = _VIDEO_OPENING.format(count=num2words(len(frames)), length=length)
+        for frame, time in zip(frames, clip.times, strict=True):
+            minutes, seconds = divmod(int(max(0, time - clip.start)), 60)
+            markup += f"\nFrame from {minutes:02}:{seconds:02}:{frame.markup}"
+        # The template leaves out the space after "User:" before an image, but not before a video.
+        return Shown("video", tuple(frame.visuals[0] for frame in frames), f" {markup}\n\n")
+
+    def tower(self, model: Any, ops: Ops) -> Tower:
+        siglip = Siglip(model.vision_model, ops, self.config.vision_config, self.processor.image_processor)
+        project, side, scale = (
+            ops.linear(model.connector.modality_projection.proj),
+            self._side,
+            self.config.scale_factor,
+        )
+
+        def encode(visuals: Sequence[Visual]) -> list[Features]:
+            patches = siglip([visual.pixels["tile"] for visual in visuals if visual.pixels])
+            blocks = patches.reshape(len(visuals) * side, scale, side, -1).swapaxes(1, 2)
+            tokens = project(blocks.reshape(len(visuals) * side**2, -1))
+            return features_of(visuals, patches, tokens.reshape(len(visuals), side**2, -1), ops)
+
+        return encode
+
+    def decoder(self, model: Any, ops: Ops) -> Decoder:
+        text, language = self.config.text_config, model.language_model
+        dim = text.hidden_size // text.num_attention_heads
+        heads = Heads(text.num_attention_heads, text.num_key_value_heads, dim, dim**-0.5)
+        rotary = Rotary.plain(dim, self._base or text.rope_theta)
+        return Decoder(
+            ops.embedding(language.embed_tokens),
+            [LlamaLayer(layer, ops, heads, rotary) for layer in consumed(language.layers)],
+            ops.norm(NormSpec.of(language.norm)),
+            ops.linear(language.lm_head),
+            text.hidden_size,
+            text.intermediate_size,
+            text.vocab_size,
+        )
+
+    def _whole(self, picture: Picture, longest: int) -> Shown:
+        size = self._tile, self._tile
+        visual = self._visual(f"{picture.digest} low", self._resized(picture, size, longest))
+        return Shown("image", (visual,), self._markup() + _FENCE, size)
+
+    def _resized(self, picture: Picture, size: Size, longest: int) -> Image.Image:
+        """The processor goes by way of another size. That costs time, so only float32 follows it."""
+        image = picture.image
+        if self.is_exact and image.size == (picture.width, picture.height):
+            image = image.resize(_fitted(*image.size, longest), self._filter)
+        return image.resize(size, self._filter)
+
+    def _edge(self, detail: Detail) -> int:
+        return int(self._longest if detail == "high" else min(self._longest, 2 * self._tile))
+
+    def _mosaic(self, width: int, height: int, detail: Detail) -> Size:
+        width, height = _fitted(width, height, self._edge(detail))
+        long = math.ceil(max(width, height) / self._tile) * self._tile
+        short = int(long / (width / height)) if width >= height else int(long * (width / height))
+        short = max(1, math.ceil(short / self._tile)) * self._tile
+        return (long, short) if width >= height else (short, long)
+
+    def _visual(self, key: str, tile: Image.Image) -> Visual:
+        return Visual(key, self._side**2, 1.0, {"tile": np.asarray(tile)}, (self._side, self._side))
+
+    def _markup(self, name: str = "<global-img>") -> str:
+        return f"{_FENCE}{name}{self.placeholder * self._side**2}"
+
+
+def _fitted(width: int, height: int, longest: int) -> Size:
+    """The size with that longest edge, and the other rounded up to an even number."""
+    short = int(longest / (width / height)) if width >= height else int(longest * (width / height))
+    short = max(1, short + short % 2)
+    return (longest, short) if width >= height else (short, longest)

@@ -1,0 +1,120 @@
+"""What a family of models must say about itself for the engine to batch it."""
+
+import functools
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, ClassVar
+
+import numpy as np
+
+from vlmbatch.engine.requests import Features, Prompt, Visual
+from vlmbatch.errors import RowError
+from vlmbatch.media.decoded import Clip, Picture, Size, Sound
+from vlmbatch.models.chat import Chat
+from vlmbatch.models.checkpoint import Checkpoint
+from vlmbatch.models.decoder import Decoder
+from vlmbatch.models.ops import Ops
+from vlmbatch.models.prompter import Message, Prompter, Shown
+from vlmbatch.models.vocabulary import Vocabulary
+from vlmbatch.options import Detail, ModelOptions
+
+Tower = Callable[[Sequence[Visual]], list[Features]]
+
+
+class Family(Prompter):
+    """It keeps no weights: `tower` and `decoder` take them from the model, once."""
+
+    model_types: ClassVar[tuple[str, ...]]
+    placeholder: ClassVar[str]  # what the chat template writes for an image
+    fillers: ClassVar[tuple[str, ...]]  # the tokens that visuals fill
+    template_variables: ClassVar[dict[str, Any]] = {}
+    tile_bytes: int  # the tower's working memory for one tile's worth of pixels
+    gives_attention = True
+
+    def __init__(self, checkpoint: Checkpoint, options: ModelOptions) -> None:
+        self.config, self.processor = checkpoint.model.config, checkpoint.processor
+        self.model_type, self.detail = checkpoint.model_type, options.detail
+        self.is_exact = options.dtype == "float32"  # then no short cut is taken in resizing
+        self.vocabulary = Vocabulary(checkpoint.tokenizer, checkpoint.stop_tokens, self.fillers)
+        self.context, self.language_width = checkpoint.context, self.config.text_config.hidden_size
+        self._filler_ids = [self.vocabulary.token(filler) for filler in self.fillers]
+        self._chat = Chat(self.processor, self.placeholder, **self.template_variables)
+        self._blank = functools.lru_cache(maxsize=4)(lambda system: self.tokenize([(False, ".")], system, ""))
+
+    @classmethod
+    def can_batch(cls, checkpoint: Checkpoint) -> bool:
+        """False sends a checkpoint with parts that the family does not know down the general path."""
+        return True
+
+    @abstractmethod
+    def least_size(self, width: int, height: int, detail: Detail) -> Size: ...
+
+    @abstractmethod
+    def show_picture(self, picture: Picture, detail: Detail) -> Shown: ...
+
+    @abstractmethod
+    def tower(self, model: Any, ops: Ops) -> Tower: ...
+
+    @abstractmethod
+    def decoder(self, model: Any, ops: Ops) -> Decoder: ...
+
+    def show_clip(self, clip: Clip) -> Shown:
+        """With no video template, a clip is its frames as small images."""
+        frames = [self.show_picture(frame, "low") for frame in clip.frames]
+        visuals = tuple(visual for frame in frames for visual in frame.visuals)
+        return Shown("video", visuals, "".join(frame.markup for frame in frames))
+
+    def tokenize(self, parts: list[tuple[bool, str]], system: str | None, answer: str) -> np.ndarray:
+        """Each part is media's markup (True) or defused text."""
+        text = self._chat.text(parts, system)
+        return self.vocabulary.encode(text + (" " if answer and not text[-1].isspace() else "") + answer)
+
+    def arrange(self, prompt: Prompt, answer_tokens: int) -> Prompt:
+        """Adds positions, or blocks of two-way attention, where the family has them."""
+        return prompt
+
+    def needed(self, width: int, height: int, detail: Detail | None = None) -> Size:
+        return self.least_size(width, height, detail or self.detail)
+
+    def show(
+        self, media: Picture | Clip | Sound, detail: Detail | None = None, patches: bool = False
+    ) -> Shown:
+        if isinstance(media, Sound):
+            raise RowError(
+                "unsupported", f"This model ({self.model_type}) cannot hear, and the row has audio."
+            )
+        if isinstance(media, Clip):
+            return self.show_clip(media)
+        shown = self.show_picture(media, detail or self.detail)
+        for visual in shown.visuals if patches else ():
+            visual.key, visual.keeps_patches = f"{visual.key} patches", True
+        return shown
+
+    def prompt(
+        self, message: Message, system: str | None = None, answer: str = "", markup: str = ""
+    ) -> Prompt:
+        defuse = self.vocabulary.defuse
+        parts = [
+            (True, part.markup) if isinstance(part, Shown) else (False, defuse(part)) for part in message
+        ]
+        if markup:
+            parts[-1] = False, markup.replace("{}", parts[-1][1])
+        system = defuse(system) if system else None
+        tokens = self.tokenize(parts, system, defuse(answer))
+        visuals = tuple(visual for part in message if isinstance(part, Shown) for visual in part.visuals)
+        filled, ends = (
+            np.flatnonzero(np.isin(tokens, self._filler_ids)),
+            np.cumsum([0, *(v.tokens for v in visuals)]),
+        )
+        if len(filled) != ends[-1]:
+            raise RowError("model", f"The prompt has {len(filled)} places for {ends[-1]} tokens of media.")
+        prompt = Prompt(tokens, visuals, tuple(np.split(filled, ends[1:-1])) if visuals else ())
+        self.room_after(prompt)
+        answer_tokens = len(tokens) - len(self.tokenize(parts, system, "")) if answer else 0
+        return self.arrange(replace(prompt, opening=self._opening(tokens, system)), answer_tokens)
+
+    def _opening(self, tokens: np.ndarray, system: str | None) -> int:
+        blank = self._blank(system)[: len(tokens)]
+        differ = np.flatnonzero(tokens[: len(blank)] != blank)
+        return int(differ[0]) if len(differ) else len(blank)

@@ -1,0 +1,111 @@
+"""From options to a running engine. All of it happens on the engine's thread."""
+
+import gc
+import hashlib
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+
+from vlmbatch import machine
+from vlmbatch.engine.disk_cache import DiskCache
+from vlmbatch.engine.engine import Engine
+from vlmbatch.engine.plan import make_plan
+from vlmbatch.engine.runner import Runner
+from vlmbatch.errors import UsageError, VlmbatchError
+from vlmbatch.models import devices
+from vlmbatch.models.checkpoint import Checkpoint
+from vlmbatch.models.families import family_of
+from vlmbatch.models.ops import Ops
+from vlmbatch.models.packed import PackedRunner
+from vlmbatch.models.prompter import Prompter
+from vlmbatch.options import ModelOptions
+
+_LEAST_FREE = 128 << 20
+
+
+@dataclass(frozen=True)
+class Loaded:
+    engine: Engine
+    prompter: Prompter
+    notes: list[str]  # for the user
+
+
+@contextmanager
+def load(options: ModelOptions, borrowed: Checkpoint | None = None) -> Iterator[Loaded]:
+    """`options` are resolved."""
+    is_gpu, notes = devices.pick(options.device) == "gpu", []
+    arithmetic = devices.arithmetic(options.dtype, options.device)
+    if arithmetic != options.dtype:
+        notes.append(f"This device has no fast {options.dtype}, so the arithmetic is {arithmetic}.")
+    with ExitStack() as stack:
+        if not is_gpu and devices.has_gpu():
+            stack.enter_context(mx.stream(mx.cpu))
+        stack.callback(mx.clear_cache)
+        # With no cache, the weights that the kernels have repacked go back to the system at once.
+        stack.callback(mx.set_cache_limit, mx.set_cache_limit(0))
+        prompter, runner = _build(borrowed or Checkpoint.load(options), options, arithmetic, notes)
+        gc.collect()
+        machine.return_free_memory()
+        free = devices.free_memory(options.device, options.max_memory)
+        if free < (least := _LEAST_FREE + runner.costs.tile):
+            short = f"{(least - free) / 1e9:.2f} GB"
+            raise VlmbatchError(
+                f"The model {options.model} needs at least {short} more memory than it may use."
+            )
+        mx.set_cache_limit(min(free // 10, 4 << 30))
+        plan = make_plan(runner.costs, free, options.batch_size, None if is_gpu else machine.cores())
+        disk = None
+        if options.cache:
+            identity = _identity(options, arithmetic, borrowed)
+            disk = stack.enter_context(closing(DiskCache(options.cache, options.cache_size, identity)))
+        yield Loaded(Engine(runner, plan, disk), prompter, notes)
+
+
+def _build(
+    checkpoint: Checkpoint, options: ModelOptions, arithmetic: str, notes: list[str]
+) -> tuple[Prompter, Runner]:
+    from vlmbatch.models.adapters import fuse_adapters
+
+    fuse_adapters(checkpoint.model, options.adapter)
+    is_tuned = devices.is_tuned(options.device)
+    if not is_tuned:
+        checkpoint.model.set_dtype(getattr(mx, arithmetic))
+    family = family_of(checkpoint.model_type)
+    if family is None or not family.can_batch(checkpoint):
+        from vlmbatch.models.general import open_general
+
+        notes.append(
+            f"This model ({checkpoint.model_type}) is not batched: its rows run one by one, more slowly."
+        )
+        return open_general(checkpoint, options, arithmetic if is_tuned else None)
+    prompter = family(checkpoint, options)
+    model, checkpoint.model = checkpoint.model, None
+    return prompter, PackedRunner(prompter, model, _ops(model, arithmetic, is_tuned))
+
+
+def _ops(model: Any, arithmetic: str, is_tuned: bool) -> Ops:
+    if is_tuned:
+        from vlmbatch.models.ops.tuned import TunedOps
+
+        return TunedOps(arithmetic)
+    from vlmbatch.models.ops.native import NativeOps
+
+    mx.eval(model.parameters())
+    return NativeOps(getattr(mx, arithmetic))
+
+
+def _identity(options: ModelOptions, arithmetic: str, borrowed: Checkpoint | None) -> str:
+    """All that features depend on, beside the pixels and how they are cut up."""
+    if borrowed:
+        raise UsageError("A cache needs a model that is given by name or folder, to tell its features apart.")
+    places = [
+        Path(place) for place in (None if options.revision else options.model, options.adapter) if place
+    ]
+    files = sorted(file for place in places for file in ([place] if place.is_file() else place.glob("*.*")))
+    stamps = [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+    facts = (options.model, options.revision, options.dtype, arithmetic, devices.pick(options.device), stamps)
+    return hashlib.sha256(repr(facts).encode()).hexdigest()

@@ -1,0 +1,99 @@
+"""The few operations that the batched forward passes are written in, on the tuned kernels or on MLX."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+
+from vlmbatch.engine.requests import Tensor
+from vlmbatch.engine.runner import Span
+
+
+@dataclass(frozen=True)
+class NormSpec:
+    weight: Any
+    bias: Any | None
+    eps: float
+    centred: bool  # layer norm, rather than RMS norm
+
+    @classmethod
+    def of(cls, module: Any, *, plus_one: bool = False, eps: float | None = None) -> "NormSpec":
+        """From an MLX norm. Some families store an RMS norm's weight less one."""
+        import mlx.core as mx
+        import mlx.nn as nn
+
+        weight = module.weight.astype(mx.float32) + float(plus_one)
+        return cls(weight, module.get("bias"), eps or module.eps, isinstance(module, nn.LayerNorm))
+
+
+@dataclass(frozen=True)
+class Heads:
+    """The shape of one layer's attention."""
+
+    queries: int
+    keys: int
+    dim: int
+    scale: float
+    window: int | None = None  # tokens seen, the query's own included
+    softcap: float = 0.0
+
+
+class Dense(Protocol):
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor: ...
+
+
+class Cache(Protocol):
+    """Keys and values of every sequence, in slots. A span's context is a `Slots`."""
+
+    def begin(self, spans: Sequence[Span]) -> None:
+        """Prepares for one forward pass over spans whose slots are allotted."""
+
+    def attend(self, layer: int, heads: Heads, qkv: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        """Rotates `qkv` [token, head, dim] by halves, caches it, and attends: [token, head * dim]."""
+
+    def probe(self, layer: int, token: int, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """After `attend`: one token's rotated query [head, dim], and those slots' keys [head, slot, dim]."""
+
+    def release(self, context: Any) -> None: ...
+
+    def state(self) -> list[Tensor]:
+        """What must be computed with each step, so that no lazy graph grows."""
+
+
+class Ops(Protocol):
+    xp: Any
+    is_lazy: bool
+    itemsize: int  # of activations and of the cache
+
+    def linear(
+        self,
+        *modules: Any,
+        norm: NormSpec | None = None,
+        activation: str | None = None,
+        gated: bool = False,
+        precise: bool = True,
+    ) -> Dense:
+        """Linear layers side by side, on rows [token, input]. With `gated`, the first gates the second.
+
+        `precise` layers keep float arithmetic when the model runs in int8.
+        """
+
+    def norm(self, spec: NormSpec) -> Callable[[Tensor], Tensor]: ...
+
+    def embedding(self, module: Any) -> Callable[[Tensor], Tensor]: ...
+
+    def attend_within(self, qkv: Tensor, sequences: int, heads: Heads) -> Tensor:
+        """Two-way attention inside each of some equally long sequences, on `qkv` [token, head, dim]."""
+
+    def cache(self, layers: int, heads: Heads, slots: int) -> Cache: ...
+
+    def tensor(self, array: Any) -> Tensor:
+        """From numpy or MLX; floats take the type of the activations."""
+
+    def to_mlx(self, tensor: Tensor) -> Any: ...
+
+    def to_host(self, tensor: Tensor) -> np.ndarray:
+        """Floats come as float32."""
+
+    def launch(self, *tensors: Tensor) -> None: ...

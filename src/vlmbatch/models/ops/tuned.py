@@ -1,0 +1,127 @@
+"""The operations on the tuned CPU kernels. Tensors are numpy arrays of float32."""
+
+import mmap
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from vlmbatch.engine.runner import Span
+from vlmbatch.kernels.attention import Layout, attend
+from vlmbatch.kernels.elementwise import Norm, rotate_and_store
+from vlmbatch.kernels.kernel import rows_of
+from vlmbatch.kernels.matmul import Linear
+from vlmbatch.kernels.weights import stacked
+from vlmbatch.models.ops import Heads, NormSpec
+from vlmbatch.models.ops.bridge import host_array, weights_of
+from vlmbatch.models.ops.slots import new_slots, seen_keys
+
+
+class TunedOps:
+    xp: Any = np
+    is_lazy, itemsize = False, 4
+
+    def __init__(self, arithmetic: str) -> None:
+        self._arithmetic = arithmetic
+
+    def linear(
+        self,
+        *modules: Any,
+        norm: NormSpec | None = None,
+        activation: str | None = None,
+        gated: bool = False,
+        precise: bool = True,
+    ) -> Linear:
+        parts = [weights_of(module) for module in modules]
+        biases = [
+            host_array(module.bias) if "bias" in module else np.zeros(len(part.words), np.float32)
+            for module, part in zip(modules, parts, strict=True)
+        ]
+        return Linear(
+            stacked(parts),
+            np.concatenate(biases),
+            norm=self.norm(norm) if norm else None,
+            activation=activation,
+            gated=gated,
+            arithmetic="float32" if precise and self._arithmetic == "int8" else self._arithmetic,
+        )
+
+    def norm(self, spec: NormSpec) -> Norm:
+        weight = host_array(spec.weight).copy()
+        bias = np.zeros_like(weight) if spec.bias is None else host_array(spec.bias).copy()
+        return Norm(weight, bias, spec.eps, spec.centred)
+
+    def embedding(self, module: Any) -> Callable[[np.ndarray], np.ndarray]:
+        table = weights_of(module)
+
+        def look_up(tokens: np.ndarray) -> np.ndarray:
+            scales = None if table.scales is None else table.scales[tokens]
+            return replace(table, words=table.words[tokens], scales=scales).floats()
+
+        return look_up
+
+    def attend_within(self, qkv: np.ndarray, sequences: int, heads: Heads) -> np.ndarray:
+        tokens, length = len(qkv), len(qkv) // sequences
+        slots = list(np.arange(tokens).reshape(sequences, length))
+        layout = Layout([length] * sequences, slots, np.zeros(tokens), np.full(tokens, length), 1)
+        queries, keys, values = np.split(qkv, 3, axis=1)
+        return attend(queries, keys.swapaxes(0, 1), values.swapaxes(0, 1), layout, heads.scale)
+
+    def cache(self, layers: int, heads: Heads, slots: int) -> "TunedCache":
+        return TunedCache(layers, heads, slots)
+
+    def tensor(self, array: Any) -> np.ndarray:
+        return host_array(array)
+
+    def to_mlx(self, tensor: np.ndarray) -> Any:
+        return mx.array(tensor)
+
+    def to_host(self, tensor: np.ndarray) -> np.ndarray:
+        return tensor
+
+    def launch(self, *tensors: np.ndarray) -> None:
+        """Everything is computed already."""
+
+
+class TunedCache:
+    def __init__(self, layers: int, heads: Heads, slots: int) -> None:
+        shape = (layers, 2, heads.keys, slots | 1, heads.dim)
+        # Pages of a private mapping take memory only once they are written.
+        memory = mmap.mmap(
+            -1, 4 * int(np.prod(shape)), mmap.MAP_PRIVATE | getattr(mmap, "MAP_NORESERVE", 0x4000)
+        )
+        memory.madvise(mmap.MADV_NOHUGEPAGE)
+        self._memory = np.frombuffer(memory, np.float32).reshape(shape)
+
+    def begin(self, spans: Sequence[Span]) -> None:
+        self._spans, self._new = spans, new_slots(spans)
+        self._layouts: dict[int | None, Layout] = {}
+
+    def attend(
+        self, layer: int, heads: Heads, qkv: np.ndarray, cos: np.ndarray, sin: np.ndarray
+    ) -> np.ndarray:
+        qkv, (keys, values) = rows_of(qkv), self._memory[layer]
+        rotate_and_store(qkv, cos, sin, keys, values, self._new)
+        self._queries = qkv[:, : heads.queries]
+        return attend(self._queries, keys, values, self._layout(heads), heads.scale, heads.softcap)
+
+    def probe(self, layer: int, token: int, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return self._queries[token], self._memory[layer, 0][:, slots]
+
+    def release(self, context: Any) -> None:
+        """Its slots are simply written over."""
+
+    def state(self) -> list[np.ndarray]:
+        return []
+
+    def _layout(self, heads: Heads) -> Layout:
+        if heads.window not in self._layouts:
+            spans = self._spans
+            first, stop = map(
+                np.concatenate, zip(*(seen_keys(span, heads.window) for span in spans), strict=True)
+            )
+            counts, slots = [len(span) for span in spans], [span.context.slots for span in spans]
+            self._layouts[heads.window] = Layout(counts, slots, first, stop, heads.queries // heads.keys)
+        return self._layouts[heads.window]

@@ -1,0 +1,115 @@
+"""The runner for batched families: all of a step's prefill and decode tokens go through in one pass."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from vlmbatch.engine.requests import Features, Tensor, Visual
+from vlmbatch.engine.runner import Costs, Span
+from vlmbatch.models.decoder import Step
+from vlmbatch.models.family import Family
+from vlmbatch.models.ops import Ops
+from vlmbatch.models.ops.slots import SlotPool, Slots
+
+
+class PackedRunner:
+    def __init__(self, family: Family, model: Any, ops: Ops) -> None:
+        self._ops, self.xp, self.is_lazy = ops, ops.xp, ops.is_lazy
+        self._tower, self._decoder = family.tower(model, ops), family.decoder(model, ops)
+        self._vocabulary, self.stop_tokens = family.vocabulary, family.vocabulary.stop_tokens
+        decoder = self._decoder
+        self._attending = [layer.heads for layer in decoder.layers if layer.heads]
+        cached = sum(2 * heads.keys * heads.dim for heads in self._attending) * ops.itemsize
+        self.costs = Costs(
+            # MLX's cache holds a generating sequence twice, and grows by copying.
+            cached_token=cached * (3 if ops.is_lazy else 1),
+            step_token=(8 * decoder.width + 3 * decoder.widest) * ops.itemsize + 2 * cached,
+            tile=family.tile_bytes * ops.itemsize // 4,
+            logits_row=16 * decoder.vocabulary,
+        )
+
+    def text(self, tokens: Sequence[int], keep_special: bool) -> str:
+        return self._vocabulary.decode(tokens, keep_special)
+
+    def encode(self, visuals: Sequence[Visual]) -> list[Features]:
+        features = self._tower(visuals)
+        self._ops.launch(*(tensor for one in features for tensor in one.values()))
+        return features
+
+    def fork(self, parent: Slots | None) -> Slots:
+        return self._slots.fork(parent)
+
+    def release(self, context: Slots) -> None:
+        self._cache.release(context)
+        self._slots.release(context)
+
+    def reset(self, cached_tokens: int) -> None:
+        self._slots = SlotPool(cached_tokens)
+        self._cache = self._ops.cache(len(self._attending), self._attending[0], cached_tokens)
+
+    def forward(self, spans: Sequence[Span], generated: Tensor | None) -> Tensor:
+        ops, xp = self._ops, self.xp
+        for span in spans:
+            self._slots.extend(span.context, len(span))
+        self._cache.begin(spans)
+        tokens = [xp.array(span.tokens) for span in spans if span.tokens is not None]
+        x = self._decoder.embed(xp.concatenate(tokens if generated is None else [generated, *tokens]))
+        rows, pieces = _media_tokens(spans)
+        if pieces:
+            x[xp.array(rows)] = xp.concatenate([features["tokens"][part] for features, part in pieces])
+        step, index = Step(ops, self._cache, spans, _positions(spans)), 0
+        for number, layer in enumerate(self._decoder.layers):
+            x = layer(x, step, index)
+            index += layer.heads is not None
+            # Some towers feed the first few layers too.
+            if pieces and (name := f"after {number}") in pieces[0][0]:
+                x[xp.array(rows)] += xp.concatenate([features[name][part] for features, part in pieces])
+        ends = np.cumsum([len(span) for span in spans])
+        wanted = np.concatenate(
+            [np.arange(end - span.outputs, end) for span, end in zip(spans, ends, strict=True)]
+        )
+        hidden = self._decoder.norm(x[xp.array(wanted)]) if len(wanted) else x[:0]
+        ops.launch(hidden, *self._cache.state())
+        return hidden
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self._decoder.head(hidden).astype(self.xp.float32, **({} if self.is_lazy else {"copy": False}))
+
+    def launch(self, *tensors: Tensor) -> None:
+        self._ops.launch(*tensors)
+
+    def to_host(self, tensor: Tensor) -> np.ndarray:
+        return self._ops.to_host(tensor)
+
+    def from_host(self, array: np.ndarray) -> Tensor:
+        return self._ops.tensor(array)
+
+
+def _media_tokens(spans: Sequence[Span]) -> tuple[np.ndarray, list[tuple[Features, slice]]]:
+    """The step's tokens that stand for media, and the parts of the visuals' features that fill them."""
+    rows, pieces, first = [np.zeros(0, int)], [], 0
+    for span in spans:
+        if span.tokens is not None:
+            for visual, places in zip(span.prompt.visuals, span.prompt.places, strict=True):
+                start, stop = np.searchsorted(places, [span.start, span.start + len(span)]).tolist()
+                if start < stop and visual.features:
+                    rows.append(places[start:stop] + (first - span.start))
+                    pieces.append((visual.features, slice(start, stop)))
+        first += len(span)
+    return np.concatenate(rows), pieces
+
+
+def _positions(spans: Sequence[Span]) -> np.ndarray:
+    """[axis, token]. After its prompt, a sequence counts on from the largest position so far."""
+    parts = []
+    for span in spans:
+        given, indices = span.prompt.positions, np.arange(span.start, span.start + len(span))[None]
+        if given is None:
+            parts.append(indices)
+        elif span.start < given.shape[1]:
+            parts.append(given[:, indices[0]])
+        else:
+            parts.append(indices + (given.max() + 1 - given.shape[1]))
+    axes = max(len(part) for part in parts)
+    return np.concatenate([np.broadcast_to(part, (axes, part.shape[1])) for part in parts], axis=1)

@@ -1,0 +1,46 @@
+"""Turns the default model and every `auto` into fixed values, which a run can record."""
+
+import os
+from dataclasses import replace
+from typing import Any
+
+from vlmbatch.errors import VlmbatchError
+from vlmbatch.models import hub
+from vlmbatch.options import Device, Dtype, ModelOptions
+
+CPU_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+GPU_MODEL = "Qwen/Qwen3-VL-2B-Instruct"
+_MEASURED_IN_INT8 = ("idefics3", "smolvlm")  # families whose quality is known to hold
+
+
+def resolve(options: ModelOptions) -> ModelOptions:
+    from vlmbatch.models import devices
+
+    default = GPU_MODEL if devices.pick(options.device) == "gpu" else CPU_MODEL
+    model, revision, config = hub.locate(options.model or default, options.revision)
+    adapter = options.adapter and os.path.abspath(os.path.expanduser(options.adapter))
+    if adapter and not os.path.exists(adapter):
+        raise VlmbatchError(f"The adapter {options.adapter} does not exist.")
+    return settle(replace(options, model=model, revision=revision, adapter=adapter), config)
+
+
+def settle(options: ModelOptions, config: dict[str, Any]) -> ModelOptions:
+    from vlmbatch.models import devices
+
+    if options.detail == "auto":
+        options = replace(options, detail="medium" if devices.pick(options.device) == "gpu" else "low")
+    return replace(options, dtype=_best_dtype(options.device, config)) if options.dtype == "auto" else options
+
+
+def _best_dtype(device: Device, config: dict[str, Any]) -> Dtype:
+    from vlmbatch.models import devices
+
+    if devices.pick(device) == "gpu":
+        return "float16" if "float16" in (config.get("dtype"), config.get("torch_dtype")) else "bfloat16"
+    choices: list[Dtype] = (
+        ["int8", "bfloat16"] if config.get("model_type") in _MEASURED_IN_INT8 else ["bfloat16"]
+    )
+    fast = [
+        dtype for dtype in choices if devices.is_tuned(device) and devices.arithmetic(dtype, device) == dtype
+    ]
+    return fast[0] if fast else "float32"

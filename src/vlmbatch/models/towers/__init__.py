@@ -1,0 +1,1 @@
+"""Vision towers, written in the operations that run on any device."""

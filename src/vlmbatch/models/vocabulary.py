@@ -1,0 +1,81 @@
+"""Text to tokens and back, such that users' text never turns into a special token."""
+
+import functools
+import json
+import re
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from vlmbatch.engine.requests import Grammar
+
+_BREAK = "\ufdd0"  # a noncharacter: it spoils the match of a special token, and is then normalised away
+_SPACE = "\u200b"  # of no width, where the break would be gone before tokens are matched
+
+
+class Vocabulary:
+    def __init__(self, tokenizer: Any, stop_tokens: Iterable[int], reserved: Iterable[str] = ()) -> None:
+        """`reserved` are placeholders that the tokenizer may not count as special."""
+        from tokenizers import Tokenizer, normalizers
+
+        self.stop_tokens = frozenset(stop_tokens)
+        self._original, self._lock = tokenizer, threading.Lock()
+        added = tokenizer.added_tokens_decoder.values()
+        self._breaks = dict.fromkeys(
+            [*reserved, *(token.content for token in added if token.special)], _SPACE
+        )
+        self._own = None
+        if backend := getattr(tokenizer, "backend_tokenizer", None):
+            # A copy, as other callers of the original change its padding and truncation.
+            self._own = own = Tokenizer.from_str(backend.to_str())
+            own.no_padding()
+            own.no_truncation()
+            own.normalizer = normalizers.Sequence(
+                [normalizers.Replace(_BREAK, ""), *filter(None, [own.normalizer])]
+            )
+            raw = {token.content for token in added if not token.normalized}
+            self._breaks.update(dict.fromkeys(raw & self._breaks.keys(), _BREAK))
+        spellings = [re.escape(token) for token in self._breaks if len(token.strip()) > 1]
+        self._special = re.compile(f"(?=({'|'.join(spellings) or '(?!)'})).", re.DOTALL)
+        self.encode = functools.lru_cache(maxsize=64)(self._encode)
+
+    def defuse(self, text: str, for_processor: bool = False) -> str:
+        """Users' text, safe to put in a template. `for_processor` if it will not go through `encode`."""
+        text = text.replace(_BREAK, "").encode(errors="replace").decode()  # lone surrogates cannot be encoded
+        return self._special.sub(
+            lambda found: found[0] + (_SPACE if for_processor else self._breaks[found[1]]), text
+        )
+
+    def continuation(self, before: str, text: str) -> tuple[int, ...]:
+        """The tokens of plain `text` where it follows `before`, which may change how it begins."""
+        head, both = (self._encode(self.defuse(part)).tolist() for part in (before, before + text))
+        return tuple(
+            both[len(head) :] if both[: len(head)] == head else self._encode(self.defuse(text)).tolist()
+        )
+
+    def decode(self, tokens: Sequence[int], keep_special: bool = False) -> str:
+        return str((self._own or self._original).decode(list(tokens), skip_special_tokens=not keep_special))
+
+    def token(self, spelling: str) -> int:
+        return int(self._original.convert_tokens_to_ids(spelling))
+
+    def grammar(self, schema: dict[str, Any]) -> Callable[[], Grammar]:
+        """What makes each answer's own grammar state, for a JSON schema."""
+        from vlmbatch.models.grammar import json_grammar
+
+        return json_grammar(self._guide, json.dumps(schema))
+
+    @functools.cached_property
+    def _guide(self) -> Any:
+        from vlmbatch.models.grammar import guide_of
+
+        with self._lock:
+            return guide_of(self._original, self.stop_tokens)
+
+    def _encode(self, text: str, add_special_tokens: bool = False) -> np.ndarray:
+        if self._own:
+            return np.array(self._own.encode(text, add_special_tokens=add_special_tokens).ids, np.int64)
+        with self._lock:
+            return np.array(self._original.encode(text, add_special_tokens=add_special_tokens), np.int64)

@@ -1,0 +1,1 @@
+"""One file for each task: from a row to requests, and from their results to columns."""

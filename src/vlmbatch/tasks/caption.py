@@ -1,0 +1,71 @@
+"""One text for each row."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import pyarrow as pa
+
+from vlmbatch.errors import UsageError
+from vlmbatch.options import GenerationOptions
+from vlmbatch.rows import Row
+from vlmbatch.tasks.base import Sample, Steps, Task
+from vlmbatch.tasks.generating import Writer
+from vlmbatch.tasks.styles import STYLES
+from vlmbatch.tasks.templates import cell_text, message, named_cells
+
+if TYPE_CHECKING:
+    from vlmbatch.models.prompter import Prompter
+
+_PROMPT_TOKENS = 256  # the limit for a prompt of the user's own
+
+
+class Caption(Task):
+    name = "caption"
+
+    def __init__(
+        self,
+        prompt: str | None = None,
+        style: str | None = None,
+        generation: GenerationOptions = GenerationOptions(),  # noqa: B008
+        embeddings: bool = False,
+        columns_win: bool = False,
+    ) -> None:
+        if prompt is not None and style is not None:
+            raise UsageError("Give a prompt or a style, not both.")
+        if style is not None and style not in STYLES:
+            raise UsageError(f"There is no style {style!r}; choose from {', '.join(STYLES)}.")
+        self._prompt, self._style, self.embeddings = prompt, style or "short", embeddings
+        self._reads_column = columns_win or (prompt is None and style is None)
+        self._own = Writer(generation, _PROMPT_TOKENS)
+        self._styled = Writer(generation, STYLES[self._style].max_tokens)
+
+    def settings(self) -> dict[str, Any]:
+        writer, style = (self._styled, self._style) if self._prompt is None else (self._own, None)
+        return {"prompt": self._prompt, "style": style, "embeddings": self.embeddings, **writer.settings()}
+
+    def used_cells(self, row: Row) -> dict[str, Any]:
+        own = self._row_prompt(row)
+        return {"prompt": own} if own else named_cells(self._prompt or "", row)
+
+    def columns(self, model: Prompter) -> list[pa.Field]:
+        return [pa.field("caption", pa.string()), *self._own.columns()]
+
+    def work(self, sample: Sample, model: Prompter) -> Steps[None]:
+        own, style = self._row_prompt(sample.row), None
+        if own:
+            parts = message(own, sample.shown)
+        elif self._prompt is not None:
+            parts = message(self._prompt, sample.shown, named_cells(self._prompt, sample.row))
+        else:
+            style = STYLES[self._style]
+            parts = [*sample.shown, style.prompt_for(model.model_type, [one.kind for one in sample.shown])]
+        writer = self._styled if style else self._own
+        branches = [writer.branch(sample, model, model.prompt(parts, writer.options.system))]
+        texts = yield from self.run(sample, sample.shown, branches)
+        sample.record["caption"] = style.tidy(texts[0].text) if style else texts[0].text
+        sample.record.update(writer.record(model, branches, texts))
+
+    def _row_prompt(self, row: Row) -> str:
+        text = cell_text(row.cell("prompt")) if self._reads_column and row.cells else ""
+        return text if text.strip() else ""

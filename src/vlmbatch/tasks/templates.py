@@ -1,0 +1,52 @@
+"""Prompts with `{column}` and `{image2}` in them. What a cell holds stays text."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from vlmbatch.errors import RowError
+from vlmbatch.rows import Row, column_key
+
+if TYPE_CHECKING:
+    from vlmbatch.models.prompter import Shown
+
+_NAME = re.compile(r"\{([^{}\n]+)\}")
+_IMAGE = re.compile(r"image([1-9]\d{0,3})")
+
+
+def cell_text(value: Any) -> str:
+    if value is None or value != value:  # a DataFrame's empty cell is NaN
+        return ""
+    return (
+        json.dumps(value, ensure_ascii=False, default=str) if isinstance(value, list | dict) else str(value)
+    )
+
+
+def named_cells(template: str, row: Row) -> dict[str, Any]:
+    """The cells that a template names, in any letter case and spacing."""
+    names = _NAME.findall(template)
+    keys = {column_key(key) for key in row.cells} if names else set()
+    return {name: row.cell(name) for name in names if column_key(name) in keys}
+
+
+def message(text: str, shown: Sequence[Shown], cells: dict[str, Any] | None = None) -> list[str | Shown]:
+    """The media, then the text. An image that the text names as `{image2}` stands in that place instead."""
+    images = [one for one in shown if one.kind == "image"]
+    parts: list[str | Shown] = []
+    pending, end = "", 0
+    for found in _NAME.finditer(text):
+        pending, end = pending + text[end : found.start()], found.end()
+        if cells and found[1] in cells:
+            pending += cell_text(cells[found[1]])
+        elif image := _IMAGE.fullmatch(found[1]):
+            if int(image[1]) > len(images):
+                raise RowError(
+                    "manifest", f"The prompt names {found[0]}, but the row has {len(images)} images."
+                )
+            parts, pending = [*parts, pending, images[int(image[1]) - 1]], ""
+        else:
+            pending += found[0]
+    return [*(one for one in shown if one not in parts), *filter(None, parts), pending + text[end:]]
