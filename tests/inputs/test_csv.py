@@ -30,6 +30,7 @@ SAVED = {
     "blank rows": ("\n,,\n" + CLEAN.replace("\n", "\n\n , ,\n")).encode(),
     "title": ("Shoot of May, final\nExported by hand\n\n" + CLEAN).encode(),
     "title like a header": ("Photos,,\n" + CLEAN).encode(),
+    "title with a column's name": ("File,export.csv\n" + CLEAN).encode(),
     "padded": 'id, image, note\n007, a.jpg, café €5\n008, sub/b.jpg, "x, y" \n'.encode(),
     "spaces around names": CLEAN.replace("id,image,note", " ID ,image , note ").encode(),
     "joined files": CLEAN.replace("008", "\ufeffid,image,note\n008").encode(),
@@ -46,6 +47,27 @@ def test_a_table_reads_the_same_however_it_was_saved(read, write, tmp_path, form
         assert result.ids == ["007", "008"]
         assert result.cells == [{"image": "a.jpg", "note": "café €5"}, {"image": "sub/b.jpg", "note": "x, y"}]
         assert result.rows[1].source == str(tmp_path / "sub/b.jpg")
+
+
+@pytest.mark.parametrize(
+    "title",
+    [
+        "File,export.csv",
+        "Photos,2024\nBy,Ann",
+        "Kind,Image",
+        "Source,https://example.com",
+        "From holiday.jpg",
+    ],
+)
+def test_a_title_may_look_like_a_header_or_a_row(read, write, title):
+    result = read(write("m.csv", f"{title}\n\n{CLEAN}"))
+    assert (result.ids, result.errors) == (["007", "008"], [None, None])
+
+
+def test_a_cell_that_is_a_column_name_does_not_move_the_header(read, write):
+    text = "id,image,kind\n1,no-extension,photo\n2,b.jpg,https://example.com\n"
+    for result in (read(write("m.csv", text)), read("-", stdin=text.encode())):
+        assert result.ids == ["1", "2"]
 
 
 def test_guesses_are_noted_once(read, write):

@@ -49,10 +49,14 @@ class MediaColumn(NamedTuple):
 
 def is_known(name: str, options: InputOptions) -> bool:
     """Whether a header with this name in it has something to run on."""
+    return names_media(name, options) or (options.image_column is None and column_key(name) in _TEXT_KEYS)
+
+
+def names_media(name: str, options: InputOptions) -> bool:
     key = column_key(name)
     if options.image_column is not None:
         return key == column_key(options.image_column)
-    return key in _MEDIA_KEYS or key in _TEXT_KEYS or _NUMBERED.fullmatch(key) is not None
+    return key in _MEDIA_KEYS or _NUMBERED.fullmatch(key) is not None
 
 
 def unique_names(names: Iterable[str]) -> list[str]:

@@ -4,10 +4,11 @@ import csv
 import os
 import re
 from collections.abc import Iterator
+from itertools import islice, tee
 from typing import NamedTuple
 
 from vlmbatch.errors import VlmbatchError
-from vlmbatch.inputs.columns import is_known
+from vlmbatch.inputs.columns import is_known, names_media
 from vlmbatch.inputs.lines import Line
 from vlmbatch.inputs.manifest import Manifest
 from vlmbatch.inputs.names import KINDS, extension, is_url, looks_like_media
@@ -30,19 +31,51 @@ class Header(NamedTuple):
         return sum(1 for cell in self.cells if cell.strip())
 
 
+Readings = Iterator[tuple[str, list[Header]]]  # each line with text on it, split at every delimiter
+
+
 def find_header(lines: Iterator[Line], manifest: Manifest, options: InputOptions) -> Header | None:
-    """None for a list of paths. Reads no further than the first row."""
+    """None for a list of paths. A pipe is read no further than its first row."""
+    readings, again = tee(islice(_readings(lines, manifest), _MOST_TITLE_LINES + 1))
+    return _above_media(readings, manifest, options) or _by_names(again, manifest, options)
+
+
+def _readings(lines: Iterator[Line], manifest: Manifest) -> Readings:
     delimiters = _DELIMITERS if manifest.ending != "tsv" else "\t,;|"
-    above: list[Header] = []
-    lone: Header | None = None  # one known name alone may yet be a title, such as "Photos"
+    titled = False
     for number, text in lines:
         if not isinstance(text, str) or not text.strip(" \t\r\n,;"):
             continue
         text = text.rstrip("\r\n")[:_LONGEST_HEADER]
-        if not above and (hint := _EXCEL_HINT.fullmatch(text)):
+        if not titled and (hint := _EXCEL_HINT.fullmatch(text)):
             delimiters = hint[1]
             continue
-        splits = [Header(number, mark, _cells(text, mark), bool(above)) for mark in delimiters]
+        yield text, [Header(number, mark, _cells(text, mark), titled) for mark in delimiters]
+        titled = True
+
+
+def _above_media(readings: Readings, manifest: Manifest, options: InputOptions) -> Header | None:
+    """The line whose media column really has media under it, as `File,export.csv` above a table has not."""
+    candidates: list[tuple[Header, list[int]]] = []
+    for _, splits in readings:
+        for header, places in candidates:
+            row = next(split.cells for split in splits if split.delimiter == header.delimiter)
+            fits = not "".join(row[len(header.cells) :]).strip()
+            if fits and any(looks_like_media(row[place]) for place in places if place < len(row)):
+                return header
+        widest = max(splits, key=lambda split: len(split.cells))
+        places = [place for place, cell in enumerate(widest.cells) if names_media(cell, options)]
+        if places and widest.width > 1 and not any(map(looks_like_media, widest.cells)):
+            candidates.append((widest, places))
+        elif manifest.streamed:
+            break
+    return None
+
+
+def _by_names(readings: Readings, manifest: Manifest, options: InputOptions) -> Header | None:
+    above: list[Header] = []
+    lone: Header | None = None  # one known name alone may yet be a title, such as "Photos"
+    for text, splits in readings:
         if any(looks_like_media(cell) for split in splits for cell in split.cells):
             return lone or _without_known_name(text, splits, above, manifest)
         known = [split for split in splits if any(is_known(cell, options) for cell in split.cells)]
@@ -56,8 +89,6 @@ def find_header(lines: Iterator[Line], manifest: Manifest, options: InputOptions
         elif lone is None and not above and not _is_table(manifest) and _exists(text, manifest):
             return None
         above.append(max(splits, key=lambda split: len(split.cells)))
-        if len(above) > _MOST_TITLE_LINES:
-            break
     return lone or _likeliest(above, manifest)
 
 
