@@ -216,6 +216,15 @@ def test_other_files_named_jpg(failure, tmp_path, monkeypatch, content, kind, ca
     assert cause in error.message and str(tmp_path / "a.jpg") in error.message
 
 
+def test_a_tiled_heic_cut_short_is_an_error(load, failure):
+    file = io.BytesIO()
+    pillow_heif.from_pillow(noise(256, 256)).save(file, tile_size=64, enc_params={"preset": "ultrafast"})
+    data = file.getvalue()
+    assert b"grid" in data
+    assert load(data + b"a phone's own trailer").digest == load(data).digest
+    assert "cut short" in failure(data[: len(data) * 2 // 3]).message
+
+
 def test_check_finds_what_load_would(encode):
     data, loader = encode(noise(256, 256), "JPEG"), MediaLoader(MediaOptions())
     loader.check(Media("image", data=data))

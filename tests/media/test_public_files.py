@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 from PIL import Image, ImageCms
 
+from vlmbatch.errors import RowError
+
 
 def difference(a, b):
     return np.abs(np.asarray(a, float) - np.asarray(b, float))
@@ -71,6 +73,21 @@ def test_a_16_bit_colour_tiff_is_scaled(load, shared_data):
     data = path.read_bytes()
     tile = np.frombuffer(zlib.decompress(data[293:]), "<u2" if data.startswith(b"II") else ">u2")
     assert difference(load(path).image, tile.reshape(256, 256, 3)[:40, :100] / 257).max() <= 1
+
+
+@pytest.mark.filterwarnings("ignore:Corrupt EXIF")
+def test_a_file_cut_short_fails_unless_its_first_picture_is_whole(load, shared_data):
+    refused = 0
+    for path in (shared_data / "formats").glob("[hp][ei]*/*"):  # heic and pillow
+        data = path.read_bytes()
+        try:
+            cut = load(data[: len(data) * 3 // 5], needed=lambda w, h: (64, 64))
+        except RowError as error:
+            assert error.kind == "decode", path.name
+            refused += 1
+        else:
+            assert cut.digest == load(data, needed=lambda w, h: (64, 64)).digest, path.name
+    assert refused > 20
 
 
 def test_the_eight_orientations_are_upright(load, shared_data):

@@ -6,7 +6,7 @@ from typing import IO
 import av
 from av.container import InputContainer
 
-from vlmbatch.errors import RowError
+from vlmbatch.media import limits
 from vlmbatch.media.formats import unknown_format
 
 # No playlist or script formats (hls, dash, concat, sdp, image2), which name other files and URLs.
@@ -39,8 +39,7 @@ def require_whole(file: IO[bytes], stream: av.stream.Stream) -> None:
     if "mov" in stream.container.format.name and len(stream.index_entries):
         last = stream.index_entries[len(stream.index_entries) - 1]
         expected = last.pos + last.size
-    if size < expected:
-        raise RowError("decode", f"it is cut short: {size:,} bytes of at least {expected:,}")
+    limits.check_whole(size, expected)
 
 
 def _declared_size(head: bytes) -> int:

@@ -35,6 +35,7 @@ _PLUGINS = {
     "TGA": "Tga",  # last, because it has no signature
 }
 _HEIF = re.compile(rb"....ftyp(hei[cxms]|hev[cxms]|mif[12]|msf1)", re.DOTALL)
+_MOST_BOXES = 100  # at the top level of a HEIF file, which usually has three
 _VIDEO = re.compile(
     rb"....(ftyp(?!avi[fs]|hei[cxms]|hev[cxms]|mif[12]|msf1|crx )|moov|mdat|wide|free|skip)"
     rb"|\x1a\x45\xdf\xa3|RIFF....AVI |FLV\x01|OggS|\x30\x26\xb2\x75|\0\0\x01[\xba\xb3]"
@@ -82,6 +83,8 @@ def open_image(file: IO[bytes]) -> ImageFile.ImageFile | None:
     head, failure = _head(file), None
     if _VIDEO.match(head):
         return None
+    if _HEIF.match(head):
+        _require_whole_heif(file)
     for factory, signed in _candidates(head):
         if signed:
             limits.check_bytes(file.seek(0, os.SEEK_END), limits.IMAGE_BYTES)
@@ -98,6 +101,19 @@ def open_image(file: IO[bytes]) -> ImageFile.ImageFile | None:
     if failure:
         raise RowError("decode", f"it is damaged or cut short ({describe(failure)})") from failure
     return None
+
+
+def _require_whole_heif(file: IO[bytes]) -> None:
+    """A phone's photo is a grid of tiles, and libheif leaves those that are missing blank."""
+    size, start = file.seek(0, os.SEEK_END), 0
+    for _ in range(_MOST_BOXES):
+        file.seek(start)
+        length, name, long_length = struct.unpack(">I4sQ", file.read(16).ljust(16, b"\0"))
+        start += long_length if length == 1 else length
+        if name == b"mdat":
+            limits.check_whole(size, start)
+        if not length or start >= size:
+            return
 
 
 def _candidates(head: bytes) -> Iterator[tuple[Callable[..., ImageFile.ImageFile], bool]]:

@@ -33,3 +33,8 @@ def check_pixels(width: int, height: int) -> None:
 def check_bytes(size: int, limit: int) -> None:
     if size > limit:
         raise RowError("too_large", f"it is over the limit of {limit:,} bytes")
+
+
+def check_whole(size: int, declared: int) -> None:
+    if size < declared:
+        raise RowError("decode", f"it is cut short: {size:,} bytes of at least {declared:,}")
