@@ -3,7 +3,7 @@
 import json
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 
@@ -52,8 +52,8 @@ class Results:
     def schema(self) -> pa.Schema:
         raise NotImplementedError
 
-    def rows(self) -> Iterator[Record]:
-        """Each row with every column, as JSON holds it: ISO 8601 times, decimals as text, bytes as base64."""
+    def rows(self, columns: Sequence[str] | None = None) -> Iterator[Record]:
+        """Each row's `columns`, or all, as JSON holds them: ISO 8601 times, bytes as base64."""
         raise NotImplementedError
 
 
@@ -83,14 +83,14 @@ class _Parquet(Results):
         super().__init__(path, about.get("settings"))
         self.schema = schema.remove_metadata()
 
-    def rows(self) -> Iterator[Record]:
+    def rows(self, columns: Sequence[str] | None = None) -> Iterator[Record]:
         import pyarrow.parquet as pq
 
         encode = encoder(self.schema)
         try:
             with open(self.path, "rb") as file:
                 parquet = pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
-                for batch in parquet.iter_batches(512, use_threads=False):
+                for batch in parquet.iter_batches(512, columns=columns, use_threads=False):
                     yield from map(encode, batch.to_pylist())
         except (OSError, ValueError, pa.ArrowException) as error:
             raise VlmbatchError(f"Cannot read {self.path}: {describe(error)}.") from error
@@ -115,9 +115,9 @@ class _Jsonl(Results):
         types = {name: shape.arrow_type(pa.string()) for name, shape in shapes.items()}
         return pa.schema([(name, pa.string() if kind is None else kind) for name, kind in types.items()])
 
-    def rows(self) -> Iterator[Record]:
-        blank = dict.fromkeys(self.schema.names)
-        return (blank | record for record in self._records())
+    def rows(self, columns: Sequence[str] | None = None) -> Iterator[Record]:
+        names = self.schema.names if columns is None else columns
+        return ({name: record.get(name) for name in names} for record in self._records())
 
     def _records(self) -> Iterator[Record]:
         lines = split_lines(text_bytes(from_path(str(self.path), None)))

@@ -18,16 +18,26 @@ class Settings:
     asked: Record  # the model's options as they were given, such as the branch behind a commit
 
     @classmethod
-    def of(cls, task: str, task_settings: Record, model: ModelOptions, media: MediaOptions) -> "Settings":
+    def of(
+        cls,
+        task: str,
+        task_settings: Record,
+        model: ModelOptions,
+        media: MediaOptions,
+        shard: str | None = None,
+    ) -> "Settings":
         asked = _model_values(model)
         frames = 8 if media.frames is None and media.fps is None else media.frames
         video = {"frames": frames, "fps": media.fps, "segment": media.segment}
-        values = task_settings | {"task": task} | asked | video
+        values = task_settings | {"task": task} | asked | video | ({"shard": shard} if shard else {})
         ordered = dict.fromkeys(("task", *_MODEL_KEYS)) | values
         return cls(json.loads(json.dumps(ordered)), asked)
 
     def resolved(self, model: ModelOptions) -> "Settings":
         return replace(self, values=self.values | _model_values(model))
+
+    def without_shard(self) -> "Settings":
+        return replace(self, values={key: value for key, value in self.values.items() if key != "shard"})
 
     def pin(self, model: ModelOptions) -> ModelOptions:
         """`model` with the recorded choices, so that a new default cannot change a job halfway."""
@@ -46,7 +56,7 @@ class Settings:
     def _allows(self, key: str, value: Any) -> bool:
         if key in _LEFT_OPEN and value == _LEFT_OPEN[key]:
             return True
-        if key == "revision" and len(value) >= 7 and (self.values[key] or "").startswith(value):
+        if key == "revision" and len(value or "") >= 7 and (self.values[key] or "").startswith(value):
             return True
         return key in self.asked and value == self.asked[key]
 

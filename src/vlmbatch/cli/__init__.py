@@ -1,0 +1,23 @@
+"""The command line. Nothing here imports a model, Arrow or numpy before a command needs it."""
+
+import os
+import sys
+from contextlib import suppress
+
+
+def main() -> None:
+    try:
+        from vlmbatch.cli.app import run
+
+        code = run(sys.argv[1:])
+    except KeyboardInterrupt:
+        code = 130
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            with suppress(AttributeError):  # closed from the start
+                stream.flush()
+        except OSError:  # the reader has gone, which Python would complain of as it exits
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+    if code > 128:
+        os._exit(code)  # all is saved, and a download or a decode in flight is not worth waiting for
+    sys.exit(code)

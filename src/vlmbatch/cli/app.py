@@ -1,0 +1,75 @@
+"""The commands, and how their failures are shown."""
+
+import importlib
+import logging
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+from vlmbatch.cli.command import command
+from vlmbatch.cli.messages import send_log_to_stderr
+from vlmbatch.errors import UsageError, VlmbatchError, describe
+
+TASKS = ("caption", "classify", "ask", "localize", "embed")
+COMMANDS = ("status", "merge")  # each is a function in the module of its name
+
+log = logging.getLogger("vlmbatch")
+app = typer.Typer(
+    name="vlmbatch",
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,  # plain help is quicker to show, and leaves [brackets] alone
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"vlmbatch {version('vlmbatch')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _about(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit."),
+    ] = False,
+) -> None:
+    """Run a local vision-language model over a whole dataset.
+
+    \b
+    Examples:
+      vlmbatch caption photos/ -o captions.jsonl
+      vlmbatch classify photos/ --labels cat,dog -o labels.parquet
+      vlmbatch ask products.csv -q "What colour is it?"
+
+    Run the same command again to continue it. `vlmbatch COMMAND --help` has more.
+    """
+
+
+for _name in (*TASKS, *COMMANDS):
+    app.command(_name)(command(getattr(importlib.import_module(f"vlmbatch.cli.{_name}"), _name)))
+
+
+def run(arguments: Sequence[str]) -> int:
+    """Returns the exit code."""
+    send_log_to_stderr()
+    try:
+        app(list(arguments), prog_name="vlmbatch")
+    except SystemExit as end:
+        return end.code if isinstance(end.code, int) else int(end.code is not None)
+    except Exception as error:
+        debug = log.isEnabledFor(logging.DEBUG)
+        if isinstance(error, VlmbatchError):
+            message = str(error)
+        elif isinstance(error, OSError) and error.strerror:
+            message = f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror}."
+        else:
+            message = f"Unexpected {type(error).__name__}: {describe(error)}. --debug shows where."
+        log.error(f"Error: {message}", exc_info=error if debug else None)
+        return 2 if isinstance(error, UsageError) else 1
+    return 0

@@ -1,0 +1,1 @@
+"""One run from the command line: inputs, resume, the model and the output, joined."""

@@ -1,0 +1,102 @@
+"""Where a run's rows go: to stdout, or to an output that can be resumed."""
+
+import logging
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, TextIO
+
+import pyarrow as pa
+
+from vlmbatch.inputs import Dataset
+from vlmbatch.job.progress import counted
+from vlmbatch.job.selection import Selection
+from vlmbatch.job.spec import Job
+from vlmbatch.options import ModelOptions
+from vlmbatch.outputs.index import Key
+from vlmbatch.outputs.resume import Entry, Resume
+from vlmbatch.outputs.schema import Layout
+from vlmbatch.outputs.settings import Settings
+from vlmbatch.outputs.store import Store
+from vlmbatch.outputs.stream import write_row
+from vlmbatch.outputs.values import encoder
+from vlmbatch.rows import Record, Row
+
+log = logging.getLogger("vlmbatch")
+Aside = Callable[[], AbstractContextManager[Any]]
+
+
+class Sink:
+    """Keeps nothing, so every row is to do."""
+
+    def model(self, asked: ModelOptions) -> ModelOptions:
+        return asked
+
+    def look_up(self, position: int, row: Row) -> Entry:
+        return Entry("to do", position, row, Key(row.id, row.source, row.scope, row.stamp, ""), None, 0)
+
+    def records(self, entry: Entry) -> list[Record]:
+        return []
+
+    def declare(self, model: ModelOptions, fields: list[pa.Field]) -> None:
+        pass
+
+    def add(self, entry: Entry, records: list[Record], aside: Aside) -> None:
+        pass
+
+    def finish(self, selection: Selection, complete: bool) -> list[str]:
+        """Returns phrases for the summary."""
+        return []
+
+
+class Stdout(Sink):
+    def __init__(self, stream: TextIO, dataset: Dataset) -> None:
+        self._stream, self._dataset = stream, dataset
+        self._encode = encoder(dataset.schema)
+
+    def declare(self, model: ModelOptions, fields: list[pa.Field]) -> None:
+        self._layout = Layout(fields, self._dataset.schema, self._dataset.streamed)
+
+    def add(self, entry: Entry, records: list[Record], aside: Aside) -> None:
+        row = entry.row
+        with aside():
+            for flat in self._layout.flatten(row.id, row.source, records, self._encode(row.cells), row.extra):
+                write_row(self._stream, flat)
+
+
+def wanted_settings(job: Job) -> Settings:
+    return Settings.of(job.task.name, job.task.settings(), job.model, job.media, job.shard and str(job.shard))
+
+
+class Saved(Sink):
+    def __init__(self, store: Store, dataset: Dataset, job: Job) -> None:
+        self._store, self._job = store, job
+        self._resume = Resume(
+            store, dataset.schema, dataset.streamed, job.task.used_cells, job.retry_errors, job.prune
+        )
+
+    def model(self, asked: ModelOptions) -> ModelOptions:
+        return self._store.recorded.pin(asked) if self._store.recorded else asked
+
+    def look_up(self, position: int, row: Row) -> Entry:
+        return self._resume.look_up(position, row)
+
+    def records(self, entry: Entry) -> list[Record]:
+        return self._resume.records(entry)
+
+    def declare(self, model: ModelOptions, fields: list[pa.Field]) -> None:
+        self._store.declare(wanted_settings(self._job).resolved(model), fields)
+
+    def add(self, entry: Entry, records: list[Record], aside: Aside) -> None:
+        self._resume.add(entry, records)
+
+    def finish(self, selection: Selection, complete: bool) -> list[str]:
+        store, prune = self._store, self._job.prune and complete
+        if prune and not selection.seen:
+            # An empty list is more often a failed `find` than a wish to lose every result.
+            log.warning("There are no inputs, so nothing is pruned; --overwrite empties the output.")
+            prune = False
+        pruned = store.drop(succeeded=complete and selection.whole, absent=prune)
+        absent = store.absent() if complete else 0
+        store.finish(selection.seen, selection.described() if complete else None)
+        said = [f"{pruned:,} pruned"] if pruned else []
+        return [*said, f"{counted(absent, 'absent row')} kept (--prune drops them)"] if absent else said
