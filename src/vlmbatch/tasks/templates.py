@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from vlmbatch.errors import RowError
+from vlmbatch.errors import RowError, UsageError
 from vlmbatch.rows import Row, column_key
 
 if TYPE_CHECKING:
@@ -32,11 +32,23 @@ def named_cells(template: str, row: Row) -> dict[str, Any]:
     return {name: row.cell(name) for name in names if column_key(name) in keys}
 
 
-def message(text: str, shown: Sequence[Shown], cells: dict[str, Any] | None = None) -> list[str | Shown]:
-    """The media, then the text. An image that the text names as `{image2}` stands in that place instead."""
+def require_column(wanted: str | None, names: Iterable[str]) -> None:
+    names = list(names)
+    if wanted is not None and column_key(wanted) not in map(column_key, names):
+        known = f"its columns are {', '.join(names)}" if names else "it has no columns but its media"
+        raise UsageError(f"The input has no column {wanted!r}; {known}.")
+
+
+def message(
+    text: str, shown: Sequence[Shown], cells: dict[str, Any] | None = None, lead: str = ""
+) -> list[str | Shown]:
+    """The media, then the text. An image that the text names as `{image2}` stands in that place instead.
+
+    `lead` is a line before the text, in which braces mean nothing.
+    """
     images = [one for one in shown if one.kind == "image"]
     parts: list[str | Shown] = []
-    pending, end = "", 0
+    pending, end = f"{lead}\n" if lead and text else lead, 0
     for found in _NAME.finditer(text):
         pending, end = pending + text[end : found.start()], found.end()
         if cells and found[1] in cells:

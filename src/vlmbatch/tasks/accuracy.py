@@ -1,0 +1,64 @@
+"""How predicted labels compare with the true ones."""
+
+import json
+import re
+import unicodedata
+from collections import Counter
+from contextlib import suppress
+from typing import Any
+
+from vlmbatch.tasks.templates import cell_text
+
+_CONFUSIONS = 5
+
+
+class Accuracy:
+    """Letter case and spacing do not count. Rows that have no truth are left out."""
+
+    def __init__(self) -> None:
+        self._rows = self._right = self._untold = 0
+        self._confused: Counter[tuple[str, str]] = Counter()
+        self._sets: Counter[str] = Counter()
+
+    def add(self, truth: Any, predicted: Any) -> None:
+        """`predicted` is a label, None where the row got none, or a list of them for multi-label."""
+        is_set = isinstance(predicted, list | tuple)
+        true, found = _names(truth, is_set), _names(predicted, False)
+        if not true and not (is_set and isinstance(truth, list | tuple)):
+            self._untold += 1
+            return
+        missed = [name for key, name in true.items() if key not in found]
+        added = [name for key, name in found.items() if key not in true]
+        self._rows += 1
+        if is_set:
+            self._sets.update(hit=len(true) - len(missed), true=len(true), found=len(found))
+        # Where one label is chosen and several are true, any of them is right.
+        if not added and (not missed or (found and not is_set)):
+            self._right += 1
+        else:
+            self._confused[", ".join(missed) or "(none)", ", ".join(added) or "(none)"] += 1
+
+    def lines(self) -> list[str]:
+        if not self._rows:
+            return ["Accuracy: no row has a true label."]
+        untold = f"; {self._untold} without a true label left out" if self._untold else ""
+        lines = [f"Accuracy: {self._right / self._rows:.1%} ({self._right} of {self._rows}{untold})"]
+        if self._sets:
+            precision, recall = (self._sets["hit"] / max(1, self._sets[key]) for key in ("found", "true"))
+            lines.append(f"Of single labels: precision {precision:.1%}, recall {recall:.1%}")
+        if worst := sorted(self._confused.items(), key=lambda pair: (-pair[1], pair[0]))[:_CONFUSIONS]:
+            lines.append("Most confused (true -> predicted):")
+            lines += [f"  {true} -> {found}: {count}" for (true, found), count in worst]
+        return lines
+
+
+def _names(cell: Any, splits: bool) -> dict[str, str]:
+    """The labels in a cell, by the form in which they are compared."""
+    if isinstance(cell, str) and cell.lstrip().startswith("["):
+        with suppress(ValueError, RecursionError):
+            cell = json.loads(cell)
+    if not isinstance(cell, list | tuple):
+        cell = re.split("[,;|]", cell) if splits and isinstance(cell, str) else [cell]
+    texts = (cell_text(int(one) if isinstance(one, float) and one.is_integer() else one) for one in cell)
+    names = (" ".join(text.split()) for text in texts)
+    return {unicodedata.normalize("NFKC", name).casefold().replace("_", " "): name for name in names if name}

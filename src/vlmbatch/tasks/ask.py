@@ -1,0 +1,120 @@
+"""Answers to questions about each row, free or held to a JSON schema."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+import pyarrow as pa
+
+from vlmbatch.engine.requests import Text
+from vlmbatch.errors import RowError, UsageError
+from vlmbatch.options import GenerationOptions
+from vlmbatch.rows import Row
+from vlmbatch.tasks.base import Sample, Steps, Task
+from vlmbatch.tasks.generating import Writer
+from vlmbatch.tasks.lists import read_list
+from vlmbatch.tasks.schema import Schema
+from vlmbatch.tasks.templates import cell_text, message, named_cells
+
+if TYPE_CHECKING:
+    from vlmbatch.models.prompter import Prompter
+
+_ANSWERS = pa.list_(pa.struct([(name, pa.string()) for name in ("question", "answer", "finish_reason")]))
+_ANSWER_TOKENS, _DATA_TOKENS = 128, 512
+
+
+def read_questions(path: str | os.PathLike[str]) -> list[str]:
+    """One question on each line."""
+    questions = [question for _, question in read_list(path, ("question", "questions"))]
+    if not questions:
+        raise UsageError(f"{path} has no questions.")
+    return questions
+
+
+class Ask(Task):
+    name = "ask"
+
+    def __init__(
+        self,
+        questions: Iterable[str] = (),
+        schema: dict[str, Any] | None = None,
+        generation: GenerationOptions = GenerationOptions(),  # noqa: B008
+        embeddings: bool = False,
+        columns_win: bool = False,
+    ) -> None:
+        self._questions = [questions] if isinstance(questions, str) else list(questions)
+        if not all(isinstance(question, str) and question.strip() for question in self._questions):
+            raise UsageError("Every question must be text, and not empty.")
+        if schema is not None and generation.stop:
+            raise UsageError("A stop string would cut the JSON short; give it or a schema, not both.")
+        self._schema = None if schema is None else Schema(schema)
+        self._writer = Writer(generation, _DATA_TOKENS if self._schema else _ANSWER_TOKENS)
+        self._reads_column, self.embeddings = columns_win or not self._questions, embeddings
+
+    def settings(self) -> dict[str, Any]:
+        own = {"questions": self._questions, "schema": self._schema and self._schema.given}
+        return own | {"embeddings": self.embeddings, **self._writer.settings()}
+
+    def used_cells(self, row: Row) -> dict[str, Any]:
+        own = self._row_questions(row)
+        return {"questions": own} if own else named_cells("\n".join(self._questions), row)
+
+    def columns(self, model: Prompter) -> list[pa.Field]:
+        data = [("data", self._schema.shape.arrow_type()), ("raw", pa.string())] if self._schema else []
+        return [pa.field("answers", _ANSWERS), *(pa.field(*one) for one in data), *self._writer.columns()]
+
+    def prepare(self, model: Prompter) -> Steps[Any]:
+        yield from ()
+        return self._schema and model.vocabulary.grammar(self._schema.enforced)
+
+    def work(self, sample: Sample, model: Prompter) -> Steps[None]:
+        own = self._row_questions(sample.row)
+        questions, cells = (own, {}) if own else (self._questions, self.used_cells(sample.row))
+        if self._schema:  # a row has one value, which answers all its questions
+            questions = ["\n".join(questions)]
+        if not questions or not (questions[0] or sample.shown):
+            raise RowError("manifest", "The row has no question: give -q, or fill its `question` column.")
+        branches = []
+        for number, question in enumerate(questions):
+            parts = message(question, sample.shown, cells)
+            if self._schema:
+                parts[-1] = f"{parts[-1]}\n{self._schema.instruction()}".lstrip("\n")
+            prompt = model.prompt(parts, self._writer.options.system)
+            branches.append(self._writer.branch(sample, model, prompt, number, grammar=sample.prepared))
+        texts = yield from self.run(sample, sample.shown, branches)
+        sample.record["answers"] = [
+            {"question": question, "answer": text.text, "finish_reason": text.finish_reason}
+            for question, text in zip(questions, texts, strict=True)
+        ]
+        sample.record.update(self._writer.record(model, branches, texts))
+        if self._schema:
+            sample.record["raw"] = texts[0].text
+            sample.record["data"] = self._schema.parse(_finished(texts[0]))
+
+    def _row_questions(self, row: Row) -> list[str]:
+        if not (self._reads_column and row.cells):
+            return []
+        return [*_questions_in(row.cell("question")), *_questions_in(row.cell("questions"))]
+
+
+def _finished(text: Text) -> str:
+    if text.finish_reason == "repetition":
+        raise RowError("parse", "The answer fell into a loop before its JSON ended; `raw` has its text.")
+    if text.finish_reason == "length":
+        raise RowError(
+            "parse", f"The answer was cut off at {len(text.tokens)} tokens; raise --max-tokens, or see `raw`."
+        )
+    return text.text
+
+
+def _questions_in(cell: Any) -> list[str]:
+    if isinstance(cell, str) and cell.lstrip().startswith("["):
+        try:
+            cell = json.loads(cell)
+        except ValueError:
+            pass
+    texts = map(cell_text, cell if isinstance(cell, list | tuple) else [cell])
+    return [text for text in texts if text.strip()]

@@ -1,0 +1,166 @@
+"""The one Arrow type that holds every value of a JSON schema."""
+
+from __future__ import annotations
+
+import functools
+import json
+import math
+from dataclasses import dataclass, field, replace
+from typing import Any
+from urllib.parse import unquote
+
+import pyarrow as pa
+
+from vlmbatch.errors import RowError
+
+_SCALARS = {"boolean": pa.bool_(), "integer": pa.int64(), "number": pa.float64(), "string": pa.string()}
+_KINDS = {bool: "boolean", int: "integer", float: "number", str: "string", type(None): "null"}
+_MOST_LEVELS = 16  # Parquet readers refuse deep types
+
+
+@dataclass(frozen=True)
+class Shape:
+    """Any shape may be null. "any" says nothing of a value, and "mixed" is a value of several types."""
+
+    kind: str  # a JSON type, "any" or "mixed"
+    fields: dict[str, Shape] = field(default_factory=dict)
+    item: Shape | None = None
+    is_open: bool = False  # an object that is meant to have keys of the model's choosing
+    choices: tuple[Any, ...] = ()
+    description: str = ""
+
+    @property
+    def is_record(self) -> bool:
+        return self.kind == "object" and bool(self.fields) and not self.is_open
+
+    def arrow_type(self) -> pa.DataType:
+        if self.is_record:
+            return pa.struct([(name, shape.arrow_type()) for name, shape in self.fields.items()])
+        if self.kind == "array":
+            return pa.list_((self.item or _ANY).arrow_type())
+        return _SCALARS.get(self.kind, pa.string())
+
+    def typed(self, value: Any, place: str = "data") -> Any:
+        """A valid value as `arrow_type` takes it. What has no one type becomes JSON text."""
+        if value is None or self.kind in ("boolean", "string"):
+            return value
+        if self.is_record:
+            return {name: one.typed(value.get(name), f"{place}.{name}") for name, one in self.fields.items()}
+        if self.kind == "array":
+            return [(self.item or _ANY).typed(one, f"{place}[{index}]") for index, one in enumerate(value)]
+        try:
+            if self.kind == "integer":
+                return pa.scalar(int(value), pa.int64()).as_py()
+            if self.kind != "number":
+                return json.dumps(value, ensure_ascii=False, allow_nan=False)
+            if math.isfinite(value):
+                return float(value)
+        except (OverflowError, ValueError):
+            pass
+        raise RowError("parse", f"The number at {place} does not fit in 64 bits.")
+
+    def closed(self) -> dict[str, Any]:
+        """A schema that forbids the keys that `arrow_type` has no place for."""
+        if self.is_record:
+            fields = {name: shape.closed() for name, shape in self.fields.items()}
+            return {"properties": fields, "additionalProperties": False}
+        return {"items": items} if self.item and (items := self.item.closed()) else {}
+
+
+_ANY, _MIXED, _NULL = Shape("any"), Shape("mixed"), Shape("null")
+
+
+def shape_of(root: dict[str, Any]) -> Shape:
+    def read(schema: Any, above: tuple[int, ...]) -> Shape:
+        if not isinstance(schema, dict):
+            return _ANY if schema else _NULL
+        if id(schema) in above or len(above) > 2 * _MOST_LEVELS:  # it holds itself
+            return _MIXED
+        inner = functools.partial(read, above=(*above, id(schema)))
+        parts = [_own_shape(schema, inner), *map(inner, schema.get("allOf", ()))]
+        if "$ref" in schema:
+            parts.append(inner(_target(root, schema["$ref"])))
+        parts += [_either(*map(inner, schema[key])) for key in ("anyOf", "oneOf") if key in schema]
+        return functools.reduce(_both, parts)
+
+    return read(root, ())
+
+
+def _own_shape(schema: dict[str, Any], inner: Any) -> Shape:
+    choices = (schema["const"],) if "const" in schema else tuple(schema.get("enum", ()))
+    kinds = schema.get("type") or implied_type(schema) or "any"
+    shapes = []
+    for kind in [kinds] if isinstance(kinds, str) else kinds:
+        if kind == "object":
+            fields = {name: inner(one) for name, one in schema.get("properties", {}).items()}
+            fields |= {name: _ANY for name in schema.get("required", ()) if name not in fields}
+            others = schema.get("additionalProperties")
+            is_open = bool(schema.get("patternProperties") or (isinstance(others, dict) and others))
+            shapes.append(Shape(kind, fields, is_open=is_open))
+        elif kind == "array":
+            shapes.append(Shape(kind, item=_either(*map(inner, _item_schemas(schema)))))
+        else:
+            shapes.append(Shape(kind))
+    if choices and kinds != "number":
+        shapes = [Shape(_KINDS.get(type(choice), "mixed")) for choice in choices]
+    return replace(_either(*shapes), choices=choices, description=str(schema.get("description", "")))
+
+
+def implied_type(schema: dict[str, Any]) -> str | None:
+    """People often leave out `type` beside `properties` or `items`."""
+    return "object" if "properties" in schema else "array" if "items" in schema else None
+
+
+def _item_schemas(schema: dict[str, Any]) -> list[Any]:
+    first, rest = schema.get("prefixItems", []), schema.get("items", True)
+    if isinstance(rest, list):  # as drafts before 2020 write a tuple
+        first, rest = rest, schema.get("additionalItems", True)
+    return [*first, rest] if schema.get("maxItems", math.inf) > len(first) else list(first)
+
+
+def _target(root: Any, reference: str) -> Any:
+    """What a JSON pointer names. Any other kind of reference says nothing of the type."""
+    if reference != "#" and not reference.startswith("#/"):
+        return True
+    try:
+        for step in unquote(reference).split("/")[1:]:
+            root = root[int(step) if isinstance(root, list) else step.replace("~1", "/").replace("~0", "~")]
+    except (LookupError, TypeError, ValueError):
+        return True
+    return root
+
+
+def _either(*shapes: Shape) -> Shape:
+    """The shape of a value that has one of these."""
+    present = [shape for shape in shapes if shape.kind != "null"]
+    kinds = {shape.kind for shape in present}
+    if len(present) <= 1:
+        return present[0] if present else _NULL
+    if len(kinds) > 1:
+        return Shape("number") if kinds == {"integer", "number"} else _ANY if "any" in kinds else _MIXED
+    names = dict.fromkeys(name for shape in present for name in shape.fields)
+    return Shape(
+        kinds.pop(),
+        {name: _either(*(shape.fields.get(name, _NULL) for shape in present)) for name in names},
+        present[0].item and _either(*(shape.item or _ANY for shape in present)),
+        any(shape.kind == "object" and not shape.is_record for shape in present),
+        sum((shape.choices for shape in present), ()) if all(shape.choices for shape in present) else (),
+    )
+
+
+def _both(one: Shape, other: Shape) -> Shape:
+    """The shape of a value that has both of these."""
+    description = one.description or other.description
+    if one.kind != other.kind:
+        loosest_first = ("any", "mixed", "number")
+        looser = next((kind for kind in loosest_first if kind in (one.kind, other.kind)), other.kind)
+        return replace(other if one.kind == looser else one, description=description)
+    names = one.fields | other.fields
+    return Shape(
+        one.kind,
+        {name: _both(one.fields.get(name, _ANY), other.fields.get(name, _ANY)) for name in names},
+        one.item and other.item and _both(one.item, other.item),
+        one.is_open or other.is_open,
+        one.choices or other.choices,
+        description,
+    )
