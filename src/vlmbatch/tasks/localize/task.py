@@ -1,0 +1,191 @@
+"""The task: which method, which pictures, and the row's columns."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal, get_args
+
+import numpy as np
+import pyarrow as pa
+
+from vlmbatch.errors import RowError, UsageError
+from vlmbatch.media.decoded import Clip, Picture, Size, Sound
+from vlmbatch.models.grounding import Convention, convention_of, why_no_boxes
+from vlmbatch.options import GenerationOptions
+from vlmbatch.rows import Record, Row
+from vlmbatch.tasks.base import Sample, Steps, Task, unit_vector
+from vlmbatch.tasks.generating import Writer
+from vlmbatch.tasks.localize import relevance
+from vlmbatch.tasks.localize.album import Album, Canvas
+from vlmbatch.tasks.localize.found import Box, Found
+from vlmbatch.tasks.localize.native import Transcript
+from vlmbatch.tasks.localize.phrases import Phrases
+
+if TYPE_CHECKING:
+    from vlmbatch.models.prompter import Prompter, Shown
+
+Method = Literal["auto", "native", "relevance"]
+Folder = str | os.PathLike[str] | None
+_CORNERS = ("x1", "y1", "x2", "y2")
+_BOX = pa.struct([("label", pa.string()), *((name, pa.float64()) for name in (*_CORNERS, "score", "time"))])
+
+
+@dataclass(frozen=True, slots=True)
+class _Frame:
+    """An image, or one frame of a video, in the forms that the run needs."""
+
+    size: Size
+    time: float | None
+    shown: Shown | None  # for the native method
+    view: relevance.View | None
+    canvas: Canvas | None
+
+
+class Localize(Task):
+    name = "localize"
+
+    def __init__(
+        self,
+        queries: Iterable[str] = (),
+        method: Method = "auto",
+        draw: Folder = None,
+        heatmaps: Folder = None,
+        generation: GenerationOptions = GenerationOptions(),  # noqa: B008
+        embeddings: bool = False,
+        columns_win: bool = False,
+    ) -> None:
+        if method not in get_args(Method):
+            raise UsageError(f"There is no method {method!r}; choose from {', '.join(get_args(Method))}.")
+        Writer(generation, 1)  # wrong options are refused before a model is loaded
+        self._phrases, self._method = Phrases(queries, columns_win), method
+        self._generation, self.embeddings = generation, embeddings
+        self._drawings, self._heatmaps = (None if to is None else Album(to) for to in (draw, heatmaps))
+
+    def settings(self) -> dict[str, Any]:
+        return {
+            "queries": self._phrases.given,
+            "method": self._method,
+            # Finished rows are not drawn again, so a run that adds pictures is another run.
+            "draw": self._drawings is not None,
+            "heatmaps": self._heatmaps is not None,
+            "embeddings": self.embeddings,
+            **Writer(self._generation, 1).settings(),
+            "max_tokens": self._generation.max_tokens,
+        }
+
+    def used_cells(self, row: Row) -> dict[str, Any]:
+        return self._phrases.used_cells(row)
+
+    def check_columns(self, names: Iterable[str]) -> None:
+        self._phrases.check_columns(names)
+
+    def columns(self, model: Prompter) -> list[pa.Field]:
+        fields = [
+            pa.field("boxes", pa.list_(_BOX)),
+            *(pa.field(name, pa.int64()) for name in ("width", "height")),
+        ]
+        if self._convention(model):
+            fields += [pa.field("raw", pa.string()), *Writer(self._generation, 1).columns()]
+        return fields
+
+    def prepare(self, model: Prompter) -> Steps[Any]:
+        return (yield from relevance.prepare(model)) if self._makes_maps(model) else None
+
+    def needed(self, model: Prompter, width: int, height: int) -> Size:
+        if self._drawings or self._heatmaps:
+            return width, height
+        return (
+            model.needed(width, height) if self._convention(model) else relevance.needed(model, width, height)
+        )
+
+    def show(self, model: Prompter, media: Picture | Clip | Sound) -> list[_Frame]:
+        if isinstance(media, Sound):
+            raise RowError("unsupported", "Boxes are found in an image or a video, and the row has audio.")
+        if isinstance(media, Picture):
+            return [self._frame(model, media, None)]
+        return [self._frame(model, *timed) for timed in zip(media.frames, media.times, strict=True)]
+
+    def work(self, sample: Sample, model: Prompter) -> Steps[None]:
+        if len(sample.shown) != 1:
+            raise RowError(
+                "unsupported", f"Boxes are found in one image or video, and the row has {len(sample.shown)}."
+            )
+        phrases, frames, record = self._phrases.of(sample.row), sample.shown.pop(), sample.record
+        record["width"], record["height"] = frames[0].size
+        transcript = None
+        if convention := self._convention(model):
+            transcript = Transcript(
+                sample, model, convention, Writer(self._generation, convention.max_tokens)
+            )
+        boxes, pooled = [], []
+        while frames:
+            frame = frames.pop(0)  # its pixels and features go when it is done
+            found = yield from self._find(sample, model, frame, phrases, transcript)
+            boxes += [_as_record(box, frame) for box in found.boxes]
+            pooled += found.pooled
+            if frame.canvas:
+                self._draw(sample, frame.canvas, phrases, found)
+        record["boxes"] = sorted(boxes, key=lambda box: -(box["score"] or 0))
+        if pooled:
+            record["embedding"] = unit_vector(np.mean(pooled, axis=0))
+        if transcript:
+            transcript.note()
+            transcript.check()
+
+    def _convention(self, model: Prompter) -> Convention | None:
+        """None where the boxes come from relevance maps."""
+        convention, name = convention_of(model.model_type), f"This model ({model.model_type})"
+        if self._method == "native" and convention is None:
+            raise UsageError(f"{name} {why_no_boxes(model.model_type)}; use --method relevance.")
+        if convention and not convention.takes_questions and (self._method == "relevance" or self._heatmaps):
+            raise UsageError(f"{name} gives no relevance maps; use --method native, without --heatmaps.")
+        return None if self._method == "relevance" else convention
+
+    def _makes_maps(self, model: Prompter) -> bool:
+        return self._convention(model) is None or self._heatmaps is not None
+
+    def _frame(self, model: Prompter, picture: Picture, time: float | None) -> _Frame:
+        return _Frame(
+            (picture.width, picture.height),
+            time,
+            model.show(picture) if self._convention(model) else None,
+            relevance.view(model, picture) if self._makes_maps(model) else None,
+            Canvas(picture, time) if self._drawings or self._heatmaps else None,
+        )
+
+    def _find(
+        self,
+        sample: Sample,
+        model: Prompter,
+        frame: _Frame,
+        phrases: list[str],
+        transcript: Transcript | None,
+    ) -> Steps[Found]:
+        found = Found()
+        if frame.view:
+            pooled = self.embeddings and not transcript
+            found = yield from relevance.find(model, sample.prepared, frame.view, phrases, pooled)
+        if frame.shown and transcript:
+            written = yield from transcript.find(frame.shown, phrases, frame.time, self.embeddings)
+            found = Found(written.boxes, found.maps, written.pooled)
+        return found
+
+    def _draw(self, sample: Sample, canvas: Canvas, phrases: list[str], found: Found) -> None:
+        if self._drawings:
+            self._drawings.add_boxes(sample, canvas, phrases, found.boxes)
+        if self._heatmaps:
+            for phrase, heat in found.maps.items():
+                self._heatmaps.add_heat(sample, canvas, phrase, heat)
+
+
+def _as_record(box: Box, frame: _Frame) -> Record:
+    pixels = (round(float(edge) * side, 2) for edge, side in zip(box.edges, frame.size * 2, strict=True))
+    score = None if box.score is None else round(box.score, 4)
+    return {
+        "label": box.label,
+        **dict(zip(_CORNERS, pixels, strict=True)),
+        "score": score,
+        "time": frame.time,
+    }
