@@ -1,0 +1,140 @@
+"""What COCO and YOLO share: one entry an image with all its boxes, and a class for each phrase."""
+
+import csv
+import json
+from collections.abc import Iterable
+from pathlib import Path
+
+from vlmbatch.errors import UsageError
+from vlmbatch.inputs.text import read_text
+from vlmbatch.outputs.export.columns import early_stop, find_column, texts_of
+from vlmbatch.outputs.export.images import Placed, Shot, shots_of
+from vlmbatch.outputs.export.inline import is_manifest
+from vlmbatch.outputs.export.job import ExportOptions, Summary
+from vlmbatch.outputs.results import Results
+
+CLASS_MAP = "class-map.json"
+Corners = tuple[float, float, float, float]
+
+
+class Classes:
+    """Numbered from 0 in order of first appearance. A phrase that has no class becomes one."""
+
+    def __init__(self, known: Iterable[tuple[str, str]]) -> None:
+        self.names: list[str] = []
+        self._phrases: dict[str, tuple[str, int]] = {}
+        for phrase, name in known:
+            if name not in self.names:
+                self.names.append(name)
+            self._phrases[_key(phrase)] = phrase, self.names.index(name)
+
+    def add(self, phrases: Iterable[str]) -> None:
+        """In sorted order, so that ids do not depend on the order of the rows."""
+        numbers = {_key(name): number for number, name in enumerate(self.names)}
+        for phrase in sorted(phrases, key=lambda phrase: (_key(phrase), phrase)):
+            if (key := _key(phrase)) not in self._phrases:
+                if key not in numbers:
+                    numbers[key] = len(self.names)
+                    self.names.append(phrase.strip())
+                self._phrases[key] = phrase, numbers[key]
+
+    def id_of(self, phrase: str) -> int:
+        return self._phrases[_key(phrase)][1]
+
+    def to_json(self) -> bytes:
+        pairs = sorted(self._phrases.values(), key=lambda pair: pair[1])
+        mapping = {phrase: self.names[number] for phrase, number in pairs}
+        return json.dumps(mapping, ensure_ascii=False, indent=2).encode() + b"\n"
+
+
+def gather(
+    results: Results, root: Path, options: ExportOptions, summary: Summary
+) -> tuple[list[Shot], Classes]:
+    """Rows about one image are merged. If one of them failed, the image's boxes are not all known."""
+    if "boxes" not in results.schema.names:
+        raise UsageError(
+            f"{results.path} has no boxes; this format takes the results of `vlmbatch localize`."
+        )
+    class_map = options.class_map or (root / CLASS_MAP if (root / CLASS_MAP).is_file() else None)
+    classes = Classes(read_class_map(class_map) if class_map else ())
+    phrases = set(texts_of((results.settings or {}).get("queries")))
+    query = find_column(results, "query") or find_column(results, "queries") or ""
+    shots: dict[tuple[object, float | None], Shot] = {}
+    failed = set()
+    for number, row in enumerate(results.rows()):
+        source = row.get("source")
+        image = source if source and not is_manifest(source) else number
+        phrases.update(texts_of(row.get(query)), (box["label"] for box in row.get("boxes") or ()))
+        if not list(summary.succeeded([row])):
+            failed.add((image, row.get("start") or 0))
+            continue
+        if early_stop(row):
+            summary.note("Boxes may be missing for", "the answer was cut off or looped", row["id"])
+        kept = ("id", "source", "width", "height", "start", "end", "frame_times", "boxes")
+        for shot in shots_of({name: row.get(name) for name in kept} | {"boxes": row.get("boxes") or []}):
+            known = shots.setdefault((image, shot.time), shot)
+            known.boxes += [box for box in shot.boxes if box not in known.boxes]
+    classes.add(phrases)
+    for key, shot in list(shots.items()):
+        if (key[0], shot.row["start"] or 0) in failed:
+            summary.skip("another row about the same image failed", shots.pop(key).row["id"])
+    return list(shots.values()), classes
+
+
+def boxes_of(
+    image: Placed, classes: Classes, summary: Summary
+) -> Iterable[tuple[int, Corners, float | None]]:
+    """Class, corners and score. Boxes are cut to the image, and two phrases of one class give a box once."""
+    found: dict[tuple[int, Corners], float | None] = {}
+    for box in image.shot.boxes:
+        x1, x2 = sorted(min(max(box[name], 0), image.width) for name in ("x1", "x2"))
+        y1, y2 = sorted(min(max(box[name], 0), image.height) for name in ("y1", "y2"))
+        if x1 < x2 and y1 < y2:
+            found.setdefault((classes.id_of(box["label"]), (x1, y1, x2, y2)), box.get("score"))
+        else:
+            summary.note("Dropped", "the box has no area", image.shot.row["id"])
+    return [(*key, score) for key, score in found.items()]
+
+
+def read_class_map(path: Path) -> list[tuple[str, str]]:
+    """A JSON object from phrase to class, or lines of `phrase,class`, or lines of class names alone."""
+    text = read_text(path)
+    pairs = _json_pairs(text, path) if text.lstrip().startswith(("{", "[")) else _line_pairs(text, path)
+    names: dict[str, str] = {}
+    for phrase, name in pairs:
+        if names.setdefault(_key(phrase), name) != name:
+            raise UsageError(f"{path} gives {phrase!r} two classes: {names[_key(phrase)]!r} and {name!r}.")
+    return pairs
+
+
+def _json_pairs(text: str, path: Path) -> list[tuple[str, str]]:
+    try:
+        value = json.loads(text)
+    except ValueError as error:
+        raise UsageError(f"{path} is not valid JSON: {error}.") from error
+    pairs = list(value.items()) if isinstance(value, dict) else [(name, name) for name in value]
+    for phrase, name in pairs:
+        if not isinstance(name, str) or not name.strip():
+            raise UsageError(f"{path}: the class of {phrase!r} must be a name, not {json.dumps(name)}.")
+    return pairs
+
+
+def _line_pairs(text: str, path: Path) -> list[tuple[str, str]]:
+    separator = next((each for each in "\t=:;," if each in text), ",")
+    reader = csv.reader(text.split("\n"), delimiter=separator, skipinitialspace=True)
+    pairs: list[tuple[str, str]] = []
+    for line in reader:
+        cells = [cell.strip() for cell in line if cell.strip()]
+        if len(cells) > 2:
+            raise UsageError(
+                f"{path}, line {reader.line_num}: it has {len(cells)} cells, not a phrase and its class."
+            )
+        if list(map(_key, cells)) == ["phrase", "class"]:
+            pairs = []  # what came before the header was a title
+        elif cells:
+            pairs.append((cells[0], cells[-1]))
+    return pairs
+
+
+def _key(phrase: str) -> str:
+    return " ".join(phrase.casefold().split())

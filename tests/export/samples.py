@@ -1,0 +1,91 @@
+"""Small results files and media with known content, for the tests of exports and of the report."""
+
+import json
+
+import av
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from PIL import Image
+
+from vlmbatch.outputs.export import ExportOptions, export_results
+from vlmbatch.outputs.results import open_results
+
+RED = (20, 10, 60, 40)  # where `photo` has its red patch, once upright
+SIZE = {"width": 160, "height": 100}
+FAILED = {"error": "It broke.", "error_kind": "model"}
+_STORED = {
+    2: "FLIP_LEFT_RIGHT",
+    3: "ROTATE_180",
+    4: "FLIP_TOP_BOTTOM",
+    5: "TRANSPOSE",
+    6: "ROTATE_90",
+    7: "TRANSVERSE",
+    8: "ROTATE_270",
+}
+
+
+def photo(path, orientation=1, format=None):
+    image = Image.new("RGB", (160, 100), "blue")
+    image.paste("red", RED)
+    exif = Image.Exif()
+    if orientation != 1:
+        image = image.transpose(Image.Transpose[_STORED[orientation]])
+        exif[274] = orientation
+    path.parent.mkdir(parents=True, exist_ok=True)
+    image.save(path, format, exif=exif)
+    return path
+
+
+def video(path):
+    """Four seconds at 5 frames a second. The red patch is there only at 1.0 s."""
+    with av.open(str(path), "w") as container:
+        stream = container.add_stream("libx264", 5, width=160, height=100)
+        for number in range(20):
+            image = Image.new("RGB", (160, 100), "blue")
+            if number == 5:
+                image.paste("red", RED)
+            container.mux(stream.encode(av.VideoFrame.from_image(image)))
+        container.mux(stream.encode())
+    return path
+
+
+def red_patch(image):
+    """Its corners to the nearest 10 pixels, or None."""
+    pixels = np.asarray(image.convert("RGB")).astype(int)
+    ys, xs = np.nonzero(pixels[..., 0] - pixels[..., 2] > 60)
+    return tuple(int(round(v, -1)) for v in (xs.min(), ys.min(), xs.max(), ys.max())) if len(xs) else None
+
+
+def box(label, corners=RED, score=None, time=None):
+    return {
+        "label": label,
+        **dict(zip(("x1", "y1", "x2", "y2"), corners, strict=True)),
+        "score": score,
+        "time": time,
+    }
+
+
+def row(path, id=None, **columns):
+    return {"id": id or path.name, "source": path and str(path), "error": None, "error_kind": None} | columns
+
+
+def save(path, rows, settings=None):
+    names = dict.fromkeys(name for each in rows for name in each)
+    rows = [names | each for each in rows]
+    if path.suffix == ".parquet":
+        about = {"vlmbatch": json.dumps({"format": 1, "settings": settings})}
+        pq.write_table(pa.Table.from_pylist(rows).replace_schema_metadata(about), path)
+    else:
+        path.write_text("".join(json.dumps(each) + "\n" for each in rows))
+    return path
+
+
+def export(results, format, output=None, **options):
+    """What the user is told."""
+    return "\n".join(export_results(open_results(results), format, ExportOptions(output, **options)).lines())
+
+
+def files_in(folder):
+    paths = (path for path in folder.rglob("*") if not path.is_dir() and path.name != ".vlmbatch-export")
+    return sorted(str(path.relative_to(folder)) for path in paths)
