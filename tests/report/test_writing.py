@@ -1,0 +1,76 @@
+"""What goes into the page, without a browser."""
+
+import json
+import re
+
+import pytest
+from export.samples import photo, row, save
+
+from vlmbatch.errors import UsageError
+from vlmbatch.outputs.report import ReportOptions, write_report
+from vlmbatch.outputs.results import open_results
+
+
+def written(results, kind, **options):
+    write_report(open_results(results), results.with_suffix(".html"), ReportOptions(**options))
+    blocks = re.findall(f'class="{kind}">(.*?)</script>', results.with_suffix(".html").read_text(), re.DOTALL)
+    return [item for block in blocks for item in json.loads(block)["items"]]
+
+
+@pytest.mark.parametrize(
+    ("flag", "recorded", "expected"),
+    [
+        (None, None, "input_label"),
+        (None, "kind", "Kind"),
+        ("species", "kind", "species"),
+        ("label", "kind", "input_label"),
+    ],
+)
+def test_truth_comes_from_the_flag_the_run_or_input_label(tmp_path, flag, recorded, expected):
+    rows = [row(None, "a", label="cat", input_label="cat", Kind="cat", species="cat")]
+    results = save(tmp_path / "r.parquet", rows, {"truth_column": recorded})
+    assert written(results, "about", truth_column=flag)[0]["truthColumn"] == expected
+
+
+def test_a_label_column_about_something_else_is_not_taken_for_the_truth(tmp_path, caplog):
+    results = save(tmp_path / "r.jsonl", [row(None, "a", label="cat", input_label=3)])
+    assert written(results, "about")[0]["truthColumn"] is None
+    assert "input_label" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("columns", "name", "truth", "message"),
+    [
+        ({"label": "cat"}, "r.html", "nope", "no column nope"),
+        ({"n": 1}, "r.html", "n", "classify"),
+        ({}, "r.jsonl", None, "html"),
+    ],
+)
+def test_wrong_usage_writes_nothing(tmp_path, columns, name, truth, message):
+    results = save(tmp_path / "r.jsonl", [row(None, "a", **columns)])
+    with pytest.raises(UsageError, match=message):
+        write_report(open_results(results), tmp_path / name, ReportOptions(truth))
+    assert list(tmp_path.iterdir()) == [results]
+
+
+def test_thumbnails_go_first_to_what_a_browser_cannot_show(tmp_path):
+    scores = {"first.jpg": 0.9, "b.jpg": 0.8, "c.jpg": 0.7, "doubtful.jpg": 0.1, "scan.tif": 0.99}
+    results = save(
+        tmp_path / "r.jsonl", [row(photo(tmp_path / name), label="x", score=s) for name, s in scores.items()]
+    )
+    assert [number for number, _ in written(results, "pictures", thumbnails=1)] == [4]
+    assert [number for number, _ in written(results, "pictures", thumbnails=3)] == [0, 3, 4]
+
+
+def test_the_folder_of_thumbnails_follows_the_files(tmp_path):
+    results = save(tmp_path / "r.jsonl", [row(photo(tmp_path / f"{n}.png"), caption="x") for n in range(2)])
+
+    def thumbnails():
+        pictures = written(results, "pictures", thumbnails=0, all_thumbnails=True)
+        return [(url, (tmp_path / url).stat().st_ino) for _, ((_, url),) in pictures]
+
+    kept, old = thumbnails()
+    photo(tmp_path / "1.png", 6)
+    again, new = thumbnails()
+    assert again == kept and new[0] != old[0]
+    assert len(list((tmp_path / "r-thumbnails").iterdir())) == 2
