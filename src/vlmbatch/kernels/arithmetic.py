@@ -67,23 +67,28 @@ class Int8(Float32):
 
     block = 128
     per_word = 4
+    element, largest = I8, 127
 
     def prepare(self, weights: Weights, target: Target) -> Weights:
         # vpmaddubsw adds pairs in 16 bits, which only 7-bit weights cannot overflow.
-        return weights.as_int8(self.block, 63 if target.int8 == "vpmaddubsw" else 127, _input_offset(target))
+        largest = 63 if target.int8 == "vpmaddubsw" else 127
+        return weights.as_integers("int8", self.block, largest, self.input_offset(target))
+
+    def input_offset(self, target: Target) -> int:
+        """x86 multiplies unsigned inputs by signed weights."""
+        return 128 if target.int8 in ("vpdpbusd", "vpmaddubsw") else 0
 
     def pack(self, code: KernelCode, values: list[Value], place: Pointer, scale: Pointer) -> None:
         # Magnitudes are compared as integers, where a NaN is the largest, so that it reaches the output.
         largest = code.vector(1e-20).bits_as(I32)
         for value in values:
             largest = code.maximum(largest, value.bits_as(I32) & 0x7FFFFFFF)
-        step = code.reduce(largest, code.maximum).bits_as(F32) / 127.0
+        step = code.reduce(largest, code.maximum).bits_as(F32) / float(self.largest)
         scale.store(0, step.shuffle([0]))
-        inverse, rounder = 1.0 / step, 1.5 * 2**23 + _input_offset(code.target)
+        inverse, rounder = 1.0 / step, 1.5 * 2**23 + self.input_offset(code.target)
         for index, value in enumerate(values):
-            place.of(I8).store(
-                index * code.lanes, code.fma(value, inverse, rounder).bits_as(I32).convert("trunc", I8)
-            )
+            rounded = code.fma(value, inverse, rounder).bits_as(I32).convert("trunc", self.element)
+            place.of(self.element).store(index * code.lanes, rounded)
 
     def start(self, code: KernelCode, weight_scales: Pointer) -> Value:
         return weight_scales.of(I32).load(code.target.panel)
@@ -110,7 +115,35 @@ class Int8(Float32):
         return code.fma(total.convert("sitofp", F32) * weight_scales.load(), scale[0], before)
 
 
-ARITHMETIC: dict[str, Float32] = {"float32": Float32(), "bfloat16": BFloat16(), "int8": Int8()}
+class Int16(Int8):
+    """Finer than bfloat16 and twice as fast as float32, for the layers that bytes would harm."""
+
+    per_word = 2
+    element, largest = I16, 4095  # a block's products then add up within 32 bits
+
+    def prepare(self, weights: Weights, target: Target) -> Weights:
+        return weights.as_integers("int16", self.block, self.largest, 0)
+
+    def input_offset(self, target: Target) -> int:
+        return 0
+
+    def multiply_add(self, code: KernelCode, total: Value, inputs: Value, weights: Value) -> Value:
+        left, right = (word.bits_as(I16, 2 * code.lanes) for word in (inputs, weights))
+        if code.target.int16:
+            return code.call(
+                f"llvm.x86.avx512.vpdpwssd.{32 * code.lanes}", total.raw.type, total, left, right
+            )
+        products = left.convert("sext", I32) * right.convert("sext", I32)
+        even, odd = (products.shuffle(list(range(half, 2 * code.lanes, 2))) for half in range(2))
+        return total + even + odd
+
+
+ARITHMETIC: dict[str, Float32] = {
+    "float32": Float32(),
+    "bfloat16": BFloat16(),
+    "int8": Int8(),
+    "int16": Int16(),
+}
 _PAIRWISE = {
     8: ("llvm.x86.avx2.pmadd.ub.sw", "llvm.x86.avx2.pmadd.wd"),
     16: ("llvm.x86.avx512.pmaddubs.w.512", "llvm.x86.avx512.pmaddw.d.512"),
@@ -132,8 +165,3 @@ def _from_half(code: KernelCode, bits: Value) -> Value:
     if "f16c" in code.target.features or code.target.triple.startswith("aarch64"):
         return bits.convert("trunc", I16).bits_as(F16).convert("fpext", F32)
     return (((bits & 0x8000) << 16) + ((bits & 0x7FFF) << 13)).bits_as(F32) * 2.0**112
-
-
-def _input_offset(target: Target) -> int:
-    """x86 multiplies unsigned inputs by signed weights."""
-    return 128 if target.int8 in ("vpdpbusd", "vpmaddubsw") else 0

@@ -9,9 +9,11 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from vlmbatch.kernels.functions import exp, tanh
+from vlmbatch.kernels.integer_attention import attend_in_integers
 from vlmbatch.kernels.kernel import KernelCode, empty, kernel, stride
 from vlmbatch.kernels.language import F32, I32, I64, Pointer, Value, Variable
 from vlmbatch.kernels.target import Target, host
+from vlmbatch.kernels.trial import is_fast
 
 _KEYS = 48  # in a block; blocks start at the sequence's first key, so chunking changes no sum
 _HIDDEN = -1e30
@@ -67,6 +69,17 @@ def attend(
     return out
 
 
+def attend_within(qkv: np.ndarray, sequences: int, scale: float, arithmetic: str) -> np.ndarray:
+    """Two-way attention inside equally long sequences, from [token, 3 * head, dim] to [token, head * dim]."""
+    if arithmetic == "int8" and qkv.shape[2] % 2 == 0 and is_fast("int16"):
+        return attend_in_integers(qkv, sequences, scale)
+    tokens, length = len(qkv), len(qkv) // sequences
+    slots = list(np.arange(tokens).reshape(sequences, length))
+    layout = Layout([length] * sequences, slots, np.zeros(tokens), np.full(tokens, length), 1)
+    queries, keys, values = np.split(qkv, 3, axis=1)
+    return attend(queries, keys.swapaxes(0, 1), values.swapaxes(0, 1), layout, scale)
+
+
 class _Task:
     """Writes the kernel. A task is one key head and up to `width` (query, head) pairs of one sequence."""
 
@@ -93,7 +106,7 @@ class _Task:
         first, stop, all_first, all_stop = self.load_queries(scale)
         with code.loop(first // _KEYS * _KEYS, stop, _KEYS) as block:
             count = code.minimum(stop - block, _KEYS)
-            self.score(block, count, softcap)
+            self.score(block, count, stop, softcap)
             with code.when(code.select(block < all_first, code.value(0), all_stop) < block + count):
                 self.hide(block, count)
             self.weigh(count)
@@ -146,7 +159,7 @@ class _Task:
                     total.set(code.fma(spread, vector, total.get()))
         return [[total.get() for total in row] for row in totals]
 
-    def score(self, block: Value, count: Value, softcap: float) -> None:
+    def score(self, block: Value, count: Value, stop: Value, softcap: float) -> None:
         code = self.code
         with code.loop(0, count, self.height) as first:
             slots = [self.slots[block + code.minimum(first + row, count - 1)] for row in range(self.height)]
@@ -154,6 +167,10 @@ class _Task:
             for slot in slots:
                 for line in range(0, self.dim, 16):
                     self.values.prefetch(slot * self.value_stride + line)
+            for row in range(self.height):
+                later = self.slots[code.minimum(block + first + (row + 2 * self.height), stop - 1)]
+                for line in range(0, self.dim, 16):
+                    self.keys.prefetch(later * self.key_stride + line)
             scores = self.multiply(
                 self.height, self.dim, lambda index: [key[index] for key in keys], self.across
             )

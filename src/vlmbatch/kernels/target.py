@@ -36,6 +36,11 @@ class Target:
         return "sdot" if "dotprod" in self.features else None
 
     @property
+    def int16(self) -> str | None:
+        """The instruction that multiplies pairs of 16-bit integers, where it beats floats."""
+        return "vpdpwssd" if self.int8 == "vpdpbusd" else None
+
+    @property
     def bfloat16(self) -> str | None:
         """The instruction that multiplies bfloat16 pairs."""
         if "avx512bf16" in self.features:
@@ -43,7 +48,7 @@ class Target:
         return "bfdot" if "bf16" in self.features else None
 
     def describe(self) -> str:
-        extras = [name for name in (self.int8, self.bfloat16) if name]
+        extras = [name for name in (self.int8, self.int16, self.bfloat16) if name]
         return ", ".join([self.cpu, f"{32 * self.lanes}-bit vectors", *extras])
 
 

@@ -10,7 +10,16 @@ import numpy as np
 
 from vlmbatch.kernels.kernel import empty
 
-INPUTS_PER_WORD = {"float32": 1, "bfloat16": 2, "float16": 2, "int8": 4, "q8": 4, "q4": 8, "q2": 16}
+INPUTS_PER_WORD = {
+    "float32": 1,
+    "bfloat16": 2,
+    "float16": 2,
+    "int16": 2,
+    "int8": 4,
+    "q8": 4,
+    "q4": 8,
+    "q2": 16,
+}
 
 
 @dataclass(frozen=True)
@@ -62,14 +71,14 @@ class Weights:
         bits = np.ascontiguousarray(self.floats()).view(np.uint32)
         return Weights.of("bfloat16", ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16))
 
-    def as_int8(self, group: int, largest: int, input_offset: int) -> "Weights":
-        """Rounded to bytes. The offset, kept as an integer's bits, undoes `input_offset` in the inputs."""
+    def as_integers(self, form: str, group: int, largest: int, input_offset: int) -> "Weights":
+        """In int8 or int16. The offset, kept as an integer's bits, undoes the inputs' `input_offset`."""
         grouped = _pad(self.floats(), 1, group).reshape(len(self.words), -1, group)
         scales = np.maximum(np.abs(grouped).max(axis=2), 1e-20) / np.float32(largest)
-        codes = np.rint(grouped / scales[..., None]).astype(np.int8)
+        codes = np.rint(grouped / scales[..., None]).astype(form)
         offsets = (-input_offset * codes.sum(axis=2, dtype=np.int32)).view(np.float32)
         words = codes.reshape(len(codes), -1).view(np.uint32)
-        return Weights("int8", words, self.inputs, group, np.stack([scales, offsets], axis=2))
+        return Weights(form, words, self.inputs, group, np.stack([scales, offsets], axis=2))
 
     def panels(self, order: np.ndarray, width: int, block: int) -> tuple[np.ndarray, np.ndarray | None]:
         """Words and scales with outputs `order`, in panels of `width`, padded to whole blocks of inputs."""

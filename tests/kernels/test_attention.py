@@ -1,0 +1,81 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+pytest.importorskip("llvmlite")
+
+from vlmbatch.kernels.attention import Layout, attend, attend_within
+from vlmbatch.kernels.integer_attention import attend_in_integers
+from vlmbatch.kernels.target import host
+
+TARGETS = [host(), replace(host(), features=host().features & {"avx", "avx2", "fma", "neon"})]
+
+
+def reference(queries, keys, values, seen, scale, softcap=0.0):
+    """All are [token, head, dim]."""
+    keys, values = (np.repeat(part, queries.shape[1] // part.shape[1], axis=1) for part in (keys, values))
+    scores = np.einsum("qhd,khd->hqk", queries.astype(float), keys) * scale
+    scores = np.where(seen, np.tanh(scores / softcap) * softcap if softcap else scores, -np.inf)
+    weights = np.exp(scores - scores.max(axis=2, keepdims=True))
+    return np.einsum("hqk,khd->qhd", weights / weights.sum(axis=2, keepdims=True), values).reshape(
+        len(queries), -1
+    )
+
+
+def within(qkv, sequences, scale):
+    return np.concatenate(
+        [reference(*np.split(own, 3, axis=1), True, scale) for own in np.split(qkv, sequences)]
+    )
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize(("window", "softcap"), [(1000, 0.0), (20, 5.0)])
+def test_sequences_of_any_length_in_scattered_slots_share_a_launch(target, window, softcap):
+    random = np.random.default_rng(0)
+    keys, values = random.standard_normal((2, 2, 500, 20), np.float32)
+    counts, lengths = [1, 70, 3, 1], [130, 100, 3, 1]
+    slots = np.split(random.permutation(500)[: sum(lengths)], np.cumsum(lengths)[:-1])
+    unused = np.setdiff1d(np.arange(500), np.concatenate(slots))
+    keys[:, unused] = values[:, unused] = np.nan  # as a failed row may leave them
+    queries = random.standard_normal((sum(counts), 6, 20), np.float32)
+    stop = np.concatenate(
+        [np.arange(length - count, length) + 1 for count, length in zip(counts, lengths, strict=True)]
+    )
+    first = np.maximum(stop - window, 0)
+    found = attend(queries, keys, values, Layout(counts, slots, first, stop, 3, target), 0.4, softcap)
+    for rows, own in zip(np.split(np.arange(len(queries)), np.cumsum(counts)[:-1]), slots, strict=True):
+        seen = (np.arange(len(own)) >= first[rows, None]) & (np.arange(len(own)) < stop[rows, None])
+        wanted = reference(
+            queries[rows], keys[:, own].swapaxes(0, 1), values[:, own].swapaxes(0, 1), seen, 0.4, softcap
+        )
+        assert np.abs(found[rows] - wanted).max() < 1e-5
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("length", [1, 47, 48, 131])
+def test_attention_in_integers_is_close_to_floats(target, length):
+    qkv = np.random.default_rng(length).standard_normal((2 * length, 6, 20), np.float32)
+    qkv[:, 4:, 0] *= 1000  # one large channel must not coarsen the others
+    errors = np.abs(attend_in_integers(qkv, 2, 0.4, target) - within(qkv, 2, 0.4)).reshape(-1, 2, 20)
+    assert errors[..., 1:].max() < 3e-3 and errors[..., 0].max() < 3
+
+
+def test_many_small_weights_count_beside_one_large_one():
+    qkv = np.zeros((960, 3, 20), np.float32)
+    qkv[:, 0, 0], qkv[0, 1, 0], qkv[1:, 2] = 1, 9.5, 1
+    assert np.allclose(attend_in_integers(qkv, 1, 1.0), within(qkv, 1, 1.0), rtol=0.06)
+
+
+def test_equal_scores_and_the_largest_values_do_not_overflow():
+    assert np.allclose(attend_in_integers(np.ones((96, 6, 20), np.float32), 1, 0.4), 1, atol=1e-3)
+
+
+@pytest.mark.parametrize("arithmetic", ["float32", "int8"])
+@pytest.mark.parametrize("part", range(3))
+def test_a_nan_reaches_its_own_sequence_and_no_other(arithmetic, part):
+    qkv = np.random.default_rng(0).standard_normal((120, 6, 20), np.float32)
+    alone = attend_within(qkv[60:], 1, 0.4, arithmetic)
+    qkv[7, 2 * part, 3] = np.nan
+    together = attend_within(qkv, 2, 0.4, arithmetic)
+    assert np.isnan(together[7]).any() and np.array_equal(together[60:], alone)
