@@ -43,7 +43,8 @@ class Engine:
         return bool(self.scheduler.waiting or self.scheduler.active)
 
     def add(self, job: Job) -> None:
-        room = self.scheduler.plan.cached_tokens
+        room, costs = self.scheduler.plan.cached_tokens, self.runner.costs
+        job.add_to_each_sequence(-(-costs.sequence // costs.cached_token))
         if job.least_tokens > room:
             needs = f"its prompt and answer take {job.least_tokens} tokens, and there is room for {room}"
             _resolve(job, RowError("out_of_memory", f"The row does not fit in memory: {needs}."))
@@ -125,6 +126,8 @@ class Engine:
         """Starts the step's rows over, in smaller groups each time, until a failing row is alone."""
         scheduler = self.scheduler
         jobs, plan = scheduler.clear(), scheduler.plan
+        if not jobs:
+            raise error  # no row can be at fault
         is_memory = isinstance(error, MemoryError) or any(
             word in str(error).lower() for word in _MEMORY_WORDS
         )

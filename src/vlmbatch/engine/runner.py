@@ -35,6 +35,7 @@ class Costs:
     step_token: int
     tile: int
     logits_row: int
+    sequence: int = 0  # the state of recurrent layers, whatever its length
 
 
 class Runner(Protocol):

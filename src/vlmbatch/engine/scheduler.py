@@ -110,13 +110,13 @@ class Scheduler:
     def _reserve(self, job: Job) -> bool:
         if self.active and self.active[0].cohort != job.cohort:
             return False
-        wanted = min(job.shared + sum(job.needs), self.plan.cached_tokens)
+        wanted = min(job.common + sum(job.needs), self.plan.cached_tokens)
         self._drop_unused_openings(keep=self._opening_key(job))
         # An opening is counted once, and not again for each job that shares it.
         openings = {key: len(node.tokens) for key, node in self._openings.items()}
         openings[self._opening_key(job)] = job.opening
         used = sum(other.reserved for other in self.active) + sum(openings.values())
-        job.reserved, job.room = wanted - job.opening, wanted - job.shared
+        job.reserved, job.room = wanted - job.opening, wanted - job.common
         return used + job.reserved <= self.plan.cached_tokens
 
     def _make_room(self, node: Node) -> bool:

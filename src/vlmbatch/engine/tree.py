@@ -50,6 +50,7 @@ class Job:
         self.cohort = 0  # only jobs of one cohort run together
         self.opening, self.shared = _shared_tokens(request.branches)
         self.needs = [_branch_tokens(branch) - self.shared for branch in request.branches]
+        self.common = self.shared  # the cache that its branches share
         self.tiles = sum(visual.tiles for visual in request.visuals)
         arrays = [array for visual in request.visuals for array in (visual.pixels or {}).values()]
         arrays += [array for branch in request.branches for array in (branch.prompt.inputs or {}).values()]
@@ -62,7 +63,12 @@ class Job:
     @property
     def least_tokens(self) -> int:
         """The cache that it needs if its branches take turns."""
-        return self.shared + max(self.needs, default=0)
+        return self.common + max(self.needs, default=0)
+
+    def add_to_each_sequence(self, tokens: int) -> None:
+        """Counts the state of recurrent layers as so many more cached tokens."""
+        self.needs = [need + tokens for need in self.needs]
+        self.common += tokens * ((self.opening > 0) + (self.shared > self.opening))
 
     def plant(self, opening: Node | None) -> list[Node]:
         """Builds the tree afresh, and gives the nodes that come first."""

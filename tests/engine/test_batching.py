@@ -1,0 +1,177 @@
+import random
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from toy_model import CRASH, HUGE, NAN, ROOMY, ToyRunner, drain, request, run, state, submit
+
+from vlmbatch.engine.engine import Engine
+from vlmbatch.engine.plan import Plan, make_plan
+from vlmbatch.engine.requests import Attend, Generate, Pool, Request, Score
+from vlmbatch.engine.runner import Costs
+
+
+def random_requests(seed):
+    dice = random.Random(seed)
+
+    def goal():
+        answers = tuple(
+            tuple(dice.choices(range(26), k=dice.randint(1, 4))) for _ in range(dice.randint(1, 30))
+        )
+        sampled = Generate(dice.randint(1, 30), 0.8, dice.choice([0.7, 1]), dice.randrange(99), logprobs=True)
+        penalised = Generate(12, repetition_penalty=1.5, stop=("ab", "z"))
+        return dice.choice(
+            [
+                Generate(dice.randint(1, 30)),
+                sampled,
+                penalised,
+                Score(answers),
+                Pool("mean"),
+                Pool("last"),
+                Attend(),
+            ]
+        )
+
+    return [
+        request(
+            [goal() for _ in range(dice.choice([1, 1, 2, 6]))],
+            dice.choices(range(1, 26), k=dice.choice([0, 3, 30, 100])),
+            image=dice.choice([None, 1, 2, 3, 4]),
+            opening=dice.choice([(), (5,) * 40, (6,) * 50]),
+            two_way=seed % 2,
+        )
+        for _ in range(12)
+    ]
+
+
+def assert_same(found, wanted):
+    if isinstance(wanted, list):
+        for one, other in zip(found, wanted, strict=True):
+            assert_same(one, other)
+    elif isinstance(wanted, np.ndarray):
+        assert np.allclose(found, wanted, atol=1e-6)
+    else:
+        assert (found.text, found.tokens, found.finish_reason) == (
+            wanted.text,
+            wanted.tokens,
+            wanted.finish_reason,
+        )
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_every_branch_gets_what_it_would_alone_under_any_plan(seed):
+    dice = random.Random(seed)
+    alone = [
+        [run([Request([branch], one.visuals)])[0][0] for branch in one.branches]
+        for one in random_requests(seed)
+    ]
+    plan = Plan(
+        dice.choice([1, 3, 16]),
+        dice.choice([7, 32, 500]),
+        dice.choice([1, 4]),
+        dice.choice([200, 400, 9000]),
+        5,
+    )
+    runner = ToyRunner(is_lazy=seed % 3 == 0)
+    assert_same(run(random_requests(seed), plan, runner), alone)
+    assert len(runner.live) <= 2, "only the shared openings stay in the cache"
+
+
+def test_scores_are_the_models_log_probabilities():
+    [[[scores]]] = run([request([Score(((4, 5),))], text=(7,))])
+    wanted = [
+        logits[token] - np.log(np.exp(logits).sum())
+        for logits, token in [(state([7, 1]), 4), (state([7, 1, 4]), 5)]
+    ]
+    assert np.allclose(scores, wanted, atol=1e-6)
+
+
+def test_no_work_is_done_twice():
+    runner, opening = ToyRunner(), (5,) * 40
+    run(
+        [request([Score(((1,), (2,)))] * 2, (row + 1,) * 20, row % 2, opening) for row in range(6)],
+        runner=runner,
+    )
+    assert runner.encoded == ["image 0", "image 1"]
+    assert sum(map(sum, runner.steps)) == 40 + 6 * (9 + 20 + 1 + 2)
+    assert runner.logits_rows == 6 * 2
+
+
+def test_waiting_rows_join_while_others_decode():
+    runner = ToyRunner()
+    runner.stop_tokens = frozenset()
+    run([request([Generate(limit)]) for limit in (30, 2, 2, 2)], replace(ROOMY, rows=2), runner)
+    assert len(runner.steps) == 30 and runner.steps[2] == [1, 4] and max(map(len, runner.steps)) == 2
+
+
+def test_a_long_prompt_is_prefilled_in_chunks():
+    runner = ToyRunner()
+    run([request([Generate(1)], (3,) * 99)], replace(ROOMY, step_tokens=32), runner)
+    assert runner.steps == [[32], [32], [32], [4]]
+
+
+@pytest.mark.parametrize("is_lazy", [False, True])
+@pytest.mark.parametrize("goal", [Generate(9), Score(((1, 2),)), Pool("last")])
+@pytest.mark.parametrize(("token", "kind"), [(CRASH, "model"), (NAN, "model"), (HUGE, "out_of_memory")])
+def test_a_row_that_breaks_the_model_fails_alone(token, kind, goal, is_lazy):
+    def rows(bad):
+        return [request([goal], (token,) if row in bad else (row + 1,), row, (5,) * 40) for row in range(11)]
+
+    found, wanted = run(rows({3, 8}), runner=ToyRunner(is_lazy)), run(rows(set()))
+    for row in range(11):
+        if row in (3, 8):
+            assert found[row].kind == kind
+        else:
+            assert_same(found[row], wanted[row])
+
+
+def test_running_out_of_memory_shrinks_the_batch_and_fails_no_row():
+    def rows():
+        return [request([Generate(5)], (row + 1,) * 100) for row in range(10)]
+
+    assert_same(run(rows(), runner=ToyRunner(most_tokens=70)), run(rows()))
+
+
+def test_only_the_row_that_cannot_fit_alone_fails():
+    small, large = run(
+        [request([Generate(5)], (1,) * size) for size in (20, 200)], replace(ROOMY, cached_tokens=100)
+    )
+    assert small[0].text and large.kind == "out_of_memory" and "206 tokens" in large.message
+
+
+def test_recurrent_state_counts_against_the_cache():
+    runner = ToyRunner()
+    runner.costs = replace(runner.costs, sequence=400)
+    run([request([Generate(5)]) for _ in range(6)], replace(ROOMY, cached_tokens=1000), runner)
+    assert max(map(len, runner.steps)) == 2
+
+
+def test_a_cancelled_row_leaves_and_frees_its_cache():
+    runner = ToyRunner()
+    runner.stop_tokens = frozenset()
+    engine = Engine(runner, replace(ROOMY, rows=2))
+    running, kept, waiting = (submit(engine, request([Generate(limit)] * 2)) for limit in (900, 5, 900))
+    for _ in range(3):
+        engine.step()
+    assert running.cancel() and waiting.cancel()
+    drain(engine)
+    assert len(kept.result().results[0].tokens) == 5 and len(runner.steps) < 8 and not runner.live
+
+
+@pytest.mark.parametrize("cores", [None, 2, 64])
+@pytest.mark.parametrize("free", [300 << 20, 2 << 30, 80 << 30])
+def test_a_plan_fits_in_the_memory_that_it_is_given(free, cores):
+    costs = Costs(cached_token=50_000, step_token=100_000, tile=40 << 20, logits_row=800_000)
+    plan = make_plan(costs, free, None, cores)
+    step = max(
+        plan.step_tokens * costs.step_token, plan.step_tiles * costs.tile, plan.logits_rows * costs.logits_row
+    )
+    assert (
+        step
+        + plan.cached_tokens * costs.cached_token
+        + plan.waiting_bytes
+        + plan.feature_bytes
+        + plan.decode_bytes
+        <= free
+    )
+    assert make_plan(costs, free, 3, cores).rows == 3

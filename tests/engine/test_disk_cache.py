@@ -1,0 +1,77 @@
+import subprocess
+import sys
+from contextlib import closing
+
+import numpy as np
+import pytest
+from toy_model import ToyRunner, request, run
+
+from vlmbatch.engine.disk_cache import DiskCache
+from vlmbatch.engine.requests import Generate
+from vlmbatch.errors import VlmbatchError
+
+WRITER = """
+import itertools, sys, numpy as np
+from pathlib import Path
+from vlmbatch.engine.disk_cache import DiskCache
+cache = DiskCache(Path(sys.argv[1]), 2_000_000, "m")
+for n in itertools.count():
+    cache.put(str(n % 90), {"tokens": np.full(9000, n % 90)})
+    if n == 60:
+        print(flush=True)
+"""
+
+
+def encode(folder, images, model="m"):
+    runner = ToyRunner()
+    with closing(DiskCache(folder, 10**6, model)) as disk:
+        return run(
+            [request([Generate(9)], image=image) for image in images], runner=runner, disk=disk
+        ), runner.encoded
+
+
+def test_a_second_run_skips_the_tower_but_another_model_does_not(tmp_path):
+    first, _ = encode(tmp_path, [1, 2])
+    second, encoded = encode(tmp_path, [1, 2, 3])
+    assert second[:2] == first and encoded == ["image 3"]
+    assert encode(tmp_path, [1], "another")[1] == ["image 1"]
+
+
+def test_the_size_cap_drops_what_was_used_longest_ago(tmp_path):
+    with closing(DiskCache(tmp_path, 500_000, "m")) as cache:
+        for number in range(30):
+            cache.put(str(number), {"tokens": np.zeros(10_000)})
+            assert cache.get("0")
+        assert cache.get("29") and not cache.get("1")
+    assert sum(file.stat().st_size for file in tmp_path.iterdir()) <= 500_000
+
+
+@pytest.mark.parametrize("place", [0, 0.3, 0.6, 0.9])
+def test_damage_costs_time_and_changes_no_result(tmp_path, place):
+    first, _ = encode(tmp_path, range(40))
+    [file] = tmp_path.iterdir()
+    content = bytearray(file.read_bytes())
+    start = int(len(content) * place)
+    content[start : start + 3000] = b"\x07" * 3000
+    file.write_bytes(content)
+    assert encode(tmp_path, range(40))[0] == first
+
+
+def test_concurrent_runs_that_are_killed_leave_it_sound(tmp_path):
+    writers = [
+        subprocess.Popen([sys.executable, "-c", WRITER, tmp_path], stdout=subprocess.PIPE) for _ in range(2)
+    ]
+    for writer in writers:
+        assert writer.stdout.readline()
+    for writer in writers:
+        writer.kill()
+        writer.communicate()
+    with closing(DiskCache(tmp_path, 2_000_000, "m")) as cache:
+        found = {number: arrays for number in range(90) if (arrays := cache.get(str(number)))}
+    assert found and all((arrays["tokens"] == number).all() for number, arrays in found.items())
+
+
+def test_a_folder_that_cannot_be_made_is_one_sentence(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(VlmbatchError, match="cannot be used"):
+        DiskCache(tmp_path / "file", 1000, "m")

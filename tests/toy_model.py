@@ -1,0 +1,129 @@
+"""A runner whose numbers are a hash of all that a sequence has seen, so any mix-up changes them."""
+
+import zlib
+from concurrent.futures import Future
+
+import numpy as np
+
+from vlmbatch.engine.engine import Engine
+from vlmbatch.engine.plan import Plan
+from vlmbatch.engine.requests import Branch, Prompt, Request, Visual
+from vlmbatch.engine.runner import Costs
+from vlmbatch.engine.tree import Job
+
+VOCABULARY, STOP, IMAGE = 26, 0, 100
+CRASH, NAN, HUGE = 101, 102, 103  # tokens that break the model
+ROOMY = Plan(rows=16, step_tokens=1000, step_tiles=8, cached_tokens=100_000)
+
+
+class ToyRunner:
+    xp, costs, stop_tokens = np, Costs(1, 1, 1, 1), frozenset([STOP])
+
+    def __init__(self, is_lazy=False, most_tokens=None):
+        self.is_lazy, self.most_tokens = is_lazy, most_tokens
+        self.encoded, self.steps, self.logits_rows = [], [], 0
+
+    def text(self, tokens, keep_special):
+        return "".join(chr(ord("a") + token) for token in tokens)
+
+    def encode(self, visuals):
+        self.encoded += [visual.key for visual in visuals]
+        return [
+            {"tokens": np.arange(one.tokens) + one.pixels["value"], "pooled": np.ones(2)} for one in visuals
+        ]
+
+    def reset(self, cached_tokens):
+        self.room, self.live = cached_tokens, {}
+
+    def fork(self, parent):
+        context = list(parent or [])
+        assert parent is None or id(parent) in self.live
+        self.live[id(context)] = context, len(context)
+        return context
+
+    def release(self, context):
+        del self.live[id(context)]
+
+    def forward(self, spans, generated):
+        self.steps.append([len(span) for span in spans])
+        if self.most_tokens and sum(self.steps[-1]) > self.most_tokens:
+            raise RuntimeError("[metal::malloc] Attempting to allocate too much")
+        generated, hidden = iter([] if generated is None else generated), []
+        for span in spans:
+            assert len(span.context) == span.start and id(span.context) in self.live
+            if (
+                span.tokens is not None
+                and span.prompt.sees is not None
+                and span.start < len(span.prompt.sees)
+            ):
+                assert span.prompt.sees[span.start + len(span) - 1] <= span.start + len(span), (
+                    "a block was split"
+                )
+            span.context.extend([int(next(generated))] if span.tokens is None else self._embed(span))
+            if CRASH in span.context:
+                raise ValueError("the toy crashed")
+            if HUGE in span.context:
+                raise MemoryError
+            ends = range(len(span.context) - span.outputs + 1, len(span.context) + 1)
+            hidden += [state(span.context[:end]) for end in ends]
+            if span.attention is not None:
+                span.attention.append(state(span.context)[None])
+        assert sum(len(context) - inherited for context, inherited in self.live.values()) <= self.room
+        return np.array(hidden).reshape(-1, VOCABULARY)
+
+    def logits(self, hidden):
+        self.logits_rows += len(hidden)
+        return hidden.copy()
+
+    def launch(self, *tensors):
+        pass
+
+    def to_host(self, tensor):
+        return tensor
+
+    from_host = to_host
+
+    def _embed(self, span):
+        values = span.tokens.copy()
+        for visual, places in zip(span.prompt.visuals, span.prompt.places, strict=True):
+            here = (places >= span.start) & (places < span.start + len(span))
+            values[places[here] - span.start] = 1000 + visual.features["tokens"][here]
+        return values.tolist()
+
+
+def state(seen):
+    numbers = np.random.default_rng(zlib.crc32(repr(seen).encode())).standard_normal(VOCABULARY, np.float32)
+    return numbers * (np.nan if NAN in seen else 1)
+
+
+def request(goals, text=(1, 2, 3), image=None, opening=(), two_way=False):
+    """One branch for each goal, each with an ending of its own."""
+    visuals = () if image is None else (Visual(f"image {image}", 9, 1.0, {"value": image * 10}),)
+    places = tuple(np.arange(9) + len(opening) for _ in visuals)
+    branches = []
+    for number, goal in enumerate(goals):
+        tokens = np.array([*opening, *[IMAGE] * 9 * len(visuals), *text, *[number + 1] * (number % 3 + 1)])
+        sees = np.where(tokens == IMAGE, len(opening) + 9, np.arange(len(tokens)) + 1) if two_way else None
+        branches.append(Branch(Prompt(tokens, visuals, places, sees=sees, opening=len(opening)), goal))
+    return Request(branches, visuals)
+
+
+def submit(engine, one) -> Future:
+    engine.add(job := Job(one))
+    return job.future
+
+
+def drain(engine):
+    for _ in range(20_000):
+        if not engine.is_busy:
+            return
+        engine.step()
+    raise AssertionError("the engine is stuck")
+
+
+def run(requests, plan=ROOMY, runner=None, disk=None):
+    """Each request's results, or its error."""
+    engine = Engine(runner or ToyRunner(), plan, disk)
+    futures = [submit(engine, one) for one in requests]
+    drain(engine)
+    return [future.exception(0) or future.result().results for future in futures]
