@@ -1,16 +1,21 @@
 """A model and its processor, loaded by mlx-vlm."""
 
 import copy
+import inspect
 import json
-import os
+import logging
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import mlx.core as mx
+from mlx.utils import tree_flatten
 
 from vlmbatch.errors import VlmbatchError, describe
 from vlmbatch.models import hub
+from vlmbatch.models.hush import hushed
+from vlmbatch.models.patches import patched
 from vlmbatch.options import ModelOptions
 
 _DEFAULT_CONTEXT = 8192
@@ -26,24 +31,60 @@ class Checkpoint:
     def load(cls, options: ModelOptions) -> "Checkpoint":
         """The weights are read only as they are used."""
         folder = hub.folder_of(options)
+        refused: list[bool] = []
+
+        def refuse(*_: Any, **__: Any) -> NoReturn:
+            refused.append(True)
+            raise ValueError("it has code of its own")
+
         try:
-            model, processor = _mlx_vlm().load(
-                str(folder), lazy=True, trust_remote_code=options.trust_remote_code
-            )
+            with hushed(), ExitStack() as guards:
+                import mlx_vlm
+                from transformers import dynamic_module_utils as remote
+
+                if not options.trust_remote_code:  # some of mlx-vlm's processors grant it to themselves
+                    entries = ("get_cached_module_file", "get_class_in_module")
+                    guards.enter_context(patched((remote, entry, refuse) for entry in entries))
+                model, processor = mlx_vlm.load(
+                    str(folder), lazy=True, trust_remote_code=options.trust_remote_code
+                )
         except Exception as error:
-            hint = "; it may need --trust-remote-code" if "trust_remote_code" in str(error) else ""
-            raise VlmbatchError(
-                f"The model {options.model} cannot be loaded: {describe(error)}{hint}."
-            ) from error
-        if not (hasattr(model, "language_model") and hasattr(model, "get_input_embeddings")):
-            raise VlmbatchError(f"The model {options.model} is not a vision-language model.")
-        return cls(model, processor, folder)
+            if refused or (not options.trust_remote_code and "trust_remote_code" in str(error)):
+                raise VlmbatchError(
+                    f"The model {options.model} has its own code, which runs only with --trust-remote-code."
+                ) from error
+            raise VlmbatchError(f"The model {options.model} cannot be loaded: {describe(error)}.") from error
+        return cls(_checked(model, f"The model {options.model}"), processor, folder)
 
     @classmethod
     def borrow(cls, model: Any, processor: Any) -> "Checkpoint":
         """A copy that shares the caller's weights, and that we may change. Call it on the caller's thread."""
-        mx.eval(model.state)  # a lazy array belongs to the thread that made it
-        return cls(copy.deepcopy(model), processor)
+        modules = _checked(model, "The model").modules()
+        held = [value for module in modules for _, value in tree_flatten([dict(module), vars(module)])]
+        # Compiled functions and Metal kernels cannot be copied, and need not be.
+        copies = {
+            id(one): one
+            for one in held
+            if callable(one) and not (inspect.ismethod(one) or isinstance(one, dict))
+        }
+        model, processor = copy.deepcopy((model, processor), copies)
+        # A lazy array belongs to the thread that made it.
+        mx.eval([one for one in copies.values() if isinstance(one, mx.array)])
+        model.eval()
+        return cls(model, processor)
+
+    def unread_modules(self) -> dict[str, Any]:
+        """The modules once more, by name, with their weights still on disk. Empty where that cannot be."""
+        if self.folder is None:
+            return {}
+        from mlx_vlm.utils import load_model
+
+        try:
+            with hushed():
+                return dict(load_model(self.folder, lazy=True).named_modules())
+        except Exception:
+            logging.getLogger("vlmbatch").debug("The weights cannot be opened again.", exc_info=True)
+            return {}
 
     @property
     def model_type(self) -> str:
@@ -69,8 +110,7 @@ class Checkpoint:
         return (json.loads((self.folder / "config.json").read_bytes()).get(part) or {}) if self.folder else {}
 
 
-def _mlx_vlm() -> Any:
-    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # that torch is missing, as it should be
-    import mlx_vlm
-
-    return mlx_vlm
+def _checked(model: Any, subject: str) -> Any:
+    if not (hasattr(model, "language_model") and hasattr(model, "get_input_embeddings")):
+        raise VlmbatchError(f"{subject} is not a vision-language model.")
+    return model

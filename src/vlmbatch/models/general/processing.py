@@ -1,0 +1,99 @@
+"""The model's own processor, for any thread to use."""
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+from mlx.utils import tree_flatten, tree_map
+from mlx_vlm import utils
+from PIL import Image
+
+from vlmbatch.errors import RowError, describe
+from vlmbatch.models.general.detail import tiling
+from vlmbatch.options import Detail
+
+_TEXT_INPUTS = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
+
+
+@dataclass(frozen=True)
+class Whole:
+    """One image, video or sound, as the processor is given it."""
+
+    detail: Detail
+    images: Sequence[Image.Image] = ()
+    video: Any = None  # mlx-vlm's VideoMetadata, if the images are to be its frames
+    samples: np.ndarray | None = None
+
+    @property
+    def nbytes(self) -> int:
+        pixels = sum(4 * image.width * image.height for image in self.images)
+        return pixels + (0 if self.samples is None else self.samples.nbytes)
+
+
+@dataclass(frozen=True)
+class Parcel:
+    """An MLX array on its way to another thread, which could not compute one of ours."""
+
+    values: np.ndarray
+    dtype: Any
+
+    @property
+    def nbytes(self) -> int:
+        return self.values.nbytes
+
+
+def unpacked(inputs: dict[str, Any]) -> dict[str, Any]:
+    """The processor's output as new arrays of this thread, which the model may change."""
+    return dict(
+        tree_map(lambda one: mx.array(one.values, one.dtype) if isinstance(one, Parcel) else one, inputs)
+    )
+
+
+class Processing:
+    def __init__(self, processor: Any, config: Any) -> None:
+        self._processor, self._config = processor, config
+        # Processors are not thread-safe, and MLX keeps a stream for each thread that has used it.
+        self._thread = ThreadPoolExecutor(1, "processor")
+        extractor = getattr(processor, "feature_extractor", None)
+        self.sampling_rate = int(getattr(extractor, "sampling_rate", 16000))
+        self.takes_many_sounds = bool(getattr(processor, "supports_multiple_audio", False))
+
+    def inputs(self, text: str, media: Sequence[Whole]) -> dict[str, Any]:
+        """The processor's output, with Parcels for arrays."""
+        try:
+            inputs = self._thread.submit(self._process, text, media).result()
+        except MemoryError:
+            raise
+        except Exception as error:
+            raise RowError("unsupported", f"The model's processor refuses it: {describe(error)}.") from error
+        others = {name: value for name, value in inputs.items() if name not in _TEXT_INPUTS}
+        if media and all(value is None for _, value in tree_flatten(others)):
+            raise RowError("unsupported", f"This model ({self._config.model_type}) takes only text.")
+        return inputs
+
+    def _process(self, text: str, media: Sequence[Whole]) -> dict[str, Any]:
+        images = [image for one in media if not one.video for image in one.images]
+        videos = [one for one in media if one.video]
+        # Frames are small already, so it is the stills that decide.
+        detail = next((one.detail for one in media if one.detail != "low"), "low")
+        with mx.stream(mx.cpu), tiling(getattr(self._processor, "image_processor", None), detail):
+            inputs = utils.prepare_inputs(
+                self._processor,
+                prompts=text,
+                images=images or None,
+                audio=[one.samples for one in media if one.samples is not None] or None,
+                videos=[np.stack(one.images).transpose(0, 3, 1, 2) for one in videos] or None,
+                image_token_index=getattr(self._config, "image_token_index", None),
+                add_special_tokens=utils.should_add_special_tokens(self._config.model_type, self._processor),
+                **({"video_metadata": [one.video for one in videos]} if videos else {}),
+            )
+            return dict(tree_map(_packed, inputs))
+
+
+def _packed(value: Any) -> Any:
+    if not isinstance(value, mx.array):
+        return value
+    return Parcel(np.array(value.astype(mx.float32) if value.dtype == mx.bfloat16 else value), value.dtype)

@@ -1,0 +1,143 @@
+"""Prompts for any model, made by mlx-vlm's chat template and the model's processor."""
+
+import functools
+import inspect
+from typing import Any
+
+import numpy as np
+from mlx.utils import tree_flatten
+from mlx_vlm.utils import VideoMetadata
+from PIL import Image
+
+from vlmbatch.engine.requests import Prompt, Visual
+from vlmbatch.errors import RowError
+from vlmbatch.media.audio import resample
+from vlmbatch.media.decoded import Clip, Picture, Size, Sound
+from vlmbatch.models.checkpoint import Checkpoint
+from vlmbatch.models.general.detail import PIXELS, within
+from vlmbatch.models.general.processing import Parcel, Processing, Whole
+from vlmbatch.models.general.template import Template, Turn
+from vlmbatch.models.prompter import Message, Prompter, Shown
+from vlmbatch.models.vocabulary import Vocabulary
+from vlmbatch.options import Detail
+from vlmbatch.rows import MediaKind
+
+# Processors look for these in the text, though their tokenizers may not count them as special.
+_PLACEHOLDERS = ("<image>", "<video>", "<audio>", "<|image|>", "<|image_", "<|audio_", "<im_patch>")
+_FIXED_SIZE_PIXELS = 2 * PIXELS["medium"]  # more than any model of one fixed size looks at
+
+
+class GeneralPrompter(Prompter):
+    gives_attention = False
+
+    def __init__(
+        self, checkpoint: Checkpoint, detail: Detail, vision_width: int | None, language_width: int | None
+    ) -> None:
+        processor, config = checkpoint.processor, checkpoint.model.config
+        self.model_type, self.context, self._detail = checkpoint.model_type, checkpoint.context, detail
+        self.vision_width, self.language_width = vision_width, language_width
+        own = [getattr(processor, f"{kind}_token", None) for kind in ("image", "video", "audio")]
+        reserved = [*_PLACEHOLDERS, *(token for token in own if isinstance(token, str))]
+        self.vocabulary = Vocabulary(checkpoint.tokenizer, checkpoint.stop_tokens, reserved)
+        self._template, self._processing = Template(processor, config), Processing(processor, config)
+        self._hears = _hears(checkpoint)
+        # Florence-2 answers in a decoder of its own, and every answer opens with the start of a text.
+        self._answer_start = [checkpoint.tokenizer.bos_token_id] if self.model_type == "florence2" else []
+        self._most_pixels = functools.cache(self._find_most_pixels)
+
+    def needed(self, width: int, height: int, detail: Detail | None = None) -> Size:
+        return within((width, height), self._most_pixels(detail or self._detail))
+
+    def show(
+        self, media: Picture | Clip | Sound, detail: Detail | None = None, patches: bool = False
+    ) -> Shown:
+        if isinstance(media, Clip):
+            return self._show_clip(media)
+        if isinstance(media, Sound):
+            if not self._hears:
+                raise self._unsupported("cannot hear, and the row has audio")
+            samples = resample(media, self._processing.sampling_rate)
+            return _shown("audio", media.digest, Whole("low", samples=samples))
+        detail = detail or self._detail
+        image = _resized(media.image, self.needed(*media.image.size, detail))
+        return _shown("image", f"{media.digest} {detail}", Whole(detail, [image]), image.size)
+
+    def prompt(
+        self, message: Message, system: str | None = None, answer: str = "", markup: str = ""
+    ) -> Prompt:
+        defuse = functools.partial(self.vocabulary.defuse, for_processor=True)
+        parts = [part.whole if isinstance(part, Shown) else defuse(part) for part in message]
+        if markup:
+            parts[-1] = markup.replace("{}", parts[-1])
+        text, inputs = self.process(parts, system and defuse(system))
+        # Processors add to the end of the text, so a begun answer is fed after what they give.
+        begun = list(self._answer_start)
+        if answer:
+            before = "" if begun else text[-1:] if not text[-1:].isspace() else "\n"
+            begun += self.vocabulary.continuation(before, " " * bool(before.strip()) + answer)
+        tokens = np.array([*inputs["input_ids"].values.ravel(), *begun], np.int64)
+        visuals = tuple(visual for part in message if isinstance(part, Shown) for visual in part.visuals)
+        prompt = Prompt(tokens, visuals, inputs=inputs)
+        self.room_after(prompt)
+        return prompt
+
+    def process(self, parts: list[str | Whole], system: str | None = None) -> tuple[str, dict[str, Any]]:
+        """Media and defused text, as the template writes them and as the processor gives them."""
+        media = [part for part in parts if isinstance(part, Whole)]
+        stills: list[str | None] = []
+        for part in parts:
+            stills += [part] if isinstance(part, str) else [] if part.video else [None] * len(part.images)
+        sounds = sum(one.samples is not None for one in media)
+        if (images := stills.count(None)) > 1 and self._template.takes_one_image:
+            raise self._unsupported(f"takes one image at a time, and the row has {images} images or frames")
+        if sounds > 1 and not self._processing.takes_many_sounds:
+            raise self._unsupported(f"takes one sound at a time, and the row has {sounds}")
+        text = self._template.text(Turn(stills, sum(bool(one.video) for one in media), sounds), system)
+        return text, self._processing.inputs(text, media)
+
+    def _show_clip(self, clip: Clip) -> Shown:
+        size = self.needed(*clip.frames[0].image.size, "low")
+        frames, metadata = [_resized(frame.image, size) for frame in clip.frames], None
+        if self._template.takes_video and len(frames) > 1:
+            length = clip.end - clip.start
+            indices = [round(max(0, time - clip.start) * clip.fps) for time in clip.times]
+            total = max(round(length * clip.fps), indices[-1] + 1)
+            metadata = VideoMetadata(total, clip.fps, indices, *size, length)
+        key = f"{' '.join(frame.digest for frame in clip.frames)} {metadata}"
+        return _shown("video", key, Whole("low", frames, metadata), size)
+
+    def _find_most_pixels(self, detail: Detail) -> int | None:
+        """Where a smaller image costs the model as much as a large one, nothing is gained by shrinking it."""
+        if detail not in PIXELS:
+            return None
+        try:
+            sizes = [within((4096, 4096), pixels) for pixels in (PIXELS[detail], _FIXED_SIZE_PIXELS)]
+            small, large = (self._shapes(Whole(detail, [Image.new("RGB", size, "grey")])) for size in sizes)
+        except RowError:  # the row itself is told
+            return PIXELS[detail]
+        return _FIXED_SIZE_PIXELS if small == large else PIXELS[detail]
+
+    def _shapes(self, whole: Whole) -> list[tuple[int, ...]]:
+        inputs = tree_flatten(self.process([whole, "."])[1])
+        return [value.values.shape for _, value in inputs if isinstance(value, Parcel)]
+
+    def _unsupported(self, reason: str) -> RowError:
+        return RowError("unsupported", f"This model ({self.model_type}) {reason}.")
+
+
+def _hears(checkpoint: Checkpoint) -> bool:
+    """A processor may take sound although its model has no part that does."""
+    process = getattr(checkpoint.processor, "process", checkpoint.processor)
+    names = (name for name, _ in checkpoint.model.named_modules())
+    return not {"audio", "audios"}.isdisjoint(inspect.signature(process).parameters) and any(
+        word in name for name in names for word in ("audio", "sound", "speech")
+    )
+
+
+def _shown(kind: MediaKind, key: str, whole: Whole, size: Size | None = None) -> Shown:
+    visual = Visual(f"{key} whole", 0, max(1, len(whole.images)), {"whole": whole})
+    return Shown(kind, (visual,), seen_size=size, whole=whole)
+
+
+def _resized(image: Image.Image, size: Size) -> Image.Image:
+    return image if image.size == size else image.resize(size, Image.Resampling.LANCZOS)

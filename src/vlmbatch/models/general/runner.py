@@ -1,0 +1,137 @@
+"""The runner for any model. It takes a step's spans in turn."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from vlmbatch.engine.requests import Features, Tensor, Visual
+from vlmbatch.engine.runner import Costs, Span
+from vlmbatch.errors import RowError
+from vlmbatch.models.general import network as networks
+from vlmbatch.models.general.processing import Whole
+from vlmbatch.models.general.prompter import GeneralPrompter
+
+_TILE_BYTES = 256 << 20  # a guess: nothing tells what a tower needs
+
+
+@dataclass(eq=False)
+class _Context:
+    parent: "_Context | None"
+    sequence: networks.Sequence | None = None
+
+
+@dataclass(frozen=True)
+class _Later:
+    """Features that are computed only if they are fetched, as most rows do not want them."""
+
+    compute: Callable[[], np.ndarray]
+    nbytes: int
+
+
+class GeneralRunner:
+    xp: Any = np
+    is_lazy = False
+
+    def __init__(self, network: networks.Network, prompter: GeneralPrompter, itemsize: int) -> None:
+        self._network, self._prompter = network, prompter
+        self.stop_tokens = prompter.vocabulary.stop_tokens
+        self.costs = _costs(network, itemsize)
+
+    def text(self, tokens: Sequence[int], keep_special: bool) -> str:
+        return self._prompter.vocabulary.decode(tokens, keep_special)
+
+    def encode(self, visuals: Sequence[Visual]) -> list[Features]:
+        """The model looks at its media when it reads the prompt."""
+        wholes = [(visual.pixels or {})["whole"] for visual in visuals]
+        return [
+            {"pooled": _Later(functools.cache(functools.partial(self._pooled, whole)), whole.nbytes)}
+            if self._network.width
+            else {}
+            for whole in wholes
+        ]
+
+    def fork(self, parent: _Context | None) -> _Context:
+        return _Context(parent)
+
+    def release(self, context: _Context) -> None:
+        context.sequence = None
+
+    def reset(self, cached_tokens: int) -> None:
+        """Each context holds its own cache."""
+
+    def forward(self, spans: Sequence[Span], generated: Tensor | None) -> Tensor:
+        tokens, rows = iter([] if generated is None else generated.tolist()), []
+        for span in spans:
+            if span.attention is not None:
+                raise RowError("unsupported", "This model's attention cannot be read.")
+            if span.tokens is None:
+                rows += self._network.feed(span.context.sequence, [next(tokens)])
+            elif span.start:
+                # Nothing goes on from a scored answer, so one copy of the cache lives at a time.
+                rows += self._network.feed(span.context.parent.sequence.fork(), span.tokens.tolist())
+            else:
+                rows += self._read_prompt(span)
+        return _Rows(rows)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return np.stack([output.logits for output in hidden.outputs])
+
+    def launch(self, *tensors: Tensor) -> None:
+        """Everything is computed already."""
+
+    def to_host(self, tensor: Tensor) -> np.ndarray:
+        if isinstance(tensor, _Rows):
+            return np.stack([output.hidden[-1] for output in tensor.outputs])
+        return tensor.compute() if isinstance(tensor, _Later) else tensor
+
+    def from_host(self, array: np.ndarray) -> Tensor:
+        return array
+
+    def _read_prompt(self, span: Span) -> list[networks.Output]:
+        network, inputs, is_pooled = self._network, span.prompt.inputs or {}, span.outputs > 1
+        sequence = span.context.sequence = network.new()
+        outputs = [network.prefill(sequence, inputs, is_pooled)]
+        if sequence.length >= (context := self._prompter.context):
+            raise RowError(
+                "too_large", f"The prompt has {sequence.length} tokens, and the model reads {context}."
+            )
+        outputs += network.feed(sequence, span.prompt.tokens[inputs["input_ids"].values.size :].tolist())
+        if not is_pooled:
+            return outputs[-1:] * span.outputs
+        # The engine takes the mean over the prompt's ids, and there may be more states than ids.
+        mean = np.concatenate([output.hidden for output in outputs]).mean(axis=0, keepdims=True)
+        return [replace(outputs[-1], hidden=mean)] * span.outputs
+
+    def _pooled(self, whole: Whole) -> np.ndarray:
+        return self._network.pooled(self._prompter.process([whole, "."])[1])
+
+
+@dataclass(frozen=True)
+class _Rows:
+    """Stands for a step's hidden states. The model has made their logits already."""
+
+    outputs: list[networks.Output]
+
+    def __getitem__(self, which: slice | np.ndarray) -> "_Rows":
+        return _Rows(self.outputs[which] if isinstance(which, slice) else [self.outputs[at] for at in which])
+
+
+def _costs(network: networks.Network, itemsize: int) -> Costs:
+    text = getattr(network.config, "text_config", None) or network.config
+
+    def setting(name: str, default: int) -> int:
+        value = getattr(text, name, None)
+        return value if isinstance(value, int) and value > 0 else default
+
+    width, heads = network.width or 4096, setting("num_attention_heads", 1)
+    cached = setting("num_key_value_heads", heads) * setting("head_dim", width // heads)
+    logits = 4 * setting("vocab_size", 1 << 18)
+    return Costs(
+        cached_token=2 * cached * len(network.new().cache) * itemsize,
+        step_token=24 * width * itemsize + logits,
+        tile=_TILE_BYTES,
+        logits_row=4 * logits,
+    )

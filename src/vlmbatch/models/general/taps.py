@@ -1,0 +1,88 @@
+"""Ways into a model that we did not write. Each gives one module of our copy a subclass of its class."""
+
+import copy
+import re
+from collections.abc import Callable
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx.utils import tree_flatten, tree_map
+
+from vlmbatch.models.general.state import Baseline
+
+_TOWER = re.compile(r"(vision|visual|audio)(_(tower|model|encoder))?")
+_LAST_NORM = re.compile(r"(model\.|transformer\.)?(norm|ln_f|final_layernorm|embedding_norm)")
+
+
+class HiddenStates:
+    """The output of the language model's last norm."""
+
+    def __init__(self, norm: Any) -> None:
+        self._last: Any = None
+        _wrap(norm, self._note)
+
+    @classmethod
+    def of(cls, language_model: Any) -> "HiddenStates | None":
+        norms = [module for name, module in language_model.named_modules() if _LAST_NORM.fullmatch(name)]
+        return cls(norms[0]) if len(norms) == 1 else None
+
+    def take(self) -> Any:
+        """[token, width]. It is empty if the model has gone round its norm."""
+        last, self._last = self._last, None
+        return last.reshape(-1, last.shape[-1]) if isinstance(last, mx.array) else mx.zeros((0, 0))
+
+    def _note(self, call: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        self._last = call(*arguments, **keywords)
+        return self._last
+
+
+def remember_towers(model: Any) -> None:
+    """A tower that is given the same input again gives its last output, so a row's questions share it."""
+    for name, tower in model.children().items():
+        if _TOWER.fullmatch(name) and isinstance(tower, nn.Module) and callable(tower):
+            _wrap(tower, _Memory(tower))
+
+
+class _Memory:
+    def __init__(self, tower: Any) -> None:
+        self._tower = tower
+        self._given: list[tuple[str, Any]] | None = None
+        self._output: Any = None
+
+    def __call__(self, call: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        given = tree_flatten(_copied([arguments, keywords]))
+        if self._given is not None and _are_equal(given, self._given):
+            return _copied(self._output)
+        self._given = self._output = None
+        before = Baseline(self._tower)
+        output = call(*arguments, **keywords)
+        # A call that leaves something on the tower, or in an object that we cannot copy, must be made anew.
+        if not before.changed() and all(_is_plain(value) for _, value in [*given, *tree_flatten(output)]):
+            self._given, self._output = given, _copied(output)
+        return output
+
+
+def _wrap(module: Any, around: Callable[..., Any]) -> None:
+    base = type(module)
+
+    def call(self: Any, *arguments: Any, **keywords: Any) -> Any:
+        return around(base.__call__.__get__(self), *arguments, **keywords)
+
+    module.__class__ = type(base.__name__, (base,), {"__call__": call})
+
+
+def _copied(tree: Any) -> Any:
+    return tree_map(copy.copy, tree)
+
+
+def _is_plain(value: Any) -> bool:
+    return value is None or isinstance(value, mx.array | bool | int | float | str)
+
+
+def _are_equal(these: list[tuple[str, Any]], those: list[tuple[str, Any]]) -> bool:
+    return [name for name, _ in these] == [name for name, _ in those] and all(
+        type(this) is type(that)
+        and bool(mx.array_equal(this, that) if isinstance(this, mx.array) else this == that)
+        for (_, this), (_, that) in zip(these, those, strict=True)
+    )
