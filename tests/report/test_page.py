@@ -167,6 +167,7 @@ def test_several_labels_are_counted_one_by_one(review):
 
     page = review([tagged("a", 0.9, 0.8, "cat; dog"), tagged("b", 0.99, 0.45, "dog")], truth_column="Tags")
     assert ids(page) == ["b", "a"]
+    assert page.locator("#totals div").last.text_content() == "right, of 250.0%"
     assert page.locator("#matrix tbody :is(th, td)").all_text_contents() == [
         "cat",
         "1",
@@ -177,6 +178,16 @@ def test_several_labels_are_counted_one_by_one(review):
         "1",
         "",
     ]
+
+
+def test_an_empty_list_of_true_labels_is_a_truth(review):
+    pairs = [([], []), (["cat"], []), ([], ["cat"]), (["cat"], ["CAT"]), (["cat"], None)]
+    page = review(
+        [row(None, str(n), labels=given, input_labels=true) for n, (given, true) in enumerate(pairs)]
+    )
+    for status, expected in {"right": ["0", "3"], "wrong": ["1", "2"]}.items():
+        page.select_option("#status", status)
+        assert ids(page) == expected
 
 
 def test_a_large_report_holds_one_page_of_cards_and_shows_originals(review, tmp_path):

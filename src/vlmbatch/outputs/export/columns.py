@@ -1,7 +1,7 @@
 """Reading a row of results as text or as labels."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from vlmbatch.errors import UsageError
@@ -18,6 +18,11 @@ def find_column(results: Results, name: str, carried_first: bool = False) -> str
         if alike:
             return wanted if wanted in alike else alike[0]
     return None
+
+
+def light_rows(results: Results) -> Iterator[Record]:
+    """Without embeddings, which are most of a file that has them."""
+    return results.rows([name for name in results.schema.names if name != "embedding"])
 
 
 def no_such_column(results: Results, name: str) -> UsageError:

@@ -7,11 +7,12 @@ from pathlib import Path
 
 from vlmbatch.errors import UsageError
 from vlmbatch.inputs.text import read_text
-from vlmbatch.outputs.export.columns import early_stop, find_column, texts_of
+from vlmbatch.outputs.export.columns import early_stop, find_column, light_rows, texts_of
 from vlmbatch.outputs.export.images import Placed, Shot, shots_of
 from vlmbatch.outputs.export.inline import is_manifest
 from vlmbatch.outputs.export.job import ExportOptions, Summary
 from vlmbatch.outputs.results import Results
+from vlmbatch.tasks.templates import cell_items
 
 CLASS_MAP = "class-map.json"
 Corners = tuple[float, float, float, float]
@@ -57,14 +58,15 @@ def gather(
         )
     class_map = options.class_map or (root / CLASS_MAP if (root / CLASS_MAP).is_file() else None)
     classes = Classes(read_class_map(class_map) if class_map else ())
-    phrases = set(texts_of((results.settings or {}).get("queries")))
+    asked = texts_of((results.settings or {}).get("queries"))
+    phrases = {phrase for phrase in asked if "{" not in phrase}  # one with a `{column}` is a template
     query = find_column(results, "query") or find_column(results, "queries") or ""
     shots: dict[tuple[object, float | None], Shot] = {}
     failed = set()
-    for number, row in enumerate(results.rows()):
+    for number, row in enumerate(light_rows(results)):
         source = row.get("source")
         image = source if source and not is_manifest(source) else number
-        phrases.update(texts_of(row.get(query)), (box["label"] for box in row.get("boxes") or ()))
+        phrases.update(texts_of(cell_items(row.get(query))), (box["label"] for box in row.get("boxes") or ()))
         if not list(summary.succeeded([row])):
             failed.add((image, row.get("start") or 0))
             continue

@@ -35,6 +35,7 @@ class Folder:
         self.root = root
         self._copy = options.copy
         self._claimed = {folded(name) for name in fixed_names}
+        self._stems: set[str] = set()
         self._numbers: dict[str, Iterator[int]] = {}
         self._folders = {"": ""}  # from the path asked for to the one that was free
         if os.path.lexists(root) and not root.is_dir():
@@ -98,13 +99,14 @@ class Folder:
         """
         for path in self._variants(stem):
             full = self.root / (path + ending)
-            if folded(path) in self._claimed or folded(path + ending) in self._claimed:
+            if folded(path) in self._stems or folded(path + ending) in self._claimed:
                 continue
             if twin and os.path.lexists(self.root / (path + twin)):
                 continue
             if not os.path.lexists(full) or (original and full.exists() and full.samefile(original)):
                 break
-        self._claimed.update((folded(path), folded(path + ending)))
+        self._stems.add(folded(path))
+        self._claimed.add(folded(path + ending))
         return path + ending
 
     def _link(self, original: str, path: str) -> None:
@@ -130,7 +132,7 @@ class Folder:
         listed = (_located(root / os.fsdecode(line)) for line in (root / _LIST).read_bytes().splitlines())
         paths = [path for path in listed if root in path.parents and path.name != ".."]
         earlier = set(paths)
-        for row in results.rows():
+        for row in results.rows(["source"]):
             if (source := path_of(row)) and {
                 _located(Path(source)),
                 Path(os.path.realpath(source)),

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from vlmbatch.errors import RowError
 from vlmbatch.inputs.names import KINDS, extension
 from vlmbatch.media import formats
-from vlmbatch.outputs.export.columns import texts_of, value_reader
+from vlmbatch.outputs.export.columns import light_rows, texts_of, value_reader
 from vlmbatch.outputs.export.folder import Folder, default_folder
 from vlmbatch.outputs.export.inline import is_manifest
 from vlmbatch.outputs.export.job import ExportOptions, Summary, counted
@@ -26,7 +26,7 @@ def export(results: Results, options: ExportOptions, summary: Summary) -> None:
 
     def jobs() -> Iterator[tuple[Record, Job]]:
         seen: set[tuple[object, str]] = set()  # a video goes once under each label that a segment got
-        for row in summary.succeeded(results.rows()):
+        for row in summary.succeeded(light_rows(results)):
             if not (source := row.get("source")):
                 summary.skip("the row names no file", row["id"])
                 continue

@@ -14,7 +14,7 @@ from vlmbatch.media.images import turned_size
 from vlmbatch.outputs.export.folder import Folder
 from vlmbatch.outputs.export.job import Summary
 from vlmbatch.outputs.export.names import stem_of
-from vlmbatch.outputs.export.originals import Originals, is_video, middle_of, name_of, path_of
+from vlmbatch.outputs.export.originals import Originals, has_image, is_video, middle_of, name_of, path_of
 from vlmbatch.rows import Media, Record
 
 _ENDINGS = {"JPEG": ("jpg", "jpeg"), "PNG": ("png",), "WEBP": ("webp",)}  # what every trainer reads
@@ -84,7 +84,7 @@ def place_images(
 
     def jobs() -> Iterator[tuple[Record, Shot]]:
         for shot in shots:
-            if shot.row.get("source"):
+            if has_image(shot.row):
                 yield shot.row, shot
             else:
                 summary.skip("the row names no image", shot.row["id"])

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from vlmbatch.outputs.terminal import printable
 from vlmbatch.rows import Record
 
 _EXAMPLES = 3
@@ -42,7 +43,7 @@ class Summary:
 
     def fail(self, row: Record, cause: object) -> None:
         self.failures += 1
-        self._add("Could not export", "the media or the target failed", f"{row['id']} ({cause})", 1)
+        self._add("Could not export", "of errors", f"{row['id']} ({cause})", 1)
 
     def note(self, verb: str, reason: str, example: str) -> None:
         self._add(verb, reason, example, 1)
@@ -60,7 +61,7 @@ class Summary:
         for (verb, reason), tally in self._tallies.items():
             more = "; ..." if len(tally.examples) > _EXAMPLES else ""
             examples = "; ".join(tally.examples[:_EXAMPLES])
-            lines.append(f"{verb} {tally.count:,} because {reason}: {_printable(examples)}{more}")
+            lines.append(f"{verb} {tally.count:,} because {reason}: {printable(examples)}{more}")
         return lines
 
     def _add(self, verb: str, reason: str, example: str, count: int) -> None:
@@ -72,7 +73,3 @@ class Summary:
 
 def counted(count: int, noun: str, plural: str = "") -> str:
     return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
-
-
-def _printable(text: str) -> str:
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)

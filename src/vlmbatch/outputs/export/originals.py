@@ -40,6 +40,11 @@ def path_of(row: Record) -> str | None:
     return os.fsdecode(_SPELLED_BYTE.sub(lambda match: bytes([int(match[1], 16)]), os.fsencode(source)))
 
 
+def has_image(row: Record) -> bool:
+    """Or a video. Text-only rows and sounds have none."""
+    return bool(row.get("source")) and kind_of(extension(name_of(row)), "image") != "audio"
+
+
 def is_video(row: Record) -> bool:
     if row.get("frame_times") or row.get("end") is not None:
         return True

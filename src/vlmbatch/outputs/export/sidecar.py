@@ -8,7 +8,7 @@ from pathlib import Path
 
 from vlmbatch.errors import UsageError
 from vlmbatch.inputs.names import KINDS, extension, valid_text
-from vlmbatch.outputs.export.columns import early_stop, texts_of, value_reader
+from vlmbatch.outputs.export.columns import early_stop, light_rows, texts_of, value_reader
 from vlmbatch.outputs.export.folder import Folder
 from vlmbatch.outputs.export.images import Shot, place_images
 from vlmbatch.outputs.export.job import ExportOptions, Summary, counted
@@ -56,7 +56,7 @@ def _write_folder(
 ) -> int:
     written = 0
     with Folder(root, results, options) as folder, Originals(results, options.no_remote) as originals:
-        shots = captioned(results.rows(), read, options, summary)
+        shots = captioned(light_rows(results), read, options, summary)
         for image in place_images(
             shots, lambda shot: shot.stem(flat=True), folder, originals, summary, twin=ending
         ):
@@ -69,7 +69,7 @@ def _write_folder(
 def _write_beside(results: Results, read: Read, ending: str, options: ExportOptions, summary: Summary) -> int:
     namesakes = _namesakes(results)
     written: set[str] = set()
-    for rows in _by_input(results.rows()):
+    for rows in _by_input(light_rows(results)):
         shots = list(captioned(rows, read, options, summary))
         if not shots:
             continue
@@ -124,7 +124,7 @@ def _by_input(rows: Iterable[Record]) -> Iterator[list[Record]]:
 def _namesakes(results: Results) -> dict[str, str]:
     """For each file that shares its name but for the extension, the name of another that does."""
     by_stem: dict[str, tuple[str, ...]] = {}
-    for row in results.rows():
+    for row in results.rows(["source"]):
         if path := path_of(row):
             key = folded(os.path.splitext(path)[0])
             if path not in (known := by_stem.get(key, ())):

@@ -10,7 +10,8 @@ from vlmbatch.media.locations import name_of
 from vlmbatch.outputs.export.columns import as_text, early_stop, texts_of
 from vlmbatch.outputs.export.originals import is_video, path_of
 from vlmbatch.outputs.schema import COLUMNS
-from vlmbatch.rows import Media, Record, column_key
+from vlmbatch.rows import Media, Record
+from vlmbatch.tasks.accuracy import _names as label_names
 
 _SCORES = 10
 _LONGEST_CELL = 500
@@ -35,9 +36,9 @@ class Labels:
 
     def meanings(self) -> list[int]:
         """For each label, the model's label that it means: the truth `Golf_Ball` is `golf ball`."""
-        own = {column_key(name): number for name, number in self._numbers.items() if number in self._of_model}
+        own = {_compared(name): number for name, number in self._numbers.items() if number in self._of_model}
         return [
-            number if number in self._of_model else own.setdefault(column_key(name), number)
+            number if number in self._of_model else own.setdefault(_compared(name), number)
             for name, number in self._numbers.items()
         ]
 
@@ -46,20 +47,25 @@ class Labels:
         return any(meanings[number] in self._of_model for number in numbers)
 
 
+def _compared(label: str) -> tuple[str, ...]:
+    """The form in which `classify --truth-column` compares labels, so that both give one accuracy."""
+    return tuple(label_names([label], False))
+
+
 def card_of(row: Record, labels: Labels, truth_column: str | None) -> Record:
     source = row.get("source")
     boxes = row.get("boxes") or ()
+    answers = () if "data" in row else row.get("answers") or ()  # under a schema, they repeat `data`
     given = row.get("labels") if "labels" in row else boxes or row.get("label")
     card = {
         "id": str(row["id"]),
         "source": name_of(Media("image", source)) if source and is_url(source) else source,
         "original": _original(row),
         "caption": row.get("caption"),
-        "answers": [[each.get("question"), each.get("answer")] for each in row.get("answers") or ()],
+        "answers": [[each.get("question"), each.get("answer")] for each in answers],
         "data": _data(row.get("data")),
         "labels": [labels.number(label) for label in texts_of(given)],
         "scores": _scores(row, labels),
-        "truth": [labels.number(each, of_model=False) for each in _truths(row, truth_column)],
         "confidence": _rounded(_confidence(row), 8),
         "boxes": [
             [
@@ -75,14 +81,17 @@ def card_of(row: Record, labels: Labels, truth_column: str | None) -> Record:
         "stopped": early_stop(row),
         "error": row.get("error"),
         "kind": row.get("error") and (row.get("error_kind") or "unknown"),
-        "raw": row.get("raw"),
+        "raw": row.get("raw") if row.get("data") is None else None,
         "cells": [
             [name, as_text(value)[:_LONGEST_CELL]]
             for name, value in row.items()
             if (name not in COLUMNS or name == "extra") and value is not None
         ],
     }
-    return {name: value for name, value in card.items() if value is not None and value != []}
+    card = {name: value for name, value in card.items() if value is not None and value != []}
+    if (truths := _truths(row, truth_column)) is not None:
+        card["truth"] = [labels.number(name, of_model=False) for name in truths]
+    return card
 
 
 def _original(row: Record) -> str | None:
@@ -106,18 +115,15 @@ def _data(data: Any) -> list[list[str]] | None:
 
 def _scores(row: Record, labels: Labels) -> list[list[float | None]]:
     scores = row.get("scores") or ([row] if row.get("label") is not None else ())
-    scored = [
-        (labels.number(each["label"]), each["score"]) for each in scores if each.get("score") is not None
-    ]
-    scored.sort(key=lambda pair: -pair[1])
-    return [[number, _rounded(score)] for number, score in scored[:_SCORES]]
+    best = sorted((each for each in scores if each.get("score") is not None), key=lambda each: -each["score"])
+    return [[labels.number(each["label"]), round(each["score"], 4)] for each in best[:_SCORES]]
 
 
-def _truths(row: Record, column: str | None) -> list[str]:
-    value = row.get(column) if column else None
-    if isinstance(value, str) and "labels" in row:
-        value = value.replace(";", ",").replace("|", ",").split(",")
-    return [text.strip() for text in texts_of(value)]
+def _truths(row: Record, column: str | None) -> list[str] | None:
+    """None where the truth is not known. For several labels, an empty list says that none is true."""
+    cell = row.get(column) if column else None
+    names = list(label_names(cell, "labels" in row).values()) if cell is not None else []
+    return names if names or ("labels" in row and isinstance(cell, list)) else None
 
 
 def _confidence(row: Record) -> float | None:

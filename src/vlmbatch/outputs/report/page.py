@@ -11,7 +11,7 @@ from typing import IO
 from tqdm import tqdm
 
 from vlmbatch.errors import RowError, UsageError, VlmbatchError, describe
-from vlmbatch.outputs.export.columns import find_column, no_such_column
+from vlmbatch.outputs.export.columns import find_column, light_rows, no_such_column
 from vlmbatch.outputs.export.job import counted
 from vlmbatch.outputs.export.originals import Originals
 from vlmbatch.outputs.files import replacing
@@ -83,7 +83,7 @@ class _Cards:
         self.candidates: list[tuple[int, bool, float | None]] = []
 
     def __iter__(self) -> Iterator[Record]:
-        for row in self._results.rows():
+        for row in light_rows(self._results):
             card = card_of(row, self._labels, self._truth_column)
             self._truths.update(card.get("truth", ()))
             if thumbnails.has_picture(row):

@@ -14,7 +14,8 @@ from PIL import Image
 
 from vlmbatch.errors import RowError
 from vlmbatch.inputs.names import stamp_of
-from vlmbatch.outputs.export.originals import Originals, is_video, middle_of
+from vlmbatch.outputs.export.columns import light_rows
+from vlmbatch.outputs.export.originals import Originals, has_image, is_video, middle_of
 from vlmbatch.outputs.files import draft_path
 from vlmbatch.outputs.results import Results
 from vlmbatch.rows import Media, Record
@@ -28,7 +29,7 @@ Frames = list[tuple[float | None, str]]  # each picture's time in its video, and
 
 def has_picture(row: Record) -> bool:
     """Media that the run could not or might not read is not tried again."""
-    return bool(row.get("source")) and row.get("error_kind") not in _UNREADABLE
+    return has_image(row) and row.get("error_kind") not in _UNREADABLE
 
 
 def choose(candidates: Sequence[tuple[int, bool, float | None]], count: int) -> set[int]:
@@ -58,7 +59,7 @@ class Thumbnails:
             self._folder.mkdir(exist_ok=True)
         jobs = (
             (row, (number, row))
-            for number, row in enumerate(results.rows() if self._embedded or self._folder else ())
+            for number, row in enumerate(light_rows(results) if self._embedded or self._folder else ())
             if number in self._embedded or (self._folder and has_picture(row))
         )
         for (number, _), frames in self._originals.each(self._frames, jobs):

@@ -85,7 +85,7 @@ function tags(row) {
   };
   const all = [
     ...labelsOf(row).map(label),
-    row.truth && !row.right && make("span.tag.plain", `truth: ${row.truth.map(nameOf).join(", ")}`),
+    row.truth && !row.right && make("span.tag.plain", `truth: ${row.truth.map(nameOf).join(", ") || "none"}`),
     row.error && make("span.tag.bad", row.kind),
     row.stopped && make("span.tag.warn", STOPS[row.stopped]),
     !row.scores && !row.boxes && row.confidence !== undefined && make("span.tag.plain", `confidence ${percent(row.confidence)}`),

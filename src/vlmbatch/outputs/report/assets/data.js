@@ -26,7 +26,7 @@ for (const row of rows) {
   if (!isJudged) continue;
   const given = labelsOf(row);
   const allTrue = given.every((label) => row.truth.includes(label));
-  row.right = allTrue && (!about.multiLabel || given.length === row.truth.length);
+  row.right = about.multiLabel ? row.truth.length === (row.labels?.length ?? 0) && (allTrue || !row.labels) : allTrue;
   if (row.right && !about.multiLabel) row.truth = given;  // of several acceptable labels, the one given
 }
 

@@ -1,0 +1,36 @@
+"""`export` and `report` from the command line."""
+
+import subprocess
+import sys
+
+from export.samples import FAILED, photo, row, save
+
+
+def vlmbatch(folder, *arguments):
+    command = [sys.executable, "-c", "from vlmbatch.cli import main; main()", *arguments]
+    return subprocess.run(command, cwd=folder, capture_output=True, text=True)
+
+
+def test_export_tells_by_its_exit_code_whether_anything_could_not_be_written(tmp_path):
+    rows = [row(photo(tmp_path / "a.jpg"), caption="=A cat"), row(photo(tmp_path / "b.jpg"), **FAILED)]
+    save(tmp_path / "r.jsonl", rows)
+    done = vlmbatch(tmp_path, "export", "r.jsonl", "--to", "sidecar", "--prefix", "sks ", "--suffix", "!")
+    assert (done.returncode, done.stdout, (tmp_path / "a.txt").read_text()) == (0, "", "sks =A cat!\n")
+    assert "Skipped 1" in done.stderr
+    done = vlmbatch(tmp_path, "export", "r.jsonl", "--to", "CSV")
+    assert done.returncode == 0 and done.stdout.startswith("id,source,") and "'=A cat" in done.stdout
+    done = vlmbatch(tmp_path, "export", "r.jsonl", "--to", "yolo")
+    assert done.returncode == 2 and "has no boxes" in done.stderr
+    done = vlmbatch(tmp_path, "export", "r.jsonl", "--to", "imagefolder", "-o", "a.txt/out")
+    assert done.returncode == 1 and "Cannot write a.txt/out" in done.stderr
+    (tmp_path / "a.jpg").unlink()
+    done = vlmbatch(tmp_path, "export", "r.jsonl", "--to", "imagefolder")
+    assert done.returncode == 3 and "a.jpg (there is no such file)" in done.stderr
+
+
+def test_report_is_written_beside_the_results_or_where_told(tmp_path):
+    save(tmp_path / "r.parquet", [row(photo(tmp_path / "a.jpg"), caption="A cat")])
+    for arguments, name in (((), "r.html"), (("-o", "new/page.html"), "new/page.html")):
+        done = vlmbatch(tmp_path, "report", "r.parquet", *arguments)
+        assert (done.returncode, done.stderr) == (0, f"Wrote {name}: 1 row, 1 with a thumbnail.\n")
+        assert "A cat" in (tmp_path / name).read_text()
