@@ -10,7 +10,7 @@ from vlmbatch.errors import RowError
 from vlmbatch.models.grounding import Convention
 from vlmbatch.tasks.base import Sample, Steps
 from vlmbatch.tasks.generating import Writer
-from vlmbatch.tasks.localize.found import Box, Found
+from vlmbatch.tasks.localize.found import Box, Found, pooled_in
 
 if TYPE_CHECKING:
     from vlmbatch.models.prompter import Prompter, Shown
@@ -26,10 +26,12 @@ class Transcript:
         self._subjects: list[str] = []
         self._unread: list[tuple[str, Text]] = []
 
-    def find(self, shown: Shown, phrases: list[str], time: float | None, pooled: bool) -> Steps[Found]:
+    def find(
+        self, shown: Shown, phrases: list[str], time: float | None, features: tuple[str, ...]
+    ) -> Steps[Found]:
         branches = [self._branch(shown, phrase, number) for number, phrase in enumerate(phrases)]
-        completion = yield Request(branches, shown.visuals, ("pooled",) if pooled else ())
-        found = Found(pooled=[one["pooled"] for one in completion.features if "pooled" in one])
+        completion = yield Request(branches, shown.visuals, features)
+        found = Found(pooled=pooled_in(completion))
         for phrase, branch, text in zip(phrases, branches, completion.results, strict=True):
             subject = f'"{phrase}"' if time is None else f'"{phrase}" at {time:g} s'
             boxes = self._convention.boxes(text.text, phrase, shown)

@@ -1,14 +1,11 @@
 """What to look for in a row."""
 
-import ast
-import json
 from collections.abc import Iterable
-from contextlib import suppress
 from typing import Any
 
 from vlmbatch.errors import RowError, UsageError
 from vlmbatch.rows import Row, column_key
-from vlmbatch.tasks.templates import cell_text, message, named_cells
+from vlmbatch.tasks.templates import cell_items, cell_text, message, named_cells
 
 _COLUMNS = ("query", "queries")
 
@@ -41,20 +38,9 @@ class Phrases:
 
     def _own(self, row: Row) -> list[Any]:
         for name in _COLUMNS if self._reads_column and row.cells else ():
-            if values := [value for value in _listed(row.cell(name)) if cell_text(value).strip()]:
+            if values := [value for value in cell_items(row.cell(name)) if cell_text(value).strip()]:
                 return values
         return []
-
-
-def _listed(cell: Any) -> list[Any]:
-    if isinstance(cell, str) and cell.lstrip().startswith("["):
-        # A list in a CSV cell, as JSON or as pandas writes it.
-        for read in (json.loads, ast.literal_eval):
-            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-                cell = read(cell.strip())
-                break
-    cell = cell.tolist() if hasattr(cell, "tolist") else cell
-    return list(cell) if isinstance(cell, list | tuple) else [cell]
 
 
 def _distinct(values: Iterable[Any]) -> list[str]:

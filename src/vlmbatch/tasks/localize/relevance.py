@@ -1,48 +1,65 @@
-"""Boxes from a model without grounding training: is the thing there, and where does the model look?"""
+"""Boxes from a model without grounding training: is the thing there, and which parts show it?"""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from vlmbatch.engine.requests import Attend, Branch, Request, Score
 from vlmbatch.tasks.base import Steps
 from vlmbatch.tasks.localize.found import Box, Found
-from vlmbatch.tasks.localize.regions import outline
+from vlmbatch.tasks.localize.presence import Presence
+from vlmbatch.tasks.localize.regions import boxes_in, stretched
 
 if TYPE_CHECKING:
+    from PIL import Image
+
     from vlmbatch.media.decoded import Picture, Size
     from vlmbatch.models.prompter import Prompter, Shown
 
-View = Any
+_LEAST_CHANCE = 0.5
 
 
-def prepare(model: Prompter) -> Steps[Any]:
-    yield from ()
+@dataclass(frozen=True, slots=True)
+class View:
+    shown: Shown
+    image: Image.Image  # as much of the pixels as is needed once the model has answered
 
 
-def needed(model: Prompter, width: int, height: int) -> Size:
-    return model.needed(width, height, "low")
+class Relevance(ABC):
+    """One way to get maps from one model."""
 
+    def __init__(self, model: Prompter, maps_absent: bool) -> None:
+        """`maps_absent` asks for maps also of the things that are not there."""
+        self._model, self._presence, self._maps_absent = model, Presence(model), maps_absent
 
-def view(model: Prompter, picture: Picture) -> Shown:
-    return model.show(picture, "low", patches=True)
+    def prepare(self) -> Steps[None]:
+        yield from ()
 
+    @staticmethod
+    @abstractmethod
+    def needed(model: Prompter, width: int, height: int) -> Size: ...
 
-def find(model: Prompter, prepared: Any, shown: Shown, phrases: list[str], pooled: bool) -> Steps[Found]:
-    answers = Score(tuple(model.vocabulary.continuation("Answer:", word) for word in (" Yes", " No")))
-    branches = []
-    for phrase in phrases:
-        branches.append(Branch(model.prompt([shown, f"Is there a {phrase} in the image?"]), answers))
-        branches.append(Branch(model.prompt([shown, f"Where is the {phrase}?"], answer=phrase), Attend()))
-    completion = yield Request(branches, shown.visuals, ("patches", "pooled"))
-    found = Found(pooled=[completion.features[0]["pooled"]] if pooled else [])
-    for index, phrase in enumerate(phrases):
-        (yes, no), attention = completion.results[2 * index : 2 * index + 2]
-        chance = float(1 / (1 + np.exp(no.sum() - yes.sum())))
-        seed = attention[..., branches[2 * index + 1].prompt.places[0]].mean(axis=(0, 1))
-        heat, boxes = outline(seed.reshape(round(len(seed) ** 0.5), -1), completion.features[0]["patches"])
-        found.maps[phrase] = heat * chance
-        found.boxes += [Box(phrase, edges, chance * strength) for edges, strength in boxes if chance > 0.5]
-    return found
+    @staticmethod
+    @abstractmethod
+    def view(model: Prompter, picture: Picture) -> View: ...
+
+    @abstractmethod
+    def find(self, view: View, phrases: list[str], features: tuple[str, ...]) -> Steps[Found]: ...
+
+    def _to_map(self, chances: dict[str, float]) -> list[str]:
+        return [phrase for phrase, sure in chances.items() if self._maps_absent or sure > _LEAST_CHANCE]
+
+    def _found(
+        self, chances: dict[str, float], maps: dict[str, np.ndarray], pooled: list[np.ndarray]
+    ) -> Found:
+        """The maps cover the original, and are NaN where the model did not see it."""
+        found = Found(pooled=pooled)
+        for phrase, values in maps.items():
+            heat, sure = stretched(values), chances[phrase]
+            found.maps[phrase] = heat * sure
+            if sure > _LEAST_CHANCE:
+                found.boxes += [Box(phrase, edges, sure * strength) for edges, strength in boxes_in(heat)]
+        return found

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
 import numpy as np
@@ -17,11 +17,13 @@ from vlmbatch.options import GenerationOptions
 from vlmbatch.rows import Record, Row
 from vlmbatch.tasks.base import Sample, Steps, Task, unit_vector
 from vlmbatch.tasks.generating import Writer
-from vlmbatch.tasks.localize import relevance
 from vlmbatch.tasks.localize.album import Album, Canvas
+from vlmbatch.tasks.localize.by_attention import ByAttention
+from vlmbatch.tasks.localize.by_crops import ByCrops
 from vlmbatch.tasks.localize.found import Box, Found
 from vlmbatch.tasks.localize.native import Transcript
 from vlmbatch.tasks.localize.phrases import Phrases
+from vlmbatch.tasks.localize.relevance import Relevance, View
 
 if TYPE_CHECKING:
     from vlmbatch.models.prompter import Prompter, Shown
@@ -39,7 +41,7 @@ class _Frame:
     size: Size
     time: float | None
     shown: Shown | None  # for the native method
-    view: relevance.View | None
+    view: View | None
     canvas: Canvas | None
 
 
@@ -90,15 +92,19 @@ class Localize(Task):
             fields += [pa.field("raw", pa.string()), *Writer(self._generation, 1).columns()]
         return fields
 
-    def prepare(self, model: Prompter) -> Steps[Any]:
-        return (yield from relevance.prepare(model)) if self._makes_maps(model) else None
+    def prepare(self, model: Prompter) -> Steps[Relevance | None]:
+        if not self._makes_maps(model):
+            return None
+        relevance = _relevance(model)(model, maps_absent=self._heatmaps is not None)
+        yield from relevance.prepare()
+        return relevance
 
     def needed(self, model: Prompter, width: int, height: int) -> Size:
         if self._drawings or self._heatmaps:
             return width, height
-        return (
-            model.needed(width, height) if self._convention(model) else relevance.needed(model, width, height)
-        )
+        if self._convention(model):
+            return model.needed(width, height)
+        return _relevance(model).needed(model, width, height)
 
     def show(self, model: Prompter, media: Picture | Clip | Sound) -> list[_Frame]:
         if isinstance(media, Sound):
@@ -122,7 +128,7 @@ class Localize(Task):
         boxes, pooled = [], []
         while frames:
             frame = frames.pop(0)  # its pixels and features go when it is done
-            found = yield from self._find(sample, model, frame, phrases, transcript)
+            found = yield from self._find(sample, frame, phrases, transcript)
             boxes += [_as_record(box, frame) for box in found.boxes]
             pooled += found.pooled
             if frame.canvas:
@@ -151,25 +157,23 @@ class Localize(Task):
             (picture.width, picture.height),
             time,
             model.show(picture) if self._convention(model) else None,
-            relevance.view(model, picture) if self._makes_maps(model) else None,
+            _relevance(model).view(model, picture) if self._makes_maps(model) else None,
             Canvas(picture, time) if self._drawings or self._heatmaps else None,
         )
 
     def _find(
         self,
         sample: Sample,
-        model: Prompter,
         frame: _Frame,
         phrases: list[str],
         transcript: Transcript | None,
     ) -> Steps[Found]:
-        found = Found()
+        found, features = Found(), ("pooled",) if self.embeddings else ()
         if frame.view:
-            pooled = self.embeddings and not transcript
-            found = yield from relevance.find(model, sample.prepared, frame.view, phrases, pooled)
+            found = yield from sample.prepared.find(frame.view, phrases, features)
         if frame.shown and transcript:
-            written = yield from transcript.find(frame.shown, phrases, frame.time, self.embeddings)
-            found = Found(written.boxes, found.maps, written.pooled)
+            written = yield from transcript.find(frame.shown, phrases, frame.time, features)
+            found = replace(written, maps=found.maps)
         return found
 
     def _draw(self, sample: Sample, canvas: Canvas, phrases: list[str], found: Found) -> None:
@@ -178,6 +182,10 @@ class Localize(Task):
         if self._heatmaps:
             for phrase, heat in found.maps.items():
                 self._heatmaps.add_heat(sample, canvas, phrase, heat)
+
+
+def _relevance(model: Prompter) -> type[Relevance]:
+    return ByAttention if model.gives_attention else ByCrops
 
 
 def _as_record(box: Box, frame: _Frame) -> Record:
