@@ -1,9 +1,10 @@
 """The commands, and how their failures are shown."""
 
+import functools
 import importlib
 import logging
 from collections.abc import Sequence
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -12,7 +13,7 @@ from vlmbatch.cli.messages import send_log_to_stderr
 from vlmbatch.errors import UsageError, VlmbatchError, describe
 
 TASKS = ("caption", "classify", "ask", "localize", "embed")
-COMMANDS = ("status", "merge")  # each is a function in the module of its name
+COMMANDS = ("status", "report", "export", "merge")  # each is a function in the module of its name
 
 log = logging.getLogger("vlmbatch")
 app = typer.Typer(
@@ -26,9 +27,9 @@ app = typer.Typer(
 
 def _show_version(asked: bool) -> None:
     if asked:
-        from importlib.metadata import version
+        from importlib import metadata
 
-        print(f"vlmbatch {version('vlmbatch')}")
+        print(f"vlmbatch {metadata.version('vlmbatch')}")
         raise typer.Exit
 
 
@@ -55,11 +56,16 @@ for _name in (*TASKS, *COMMANDS):
     app.command(_name)(command(getattr(importlib.import_module(f"vlmbatch.cli.{_name}"), _name)))
 
 
+@functools.cache
+def root() -> Any:
+    return typer.main.get_command(app)
+
+
 def run(arguments: Sequence[str]) -> int:
     """Returns the exit code."""
     send_log_to_stderr()
     try:
-        app(list(arguments), prog_name="vlmbatch")
+        root().main(list(arguments), prog_name="vlmbatch")
     except SystemExit as end:
         return end.code if isinstance(end.code, int) else int(end.code is not None)
     except Exception as error:

@@ -64,7 +64,9 @@ class Stdout(Sink):
 
 
 def wanted_settings(job: Job) -> Settings:
-    return Settings.of(job.task.name, job.task.settings(), job.model, job.media, job.shard and str(job.shard))
+    shard = str(job.shard) if job.shard else None
+    settings = Settings.of(job.task.name, job.task.settings(), job.model, job.media, shard)
+    return settings.remarked({"truth_column": job.truth_column})
 
 
 class Saved(Sink):

@@ -100,7 +100,7 @@ class _Jsonl(Results):
     def __init__(self, path: Path) -> None:
         self._notes = journal.read_notes(journal.path_for(path))
         self._warned = False
-        super().__init__(path, self._notes.settings and self._notes.settings.values)
+        super().__init__(path, self._notes.settings.values if self._notes.settings else None)
         next(self._records(), None)
 
     @cached_property

@@ -9,6 +9,7 @@ from vlmbatch.options import MediaOptions, ModelOptions
 from vlmbatch.rows import Record
 
 _MODEL_KEYS = ("model", "revision", "adapter", "dtype", "detail")
+_REMARKS = ("truth_column",)  # kept for the report; they change no result
 _LEFT_OPEN = {"model": None, "revision": None, "dtype": "auto", "detail": "auto"}
 
 
@@ -36,6 +37,9 @@ class Settings:
     def resolved(self, model: ModelOptions) -> "Settings":
         return replace(self, values=self.values | _model_values(model))
 
+    def remarked(self, values: Record) -> "Settings":
+        return replace(self, values=self.values | {key: values[key] for key in _REMARKS if values.get(key)})
+
     def without_shard(self) -> "Settings":
         return replace(self, values={key: value for key, value in self.values.items() if key != "shard"})
 
@@ -54,7 +58,7 @@ class Settings:
         ]
 
     def _allows(self, key: str, value: Any) -> bool:
-        if key in _LEFT_OPEN and value == _LEFT_OPEN[key]:
+        if key in _REMARKS or (key in _LEFT_OPEN and value == _LEFT_OPEN[key]):
             return True
         if key == "revision" and len(value or "") >= 7 and (self.values[key] or "").startswith(value):
             return True

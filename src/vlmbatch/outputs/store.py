@@ -69,7 +69,10 @@ class Store:
             )
         if removed:
             log.info(f"{self.path} is missing, so it is rebuilt from its journal; --overwrite starts afresh.")
-        return notes.settings
+        assert notes.settings is not None
+        settings = notes.settings.remarked(wanted.values)
+        self._stale |= settings != notes.settings
+        return settings
 
     @contextmanager
     def writing(self) -> Iterator[None]:
