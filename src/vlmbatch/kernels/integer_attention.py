@@ -124,8 +124,8 @@ class _Task(_Head):
         self.load_queries(first, scale)
         with code.loop(0, self.padded, _KEYS) as block:
             self.score(block)
-            with code.loop(0, self.width, code.lanes) as column:
-                self.weigh(code.minimum(self.length - block, _KEYS), column)
+            with code.loop(0, self.width, code.lanes) as offset:
+                self.weigh(code.minimum(self.length - block, _KEYS), offset)
             self.gather(block)
         with code.loop(0, self.dim) as channel:
             for column in self.columns:

@@ -76,7 +76,7 @@ class Ops(Protocol):
     ) -> Dense:
         """Linear layers side by side, on rows [token, input]. With `gated`, the first gates the second.
 
-        `precise` layers keep float arithmetic when the model runs in int8.
+        `precise` layers keep at least 16 bits when the model runs in int8.
         """
 
     def norm(self, spec: NormSpec) -> Callable[[Tensor], Tensor]: ...

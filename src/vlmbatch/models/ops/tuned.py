@@ -9,10 +9,11 @@ import mlx.core as mx
 import numpy as np
 
 from vlmbatch.engine.runner import Span
-from vlmbatch.kernels.attention import Layout, attend
+from vlmbatch.kernels.attention import Layout, attend, attend_within
 from vlmbatch.kernels.elementwise import Norm, rotate_and_store
 from vlmbatch.kernels.kernel import rows_of
 from vlmbatch.kernels.matmul import Linear
+from vlmbatch.kernels.trial import precise_arithmetic
 from vlmbatch.kernels.weights import stacked
 from vlmbatch.models.ops import Heads, NormSpec
 from vlmbatch.models.ops.bridge import host_array, weights_of
@@ -39,13 +40,14 @@ class TunedOps:
             host_array(module.bias) if "bias" in module else np.zeros(len(part.words), np.float32)
             for module, part in zip(modules, parts, strict=True)
         ]
+        weights = stacked(parts)
         return Linear(
-            stacked(parts),
+            weights,
             np.concatenate(biases),
             norm=self.norm(norm) if norm else None,
             activation=activation,
             gated=gated,
-            arithmetic="float32" if precise and self._arithmetic == "int8" else self._arithmetic,
+            arithmetic=precise_arithmetic(self._arithmetic, weights) if precise else self._arithmetic,
         )
 
     def norm(self, spec: NormSpec) -> Norm:
@@ -63,11 +65,7 @@ class TunedOps:
         return look_up
 
     def attend_within(self, qkv: np.ndarray, sequences: int, heads: Heads) -> np.ndarray:
-        tokens, length = len(qkv), len(qkv) // sequences
-        slots = list(np.arange(tokens).reshape(sequences, length))
-        layout = Layout([length] * sequences, slots, np.zeros(tokens), np.full(tokens, length), 1)
-        queries, keys, values = np.split(qkv, 3, axis=1)
-        return attend(queries, keys.swapaxes(0, 1), values.swapaxes(0, 1), layout, heads.scale)
+        return attend_within(qkv, sequences, heads.scale, self._arithmetic)
 
     def cache(self, layers: int, heads: Heads, slots: int) -> "TunedCache":
         return TunedCache(layers, heads, slots)
