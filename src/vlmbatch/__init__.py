@@ -1,1 +1,36 @@
 """Run a local vision-language model over a whole dataset."""
+
+TYPE_CHECKING = False  # importing `typing` would take longer than all the rest
+if TYPE_CHECKING:
+    from vlmbatch.api.arrow import to_arrow
+    from vlmbatch.api.model import Model
+    from vlmbatch.api.records import Answer, Box, Delta, Result
+    from vlmbatch.api.results import Results
+    from vlmbatch.errors import UsageError, VlmbatchError
+
+    __version__: str
+
+__all__ = ["Answer", "Box", "Delta", "Model", "Result", "Results", "UsageError", "VlmbatchError", "to_arrow"]
+
+_HOMES = {
+    "Model": "api.model",
+    "Results": "api.results",
+    "to_arrow": "api.arrow",
+    **dict.fromkeys(("Answer", "Box", "Delta", "Result"), "api.records"),
+    **dict.fromkeys(("UsageError", "VlmbatchError"), "errors"),
+}
+
+if not TYPE_CHECKING:  # or a type checker would accept any name
+
+    def __getattr__(name: str) -> object:
+        from importlib import import_module
+
+        if name == "__version__":
+            return import_module("importlib.metadata").version(__name__)
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,68 @@
+"""Results as an Arrow table, with the columns that the command line writes."""
+
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import pyarrow as pa
+
+from vlmbatch.api.records import Result, Shape
+from vlmbatch.errors import UsageError
+from vlmbatch.inputs import values
+from vlmbatch.outputs.schema import Layout, merge_fields, to_table
+
+
+def to_arrow(results: Iterable[Result]) -> pa.Table:
+    """A table of any results: a slice, a filtered list, or those of several calls."""
+    return table_of(list(results))
+
+
+def table_of(results: Sequence[Result], shape: Shape | None = None) -> pa.Table:
+    """`shape` gives the columns even where there are no results."""
+    written = [one._written for one in results if isinstance(one, Result) and one._written]
+    if len(written) != len(results):
+        raise UsageError("to_arrow takes only results that a model gave.")
+    shapes = [shape] if shape else list({id(one.shape): one.shape for one in written}.values())
+    has_video = any(one.record.get("start") is not None for one in written)
+    fields = merge_fields(*(one.with_video if has_video else one.fields for one in shapes))
+    cells = [dict(one.cells) for one in written]
+    names = dict.fromkeys(name for group in (*(one.carried for one in shapes), *cells) for name in group)
+    carried = [_settle(name, cells, {one.carried.get(name) for one in shapes}) for name in names]
+    layout = Layout(fields, carried, any(one.extra for one in shapes))
+    rows = [
+        row
+        for result, one, own in zip(results, written, cells, strict=True)
+        for row in layout.flatten(result.id, result.source, [one.record], own, one.extra)
+    ]
+    return to_table(rows, layout.schema)
+
+
+def _settle(name: str, rows: list[dict[str, Any]], declared: set[pa.DataType | None]) -> pa.Field:
+    """A carried column's field. Where no type holds all its values, they are turned into text."""
+    kind = declared.pop() if len(declared) == 1 else None
+    if kind is None:
+        kind = _type_of([row.get(name) for row in rows])
+    if kind is None:
+        for row in rows:
+            row[name] = _text(row.get(name))
+    return pa.field(name, pa.string() if kind is None else kind)
+
+
+def _type_of(column: list[Any]) -> pa.DataType | None:
+    with suppress(pa.ArrowException, TypeError, ValueError, OverflowError, RecursionError):
+        shape = values.Shape()
+        for value in column:
+            shape.add(value)
+        kind = shape.arrow_type(pa.null())  # as in a JSON manifest
+        if kind is not None and (not pa.types.is_nested(kind) or len(pa.array(column, kind))):
+            return kind
+        if len(shape.kinds - {type(None)}) == 1:  # dates, decimals, arrays and the like
+            return pa.array(column).type
+    return None
+
+
+def _text(value: Any) -> str | None:
+    try:
+        return values.as_text(value)
+    except (TypeError, ValueError, RecursionError):  # keys that JSON lacks, or a value that holds itself
+        return str(value)

@@ -1,0 +1,182 @@
+"""Python objects as rows. A dict is read as a manifest's row is."""
+
+import math
+import os
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from PIL import Image
+
+from vlmbatch.api.keywords import in_python_terms
+from vlmbatch.errors import RowError, VlmbatchError, describe
+from vlmbatch.inputs.columns import Layout, check_columns, unique_names
+from vlmbatch.inputs.manifest import Manifest
+from vlmbatch.inputs.names import absolute
+from vlmbatch.inputs.source import Notes
+from vlmbatch.inputs.table import Entry, Table
+from vlmbatch.media import limits
+from vlmbatch.options import InputOptions
+from vlmbatch.rows import Media, Record, Row
+
+_BYTES = (bytes, bytearray, memoryview)
+_MOST_CARRIED_NUMBERS = 1024  # in an array of several axes: a list of boxes is carried, and a mask is not
+_BARE = Layout(["path"], InputOptions())
+
+
+class _Pixels(bytes):
+    """Stands for an image or array while a row is read, as manifests know only bytes as inline media."""
+
+    data: Any
+
+
+def is_media(value: Any) -> bool:
+    """Whether this is one image, video or sound, and not a collection of them."""
+    if isinstance(value, (str, os.PathLike, Image.Image, *_BYTES)) or _is_file(value):
+        return True
+    return _is_array(value) and value.ndim in (2, 3)
+
+
+def _is_file(value: Any) -> bool:
+    return callable(getattr(value, "read", None)) and hasattr(value, "close")
+
+
+def _is_array(value: Any) -> bool:
+    """Numbers with a shape, from numpy, MLX, torch or the like."""
+    if isinstance(value, np.ndarray):
+        return value.dtype.kind not in "OUS"
+    return hasattr(value, "ndim") and hasattr(value, "__dlpack__")
+
+
+def _as_numpy(array: Any) -> np.ndarray:
+    mx = sys.modules.get("mlx.core")
+    if mx and isinstance(array, mx.array) and array.dtype == mx.bfloat16:
+        array = array.astype(mx.float32)
+    return np.asarray(array).copy()
+
+
+def _media_cell(value: Any) -> Any:
+    """A copy, as a camera's loop refills its buffer, and a generator closes its file, before a row's turn."""
+    if isinstance(value, os.PathLike):
+        return os.fsdecode(value)
+    if isinstance(value, _BYTES):
+        return bytes(value)
+    if _is_file(value):
+        return bytes(memoryview(value.read()))
+    if isinstance(value, Image.Image):
+        limits.check_pixels(*value.size)
+        return _stand_in(value.copy())
+    if _is_array(value) and value.ndim:
+        array = _as_numpy(value)
+        return [_stand_in(one) for one in array] if array.ndim == 4 else _stand_in(array)
+    if isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim):
+        return [_media_cell(one) for one in value]
+    return _plain_cell(value)
+
+
+def _stand_in(data: Any) -> _Pixels:
+    pixels = _Pixels(b"pixels")
+    pixels.data = data
+    return pixels
+
+
+def _plain_cell(value: Any) -> Any:
+    if isinstance(value, os.PathLike):
+        return os.fsdecode(value)
+    if isinstance(value, list | tuple):
+        return [_plain_cell(one) for one in value]
+    if isinstance(value, np.datetime64):
+        return value.astype("datetime64[us]").item()
+    if isinstance(value, np.generic | np.ndarray) or _is_array(value):
+        return _as_numpy(value).tolist()
+    return value
+
+
+def holds_pixels(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return bool(value) and holds_pixels(value[0])
+    is_large = _is_array(value) and value.ndim >= 2 and math.prod(value.shape) > _MOST_CARRIED_NUMBERS
+    return is_large or isinstance(value, Image.Image)
+
+
+class Items(Table):
+    """Makes the row of each item. It runs on the caller's thread, to which MLX ties a lazy array."""
+
+    def __init__(self, options: InputOptions, notes: Notes) -> None:
+        root = absolute(os.fspath(options.root or "."))
+        super().__init__(Manifest("inputs", "", root, lambda: iter(())), options, notes)
+        self.layout: Layout | None = None  # a table's, which holds for all its rows
+        self.uncarried: list[str] = []
+
+    def entries(self) -> Iterator[Entry]:
+        return iter(())  # the items are pushed, as they may come from an async iterable
+
+    def row_of(self, item: Any, number: int) -> Row:
+        place = f"row {number}"
+        item = item.as_py() if isinstance(item, pa.Scalar) else item
+        if isinstance(item, Mapping):
+            record = dict(zip(unique_names(map(str, item)), item.values(), strict=True))
+            return self._read(place, record, self.layout or self._layout(record), number)
+        if self.layout and isinstance(item, RowError):
+            return self.error_row(place, item)
+        if not (is_media(item) or (_is_array(item) and item.ndim)):
+            hint = "; several images go in a dict, under 'images'" if isinstance(item, list | tuple) else ""
+            cause = f"it is of type {type(item).__name__}, not a path, URL, bytes, image, array or dict{hint}"
+            return self.error_row(place, RowError("unsupported", cause))
+        if isinstance(item, str) and not item.strip():
+            return self.error_row(place, RowError("not_found", "the path is empty"))
+        row = self._read(place, {"path": item}, _BARE, number)
+        row.cells = {}
+        return row
+
+    def _layout(self, record: Record) -> Layout:
+        layout = self.layout_of(tuple(record))
+        if layout.media or self.options.image_column is not None:
+            return layout
+        pictured = [name for name, value in record.items() if holds_pixels(value)]
+        if len(pictured) != 1:
+            return layout
+        return Layout(list(record), InputOptions(image_column=pictured[0], id_column=self.options.id_column))
+
+    def _read(self, place: str, record: Record, layout: Layout, number: int) -> Row:
+        media = [column.name for column in layout.media]
+        cells: Record = {}
+        failure = None
+        for name, value in record.items():
+            try:
+                if name in media:
+                    cells[name] = _media_cell(value)
+                elif not holds_pixels(value):
+                    cells[name] = _plain_cell(value)
+            except Exception as error:  # the caller's objects fail in ways of their own
+                cells[name], failure = None, failure or _unreadable(value, error)
+        failure = failure or self._missing_column(record, layout)
+        row = self.row(place, dict.fromkeys(filter(None, [layout.id, *layout.text])) | cells, layout, number)
+        row.media = tuple(
+            Media(one.kind, data=one.data.data) if isinstance(one.data, _Pixels) else one for one in row.media
+        )
+        for name in (*self.uncarried, *(name for name in media if cells[name] is None)):
+            row.cells.pop(name, None)
+        if failure:
+            self.fail(row, failure)
+        return row
+
+    def _missing_column(self, record: Record, layout: Layout) -> RowError | None:
+        if self.layout or layout is _BARE:
+            return None
+        try:
+            check_columns("the dict", record, self.options, layout)
+        except VlmbatchError as error:
+            return RowError("manifest", in_python_terms(str(error)).rstrip("."))
+        if not layout.media and any(map(holds_pixels, record.values())):
+            return RowError("manifest", "several keys hold images; name the one to use with image_column")
+        return None
+
+
+def _unreadable(value: Any, error: Exception) -> RowError:
+    if isinstance(error, RowError):
+        return error
+    cause = f"its {type(value).__name__} cannot be read ({describe(error)})"
+    return RowError("out_of_memory" if isinstance(error, MemoryError) else "decode", cause)

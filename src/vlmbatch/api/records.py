@@ -1,0 +1,141 @@
+"""What a caller gets back."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from vlmbatch.errors import ErrorKind
+from vlmbatch.rows import Record, Row
+
+
+@dataclass(frozen=True, slots=True)
+class Answer:
+    """The answer to one question."""
+
+    question: str
+    answer: str
+    finish_reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class Box:
+    """Where a phrase was found, in pixels of the upright original. `time` is the frame's, in a video."""
+
+    label: str
+    x1: float
+    y1: float
+    x2: float
+    y2: float
+    score: float | None = None
+    time: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Shape:
+    """What is known of a call's columns before its first row."""
+
+    fields: list[pa.Field]
+    with_video: list[pa.Field]
+    carried: dict[str, pa.DataType | None]  # None where only the values can tell
+    extra: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Written:
+    """A result as the command line would write it."""
+
+    shape: Shape
+    record: Record
+    cells: Record
+    extra: str | None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True, repr=False, eq=False)
+class Result:
+    """What became of one input, or of one stretch of its video. Fields of other tasks are None."""
+
+    index: int  # of the input, from 0
+    id: str
+    source: str | None = None
+    caption: str | None = None
+    label: str | None = None
+    score: float | None = None
+    scores: dict[str, float] | None = None  # best first
+    labels: list[str] | None = None
+    answers: list[Answer] | None = None
+    data: Any = None
+    boxes: list[Box] | None = None
+    width: int | None = None
+    height: int | None = None
+    embedding: NDArray[np.float32] | None = None
+    start: float | None = None
+    end: float | None = None
+    frame_times: list[float] | None = None
+    raw: str | None = None
+    logprobs: list[tuple[str, float]] | None = None
+    finish_reason: str | None = None
+    prompt_tokens: int | None = None
+    output_tokens: int | None = None
+    error: str | None = None
+    error_kind: ErrorKind | None = None
+    columns: dict[str, Any] = field(default_factory=dict)  # the input's other columns, by their own names
+    _written: Written | None = None
+
+    @property
+    def ok(self) -> bool:
+        """Whether the row succeeded."""
+        return self.error is None
+
+    def __repr__(self) -> str:
+        shown = (f"{name}={_brief(value)}" for name in _SHOWN if (value := getattr(self, name)) is not None)
+        return f"Result({', '.join(shown)})"
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Delta:
+    """New text of one answer, which is now `so_far[:offset] + text`.
+
+    A row's last delta has no text, and carries its `result`.
+    """
+
+    index: int  # of the input, from 0
+    id: str
+    part: int  # which of the row's questions it answers
+    offset: int
+    text: str
+    result: Result | None = None
+
+
+_FROM_RECORD = {one.name for one in fields(Result)} - {"index", "id", "source", "columns", "_written"}
+_SHOWN = (
+    *("id", "start", "end", "caption", "label", "score", "labels", "answers", "data", "boxes", "embedding"),
+    *("error_kind", "error"),
+)
+
+
+def result_of(index: int, row: Row, record: Record, shape: Shape) -> Result:
+    if record.get("embedding") is not None:  # an eighth of the memory of a list
+        record["embedding"] = np.asarray(record["embedding"], np.float32)
+    values = {name: value for name, value in record.items() if name in _FROM_RECORD and value is not None}
+    if "scores" in values:
+        values["scores"] = {one["label"]: one["score"] for one in values["scores"]}
+    if "logprobs" in values:
+        values["logprobs"] = [(one["token"], one["logprob"]) for one in values["logprobs"]]
+    for name, kind in (("answers", Answer), ("boxes", Box)):
+        if name in values:
+            values[name] = [kind(**one) for one in values[name]]
+    # A column of mixed types is text in a table, but `cell` still knows what the manifest held.
+    columns = {name: row.cell(name) for name in row.cells}
+    written = Written(shape, record, row.cells, row.extra)
+    return Result(index=index, id=row.id, source=row.source, columns=columns, _written=written, **values)
+
+
+def _brief(value: Any) -> str:
+    if isinstance(value, np.ndarray):
+        return f"<{value.size} floats>"
+    return repr(round(value, 4) if isinstance(value, float) else value)
