@@ -3,8 +3,6 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 
-import mlx.core as mx
-
 from vlmbatch.models.checkpoint import Checkpoint
 from vlmbatch.models.general.routing.compiled import uncompiled
 from vlmbatch.models.general.routing.functions import routes
@@ -15,6 +13,5 @@ from vlmbatch.models.patches import patched
 def route(checkpoint: Checkpoint, arithmetic: str) -> Callable[[], AbstractContextManager[None]]:
     """Changes the checkpoint's own layers, and gives the context that its model is to run in."""
     route_layers(checkpoint.model, arithmetic, checkpoint.unread_modules())
-    checkpoint.model.set_dtype(mx.float32)  # lazily, so the weights that the kernels hold are never widened
     patches = [*uncompiled(), *routes(arithmetic)]  # the later one wins
     return lambda: patched(patches)

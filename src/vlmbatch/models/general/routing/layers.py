@@ -31,6 +31,7 @@ def route_layers(model: Any, arithmetic: str, unread: dict[str, Any]) -> None:
     Models look at their layers' weights, mostly for the type or shape. A packed layer is left its twin's,
     which take no memory unless their values are wanted too.
     """
+    packed = []
     for name, module in model.named_modules():
         for attribute, value in list(vars(module).items()):
             if source := source_of(value):
@@ -44,8 +45,10 @@ def route_layers(model: Any, arithmetic: str, unread: dict[str, Any]) -> None:
                 dict.update(
                     module, {key: unread[name][key] for key in _MATRIX if module.get(key) is not None}
                 )
-            module.set_dtype(mx.float32)
-            vars(module)["packed_weight"] = module.weight
+            packed.append(module)
+    model.set_dtype(mx.float32)  # lazily, so the weights that the kernels hold are never widened
+    for module in packed:
+        vars(module)["packed_weight"] = module.weight
 
 
 def _by_name(compiled: Any, source: Callable[..., Any]) -> Callable[..., Any]:
