@@ -7,7 +7,7 @@ from vlmbatch.options import MediaOptions
 from vlmbatch.tasks.localize import Localize
 from vlmbatch.tasks.localize.pointing import Pointers
 from vlmbatch.tasks.localize.presence import filled
-from vlmbatch.tasks.localize.regions import boxes_in, stretched
+from vlmbatch.tasks.localize.regions import as_heat, boxes_in
 from vlmbatch.tasks.localize.spreading import Likeness
 
 THING = (0.52, 0.2, 0.78, 0.45)  # not on the tokens' grid, and within a centre crop
@@ -80,7 +80,7 @@ def test_a_glance_at_part_of_a_thing_spreads_to_all_of_it():
     patches = np.asarray(image) + np.random.default_rng(0).normal(0, 5, (64, 64, 3))
     seed = np.zeros((8, 8))
     seed[2, 3:5] = 1
-    heat = stretched(Likeness(patches, image).spread(seed))
+    heat = as_heat(Likeness(patches, image).spread(seed))
     assert heat.shape == (32, 32)
     assert boxes_in(heat)[0][0] == pytest.approx((0.25, 0.25, 0.75, 0.5), abs=0.07)
 

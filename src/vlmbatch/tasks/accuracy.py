@@ -1,13 +1,11 @@
 """How predicted labels compare with the true ones."""
 
-import json
 import re
 import unicodedata
 from collections import Counter
-from contextlib import suppress
 from typing import Any
 
-from vlmbatch.tasks.templates import cell_text
+from vlmbatch.tasks.templates import cell_items, cell_text
 
 _CONFUSIONS = 5
 
@@ -23,8 +21,8 @@ class Accuracy:
     def add(self, truth: Any, predicted: Any) -> None:
         """`predicted` is a label, None where the row got none, or a list of them for multi-label."""
         is_set = isinstance(predicted, list | tuple)
-        true, found = _names(truth, is_set), _names(predicted, False)
-        if not true and not (is_set and isinstance(truth, list | tuple)):
+        true, found = label_names(truth, is_set), label_names(predicted, False)
+        if not true and not (is_set and cell_items(truth) == []):
             self._untold += 1
             return
         missed = [name for key, name in true.items() if key not in found]
@@ -52,13 +50,11 @@ class Accuracy:
         return lines
 
 
-def _names(cell: Any, splits: bool) -> dict[str, str]:
+def label_names(cell: Any, splits: bool) -> dict[str, str]:
     """The labels in a cell, by the form in which they are compared."""
-    if isinstance(cell, str) and cell.lstrip().startswith("["):
-        with suppress(ValueError, RecursionError):
-            cell = json.loads(cell)
-    if not isinstance(cell, list | tuple):
-        cell = re.split("[,;|]", cell) if splits and isinstance(cell, str) else [cell]
-    texts = (cell_text(int(one) if isinstance(one, float) and one.is_integer() else one) for one in cell)
+    items = cell_items(cell)
+    if splits and isinstance(cell, str) and items == [cell]:
+        items = re.split("[,;|]", cell)
+    texts = (cell_text(int(one) if isinstance(one, float) and one.is_integer() else one) for one in items)
     names = (" ".join(text.split()) for text in texts)
     return {unicodedata.normalize("NFKC", name).casefold().replace("_", " "): name for name in names if name}

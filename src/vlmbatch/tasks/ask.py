@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
@@ -11,13 +10,14 @@ import pyarrow as pa
 
 from vlmbatch.engine.requests import Text
 from vlmbatch.errors import RowError, UsageError
+from vlmbatch.inputs.text import read_text
 from vlmbatch.options import GenerationOptions
 from vlmbatch.rows import Row
 from vlmbatch.tasks.base import Sample, Steps, Task
 from vlmbatch.tasks.generating import Writer
-from vlmbatch.tasks.lists import read_list
+from vlmbatch.tasks.lists import parse_list
 from vlmbatch.tasks.schema import Schema
-from vlmbatch.tasks.templates import cell_text, message, named_cells
+from vlmbatch.tasks.templates import cell_items, cell_text, message, named_cells
 
 if TYPE_CHECKING:
     from vlmbatch.models.prompter import Prompter
@@ -27,8 +27,8 @@ _ANSWER_TOKENS, _DATA_TOKENS = 128, 512
 
 
 def read_questions(path: str | os.PathLike[str]) -> list[str]:
-    """One question on each line."""
-    questions = [question for _, question in read_list(path, ("question", "questions"))]
+    entries = parse_list(read_text(path), os.fspath(path), ("question", "questions"))
+    questions = [entry.text for entry in entries if entry.text]
     if not questions:
         raise UsageError(f"{path} has no questions.")
     return questions
@@ -111,10 +111,4 @@ def _finished(text: Text) -> str:
 
 
 def _questions_in(cell: Any) -> list[str]:
-    if isinstance(cell, str) and cell.lstrip().startswith("["):
-        try:
-            cell = json.loads(cell)
-        except ValueError:
-            pass
-    texts = map(cell_text, cell if isinstance(cell, list | tuple) else [cell])
-    return [text for text in texts if text.strip()]
+    return [text for text in map(cell_text, cell_items(cell)) if text.strip()]

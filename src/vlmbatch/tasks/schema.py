@@ -8,33 +8,22 @@ from typing import Any
 from vlmbatch.errors import RowError, UsageError
 from vlmbatch.inputs.text import read_text
 from vlmbatch.models.grammar import schema_fault
+from vlmbatch.tasks.lists import parse_json
 from vlmbatch.tasks.shapes import Shape, shape_of
 
 _TELLING = {"type", "properties", "items", "enum", "const", "$ref", "anyOf", "oneOf", "allOf"}
-_REMARK = re.compile(
-    r'("(?:[^"\\\n]|\\.)*")|//[^\n]*|/\*.*?\*/|^[ \t]*(?:```|#)[^\n]*', re.DOTALL | re.MULTILINE
-)
-_LAST_COMMA = re.compile(r'("(?:[^"\\\n]|\\.)*")|,(?=\s*[}\]])')
 _MOST_CHOICES = 30  # that are spelled out for the model
 
 
 def read_schema(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """Comments, commas before a bracket and a Markdown fence are passed over."""
-    text = read_text(path)
-    for noise in (_REMARK, _LAST_COMMA):  # blanked, so that an error's line and column still hold
-        text = noise.sub(lambda found: found[1] or re.sub(r"[^\n]", " ", found[0]), text)
-    try:
-        schema = json.loads(text)
-    except json.JSONDecodeError as error:
-        place = f"{path}, line {error.lineno}, column {error.colno}"
-        raise UsageError(f"{place}: the schema is not valid JSON ({error.msg.lower()}).") from error
-    except (RecursionError, ValueError) as error:
-        raise UsageError(f"The schema {path} is too large or too deeply nested.") from error
-    return Schema(schema, f"The schema {path}").given
+    return Schema(parse_json(read_text(path), os.fspath(path)), f"The schema {path}").given
 
 
 class Schema:
     def __init__(self, schema: Any, name: str = "The schema") -> None:
+        for wrapping in ("json_schema", "schema"):  # as hosted models' APIs take it
+            if isinstance(schema, dict) and isinstance(schema.get(wrapping), dict):
+                schema = schema[wrapping]
         if not isinstance(schema, dict):
             raise UsageError(
                 f'{name} must be a JSON object, such as {{"type": "object", "properties": ...}}.'
@@ -45,11 +34,11 @@ class Schema:
             self.given: dict[str, Any] = json.loads(json.dumps(schema, allow_nan=False))
         except (TypeError, ValueError, RecursionError) as error:
             raise UsageError(f"{name} holds something that is not JSON.") from error
-        _check(self.given, name)
-        self.shape = shape_of(self.given)
-        # Answers that follow both this and the schema fit the column, and are still valid.
-        self.enforced = self.given | {"allOf": [*self.given.get("allOf", ()), self.shape.closed()]}
-        _check(self.enforced, name)
+        usable = _usable({key: part for key, part in self.given.items() if key != "$schema"}, name)
+        self.shape = shape_of(usable)
+        # Answers that follow both fit the column, and are still valid. Keeping the schema whole, under an
+        # id of its own, keeps its references pointing where they did.
+        self.enforced = _usable({"allOf": [{"$id": "urn:vlmbatch:schema"} | usable, self.shape.closed()]}, name)
 
     def instruction(self) -> str:
         return f"Answer in JSON: {_outline(self.shape)}"
@@ -62,17 +51,25 @@ class Schema:
         return self.shape.typed(value)
 
 
-def _check(schema: dict[str, Any], name: str) -> None:
-    fault = schema_fault(json.dumps(schema))
-    if not fault:
-        return
+def _usable(schema: dict[str, Any], name: str) -> dict[str, Any]:
+    """The schema without the formats that llguidance does not know, which are only remarks."""
+    text = json.dumps(schema)
+    while fault := schema_fault(text):
+        unknown = re.escape(f'"format": {json.dumps(fault.removeprefix("Unknown format: "))}')
+        text, count = re.subn(unknown, '"$comment": ""', text)
+        if not count:
+            raise UsageError(f"{name} cannot be used: {_explained(fault)}.")
+    return dict(json.loads(text))
+
+
+def _explained(fault: str) -> str:
     if keys := re.match(r"Unimplemented keys: \[(.*?)\]", fault):
-        fault = f"{keys[1]} cannot be enforced, so leave it out"
-    elif fault.startswith("oneOf"):
-        fault = 'the choices of a "oneOf" overlap, so write "anyOf"'
-    elif remote := re.match(r"Resource ('.*?')", fault):
-        fault = f'{remote[1]} is outside it, so copy that into "$defs"'
-    raise UsageError(f"{name} cannot be used: {fault[0].lower()}{fault[1:].rstrip('.')}.")
+        return f"{keys[1]} cannot be enforced, so leave it out"
+    if fault.startswith("oneOf"):
+        return 'the choices of a "oneOf" overlap, so write "anyOf"'
+    if remote := re.match(r"Resource ('.*?')", fault):
+        return f'{remote[1]} is outside it, so copy that into "$defs"'
+    return fault[0].lower() + fault[1:].rstrip(".")
 
 
 def _outline(shape: Shape) -> str:

@@ -60,11 +60,12 @@ class Shape:
         raise RowError("parse", f"The number at {place} does not fit in 64 bits.")
 
     def closed(self) -> dict[str, Any]:
-        """A schema that forbids the keys that `arrow_type` has no place for."""
+        """A schema that forbids the keys and types that `arrow_type` has no place for."""
+        schema: dict[str, Any] = {} if self.kind in ("any", "mixed") else {"type": [self.kind, "null"]}
         if self.is_record:
             fields = {name: shape.closed() for name, shape in self.fields.items()}
-            return {"properties": fields, "additionalProperties": False}
-        return {"items": items} if self.item and (items := self.item.closed()) else {}
+            return schema | {"properties": fields, "additionalProperties": False}
+        return schema | {"items": self.item.closed()} if self.item else schema
 
 
 _ANY, _MIXED, _NULL = Shape("any"), Shape("mixed"), Shape("null")
@@ -88,7 +89,7 @@ def shape_of(root: dict[str, Any]) -> Shape:
 
 def _own_shape(schema: dict[str, Any], inner: Any) -> Shape:
     choices = (schema["const"],) if "const" in schema else tuple(schema.get("enum", ()))
-    kinds = schema.get("type") or implied_type(schema) or "any"
+    kinds = schema.get("type") or _implied_type(schema) or "any"
     shapes = []
     for kind in [kinds] if isinstance(kinds, str) else kinds:
         if kind == "object":
@@ -103,10 +104,10 @@ def _own_shape(schema: dict[str, Any], inner: Any) -> Shape:
             shapes.append(Shape(kind))
     if choices and kinds != "number":
         shapes = [Shape(_KINDS.get(type(choice), "mixed")) for choice in choices]
-    return replace(_either(*shapes), choices=choices, description=str(schema.get("description", "")))
+    return replace(_either(*shapes), choices=choices, description=str(schema.get("description") or ""))
 
 
-def implied_type(schema: dict[str, Any]) -> str | None:
+def _implied_type(schema: dict[str, Any]) -> str | None:
     """People often leave out `type` beside `properties` or `items`."""
     return "object" if "properties" in schema else "array" if "items" in schema else None
 

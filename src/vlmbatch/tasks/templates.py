@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import ast
 import json
 import re
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from vlmbatch.errors import RowError, UsageError
@@ -23,6 +25,16 @@ def cell_text(value: Any) -> str:
     return (
         json.dumps(value, ensure_ascii=False, default=str) if isinstance(value, list | dict) else str(value)
     )
+
+
+def cell_items(value: Any) -> list[Any]:
+    """A cell's list, also where CSV holds it as JSON or as pandas writes it. Any other cell is one item."""
+    if isinstance(value, str) and value.lstrip().startswith("["):
+        for parse in (json.loads, ast.literal_eval):
+            with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+                if isinstance(items := parse(value.strip()), list):
+                    return items
+    return list(value) if isinstance(value, list | tuple) else [value]
 
 
 def named_cells(template: str, row: Row) -> dict[str, Any]:

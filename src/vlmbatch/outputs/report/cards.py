@@ -11,7 +11,7 @@ from vlmbatch.outputs.export.columns import as_text, early_stop, texts_of
 from vlmbatch.outputs.export.originals import is_video, path_of
 from vlmbatch.outputs.schema import COLUMNS
 from vlmbatch.rows import Media, Record
-from vlmbatch.tasks.accuracy import _names as label_names
+from vlmbatch.tasks.accuracy import label_names
 
 _SCORES = 10
 _LONGEST_CELL = 500

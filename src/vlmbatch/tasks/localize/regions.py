@@ -11,11 +11,15 @@ _LEAST_STRENGTH = 0.2
 _MOST_BOXES = 10
 
 
-def stretched(values: np.ndarray) -> np.ndarray:
+def as_heat(values: np.ndarray) -> np.ndarray:
     """From 0 at the least to 1 at the most. A flat map says that the thing is everywhere. NaN becomes 0."""
     low, high = np.nanmin(values), np.nanmax(values)
     is_flat = high - low <= 1e-6 * abs(high)
-    return np.nan_to_num(values * 0 + 1 if is_flat else (values - low) / (high - low))
+    heat = np.nan_to_num(values * 0 + 1 if is_flat else values - low)
+    # Models give the rim of a picture more attention than its content earns.
+    down, across = ((np.arange(count) + 0.5) / count - 0.5 for count in heat.shape)
+    heat = heat * (1 - down[:, None] ** 2 - across**2)
+    return heat / heat.max()
 
 
 def boxes_in(heat: np.ndarray) -> list[tuple[Edges, float]]:

@@ -11,7 +11,7 @@ import numpy as np
 from vlmbatch.tasks.base import Steps
 from vlmbatch.tasks.localize.found import Box, Found
 from vlmbatch.tasks.localize.presence import Presence
-from vlmbatch.tasks.localize.regions import boxes_in, stretched
+from vlmbatch.tasks.localize.regions import as_heat, boxes_in
 
 if TYPE_CHECKING:
     from PIL import Image
@@ -58,7 +58,7 @@ class Relevance(ABC):
         """The maps cover the original, and are NaN where the model did not see it."""
         found = Found(pooled=pooled)
         for phrase, values in maps.items():
-            heat, sure = stretched(values), chances[phrase]
+            heat, sure = as_heat(values), chances[phrase]
             found.maps[phrase] = heat * sure
             if sure > _LEAST_CHANCE:
                 found.boxes += [Box(phrase, edges, sure * strength) for edges, strength in boxes_in(heat)]

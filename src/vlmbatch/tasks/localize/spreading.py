@@ -40,7 +40,12 @@ class Likeness:
         for _ in range(_STEPS):
             received = np.bincount(nearest.ravel(), np.repeat(values, nearest.shape[1]), len(values))
             values = (values[nearest].sum(axis=1) + received) / links
-        return values.reshape(self.shape)
+        return _blurred(_blurred(values.reshape(self.shape)).T).T
+
+
+def _blurred(values: np.ndarray) -> np.ndarray:
+    padded = np.pad(values, ((1, 1), (0, 0)), "edge")
+    return 0.6 * values + 0.2 * (padded[:-2] + padded[2:])
 
 
 def _fewer(patches: np.ndarray) -> np.ndarray:

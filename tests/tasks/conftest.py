@@ -1,0 +1,41 @@
+from pathlib import Path
+
+import pytest
+import tiny
+
+from vlmbatch.options import MediaOptions, ModelOptions
+from vlmbatch.outputs.schema import Layout
+from vlmbatch.rows import Media, Row
+from vlmbatch.session import Session
+
+SAMPLES = Path(__file__).resolve().parents[2] / "sample_data"
+
+
+@pytest.fixture(scope="session")
+def noise(tmp_path_factory):
+    """A tiny model, whose answers are noise that depends on the image and the prompt."""
+    folder = tiny.build("smolvlm", tmp_path_factory.mktemp("tiny"))
+    with Session(ModelOptions(str(folder), dtype="float32", device="cpu")) as session:
+        yield session
+
+
+@pytest.fixture
+def row():
+    def make(*media, **cells):
+        """Each of `media` is the name of a sample photo, a Media or a PIL image."""
+        found = [Media("image", str(SAMPLES / f"{one}.jpg")) if isinstance(one, str) else one for one in media]
+        found = [one if isinstance(one, Media) else Media("image", data=one) for one in found]
+        return Row("row", media=tuple(found), cells=cells)
+
+    return make
+
+
+@pytest.fixture
+def run():
+    def records(session, task, rows, **media):
+        """The rows as they are written, so every value has gone through its Arrow type."""
+        options = MediaOptions(**media)
+        layout = Layout(session.fields(task, options, video=False))
+        return layout.table(session.run(task, rows, options)).to_pylist()
+
+    return records
