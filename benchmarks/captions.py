@@ -1,0 +1,136 @@
+"""vlmbatch against its peers, on the same photos, model, resolution and token limit.
+
+Each peer's settings are tried on a few photos, one kind at a time. Then all run the whole set at
+their best, in turns, each in a warm process of its own. Loading the model is not timed.
+"""
+
+import statistics
+import sys
+from dataclasses import dataclass, field
+from typing import Any
+
+from benchmarks.common import QUESTIONS, arguments, photos, print_table
+from benchmarks.peers import Failed, Worker
+from vlmbatch.models import devices
+from vlmbatch.tasks.styles import STYLES
+
+
+@dataclass
+class Entry:
+    name: str
+    module: str
+    loads: list[dict[str, Any]]  # to choose from: settings that the model is loaded with
+    jobs: list[dict[str, Any]] = field(default_factory=lambda: [{}])  # and settings of a run
+    count: int | None = None  # photos, for a peer too slow for all
+    load: dict[str, Any] = field(default_factory=dict)
+    job: dict[str, Any] = field(default_factory=dict)
+    rates: list[float] = field(default_factory=list)
+    texts: list[str] = field(default_factory=list)
+    peak: int = 0
+
+
+def entries(is_gpu: bool) -> list[Entry]:
+    batches = [{"batch": size} for size in ((8, 32, 128) if is_gpu else (4, 8, 16, 32))]
+    halves = [{"dtype": dtype} for dtype in (("bfloat16", "float16") if is_gpu else ("float32", "bfloat16"))]
+    matrices = [{"dtype": dtype, "flash": flash} for dtype in ("F16", "Q8_0") for flash in ("on", "off")]
+    stock = (halves, batches) if is_gpu else ([{"dtype": "float32"}], [{"batch": 1}], 1)
+    return [
+        Entry("vlmbatch, defaults", "ours", [{"dtype": "auto"}]),
+        Entry("vlmbatch, float32", "ours", [{"dtype": "float32"}]),
+        Entry("transformers, float32", "hugging_face", [{"dtype": "float32"}], batches),
+        Entry("transformers, best", "hugging_face", halves, [job | {"resize_once": True} for job in batches]),
+        Entry("llama.cpp, best", "llama_cpp", matrices, batches[::2]),
+        Entry("mlx-vlm", "stock_mlx", *stock),  # type: ignore[arg-type]
+    ]
+
+
+class Race:
+    def __init__(self, settings: Any) -> None:
+        self.settings, self.files = settings, photos(settings.photos, settings.count + 1)
+        self.spare = self.files.pop()  # for warming up
+        self.prompts = QUESTIONS if settings.questions else [STYLES["short"].prompt_for("", ["image"])]
+
+    def start(self, entry: Entry, load: dict[str, Any]) -> Worker:
+        python = self.settings.python if entry.module in ("ours", "stock_mlx") else sys.executable
+        worker = Worker(entry.module, python, model=self.settings.model, **load)
+        if entry.count is None:
+            worker.run(files=[self.spare], prompts=self.prompts[:1], max_tokens=4, **entry.jobs[0])
+        return worker
+
+    def rate(self, worker: Worker, count: int | None, job: dict[str, Any]) -> tuple[float, list[str]]:
+        files = self.files[:count]
+        seconds, texts = worker.run(files=files, prompts=self.prompts, max_tokens=self.settings.max_tokens, **job)
+        return len(files) / seconds, texts
+
+    def trial(self, entry: Entry, worker: Worker, load: dict[str, Any], job: dict[str, Any]) -> float:
+        """One full batch."""
+        rate = self.rate(worker, max(1, job["batch"] // len(self.prompts)), job)[0]
+        print(f"{entry.name} with {load | job}: {rate:.3f} images/s", file=sys.stderr)
+        return rate
+
+    def tuned(self, entry: Entry) -> Worker:
+        def try_load(load: dict[str, Any]) -> float:
+            worker = self.start(entry, load)
+            rate = self.trial(entry, worker, load, entry.jobs[0])
+            worker.close()
+            return rate
+
+        entry.load = max(entry.loads, key=try_load) if entry.loads[1:] else entry.loads[0]
+        worker, entry.job = self.start(entry, entry.load), entry.jobs[0]
+        if entry.jobs[1:]:
+            entry.job = max(entry.jobs, key=lambda job: self.trial(entry, worker, entry.load, job))
+        return worker
+
+    def run(self, wanted: list[Entry]) -> list[Entry]:
+        ready = []
+        for entry in wanted:
+            try:
+                ready.append((entry, self.tuned(entry)))
+            except Failed as failure:
+                print(f"{entry.name} did not run: {failure}")
+        for turn in range(self.settings.rounds):
+            for entry, worker in ready[:: -1 if turn % 2 else 1]:
+                if turn == 0 or entry.count is None:
+                    rate, entry.texts = self.rate(worker, entry.count, entry.job)
+                    entry.rates.append(rate)
+        for entry, worker in ready:
+            entry.peak = worker.close()
+        return [entry for entry, _ in ready]
+
+
+def report(done: list[Entry]) -> None:
+    rates = {entry.name: statistics.median(entry.rates) for entry in done}
+    ours = [name for name in rates if name.startswith("vlmbatch")]
+    print_table(
+        ["Tool", "Settings", "Images/s", "Range", "Peak GB", *(f"Ratio of {name}" for name in ours)],
+        [
+            [
+                entry.name,
+                ", ".join(f"{key} {value}" for key, value in (entry.load | entry.job).items()),
+                f"{rates[entry.name]:.3f}",
+                f"{min(entry.rates):.3f}-{max(entry.rates):.3f}",
+                f"{entry.peak / 1e9:.2f}",
+                *(f"{rates[name] / rates[entry.name]:.2f}" for name in ours),
+            ]
+            for entry in done
+        ],
+    )
+    if len(exact := [entry.texts for entry in done if entry.name.endswith("float32")]) == 2:
+        equal = sum(mine == theirs for mine, theirs in zip(*exact, strict=True))
+        print(f"\nIn float32, {equal} of {len(exact[0])} texts equal those of transformers.")
+
+
+def main() -> None:
+    parser = arguments(__doc__, count=32)
+    parser.add_argument("--max-tokens", type=int, default=STYLES["short"].max_tokens)
+    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--questions", action="store_true", help="eight short questions in place of a caption")
+    parser.add_argument("--only", nargs="+", default=[""], help="the tools whose names hold one of these words")
+    parser.add_argument("--python", default=sys.executable, help="for vlmbatch and mlx-vlm; best one with no torch")
+    settings = parser.parse_args()
+    wanted = [entry for entry in entries(devices.has_gpu()) if any(word in entry.name for word in settings.only)]
+    report(Race(settings).run(wanted))
+
+
+if __name__ == "__main__":
+    main()
