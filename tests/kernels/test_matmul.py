@@ -65,6 +65,14 @@ def test_the_largest_products_do_not_overflow(arithmetic, target):
     assert np.allclose(found, [[256, -256], [-256, 256]], rtol=1e-4)
 
 
+@pytest.mark.parametrize("target", ["host", "avx2"])
+def test_inputs_that_point_along_the_weights_do_not_overflow(target):
+    weights = numbers(200, 256) * (np.abs(numbers(200, 256, seed=1)) < np.linspace(0.1, 3, 200)[:, None])
+    weights = np.concatenate([weights, np.sign(weights), weights * (np.arange(256) % 4 < 2)])
+    found = Linear(Weights.of("float32", weights), arithmetic="int8", target=TARGETS[target])(weights)
+    assert np.allclose(np.diag(found), (weights**2).sum(axis=1), rtol=2e-2)
+
+
 @pytest.mark.parametrize("centred", [True, False])
 def test_norm_activation_and_gate_are_fused(centred):
     x, weights, norm = (

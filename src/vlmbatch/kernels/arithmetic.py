@@ -1,13 +1,17 @@
 """The precisions of the matmul. They differ only in what a 32-bit word holds and how words multiply."""
 
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 
 from vlmbatch.kernels.kernel import KernelCode
 from vlmbatch.kernels.language import BF16, F16, F32, I8, I16, I32, Pointer, Value
 from vlmbatch.kernels.target import Target
 from vlmbatch.kernels.weights import INPUTS_PER_WORD, Weights
+
+_ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
 
 
 class Float32:
@@ -67,25 +71,29 @@ class Int8(Float32):
 
     block = 128
     per_word = 4
-    element, largest = I8, 127
+    form, element, largest = "int8", I8, 127
 
     def prepare(self, weights: Weights, target: Target) -> Weights:
-        # vpmaddubsw adds pairs in 16 bits, which only 7-bit weights cannot overflow.
-        largest = 63 if target.int8 == "vpmaddubsw" else 127
-        return weights.as_integers("int8", self.block, largest, self.input_offset(target))
+        return weights.as_integers(self.form, self.block, self.weight_steps, self.input_offset(target))
+
+    def weight_steps(self, blocks: np.ndarray) -> np.ndarray:
+        return np.asarray(np.abs(blocks).max(axis=-1) / np.float32(self.largest))
+
+    def input_step(self, code: KernelCode, values: list[Value]) -> Value:
+        # Magnitudes are compared as integers, where a NaN is the largest, so that it reaches the output.
+        largest = code.vector(1e-20).bits_as(I32)
+        for value in values:
+            largest = code.maximum(largest, value.bits_as(I32) & 0x7FFFFFFF)
+        return code.reduce(largest, code.maximum).bits_as(F32) / float(self.largest)
 
     def input_offset(self, target: Target) -> int:
         """x86 multiplies unsigned inputs by signed weights."""
         return 128 if target.int8 in ("vpdpbusd", "vpmaddubsw") else 0
 
     def pack(self, code: KernelCode, values: list[Value], place: Pointer, scale: Pointer) -> None:
-        # Magnitudes are compared as integers, where a NaN is the largest, so that it reaches the output.
-        largest = code.vector(1e-20).bits_as(I32)
-        for value in values:
-            largest = code.maximum(largest, value.bits_as(I32) & 0x7FFFFFFF)
-        step = code.reduce(largest, code.maximum).bits_as(F32) / float(self.largest)
+        step = self.input_step(code, values)
         scale.store(0, step.shuffle([0]))
-        inverse, rounder = 1.0 / step, 1.5 * 2**23 + self.input_offset(code.target)
+        inverse, rounder = 1.0 / step, _ROUNDER + self.input_offset(code.target)
         for index, value in enumerate(values):
             rounded = code.fma(value, inverse, rounder).bits_as(I32).convert("trunc", self.element)
             place.of(self.element).store(index * code.lanes, rounded)
@@ -100,10 +108,6 @@ class Int8(Float32):
             return code.call(f"llvm.x86.avx512.vpdpbusd.{32 * lanes}", kind, total, left, right)
         if code.target.int8 == "sdot":
             return code.call("llvm.aarch64.neon.sdot.v4i32.v16i8", kind, total, left, right)
-        if code.target.int8 == "vpmaddubsw":
-            bytes_, pairs = _PAIRWISE[lanes]
-            halves = code.call(bytes_, ir.VectorType(I16, 2 * lanes), left, right)
-            return total + code.call(pairs, kind, halves, code.value(1, I16).spread(2 * lanes))
         products = left.convert("sext", I32) * right.convert("sext", I32)
         for byte in range(4):
             total += products.shuffle(list(range(byte, 4 * lanes, 4)))
@@ -115,20 +119,73 @@ class Int8(Float32):
         return code.fma(total.convert("sitofp", F32) * weight_scales.load(), scale[0], before)
 
 
-class Int16(Int8):
-    """Finer than bfloat16 and twice as fast as float32, for the layers that bytes would harm."""
+class Int8InShorts(Int8):
+    """For x86 without dot products, where sums kept in 16 bits halve the multiplications.
 
-    per_word = 2
-    element, largest = I16, 4095  # a block's products then add up within 32 bits
+    Each half of a word sums half of a block's products. No sum exceeds the product of the two
+    vectors' lengths, so the scales bound those; rounding adds less than 3 to each. Partial sums
+    may wrap around, as the inputs' offset does.
+    """
+
+    block = 64
+    weight_length, input_length = 140.0, 226.0
+    largest_weight = 63.0  # or the instruction's own sum of a pair would saturate
 
     def prepare(self, weights: Weights, target: Target) -> Weights:
-        return weights.as_integers("int16", self.block, self.largest, 0)
+        weights = super().prepare(weights, target)
+        assert weights.scales is not None
+        scales = weights.scales.copy()
+        pairs = weights.words.view(np.int8).reshape(*scales.shape[:2], -1, 2, 2)
+        offsets = np.einsum("obwhp->obh", pairs, dtype=np.int16) * np.int16(-self.input_offset(target))
+        scales.view(np.int16)[..., 2:] = offsets
+        return replace(weights, scales=scales)
+
+    def weight_steps(self, blocks: np.ndarray) -> np.ndarray:
+        squares = np.einsum("obwi,obwi->obi", *[blocks.reshape(*blocks.shape[:2], -1, 4)] * 2)
+        length = np.sqrt((squares[..., ::2] + squares[..., 1::2]).max(axis=-1))
+        peak = np.abs(blocks).max(axis=-1)
+        levels = np.floor(peak / np.maximum(length, 1e-20) * self.weight_length)
+        return np.asarray(peak / levels.clip(1, self.largest_weight))
+
+    def input_step(self, code: KernelCode, values: list[Value]) -> Value:
+        step, squares = super().input_step(code, values), code.vector(1e-6)
+        inverse = 1.0 / step
+        for value in values:
+            squares = code.fma(value * inverse, value * inverse, squares)
+        for distance in (1, 4, 8)[: code.lanes.bit_length() - 2]:  # lanes of the same half
+            squares += squares.shuffle([lane ^ distance for lane in range(code.lanes)])
+        length = code.math("sqrt", code.reduce(squares, code.maximum))
+        levels = (self.input_length * self.largest / length - 0.5 + _ROUNDER) - _ROUNDER
+        return step * (float(self.largest) / code.minimum(levels, float(self.largest)))
+
+    def start(self, code: KernelCode, weight_scales: Pointer) -> Value:
+        return super().start(code, weight_scales).bits_as(I16, 2 * code.lanes)
+
+    def multiply_add(self, code: KernelCode, total: Value, inputs: Value, weights: Value) -> Value:
+        left, right = (word.bits_as(I8, 4 * code.lanes) for word in (inputs, weights))
+        return total + code.call(_PAIRWISE[code.lanes][0], total.raw.type, left, right)
+
+    def finish(
+        self, code: KernelCode, total: Value, before: Value, scale: Pointer, weight_scales: Pointer
+    ) -> Value:
+        ones = code.value(1, I16).spread(2 * code.lanes)
+        total = code.call(_PAIRWISE[code.lanes][1], ir.VectorType(I32, code.lanes), total, ones)
+        return super().finish(code, total, before, scale, weight_scales)
+
+
+class Int16(Int8):
+    """Finer than bfloat16 and up to twice as fast as float32, for the layers that bytes would harm."""
+
+    per_word = 2
+    form, element, largest = "int16", I16, 4095  # a block's products then add up within 32 bits
 
     def input_offset(self, target: Target) -> int:
         return 0
 
     def multiply_add(self, code: KernelCode, total: Value, inputs: Value, weights: Value) -> Value:
         left, right = (word.bits_as(I16, 2 * code.lanes) for word in (inputs, weights))
+        if code.target.int16 == "vpmaddwd":
+            return total + code.call(_PAIRWISE[code.lanes][1], total.raw.type, left, right)
         if code.target.int16:
             return code.call(
                 f"llvm.x86.avx512.vpdpwssd.{32 * code.lanes}", total.raw.type, total, left, right
@@ -138,16 +195,15 @@ class Int16(Int8):
         return total + even + odd
 
 
-ARITHMETIC: dict[str, Float32] = {
-    "float32": Float32(),
-    "bfloat16": BFloat16(),
-    "int8": Int8(),
-    "int16": Int16(),
-}
 _PAIRWISE = {
     8: ("llvm.x86.avx2.pmadd.ub.sw", "llvm.x86.avx2.pmadd.wd"),
     16: ("llvm.x86.avx512.pmaddubs.w.512", "llvm.x86.avx512.pmaddw.d.512"),
 }
+
+
+def arithmetic_for(name: str, target: Target) -> Float32:
+    int8 = Int8InShorts if target.int8 == "vpmaddubsw" else Int8
+    return {"float32": Float32, "bfloat16": BFloat16, "int8": int8, "int16": Int16}[name]()
 
 
 def widen(code: KernelCode, form: str, words: Value, scale: Any = None, bias: Any = None) -> list[Value]:

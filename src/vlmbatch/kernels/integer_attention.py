@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from vlmbatch.kernels.arithmetic import ARITHMETIC
+from vlmbatch.kernels.arithmetic import Int16
 from vlmbatch.kernels.functions import exp
 from vlmbatch.kernels.kernel import KernelCode, empty, kernel, stride
 from vlmbatch.kernels.language import F32, I16, I32, Pointer, Value, Variable
@@ -163,7 +163,7 @@ class _Task(_Head):
             for row, own in enumerate(totals):
                 spread = word(row, step).spread(code.lanes)
                 for total, vector in zip(own, vectors, strict=True):
-                    total.set(ARITHMETIC["int16"].multiply_add(code, total.get(), vector, spread))
+                    total.set(Int16().multiply_add(code, total.get(), vector, spread))
         return [[total.get() for total in row] for row in totals]
 
     def score(self, block: Value) -> None:

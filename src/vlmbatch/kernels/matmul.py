@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from vlmbatch.kernels.arithmetic import ARITHMETIC, widen
+from vlmbatch.kernels.arithmetic import arithmetic_for, widen
 from vlmbatch.kernels.elementwise import Norm
 from vlmbatch.kernels.functions import ACTIVATIONS, normaliser
 from vlmbatch.kernels.kernel import KernelCode, empty, kernel, rows_of, stride
@@ -50,7 +50,8 @@ class Linear:
         target: Target | None = None,
     ) -> None:
         target = target or host()
-        weights = ARITHMETIC[arithmetic].prepare(weights, target)
+        precision = arithmetic_for(arithmetic, target)
+        weights = precision.prepare(weights, target)
         self.inputs, self.outputs = weights.inputs, len(weights.words) // (1 + gated)
         per_panel = target.panel // (1 + gated)
         order = np.arange(-(-self.outputs // per_panel) * per_panel).clip(max=self.outputs - 1)
@@ -58,7 +59,7 @@ class Linear:
             order = np.hstack(
                 [order.reshape(-1, per_panel), order.reshape(-1, per_panel) + self.outputs]
             ).ravel()
-        self._words, self._scales = weights.panels(order, target.panel, ARITHMETIC[arithmetic].block)
+        self._words, self._scales = weights.panels(order, target.panel, precision.block)
         self._bias = np.zeros(len(order), np.float32) if bias is None else bias.astype(np.float32)[order]
         self._norm = (norm.weight, norm.bias) if norm else (None, None)
         # An odd number of cache lines in a row spreads a column over all the cache's sets.
@@ -103,7 +104,7 @@ class _Task:
     """Writes the kernel. The arguments are those of the launch above."""
 
     def __init__(self, code: KernelCode, shape: _Shape) -> None:
-        self.code, self.shape, self.arithmetic = code, shape, ARITHMETIC[shape.arithmetic]
+        self.code, self.shape, self.arithmetic = code, shape, arithmetic_for(shape.arithmetic, code.target)
         self.panel = code.target.panel
         self.blocks = -(-shape.inputs // self.arithmetic.block)
         self.depth = self.arithmetic.block // self.arithmetic.per_word  # words of inputs in a block

@@ -37,8 +37,8 @@ class Target:
 
     @property
     def int16(self) -> str | None:
-        """The instruction that multiplies pairs of 16-bit integers, where it beats floats."""
-        return "vpdpwssd" if self.int8 == "vpdpbusd" else None
+        """The instruction that multiplies pairs of 16-bit integers."""
+        return {"vpdpbusd": "vpdpwssd", "vpmaddubsw": "vpmaddwd"}.get(self.int8 or "")
 
     @property
     def bfloat16(self) -> str | None:

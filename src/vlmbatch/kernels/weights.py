@@ -4,6 +4,7 @@ A matrix is kept as 32-bit words, each holding one or more neighbouring inputs o
 laid out as [panel, word, output]. So half-precision and quantised checkpoints stay their own size.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -71,10 +72,15 @@ class Weights:
         bits = np.ascontiguousarray(self.floats()).view(np.uint32)
         return Weights.of("bfloat16", ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16))
 
-    def as_integers(self, form: str, group: int, largest: int, input_offset: int) -> "Weights":
-        """In int8 or int16. The offset, kept as an integer's bits, undoes the inputs' `input_offset`."""
+    def as_integers(
+        self, form: str, group: int, steps: Callable[[np.ndarray], np.ndarray], input_offset: int
+    ) -> "Weights":
+        """In int8 or int16, with the scale that `steps` gives each group.
+
+        The offset, kept as an integer's bits, undoes the inputs' `input_offset`.
+        """
         grouped = _pad(self.floats(), 1, group).reshape(len(self.words), -1, group)
-        scales = np.maximum(np.abs(grouped).max(axis=2), 1e-20) / np.float32(largest)
+        scales = np.maximum(steps(grouped), 1e-24)
         codes = np.rint(grouped / scales[..., None]).astype(form)
         offsets = (-input_offset * codes.sum(axis=2, dtype=np.int32)).view(np.float32)
         words = codes.reshape(len(codes), -1).view(np.uint32)
