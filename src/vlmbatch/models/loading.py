@@ -42,6 +42,7 @@ def load(options: ModelOptions, borrowed: Checkpoint | None = None) -> Iterator[
     if arithmetic != options.dtype:
         notes.append(f"This device has no fast {options.dtype}, so the arithmetic is {arithmetic}.")
     with ExitStack() as stack:
+        stack.callback(mx.clear_streams)  # or the thread's own clean-up may abort an exiting interpreter
         if not is_gpu and devices.has_gpu():
             stack.enter_context(mx.stream(mx.cpu))
         stack.callback(mx.clear_cache)
