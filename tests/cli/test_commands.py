@@ -143,6 +143,13 @@ def test_a_sample_is_seeded_and_in_input_order(desk):
     assert desk("caption", "photos", "--sample", 99).ran == ids
 
 
+def test_a_preview_counts_towards_the_whole_run(desk):
+    ids = desk.photos(9)
+    previewed = desk("caption", "photos", "--sample", 3, "--seed", 7, "-o", "out.jsonl").ran
+    assert sorted(previewed + desk("caption", "photos", "-o", "out.jsonl").ran) == ids
+    assert desk.column("out.jsonl") == ids
+
+
 def test_accuracy_covers_the_rows_of_earlier_runs_too(desk):
     desk.photos(2)
     desk.write("m.csv", "image,label\nphotos/00.jpg,photo 0\nphotos/01.jpg,dog\n")

@@ -164,7 +164,7 @@ class GenerationFlags:
             max_tokens=self.max_tokens,
             temperature=self.temperature,
             top_p=self.top_p,
-            seed=seed,
+            seed=seed if self.temperature else 0,  # a preview's seed must not tie its output to it
             system=self.system,
             stop=tuple(self.stop or ()),
             repetition_penalty=self.repetition_penalty,

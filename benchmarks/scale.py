@@ -1,0 +1,87 @@
+"""How time and memory grow with the manifest, and how fast a rerun finds that it has nothing to do.
+
+python -m benchmarks.scale [--rows 100000 1000000] [--format jsonl parquet]
+
+The command line runs whole, with the tests' scripted stand-in for the model. Each row has its own id and
+names one of 1,000 small files. The rerun is the installed command; it would fail if it tried to load the
+stand-in's name as a model.
+"""
+
+import argparse
+import csv
+import os
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+from benchmarks.common import print_table
+
+SCRIPTED = Path(__file__).resolve().parents[1] / "tests" / "scripted.py"
+FILES = 1_000
+
+
+class Cost(NamedTuple):
+    seconds: float
+    megabytes: float
+
+
+def write_manifest(folder: Path, rows: int) -> Path:
+    for number in range(FILES):
+        (folder / f"{number}.jpg").write_text(f"A photo of thing {number}, on a wooden table by a window.")
+    with open(manifest := folder / "manifest.csv", "w", newline="") as file:
+        writer = csv.writer(file)
+        writer.writerow(["id", "image", "sku"])
+        writer.writerows((f"row-{row}", f"{row % FILES}.jpg", f"{row:09}") for row in range(rows))
+    return manifest
+
+
+def measure(*arguments: str | Path) -> Cost:
+    """Of a Python process, from its start to its end."""
+    command = [sys.executable, *map(str, arguments)]
+    silent = [(os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_WRONLY, 0)]
+    start = time.perf_counter()
+    _, status, usage = os.wait4(os.posix_spawn(sys.executable, command, os.environ, file_actions=silent), 0)
+    if status:
+        sys.exit(f"This failed: {' '.join(command)}")
+    peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return Cost(time.perf_counter() - start, peak / 1e6)
+
+
+def run_twice(rows: int, ending: str) -> tuple[Cost, Cost, float]:
+    """The first run, the rerun, and the journal's bytes for each row."""
+    with tempfile.TemporaryDirectory() as name:
+        output = Path(name, f"out.{ending}")
+        command = "caption", write_manifest(Path(name), rows), "-o", output, "--quiet"
+        first = measure(SCRIPTED, *command)
+        return first, measure("-m", "vlmbatch", *command), os.path.getsize(f"{output}.journal") / rows
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--rows", type=int, nargs="+", default=[100_000, 1_000_000])
+    parser.add_argument("--format", nargs="+", choices=["jsonl", "parquet"], default=["jsonl", "parquet"])
+    asked = parser.parse_args()
+
+    def lines():
+        for ending in asked.format:
+            base = None
+            for rows in asked.rows:
+                first, rerun, journal = run_twice(rows, ending)
+                base = base or first
+                yield (
+                    ending,
+                    f"{rows:,}",
+                    f"{first.seconds:.1f} s ({first.seconds / base.seconds:.1f}x)",
+                    f"{first.megabytes:.0f} MB ({first.megabytes / base.megabytes:.2f}x)",
+                    f"{rows / rerun.seconds:,.0f} rows/s",
+                    f"{rerun.megabytes:.0f} MB",
+                    f"{journal:.0f} bytes a row",
+                )
+
+    print_table(["Output", "Rows", "First run", "Its memory", "Rerun", "Its memory", "Journal"], lines())
+
+
+if __name__ == "__main__":
+    main()
