@@ -23,7 +23,9 @@ def noise(tmp_path_factory):
 def row():
     def make(*media, **cells):
         """Each of `media` is the name of a sample photo, a Media or a PIL image."""
-        found = [Media("image", str(SAMPLES / f"{one}.jpg")) if isinstance(one, str) else one for one in media]
+        found = [
+            Media("image", str(SAMPLES / f"{one}.jpg")) if isinstance(one, str) else one for one in media
+        ]
         found = [one if isinstance(one, Media) else Media("image", data=one) for one in found]
         return Row("row", media=tuple(found), cells=cells)
 

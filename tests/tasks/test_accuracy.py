@@ -18,12 +18,21 @@ def test_the_most_confused_pairs_come_first():
 
 
 def test_a_truth_counts_however_its_column_spells_it():
-    pairs = [(" Golf_ball", "golf ball"), (1.0, "1"), (0, "0"), (True, "true"), ('["a", "b"]', "b"), ("a, b", "a, b")]
+    pairs = [
+        (" Golf_ball", "golf ball"),
+        (1.0, "1"),
+        (0, "0"),
+        (True, "true"),
+        ('["a", "b"]', "b"),
+        ("a, b", "a, b"),
+    ]
     assert lines(*pairs) == ["Accuracy: 100.0% (6 of 6)"]
 
 
 def test_several_labels_are_compared_as_sets():
-    assert lines(("b; a", ["a", "b"]), (["a"], ["a", "c"]), ([], []), ("[]", []), ("['a', 'b']", ["c"]))[:2] == [
+    assert lines(("b; a", ["a", "b"]), (["a"], ["a", "c"]), ([], []), ("[]", []), ("['a', 'b']", ["c"]))[
+        :2
+    ] == [
         "Accuracy: 60.0% (3 of 5)",
         "Of single labels: precision 60.0%, recall 60.0%",
     ]

@@ -94,7 +94,9 @@ def test_generation_controls_reach_the_answer(noise, run, row):
 
     plain = ask()
     (text,) = answers(plain)
-    assert len(plain["logprobs"]) == plain["output_tokens"] and all(one["logprob"] < 0 for one in plain["logprobs"])
+    assert len(plain["logprobs"]) == plain["output_tokens"] and all(
+        one["logprob"] < 0 for one in plain["logprobs"]
+    )
     stop = next(char for char in text[3:] if char.isalnum() and char.isascii())
     stopped = ask(stop=(stop,))
     assert answers(stopped) == [text.split(stop)[0].strip()] and stopped["finish_reason"] == "stop"
@@ -103,7 +105,10 @@ def test_generation_controls_reach_the_answer(noise, run, row):
 
 
 def test_fifty_rows_under_one_schema_each_keep_their_own_place_in_it(noise, run, row):
-    part = {"type": "object", "properties": {"n": {"enum": [1, 22, 333]}, "s": {"type": "string", "maxLength": 6}}}
+    part = {
+        "type": "object",
+        "properties": {"n": {"enum": [1, 22, 333]}, "s": {"type": "string", "maxLength": 6}},
+    }
     many = {"type": "array", "items": part | {"required": ["n", "s"]}, "maxItems": 6}
     schema = {"type": "object", "properties": {"parts": many}, "required": ["parts"]}
     task = Ask(schema=schema, generation=GenerationOptions(temperature=3))
@@ -150,7 +155,9 @@ def test_it_can_be_pickled():
 
 @pytest.mark.real_model
 def test_the_real_model_answers_and_fills_a_schema(smolvlm, run, row):
-    (record,) = run(smolvlm, Ask(["What animal is this?", "Say <end_of_utterance> or <image>."]), [row("cat")])
+    (record,) = run(
+        smolvlm, Ask(["What animal is this?", "Say <end_of_utterance> or <image>."]), [row("cat")]
+    )
     assert "cat" in answers(record)[0].lower() and record["error"] is None
     fields = {"animal": {"enum": ["dog", "cat", "bird"]}, "colour": {"type": "string"}}
     schema = {"type": "object", "properties": fields, "required": list(fields)}

@@ -48,7 +48,11 @@ TYPES = {
     ),
     "reference at the root": ({"$ref": "#/definitions/p", "definitions": {"p": POINT}}, POINT_TYPE),
     "older draft": (
-        {"$schema": "http://json-schema.org/draft-07/schema#", "$ref": "#/definitions/p", "definitions": {"p": POINT}},
+        {
+            "$schema": "http://json-schema.org/draft-07/schema#",
+            "$ref": "#/definitions/p",
+            "definitions": {"p": POINT},
+        },
         POINT_TYPE,
     ),
     "own id": ({"$id": "point.json", "$ref": "#/$defs/p", "$defs": {"p": POINT}}, POINT_TYPE),
@@ -118,7 +122,9 @@ def test_what_has_no_one_type_is_json_text():
     assert schema.parse('{"a": "1", "b": {"é": [1]}, "c": "1"}') == {"a": '"1"', "b": '{"é": [1]}', "c": "1"}
 
 
-@pytest.mark.parametrize(("kind", "number"), [(WHOLE, str(2**63)), (REAL, "1e999"), (REAL, "9" * 400), ({}, "1e999")])
+@pytest.mark.parametrize(
+    ("kind", "number"), [(WHOLE, str(2**63)), (REAL, "1e999"), (REAL, "9" * 400), ({}, "1e999")]
+)
 def test_a_number_that_does_not_fit_is_the_rows_error(kind, number):
     with pytest.raises(RowError, match=r"data\.n\[1\] does not fit") as caught:
         Schema(record(n={"type": "array", "items": kind})).parse(f'{{"n": [1, {number}]}}')

@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
 
-from vlmbatch.engine.requests import Branch, Score
+from vlmbatch.errors import RowError, UsageError
 from vlmbatch.rows import Row
 from vlmbatch.tasks.base import Sample, Steps, Task
+from vlmbatch.tasks.judges import BestOf, EachAlone
 from vlmbatch.tasks.labels import as_labels
-from vlmbatch.tasks.templates import cell_text, message, named_cells, require_column
+from vlmbatch.tasks.polls import Facts
+from vlmbatch.tasks.templates import cell_text, named_cells, require_column
 
 if TYPE_CHECKING:
     from vlmbatch.models.prompter import Prompter
 
 _SCORES = pa.list_(pa.struct([("label", pa.string()), ("score", pa.float64())]))
+_LIKELIER_THAN_NOT = 0.5
 
 
 class Classify(Task):
@@ -36,6 +40,10 @@ class Classify(Task):
         embeddings: bool = False,
     ) -> None:
         self._labels, self._prompt, self._text_column = as_labels(labels), prompt, text_column
+        if not self._labels:
+            raise UsageError("There are no labels to choose from.")
+        if len(self._labels) == 1 and not multi_label:
+            raise UsageError("One label would always win; give two or more, or add --multi-label.")
         self._multi_label, self._top_k, self._min_score = multi_label, top_k, min_score
         self._system, self.embeddings = system, embeddings
 
@@ -68,21 +76,24 @@ class Classify(Task):
             *several,
         ]
 
+    def prepare(self, model: Prompter) -> Steps[BestOf | EachAlone]:
+        if self._multi_label:
+            return EachAlone(model, self._labels, self._prompt or "", self._system)
+        judge = BestOf(model, self._labels, self._prompt or "", self._system)
+        yield from judge.prepare(reads_text=self._text_column is not None)
+        return judge
+
     def work(self, sample: Sample, model: Prompter) -> Steps[None]:
-        text = cell_text(sample.row.cell(self._text_column)) if self._text_column else ""
-        question, lead = (self._prompt, "") if self._prompt else ("What is this?", "A photo of a")
-        parts = message(question, sample.shown, named_cells(question, sample.row), text)
-        answers = tuple(model.vocabulary.continuation("a", f" {label.name}") for label in self._labels)
-        branch = Branch(model.prompt(parts, self._system, lead), Score(answers))
-        (found,) = yield from self.run(sample, sample.shown, [branch])
-        sums = np.array([one.sum() for one in found], float)
-        chances = np.exp(sums - np.logaddexp.reduce(sums))
+        text = cell_text(sample.row.cell(self._text_column)).strip() if self._text_column else ""
+        facts = Facts(sample.shown, text, named_cells(self._prompt or "", sample.row))
+        if not any(facts):
+            raise RowError("manifest", "The row has neither media nor text; --text-column names its text.")
+        chances = yield from sample.prepared.chances(facts, functools.partial(self.run, sample))
         order = np.argsort(-chances, kind="stable")[: self._top_k]
         scores = [{"label": self._labels[index].name, "score": float(chances[index])} for index in order]
-        sample.record["scores"] = scores
-        if scores[0]["score"] >= (self._min_score or 0):
-            sample.record.update(scores[0])
+        usual = _LIKELIER_THAN_NOT if self._multi_label else 0
+        least = usual if self._min_score is None else self._min_score
+        passed = [scores[place] for place, index in enumerate(order) if chances[index] >= least]
+        sample.record.update(passed[0] if passed else {"label": None, "score": None}, scores=scores)
         if self._multi_label:
-            sample.record["labels"] = [
-                one["label"] for one in scores if one["score"] >= (self._min_score or 0.5)
-            ]
+            sample.record["labels"] = [one["label"] for one in passed]

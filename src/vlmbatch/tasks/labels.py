@@ -41,7 +41,7 @@ def read_labels(value: str) -> list[Label]:
 
 
 def as_labels(labels: Iterable[Any]) -> list[Label]:
-    """From `name` or `name: description` texts, a mapping of names to descriptions, or what `read_labels` takes."""
+    """From `name: description` texts or bare names, a mapping of the two, or what `read_labels` takes."""
     if isinstance(labels, str | os.PathLike):
         return read_labels(os.fspath(labels))
     items = labels.items() if isinstance(labels, Mapping) else labels

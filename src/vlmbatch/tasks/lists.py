@@ -56,7 +56,9 @@ def parse_list(text: str, name: str, headings: tuple[str, ...]) -> list[Entry]:
     if extension(name) in ("csv", "tsv") and (entries := _from_table(text, name, headings)) is not None:
         return entries
     if lines and column_key(lines[0][1].strip(",;:")) in headings:
-        logging.getLogger("vlmbatch").warning("%s: %r is taken for a heading; put it in quotes to keep it.", *lines.pop(0))
+        logging.getLogger("vlmbatch").warning(
+            "%s: %r is taken for a heading; put it in quotes to keep it.", *lines.pop(0)
+        )
     if all(_MARKER.match(line) for _, line in lines):
         lines = [(place, line.split(None, 1)[1]) for place, line in lines]
     return [_entry(place, line) for place, line in lines]
@@ -69,7 +71,11 @@ def _entry(place: str, line: str) -> Entry:
 
 
 def _from_json(value: Any, name: str, headings: tuple[str, ...]) -> list[Entry]:
-    if isinstance(value, dict) and len(value) == 1 and isinstance(inner := next(iter(value.values())), list | dict):
+    if (
+        isinstance(value, dict)
+        and len(value) == 1
+        and isinstance(inner := next(iter(value.values())), list | dict)
+    ):
         value = inner
     if not isinstance(value, list | dict):
         raise UsageError(f"{name} must hold a JSON list.")

@@ -38,7 +38,9 @@ class Schema:
         self.shape = shape_of(usable)
         # Answers that follow both fit the column, and are still valid. Keeping the schema whole, under an
         # id of its own, keeps its references pointing where they did.
-        self.enforced = _usable({"allOf": [{"$id": "urn:vlmbatch:schema"} | usable, self.shape.closed()]}, name)
+        self.enforced = _usable(
+            {"allOf": [{"$id": "urn:vlmbatch:schema"} | usable, self.shape.closed()]}, name
+        )
 
     def instruction(self) -> str:
         return f"Answer in JSON: {_outline(self.shape)}"

@@ -44,6 +44,18 @@ def named_cells(template: str, row: Row) -> dict[str, Any]:
     return {name: row.cell(name) for name in names if column_key(name) in keys}
 
 
+def stand_in_cells(template: str, value: str) -> dict[str, Any]:
+    """One value for every cell that a template may name."""
+    return {name: value for name in _NAME.findall(template) if not _IMAGE.fullmatch(name)}
+
+
+def images_named(template: str) -> int:
+    """How many images a row needs for a template."""
+    return max(
+        (int(found[1]) for found in map(_IMAGE.fullmatch, _NAME.findall(template)) if found), default=0
+    )
+
+
 def require_column(wanted: str | None, names: Iterable[str]) -> None:
     names = list(names)
     if wanted is not None and column_key(wanted) not in map(column_key, names):
