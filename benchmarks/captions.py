@@ -59,7 +59,9 @@ class Race:
 
     def rate(self, worker: Worker, count: int | None, job: dict[str, Any]) -> tuple[float, list[str]]:
         files = self.files[:count]
-        seconds, texts = worker.run(files=files, prompts=self.prompts, max_tokens=self.settings.max_tokens, **job)
+        seconds, texts = worker.run(
+            files=files, prompts=self.prompts, max_tokens=self.settings.max_tokens, **job
+        )
         return len(files) / seconds, texts
 
     def trial(self, entry: Entry, worker: Worker, load: dict[str, Any], job: dict[str, Any]) -> float:
@@ -124,11 +126,19 @@ def main() -> None:
     parser = arguments(__doc__, count=32)
     parser.add_argument("--max-tokens", type=int, default=STYLES["short"].max_tokens)
     parser.add_argument("--rounds", type=int, default=2)
-    parser.add_argument("--questions", action="store_true", help="eight short questions in place of a caption")
-    parser.add_argument("--only", nargs="+", default=[""], help="the tools whose names hold one of these words")
-    parser.add_argument("--python", default=sys.executable, help="for vlmbatch and mlx-vlm; best one with no torch")
+    parser.add_argument(
+        "--questions", action="store_true", help="eight short questions in place of a caption"
+    )
+    parser.add_argument(
+        "--only", nargs="+", default=[""], help="the tools whose names hold one of these words"
+    )
+    parser.add_argument(
+        "--python", default=sys.executable, help="for vlmbatch and mlx-vlm; best one with no torch"
+    )
     settings = parser.parse_args()
-    wanted = [entry for entry in entries(devices.has_gpu()) if any(word in entry.name for word in settings.only)]
+    wanted = [
+        entry for entry in entries(devices.has_gpu()) if any(word in entry.name for word in settings.only)
+    ]
     report(Race(settings).run(wanted))
 
 

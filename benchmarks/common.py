@@ -49,7 +49,9 @@ def records(session: Any, task: Any, inputs: list[Any], **media: Any) -> list[di
     from vlmbatch.options import MediaOptions
 
     session.service.engine.encoder.forget()
-    found = [record for outcome in session.run(task, inputs, MediaOptions(**media)) for record in outcome.records]
+    found = [
+        record for outcome in session.run(task, inputs, MediaOptions(**media)) for record in outcome.records
+    ]
     for record in found:
         if record["error"]:
             sys.exit(record["error"])

@@ -27,7 +27,9 @@ def main() -> None:
     settings = parser.parse_args()
     truth, lines = coco_truth()[: settings.count], []
     for dtype in settings.dtypes:
-        with Session(ModelOptions(settings.model, dtype=dtype, detail="low", cache=settings.cache)) as session:
+        with Session(
+            ModelOptions(settings.model, dtype=dtype, detail="low", cache=settings.cache)
+        ) as session:
             start = time.perf_counter()
             found = records(session, Caption(), rows(DATA / "coco" / photo["file"] for photo in truth))
             rate = len(found) / (time.perf_counter() - start)

@@ -37,10 +37,21 @@ class Timing:
 def timed(session: Session, task: Any, inputs: list[Any], **media: Any) -> Timing:
     records(session, task, [], **media)
     engine = session.service.engine
-    stages, tiles, tokens, start = Counter(engine.seconds), engine.encoder.tiles, engine.tokens.copy(), time.perf_counter()
+    stages, tiles, tokens, start = (
+        Counter(engine.seconds),
+        engine.encoder.tiles,
+        engine.tokens.copy(),
+        time.perf_counter(),
+    )
     records(session, task, inputs, **media)
     seconds = time.perf_counter() - start
-    return Timing(len(inputs) / seconds, seconds, Counter(engine.seconds) - stages, engine.encoder.tiles - tiles, engine.tokens - tokens)
+    return Timing(
+        len(inputs) / seconds,
+        seconds,
+        Counter(engine.seconds) - stages,
+        engine.encoder.tiles - tiles,
+        engine.tokens - tokens,
+    )
 
 
 def enlarged(files: list[str], folder: Path) -> list[Path]:
@@ -48,7 +59,9 @@ def enlarged(files: list[str], folder: Path) -> list[Path]:
     noise = np.random.default_rng(0).integers(-6, 7, (3000, 4000, 1), np.int16)
     for number, file in enumerate(files):
         pixels = np.asarray(Image.open(file).convert("RGB").resize((4000, 3000), Image.Resampling.BICUBIC))
-        Image.fromarray((pixels + noise).clip(0, 255).astype(np.uint8)).save(folder / f"{number:04}.jpg", quality=92)
+        Image.fromarray((pixels + noise).clip(0, 255).astype(np.uint8)).save(
+            folder / f"{number:04}.jpg", quality=92
+        )
     return sorted(folder.glob("*.jpg"))
 
 
@@ -67,7 +80,9 @@ def matmul_peak() -> float:
     torch.set_num_threads(machine.cores())
     rates = []
     for height, inner, width in [(1024, 768, 3072), (1024, 768, 768), (2048, 2048, 2048)]:
-        x, w = (np.random.default_rng(0).standard_normal((size, inner), np.float32) for size in (height, width))
+        x, w = (
+            np.random.default_rng(0).standard_normal((size, inner), np.float32) for size in (height, width)
+        )
         ways = [lambda x=x, w=w: x @ w.T, lambda x=x, w=w: torch.from_numpy(x) @ torch.from_numpy(w).T]
         if devices.is_tuned("auto"):
             from vlmbatch.kernels.matmul import Linear
@@ -94,9 +109,15 @@ def operations(config: Any, timing: Timing) -> float:
     vision, text = config.vision_config, config.text_config
     patches, width = (vision.image_size // vision.patch_size) ** 2, vision.hidden_size
     layer = width * (4 * width + 2 * vision.intermediate_size + 2 * patches)
-    tile = patches * (vision.num_hidden_layers * layer + width * (3 * vision.patch_size**2 + text.hidden_size))
+    tile = patches * (
+        vision.num_hidden_layers * layer + width * (3 * vision.patch_size**2 + text.hidden_size)
+    )
     shared = text.num_key_value_heads / text.num_attention_heads
-    token = text.num_hidden_layers * text.hidden_size * (text.hidden_size * (2 + 2 * shared) + 3 * text.intermediate_size)
+    token = (
+        text.num_hidden_layers
+        * text.hidden_size
+        * (text.hidden_size * (2 + 2 * shared) + 3 * text.intermediate_size)
+    )
     head, decoded = text.hidden_size * text.vocab_size, timing.tokens["decode"]
     return float(2 * (timing.tiles * tile + (timing.tokens["prefill"] + decoded) * token + decoded * head))
 
@@ -129,7 +150,10 @@ def main() -> None:
         print_table(["Work", "Rows/s", "One by one", "Gain", "Vision", "Language", "Logits", "Other"], lines)
         with Session(replace(options, cache=Path(scratch))) as cached:
             first = timed(cached, Caption(), rows(files))
-            again, second = (timed(cached, task, rows(files)) for task in (Caption(style="alt-text"), Classify(labels[:10])))
+            again, second = (
+                timed(cached, task, rows(files))
+                for task in (Caption(style="alt-text"), Classify(labels[:10]))
+            )
     with Session(replace(options, dtype="float32")) as exact:
         records(exact, Caption(), rows(files[:1]))
         before = matmul_peak()
@@ -147,7 +171,10 @@ def main() -> None:
             ["Cost of 100 labels to 2", ratio("2 labels", "100 labels")],
             ["Rate of a new prompt over cached photos to the first", f"{again.rate / first.rate:.2f}"],
             ["Rate of classify over cached photos to the first", f"{second.rate / first.rate:.2f}"],
-            ["Float32 captions to the matmul peak", f"{reached / peak:.0%} ({reached / 1e9:.0f} of {peak / 1e9:.0f} GFLOPS)"],
+            [
+                "Float32 captions to the matmul peak",
+                f"{reached / peak:.0%} ({reached / 1e9:.0f} of {peak / 1e9:.0f} GFLOPS)",
+            ],
         ],
     )
 

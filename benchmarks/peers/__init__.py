@@ -17,7 +17,9 @@ class Worker:
         self._log = tempfile.TemporaryFile("w+")  # noqa: SIM115
         command = [python, "-m", "benchmarks.peers.worker", module, json.dumps(settings)]
         pipe, root = subprocess.PIPE, Path(__file__).resolve().parents[2]
-        self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=self._log, text=True, cwd=root)
+        self._process = subprocess.Popen(
+            command, stdin=pipe, stdout=pipe, stderr=self._log, text=True, cwd=root
+        )
         self._read()
 
     def run(self, **job: Any) -> tuple[float, list[str]]:

@@ -58,7 +58,9 @@ def _wait_for(server: subprocess.Popen[bytes], client: httpx.Client) -> None:
     raise RuntimeError(f"llama-server ended with code {server.returncode}")
 
 
-def _answer(client: httpx.Client, files: list[str], prompts: list[str], max_tokens: int, batch: int) -> list[str]:
+def _answer(
+    client: httpx.Client, files: list[str], prompts: list[str], max_tokens: int, batch: int
+) -> list[str]:
     marker = client.get("/props").json()["media_marker"]
 
     def ask(file: str, prompt: str) -> str:
@@ -74,4 +76,6 @@ def _answer(client: httpx.Client, files: list[str], prompts: list[str], max_toke
         return str(answer["content"]).strip()
 
     with ThreadPoolExecutor(batch) as pool:
-        return list(pool.map(lambda pair: ask(*pair), [(file, prompt) for file in files for prompt in prompts]))
+        return list(
+            pool.map(lambda pair: ask(*pair), [(file, prompt) for file in files for prompt in prompts])
+        )

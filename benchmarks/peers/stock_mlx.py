@@ -21,10 +21,16 @@ def contestant(model: str, dtype: str) -> Iterator[Any]:
             images, asked = map(list, zip(*pairs[first : first + batch], strict=True))
             if batch == 1:
                 chat = mlx_vlm.apply_chat_template(processor, network.config, asked[0], num_images=1)
-                texts.append(mlx_vlm.generate(network, processor, chat, images, max_tokens=max_tokens, temperature=0.0).text)
+                texts.append(
+                    mlx_vlm.generate(
+                        network, processor, chat, images, max_tokens=max_tokens, temperature=0.0
+                    ).text
+                )
             else:
                 settings = {"max_tokens": max_tokens, "group_by_shape": False}
-                texts += mlx_vlm.batch_generate(network, processor, images=images, prompts=asked, **settings).texts
+                texts += mlx_vlm.batch_generate(
+                    network, processor, images=images, prompts=asked, **settings
+                ).texts
         return [text.strip() for text in texts]
 
     yield answer

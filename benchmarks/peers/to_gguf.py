@@ -13,13 +13,23 @@ from transformers import AutoConfig
 
 def convert(model: str, kind: str, folder: Path) -> tuple[Path, Path]:
     """`kind` is the type of the matrices: F32, F16, BF16 or Q8_0."""
-    source = Path(model) if Path(model).is_dir() else Path(snapshot_download(model, allow_patterns=["*.json", "*.safetensors"]))
+    source = (
+        Path(model)
+        if Path(model).is_dir()
+        else Path(snapshot_download(model, allow_patterns=["*.json", "*.safetensors"]))
+    )
     config = AutoConfig.from_pretrained(source)
     if config.model_type not in ("idefics3", "smolvlm"):
         raise ValueError(f"only SmolVLM is converted to GGUF here, and this is {config.model_type}")
-    tensors = {name: one.float().numpy() for file in source.glob("*.safetensors") for name, one in load_file(file).items()}
+    tensors = {
+        name: one.float().numpy()
+        for file in source.glob("*.safetensors")
+        for name, one in load_file(file).items()
+    }
     language, vision = folder / "language.gguf", folder / "vision.gguf"
-    _write(_language_header(language, config.text_config, source), _language(tensors, config.text_config), kind)
+    _write(
+        _language_header(language, config.text_config, source), _language(tensors, config.text_config), kind
+    )
     _write(_vision_header(vision, config), _vision(tensors, config.vision_config), kind)
     return language, vision
 
@@ -38,7 +48,9 @@ def _language_header(path: Path, text: Any, source: Path) -> Any:
     writer.add_tokenizer_pre("smollm")
     writer.add_token_list([tokens[number] for number in range(text.vocab_size)])
     kinds = gguf.TokenType
-    writer.add_token_types([kinds.CONTROL if number in added else kinds.NORMAL for number in range(text.vocab_size)])
+    writer.add_token_types(
+        [kinds.CONTROL if number in added else kinds.NORMAL for number in range(text.vocab_size)]
+    )
     gguf.SpecialVocab(source, load_merges=True).add_to_gguf(writer, quiet=True)
     return writer
 
@@ -68,7 +80,11 @@ def _add_shape(writer: Any, prefix: str, config: Any) -> None:
 
 
 def _language(tensors: dict[str, np.ndarray], text: Any) -> dict[str, np.ndarray]:
-    own = {name.replace(".text_model", ""): one for name, one in tensors.items() if ".vision" not in name and ".connector" not in name}
+    own = {
+        name.replace(".text_model", ""): one
+        for name, one in tensors.items()
+        if ".vision" not in name and ".connector" not in name
+    }
     half = text.hidden_size // text.num_attention_heads // 2
     for name, matrix in own.items():
         if name.endswith(("q_proj.weight", "k_proj.weight")):  # llama.cpp rotates neighbours, not halves

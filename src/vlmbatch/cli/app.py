@@ -13,7 +13,8 @@ from vlmbatch.cli.messages import send_log_to_stderr
 from vlmbatch.errors import UsageError, VlmbatchError, describe
 
 TASKS = ("caption", "classify", "ask", "localize", "embed")
-COMMANDS = ("status", "report", "export", "merge")  # each is a function in the module of its name
+# Each is a function in the module of its name.
+COMMANDS = ("status", "report", "export", "merge", "bench", "doctor")
 
 log = logging.getLogger("vlmbatch")
 app = typer.Typer(

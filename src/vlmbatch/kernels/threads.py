@@ -19,6 +19,7 @@ from vlmbatch.kernels.target import host
 SCRATCH_BYTES = 8 << 20
 KERNEL_TYPE = ir.FunctionType(ir.VoidType(), [POINTER, I64, POINTER])  # arguments, task, scratch
 _IDLE_YIELDS = 1000
+_LOOKS_BEFORE_YIELDING = 400_000  # on a busy machine, a yield costs more than a short task's end
 # Offsets of 64-bit fields in the block that the threads share; a cache line apart where they contend.
 _KERNEL, _ARGUMENTS, _TASKS, _UNCLAIMED, _DONE, _SLEEPERS, _SEMAPHORE, _FIELDS = 0, 1, 2, 8, 16, 24, 32, 48
 
@@ -93,8 +94,11 @@ def _write_run(module: ir.Module, address: int) -> None:
     with code.when(tasks > 1), code.loop(0, _change(shared + _SLEEPERS, "xchg", 0)):
         code.call("sem_post", I32, (shared + _SEMAPHORE).raw)
     _work(code, shared, code.function.args[3])
+    looks = Variable(code.value(0))
     with code.repeat(lambda: _read(shared + _DONE) < tasks):
-        code.call("sched_yield", I32)
+        looks.set(looks.get() + 1)
+        with code.when(looks.get() > _LOOKS_BEFORE_YIELDING):
+            code.call("sched_yield", I32)
     code.ir.ret_void()
 
 

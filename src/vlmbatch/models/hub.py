@@ -1,6 +1,7 @@
 """Finds a model's files: in a folder, in the download cache, or on the Hugging Face Hub."""
 
 import json
+import logging
 import os
 import re
 import sys
@@ -73,12 +74,16 @@ def _read_config(file: Path) -> dict[str, Any]:
 
 @contextmanager
 def _explained(model: str, revision: str | None) -> Iterator[None]:
-    """One sentence for each way that a download fails, and no progress bars in a log."""
+    """One sentence for each way that a download fails, and no progress bars or retries in a log."""
     from huggingface_hub import errors, utils
 
     is_silenced = not sys.stderr.isatty() and not utils.are_progress_bars_disabled("huggingface_hub")
     if is_silenced:
         utils.disable_progress_bars("huggingface_hub")
+    retries = logging.getLogger("huggingface_hub.utils._http")
+    level = retries.level
+    if not logging.getLogger("vlmbatch").isEnabledFor(logging.DEBUG):
+        retries.setLevel(logging.ERROR)
     try:
         yield
     except Exception as error:
@@ -97,5 +102,6 @@ def _explained(model: str, revision: str | None) -> Iterator[None]:
             reason = describe(error)
         raise VlmbatchError(f"The model {model} cannot be had: {reason}.") from error
     finally:
+        retries.setLevel(level)
         if is_silenced:
             utils.enable_progress_bars("huggingface_hub")

@@ -1,0 +1,103 @@
+"""The memory of the real command, on work that makes other tools grow or die.
+
+mix:    tiny images, huge images and long prompts, under --max-memory 2GB.
+long:   500 photos; memory at the end against that after 50.
+sizes:  2,000 images, each of another size, on MLX's own kernels and their buffer cache. The model is
+        a tiny random Qwen2-VL, whose tensors take the shape of each image.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from itertools import cycle
+from pathlib import Path
+from typing import Any
+
+import psutil
+from PIL import Image
+
+from benchmarks.common import arguments, photos, print_table
+
+
+def watch(inputs: Path, *flags: str, **environment: str) -> tuple[list[dict[str, Any]], list[int], int]:
+    """Gives the rows, the memory in use as each came out, and the peak."""
+    command = [sys.executable, "-m", "vlmbatch", "caption", str(inputs), "--quiet", *flags]
+    process = subprocess.Popen(command, stdout=subprocess.PIPE, env=os.environ | environment)
+    rows, memory, watched = [], [], psutil.Process(process.pid)
+    for line in process.stdout or ():
+        rows.append(json.loads(line))
+        memory.append(watched.memory_info().rss)
+    _, status, usage = os.wait4(process.pid, 0)
+    if os.waitstatus_to_exitcode(status) not in (0, 3):
+        sys.exit("The run failed.")
+    return rows, memory, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def resized(files: list[str], sizes: list[tuple[int, int]], folder: Path, suffix: str = "jpg") -> list[Path]:
+    copies = [
+        folder / f"{number:04}-{width}x{height}.{suffix}" for number, (width, height) in enumerate(sizes)
+    ]
+    for copy, size, file in zip(copies, sizes, cycle(files)):
+        Image.open(file).convert("RGB").resize(size, Image.Resampling.BILINEAR).save(copy, compress_level=1)
+    return copies
+
+
+def mix(settings: argparse.Namespace, files: list[str], folder: Path) -> str:
+    images = [
+        *resized(files, [(7000, 6000), (6000, 7000), (1, 1), (8, 8)], folder, "png"),
+        *resized(files, [(12000, 9000), (9000, 12000), (64, 64), (16000, 200)], folder),
+    ]
+    prompts = ["Describe this image.", "Some notes on the light come first. " * 350 + "Describe this image."]
+    asked = [(images[number % 8], prompts[number % 5 == 1]) for number in range(12)]
+    manifest = folder / "mix.jsonl"
+    manifest.write_text("".join(json.dumps({"image": str(a), "prompt": b}) + "\n" for a, b in asked))
+    rows, _, peak = watch(manifest, "-m", settings.model, "--max-memory", "2GB", "--max-tokens", "32")
+    longest = max(row["prompt_tokens"] or 0 for row in rows)
+    return f"{_outcome(rows, peak)}; prompts of up to {longest:,} tokens"
+
+
+def long(settings: argparse.Namespace, files: list[str], folder: Path) -> str:
+    resized(files, [(400 + number * 37 % 500, 900 - number) for number in range(500)], folder)
+    return _growth(*watch(folder, "-m", settings.model), early=50)
+
+
+def sizes(settings: argparse.Namespace, files: list[str], folder: Path) -> str:
+    sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
+    import tiny
+
+    (folder / "images").mkdir()
+    shapes = [(20 + number % 50 * 2, 20 + number // 50 * 37 % 40 * 2) for number in range(2000)]
+    resized(files, shapes, folder / "images")
+    flags = "-m", str(tiny.build("qwen2_vl", folder / "model")), "--max-tokens", "2", "--detail", "high"
+    return _growth(*watch(folder / "images", *flags, VLMBATCH_KERNELS="mlx"), early=500)
+
+
+def _growth(rows: list[dict[str, Any]], memory: list[int], peak: int, early: int) -> str:
+    """The most over a stretch of rows, as memory rises and falls within each step."""
+    first, last = max(memory[early // 2 : early]), max(memory[-early // 2 :])
+    growth = f"{first / 1e9:.2f} GB after {early}, {last / 1e9:.2f} GB at the end ({last / first - 1:+.1%})"
+    return f"{_outcome(rows, peak)}; {growth}"
+
+
+def _outcome(rows: list[dict[str, Any]], peak: int) -> str:
+    return f"{len(rows):,} rows, {sum(bool(row['error']) for row in rows)} failed; peak {peak / 1e9:.2f} GB"
+
+
+def main() -> None:
+    cases = {case.__name__: case for case in (mix, long, sizes)}
+    parser = arguments(__doc__, count=80)
+    parser.add_argument("--only", nargs="+", choices=cases, default=list(cases))
+    settings = parser.parse_args()
+
+    def measured(name: str) -> list[str]:
+        with tempfile.TemporaryDirectory() as folder:
+            return [name, cases[name](settings, photos(settings.photos, settings.count), Path(folder))]
+
+    print_table(["Case", "Measured"], map(measured, settings.only))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,34 @@
+"""In float32, whether captions equal those of transformers, and those of another batch size."""
+
+from itertools import combinations
+
+from benchmarks.common import arguments, photos, print_table
+from benchmarks.peers import hugging_face, ours
+from vlmbatch.tasks.styles import STYLES
+
+
+def main() -> None:
+    parser = arguments(__doc__, count=32)
+    parser.add_argument("--detail", choices=["low", "high"], default="low")
+    parser.add_argument("--batch-sizes", type=int, nargs="+", default=[1, 16])
+    parser.add_argument("--no-peer", action="store_true", help="leave out transformers")
+    settings, style = parser.parse_args(), STYLES["short"]
+    job = photos(settings.photos, settings.count), [style.prompt_for("", ["image"])], style.max_tokens
+    captions = {}
+    for size in settings.batch_sizes:
+        with ours.contestant(settings.model, "float32", size, settings.detail) as answer:
+            captions[f"batch size {size}"] = answer(*job)
+    if not settings.no_peer:
+        with hugging_face.contestant(settings.model, "float32", settings.detail == "high") as answer:
+            captions["transformers"] = answer(*job, batch=1)
+    print_table(
+        ["Captions", "Equal"],
+        [
+            [f"{one} and {other}", f"{sum(map(str.__eq__, captions[one], captions[other]))} of {len(job[0])}"]
+            for one, other in combinations(captions, 2)
+        ],
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,120 @@
+"""What this machine and installation offer, and what would make them faster. It survives a broken MLX."""
+
+import os
+import platform
+import shutil
+import sys
+from dataclasses import dataclass, field
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from vlmbatch import machine
+from vlmbatch.errors import describe
+
+_PACKAGES = ("vlmbatch", "mlx", "mlx-vlm", "transformers")
+_EXTRAS = {"ray": "ray", "cloud": "s3fs"}  # and a package that each brings
+_CUDA_BUILDS = ("mlx-cuda", "mlx-cuda-12", "mlx-cuda-13")
+
+
+@dataclass
+class Diagnosis:
+    facts: dict[str, Any] = field(default_factory=dict)
+    faults: list[str] = field(default_factory=list)  # that stop every run
+    advice: list[str] = field(default_factory=list)
+
+
+def diagnose() -> Diagnosis:
+    found = Diagnosis()
+    found.facts.update(
+        versions=", ".join(f"{name} {_version(name) or 'missing'}" for name in _PACKAGES),
+        system=f"{platform.system()} {platform.machine()}, Python {platform.python_version()}",
+        cores=machine.cores(),
+        memory=f"{_gigabytes(machine.memory_limit())} available",
+        extras=", ".join(extra for extra, package in _EXTRAS.items() if _version(package)) or "none",
+    )
+    try:
+        _examine_device(found)
+    except Exception as error:
+        found.faults.append(f"MLX or the CPU kernels do not work: {describe(error)}. Install vlmbatch anew.")
+    _advise_on_hardware(found)
+    _examine_cache(found)
+    return found
+
+
+def _examine_device(found: Diagnosis) -> None:
+    import mlx.core as mx
+
+    from vlmbatch.models import devices, resolve
+    from vlmbatch.options import ModelOptions
+
+    is_gpu = devices.has_gpu()
+    if is_gpu:
+        name = mx.device_info().get("device_name", "unnamed")
+        found.facts["device"] = f"GPU ({name}), {_gigabytes(devices.free_memory('gpu', None))} usable"
+        found.facts["kernels"] = f"MLX's own, on {'Metal' if mx.metal.is_available() else 'CUDA'}"
+    elif devices.is_tuned("cpu"):
+        from vlmbatch.kernels.target import host
+        from vlmbatch.kernels.trial import is_fast
+
+        fast = ", ".join(filter(is_fast, ("float32", "bfloat16", "int8")))
+        found.facts.update(device="CPU", kernels=f"tuned ({host().describe()}), fast in {fast}")
+    else:
+        found.facts.update(device="CPU", kernels="MLX's own")
+        if sys.platform == "linux":
+            found.advice.append("Unset VLMBATCH_KERNELS: on Linux, MLX's own CPU kernels are far slower.")
+    model, family = (resolve.GPU_MODEL, "qwen3_vl") if is_gpu else (resolve.CPU_MODEL, "idefics3")
+    defaults = resolve.settle(ModelOptions(), {"model_type": family})
+    found.facts["defaults"] = f"{model}, {defaults.dtype}, {defaults.detail} detail"
+
+
+def _advise_on_hardware(found: Diagnosis) -> None:
+    is_on_gpu = found.facts.get("device", "").startswith("GPU")
+    if sys.platform == "linux" and not is_on_gpu and shutil.which("nvidia-smi"):
+        found.advice.append(f"An NVIDIA driver is here, but MLX uses no GPU. {_cuda_step()}")
+    if sys.platform == "darwin" and platform.machine() != "arm64":
+        found.advice.append("This Python is built for Intel. MLX needs an arm64 Python, on Apple silicon.")
+    if "OMP_NUM_THREADS" in os.environ and not is_on_gpu and machine.cores() < (os.cpu_count() or 1):
+        found.advice.append(
+            f"OMP_NUM_THREADS holds the kernels to {machine.cores()} of {os.cpu_count()} cores."
+        )
+
+
+def _cuda_step() -> str:
+    if build := next(filter(_version, _CUDA_BUILDS), None):
+        return (
+            "Its CPU and CUDA builds write the same library, so put the CUDA one on top: "
+            f"`pip install --force-reinstall --no-deps {build}=={_version(build)}`."
+        )
+    return f"Install its CUDA build, as the `cuda` extra does: `pip install 'mlx[cuda]=={_version('mlx')}'`."
+
+
+def _examine_cache(found: Diagnosis) -> None:
+    from huggingface_hub import constants, scan_cache_dir
+
+    folder = Path(constants.HF_HUB_CACHE)
+    nearest = next(place for place in (folder, *folder.absolute().parents) if place.exists())
+    found.facts["model_cache"] = f"{folder}, {_gigabytes(shutil.disk_usage(nearest).free)} free"
+    try:
+        repos = scan_cache_dir(folder).repos if folder.is_dir() else ()
+    except OSError as error:
+        found.advice.append(f"The model cache cannot be read: {describe(error)}.")
+        repos = ()
+    found.facts["cached_models"] = sorted(
+        f"{repo.repo_id} ({_gigabytes(repo.size_on_disk)})" for repo in repos if repo.repo_type == "model"
+    )
+    if not os.access(nearest, os.W_OK):
+        found.advice.append(
+            "No model can be downloaded into that cache; set HF_HOME to a folder of your own."
+        )
+
+
+def _version(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def _gigabytes(size: int) -> str:
+    return f"{size / 1e9:.1f} GB"
