@@ -1,7 +1,7 @@
 PYTHON ?= python3
 UV := .tools/bin/uv
 
-.PHONY: demo test lint bench lock
+.PHONY: demo test lint bench package lock
 
 demo: .venv/.ready
 	.venv/bin/vlmbatch caption sample_data
@@ -16,6 +16,11 @@ lint: .venv-dev/.ready
 
 bench: .venv/.ready .venv-dev/.ready
 	.venv-dev/bin/python -m benchmarks.captions --python .venv/bin/python $(ARGS)
+	.venv-dev/bin/python -m benchmarks.workloads
+
+package: .venv-dev/.ready
+	$(UV) build -q --clear
+	.venv-dev/bin/twine check --strict dist/*
 
 lock: $(UV)
 	$(UV) pip compile -q --universal --python-version 3.11 --no-header --no-annotate \

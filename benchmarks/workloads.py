@@ -1,4 +1,4 @@
-"""vlmbatch on each kind of work: the gain from batching, each stage's share, and the share of the matmul peak.
+"""vlmbatch on each kind of work: the gain from batching, each stage's share, and use of the processor.
 
 The gain is against `--batch-size 1 --workers 0`. Loading the model, and a task's own start-up, are not timed.
 """

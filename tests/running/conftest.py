@@ -1,8 +1,12 @@
+import logging
+import signal
+
 import numpy as np
 import pytest
 import tiny
 from PIL import Image
 
+from vlmbatch.cli.app import run
 from vlmbatch.options import ModelOptions
 from vlmbatch.session import Session
 
@@ -26,3 +30,15 @@ def pictures(tmp_path_factory):
         blocks = Image.fromarray(dice.integers(0, 256, (3, 3, 3), np.uint8))
         blocks.resize((20 + 9 * number, 130 - 7 * number)).save(folder / f"{number:02}.png")
     return sorted(folder.iterdir())
+
+
+@pytest.fixture
+def command(capfd, monkeypatch):
+    """The command line in this process. It gives the exit code, stdout and stderr."""
+    log = logging.getLogger("vlmbatch")
+    for name in ("handlers", "propagate", "level"):
+        monkeypatch.setattr(log, name, getattr(log, name))
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)}
+    yield lambda *arguments: (run(list(map(str, arguments))), *capfd.readouterr())
+    for number, handler in handlers.items():
+        signal.signal(number, handler)

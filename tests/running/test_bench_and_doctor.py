@@ -1,20 +1,10 @@
 import json
-import logging
 
 import pytest
 
 from vlmbatch import diagnosis
-from vlmbatch.cli.app import run
 from vlmbatch.models import devices
 from vlmbatch.sweep import Trial, recommended
-
-
-@pytest.fixture
-def command(capsys, monkeypatch):
-    log = logging.getLogger("vlmbatch")
-    for name in ("handlers", "propagate", "level"):
-        monkeypatch.setattr(log, name, getattr(log, name))
-    return lambda *arguments: (run(list(map(str, arguments))), *capsys.readouterr())
 
 
 def test_bench_times_each_size_and_auto(command, tiny_model, pictures):

@@ -1,0 +1,77 @@
+"""Runs each page's commands in order, on a tiny model and files of the names that the pages use."""
+
+import json
+import os
+import re
+import shlex
+import shutil
+import subprocess
+from pathlib import Path
+
+import duckdb
+import pytest
+
+from vlmbatch.cli.app import root
+
+ROOT = Path(__file__).resolve().parents[2]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PHOTOS = ["cat.jpg", "coffee.jpg", "horse.jpg"]
+FILES = {
+    "labels.txt": "cat\ncup: a cup of coffee\nhorse\n",
+    "questions.txt": "Is it indoors?\nWhat is it?\n",
+    "products.csv": "image,category\nphotos/coffee.jpg,cup\n",
+    "posts.csv": "image,title\nphotos/cat.jpg,My cat\n",
+    "test.csv": "image,label\nphotos/cat.jpg,cat\n",
+    "questions.jsonl": json.dumps({"image": "photos/cat.jpg", "question": "What is it?"}),
+    "manifest.jsonl": json.dumps({"image": "photos/cat.jpg", "query": ["cat", "cup"]}),
+}
+
+
+def fenced(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+def commands(page):
+    """Each with the shell command that feeds it, if any."""
+    lines = "".join(fenced(page, "sh")).replace("\\\n", " ").splitlines()
+    found = (re.fullmatch(r"(?:(.*)\| )?vlmbatch (.*)", line) for line in lines)
+    return [(match[1], shlex.split(match[2], comments=True)) for match in found if match]
+
+
+@pytest.fixture
+def desk(tmp_path, monkeypatch, tiny_model):
+    for folder in ("photos", "sample_data"):
+        (tmp_path / folder).mkdir()
+        for name in PHOTOS:
+            shutil.copy(ROOT / "sample_data" / name, tmp_path / folder)
+    shutil.copytree(ROOT / "configs", tmp_path / "configs")
+    for name, text in FILES.items():
+        (tmp_path / name).write_text(text)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("VLMBATCH_MODEL", tiny_model)
+    monkeypatch.setenv("VLMBATCH_MAX_TOKENS", "4")
+    return tmp_path
+
+
+@pytest.mark.parametrize("page", filter(commands, PAGES), ids=lambda page: page.name)
+def test_the_commands_run(page, desk, command, monkeypatch):
+    for feeder, arguments in commands(page):
+        name, *rest = arguments
+        # Ray has tests of its own, and a named model may not be at hand: these are only parsed.
+        if {"--ray", "-m", "--model"} & set(rest):
+            root().commands[name].make_context(name, rest)
+            continue
+        (desk / "stdin").write_bytes(subprocess.check_output(feeder, shell=True) if feeder else b"")
+        with open(desk / "stdin" if feeder else os.devnull) as stdin:
+            monkeypatch.setattr("sys.stdin", stdin)
+            code, _, err = command(*arguments, *(["--max-tokens", "4"] if name == "bench" else []))
+        # Four tokens cannot fill a schema.
+        assert code == (3 if "--schema" in rest else 0), f"{arguments}: {err}"
+    for query in fenced(page, "sql"):
+        assert duckdb.sql(query).fetchall()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target in re.findall(r"\]\((?!\w+:)([^)#]+)", page.read_text()):
+        assert (page.parent / target).exists(), target
