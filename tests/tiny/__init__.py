@@ -5,14 +5,19 @@ from pathlib import Path
 
 from tiny.parts import write
 
-_RECIPES = {"smolvlm": "smolvlm:smolvlm", "idefics3": "smolvlm:idefics3"}
+_MODULES = {
+    "smolvlm": ("smolvlm", "idefics3"),
+    "qwen": ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_5"),
+    "gemma": ("gemma3", "paligemma", "paligemma2"),
+    "llava": ("llava", "llava_padded", "llava_siglip", "llava_next"),
+}
+_RECIPES = {name: module for module, names in _MODULES.items() for name in names}
 NAMES = tuple(_RECIPES)
 
 
 def build(name, folder, *, seed=0, edit=None) -> Path:
-    """Writes the checkpoint into `folder`. `edit` may change the files first: {name: JSON value or weights}."""
-    module, recipe = _RECIPES[name].split(":")
-    files = getattr(importlib.import_module(f"tiny.{module}"), recipe)()
+    """Writes it into `folder`. `edit` may change the files first: {name: JSON value or weights}."""
+    files = getattr(importlib.import_module(f"tiny.{_RECIPES[name]}"), name)()
     if edit:
         edit(files)
     return write(Path(folder), files, seed)

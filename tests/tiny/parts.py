@@ -11,6 +11,7 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, 
 WEIGHTS = "model.safetensors"
 WIDTH, INNER, HEADS, KEY_HEADS, VOCABULARY = 64, 128, 4, 2, 384
 VISION_WIDTH, VISION_INNER = 32, 64
+COLOURS = {"image_mean": [0.48, 0.45, 0.4], "image_std": [0.3, 0.26, 0.28]}
 # Text may join up across the parts of a prompt, as with real tokenizers.
 _MERGES = [("Ċ", "Ċ"), ("Ġ", "a"), ("Ġ", "t"), ("h", "e"), ("Ġt", "he"), ("i", "n"), ("e", "r")]
 
@@ -34,6 +35,10 @@ def _random(name, shape, seed):
     if len(shape) == 1:
         return values * 0.2 + np.float32(name.endswith("weight"))
     return values / np.float32(math.sqrt(math.prod(shape[1:])))
+
+
+def floats(*values):
+    return np.array(values, np.float32)
 
 
 def under(prefix, *tables):

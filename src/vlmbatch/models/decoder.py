@@ -1,100 +1,180 @@
 """The language model's forward pass over tokens that are packed end to end, with no padding."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
 import numpy as np
 
 from vlmbatch.engine.requests import Tensor
 from vlmbatch.engine.runner import Span
+from vlmbatch.models.groups import Groups, end_to_end
 from vlmbatch.models.ops import Cache, Heads, NormSpec, Ops
+from vlmbatch.models.ops.slots import seen_keys
+from vlmbatch.models.rotary import Rotary
 
-
-@dataclass(frozen=True, eq=False)
-class Rotary:
-    frequencies: np.ndarray  # float32, one for each pair
-    axes: np.ndarray | None = None  # for each pair, the axis of the positions that it follows
-
-    @classmethod
-    def plain(cls, dim: int, base: float, axes: np.ndarray | None = None, factor: float = 1.0) -> "Rotary":
-        return cls((1 / factor / base ** (np.arange(0, dim, 2) / dim)).astype(np.float32), axes)
-
-    def angles(self, positions: np.ndarray) -> np.ndarray:
-        """From [axis, token] to [token, pair]."""
-        along = positions[:1] if self.axes is None or len(positions) == 1 else positions[self.axes]
-        return np.ascontiguousarray(along.T.astype(np.float32) * self.frequencies)
+_MOST_PREFILLED = 64  # sequences whose recurrent states are worked on at once
 
 
 class Step:
     """What the layers of one forward pass share."""
 
     def __init__(self, ops: Ops, cache: Cache, spans: Sequence[Span], positions: np.ndarray) -> None:
-        self.ops, self.cache, self.spans, self._positions = ops, cache, spans, positions
+        self.spans = spans
+        self.states: list[Tensor] = []  # what recurrent layers keep for later steps
+        self._ops, self._cache, self._positions, self._layer = ops, cache, positions, 0
         self._turns: dict[Rotary, tuple[Tensor, Tensor]] = {}
         ends = np.cumsum([len(span) for span in spans])
         self._probed = [
             (span, int(end) - 1) for span, end in zip(spans, ends, strict=True) if span.attention == []
         ]
 
-    def attend(self, layer: int, heads: Heads, rotary: Rotary, qkv: Tensor) -> Tensor:
-        """`layer` counts the layers that have keys and values."""
+    def attend(self, heads: Heads, rotary: Rotary, qkv: Tensor) -> Tensor:
+        """Each call uses the cache's next layer."""
         if rotary not in self._turns:
             angles = rotary.angles(self._positions)
-            self._turns[rotary] = self.ops.tensor(np.cos(angles)), self.ops.tensor(np.sin(angles))
-        attended = self.cache.attend(layer, heads, qkv, *self._turns[rotary])
+            self._turns[rotary] = self._ops.tensor(np.cos(angles)), self._ops.tensor(np.sin(angles))
+        attended = self._cache.attend(self._layer, heads, qkv, *self._turns[rotary])
         for span, token in self._probed:
             assert span.attention is not None
-            span.attention.append(_weights(*self.cache.probe(layer, token, span.context.slots), heads))
+            query, keys = self._cache.probe(self._layer, token, span.context.slots)
+            first = int(seen_keys(span, heads.window)[0][-1])
+            span.attention.append(_weights(self._ops.xp, query, keys, heads, first))
+        self._layer += 1
         return attended
 
+    def finish(self) -> None:
+        """Brings the attention that was asked for to the host, which waits for the device only once."""
+        for span, _ in self._probed:
+            assert span.attention is not None
+            span.attention[:] = self._ops.to_host(self._ops.xp.stack(span.attention))
 
-class Layer(Protocol):
+    @functools.cached_property
+    def groups(self) -> Groups:
+        """The spans that a recurrent layer can take together. All that generate are one group."""
+        kinds = [
+            None if span.tokens is None else (span.start < len(span.prompt.tokens), number // _MOST_PREFILLED)
+            for number, span in enumerate(self.spans)
+        ]
+        return Groups(self._ops.xp, end_to_end([len(span) for span in self.spans]), kinds)
+
+
+class Mixer(Protocol):
+    """The half of a layer in which tokens see each other. It applies the layer's first norm."""
+
     heads: Heads | None  # None if it caches no keys and values
+    state_bytes: int  # that each sequence holds, whatever its length
 
-    def __call__(self, x: Tensor, step: Step, index: int) -> Tensor: ...
+    def __call__(self, x: Tensor, step: Step, residual: Tensor | None) -> Tensor: ...
 
 
-class LlamaLayer:
-    def __init__(self, module: Any, ops: Ops, heads: Heads, rotary: Rotary, activation: str = "silu") -> None:
-        attention, mlp = module.self_attn, module.mlp
+class Attention:
+    state_bytes = 0
+
+    def __init__(
+        self, layer: Any, ops: Ops, heads: Heads, rotary: Rotary, plus_one: bool = False, gated: bool = False
+    ) -> None:
+        """With `gated`, each query head is followed by the gate of its result."""
+        module, norm = layer.self_attn, functools.partial(NormSpec.of, plus_one=plus_one)
         self.heads: Heads | None = heads
-        self._heads, self._rotary = heads, rotary
-        before, between = NormSpec.of(module.input_layernorm), NormSpec.of(module.post_attention_layernorm)
-        self._qkv = ops.linear(attention.q_proj, attention.k_proj, attention.v_proj, norm=before)
-        self._out = ops.linear(attention.o_proj)
+        self._xp, self._heads, self._rotary, self._is_gated = ops.xp, heads, rotary, gated
+        self._qkv = ops.linear(module.q_proj, module.k_proj, module.v_proj, norm=norm(layer.input_layernorm))
+        self._norms = [ops.norm(norm(module[name])) for name in ("q_norm", "k_norm") if name in module]
+        self._out = ops.linear(module.o_proj)
+
+    def __call__(self, x: Tensor, step: Step, residual: Tensor | None) -> Tensor:
+        xp, keys = self._xp, self._heads.keys
+        qkv = projected = self._qkv(x).reshape(x.shape[0], -1, self._heads.dim)
+        if self._norms or self._is_gated:
+            parts = [qkv[:, : -2 * keys : 1 + self._is_gated], qkv[:, -2 * keys : -keys], qkv[:, -keys:]]
+            parts[: len(self._norms)] = [norm(part) for norm, part in zip(self._norms, parts, strict=False)]
+            qkv = xp.concatenate(parts, axis=1)
+        attended = step.attend(self._heads, self._rotary, qkv)
+        if self._is_gated:
+            attended = attended / (1 + xp.exp(-projected[:, 1 : -2 * keys : 2].reshape(attended.shape)))
+        return self._out(attended, residual)
+
+
+class Layer:
+    """A mixer and a gated perceptron. From Gemma 2 on, the result of each has a norm of its own."""
+
+    def __init__(
+        self, module: Any, ops: Ops, mixer: Mixer, activation: str = "silu", plus_one: bool = False
+    ) -> None:
+        def norm(name: str) -> NormSpec:
+            return NormSpec.of(module[f"{name}_layernorm"], plus_one=plus_one)
+
+        is_wrapped, mlp = "pre_feedforward_layernorm" in module, module.mlp
+        between = norm("pre_feedforward" if is_wrapped else "post_attention")
+        self.mixer = mixer
+        self._after = [ops.norm(norm(name)) for name in ("post_attention", "post_feedforward") if is_wrapped]
         self._up = ops.linear(mlp.gate_proj, mlp.up_proj, norm=between, activation=activation, gated=True)
         self._down = ops.linear(mlp.down_proj)
 
-    def __call__(self, x: Tensor, step: Step, index: int) -> Tensor:
-        qkv = self._qkv(x).reshape(x.shape[0], -1, self._heads.dim)
-        x = self._out(step.attend(index, self._heads, self._rotary, qkv), x)
+    def __call__(self, x: Tensor, step: Step) -> Tensor:
+        if self._after:
+            x = x + self._after[0](self.mixer(x, step, None))
+            return x + self._after[1](self._down(self._up(x)))
+        x = self.mixer(x, step, x)
         return self._down(self._up(x), x)
 
 
-@dataclass(frozen=True)
 class Decoder:
-    embed: Callable[[Tensor], Tensor]
-    layers: list[Layer]
-    norm: Callable[[Tensor], Tensor]
-    head: Callable[[Tensor], Tensor]
-    width: int
-    widest: int  # of a layer's inner activations
-    vocabulary: int
-    state_bytes: int = 0  # that each sequence holds in recurrent layers
+    def __init__(
+        self,
+        language: Any,
+        ops: Ops,
+        config: Any,
+        layer: Callable[[int, Any], Layer],
+        *,
+        like_gemma: bool = False,
+        softcap: float | None = None,
+    ) -> None:
+        """`layer` makes each of mlx-vlm's layers into ours, given its number.
+
+        Gemma scales its embeddings, reads its logits off them, and stores its norms' weights less one.
+        """
+        body = language.get("model", language)
+        self.width, self.widest = config.hidden_size, config.intermediate_size
+        self.vocabulary = body.embed_tokens.weight.shape[0]
+        self.layers = [layer(number, module) for number, module in enumerate(consumed(body.layers))]
+        self.norm = ops.norm(NormSpec.of(body.norm, plus_one=like_gemma))
+        self._table, self._scale = ops.embedding(body.embed_tokens), self.width**0.5 if like_gemma else None
+        is_tied = like_gemma or "lm_head" not in language
+        self._head = ops.linear(body.embed_tokens if is_tied else language.lm_head)
+        self._ops, self._softcap = ops, softcap
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        return self._table(tokens) * self._scale if self._scale else self._table(tokens)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        xp, logits = self._ops.xp, self._head(hidden)
+        logits = logits if logits.dtype == xp.float32 else logits.astype(xp.float32)
+        return xp.tanh(logits / self._softcap) * self._softcap if self._softcap else logits
 
 
-def consumed(modules: list[Any]) -> Any:
+def llama(language: Any, ops: Ops, config: Any, rotary: Rotary, window: int | None = None) -> Decoder:
+    """The decoder of Llama, and of Mistral and Qwen, which differ only in what their modules hold."""
+    heads = heads_of(config, window=window)
+    return Decoder(language, ops, config, lambda _, own: Layer(own, ops, Attention(own, ops, heads, rotary)))
+
+
+def heads_of(config: Any, **more: Any) -> Heads:
+    dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    return Heads(config.num_attention_heads, config.num_key_value_heads, dim, **({"scale": dim**-0.5} | more))
+
+
+def consumed(modules: list[Any]) -> Iterator[Any]:
     """Gives up each module once it has been used, so that weights are never held twice."""
     while modules:
         yield modules.pop(0)
 
 
-def _weights(query: np.ndarray, keys: np.ndarray, heads: Heads) -> np.ndarray:
-    """One token's attention: [head, key]."""
-    scores = np.einsum("kgd,ksd->kgs", query.reshape(heads.keys, -1, heads.dim), keys) * heads.scale
-    scores = np.tanh(scores / heads.softcap) * heads.softcap if heads.softcap else scores
-    if heads.window:
-        scores[..., : -heads.window] = -np.inf
-    weights = np.exp(scores - scores.max(axis=2, keepdims=True)).reshape(heads.queries, -1)
-    return np.asarray(weights / weights.sum(axis=1, keepdims=True))
+def _weights(xp: Any, query: Tensor, keys: Tensor, heads: Heads, first: int) -> Tensor:
+    """One token's attention, which starts at the `first` key: [head, key]."""
+    scores = (
+        xp.einsum("kgd,ksd->kgs", query.reshape(heads.keys, -1, heads.dim), keys[:, first:]) * heads.scale
+    )
+    scores = xp.tanh(scores / heads.softcap) * heads.softcap if heads.softcap else scores
+    weights = xp.exp(scores - scores.max(axis=2, keepdims=True)).reshape(heads.queries, -1)
+    return xp.pad(weights / weights.sum(axis=1, keepdims=True), [(0, 0), (first, 0)])

@@ -4,7 +4,7 @@ import functools
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 
@@ -16,16 +16,23 @@ from vlmbatch.models.checkpoint import Checkpoint
 from vlmbatch.models.decoder import Decoder
 from vlmbatch.models.ops import Ops
 from vlmbatch.models.prompter import Message, Prompter, Shown
+from vlmbatch.models.rotary import is_known, rope_of
 from vlmbatch.models.vocabulary import Vocabulary
 from vlmbatch.options import Detail, ModelOptions
 
 Tower = Callable[[Sequence[Visual]], list[Features]]
+TILE = 512  # the edge of the square that the work of a tower is counted in
+_NEXT_IMAGE = "\0"  # in a markup: the chat template is to write what follows as another image
 
 
 class Family(Prompter):
     """It keeps no weights: `tower` and `decoder` take them from the model, once."""
 
-    model_types: ClassVar[tuple[str, ...]]
+    title: ClassVar[str]
+    model_types: ClassVar[tuple[str, ...]]  # as in config.json
+    video: ClassVar[Literal["timed", "in order", "as images"]] = "as images"  # how it is shown the frames
+    has_run_on_real_weights: ClassVar[bool] = False
+    has_template: ClassVar[bool] = True  # if not, it has a `tokenize` of its own
     placeholder: ClassVar[str]  # what the chat template writes for an image
     fillers: ClassVar[tuple[str, ...]]  # the tokens that visuals fill
     template_variables: ClassVar[dict[str, Any]] = {}
@@ -35,6 +42,8 @@ class Family(Prompter):
     def __init__(self, checkpoint: Checkpoint, options: ModelOptions) -> None:
         self.config, self.processor = checkpoint.model.config, checkpoint.processor
         self.model_type, self.detail = checkpoint.model_type, options.detail
+        self.settings = _settings(checkpoint)
+        self.rope, self.bos = rope_of(self.settings), checkpoint.tokenizer.bos_token
         self.is_exact = options.dtype == "float32"  # then no short cut is taken in resizing
         self.vocabulary = Vocabulary(checkpoint.tokenizer, checkpoint.stop_tokens, self.fillers)
         self.context, self.language_width = checkpoint.context, self.config.text_config.hidden_size
@@ -45,7 +54,10 @@ class Family(Prompter):
     @classmethod
     def can_batch(cls, checkpoint: Checkpoint) -> bool:
         """False sends a checkpoint with parts that the family does not know down the general path."""
-        return True
+        template = any(
+            getattr(one, "chat_template", None) for one in (checkpoint.processor, checkpoint.tokenizer)
+        )
+        return (template or not cls.has_template) and is_known(rope_of(_settings(checkpoint)))
 
     @abstractmethod
     def least_size(self, width: int, height: int, detail: Detail) -> Size: ...
@@ -63,12 +75,14 @@ class Family(Prompter):
         """With no video template, a clip is its frames as small images."""
         frames = [self.show_picture(frame, "low") for frame in clip.frames]
         visuals = tuple(visual for frame in frames for visual in frame.visuals)
-        return Shown("video", visuals, "".join(frame.markup for frame in frames))
+        return Shown("video", visuals, _NEXT_IMAGE.join(frame.markup for frame in frames))
 
     def tokenize(self, parts: list[tuple[bool, str]], system: str | None, answer: str) -> np.ndarray:
         """Each part is media's markup (True) or defused text."""
         text = self._chat.text(parts, system)
-        return self.vocabulary.encode(text + (" " if answer and not text[-1].isspace() else "") + answer)
+        text += (" " if answer and not text[-1].isspace() else "") + answer
+        # Some templates leave the start of the text to the tokenizer.
+        return self.vocabulary.encode(text, bool(self.bos) and not text.startswith(self.bos))
 
     def arrange(self, prompt: Prompt, answer_tokens: int) -> Prompt:
         """Adds positions, or blocks of two-way attention, where the family has them."""
@@ -95,9 +109,12 @@ class Family(Prompter):
         self, message: Message, system: str | None = None, answer: str = "", markup: str = ""
     ) -> Prompt:
         defuse = self.vocabulary.defuse
-        parts = [
-            (True, part.markup) if isinstance(part, Shown) else (False, defuse(part)) for part in message
-        ]
+        parts: list[tuple[bool, str]] = []
+        for part in message:
+            if isinstance(part, Shown):
+                parts += [(True, image) for image in part.markup.split(_NEXT_IMAGE)]
+            else:
+                parts.append((False, defuse(part)))
         if markup:
             parts[-1] = False, markup.replace("{}", parts[-1][1])
         system = defuse(system) if system else None
@@ -118,3 +135,8 @@ class Family(Prompter):
         blank = self._blank(system)[: len(tokens)]
         differ = np.flatnonzero(tokens[: len(blank)] != blank)
         return int(differ[0]) if len(differ) else len(blank)
+
+
+def _settings(checkpoint: Checkpoint) -> dict[str, Any]:
+    """The language model's, as written: mlx-vlm skips some, and fills gaps otherwise than transformers."""
+    return checkpoint.saved("text_config") or vars(checkpoint.model.config.text_config)

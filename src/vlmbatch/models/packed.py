@@ -19,7 +19,7 @@ class PackedRunner:
         self._tower, self._decoder = family.tower(model, ops), family.decoder(model, ops)
         self._vocabulary, self.stop_tokens = family.vocabulary, family.vocabulary.stop_tokens
         decoder = self._decoder
-        self._attending = [layer.heads for layer in decoder.layers if layer.heads]
+        self._attending = [layer.mixer.heads for layer in decoder.layers if layer.mixer.heads]
         cached = sum(2 * heads.keys * heads.dim for heads in self._attending) * ops.itemsize
         self.costs = Costs(
             # MLX's cache holds a generating sequence twice, and grows by copying.
@@ -27,6 +27,8 @@ class PackedRunner:
             step_token=(8 * decoder.width + 3 * decoder.widest) * ops.itemsize + 2 * cached,
             tile=family.tile_bytes * ops.itemsize // 4,
             logits_row=16 * decoder.vocabulary,
+            # A step makes the new states before the old ones go.
+            sequence=2 * sum(layer.mixer.state_bytes for layer in decoder.layers),
         )
 
     def text(self, tokens: Sequence[int], keep_special: bool) -> str:
@@ -58,10 +60,9 @@ class PackedRunner:
         rows, pieces = _media_tokens(spans)
         if pieces:
             x[xp.array(rows)] = xp.concatenate([features["tokens"][part] for features, part in pieces])
-        step, index = Step(ops, self._cache, spans, _positions(spans)), 0
+        step = Step(ops, self._cache, spans, _positions(spans))
         for number, layer in enumerate(self._decoder.layers):
-            x = layer(x, step, index)
-            index += layer.heads is not None
+            x = layer(x, step)
             # Some towers feed the first few layers too.
             if pieces and (name := f"after {number}") in pieces[0][0]:
                 x[xp.array(rows)] += xp.concatenate([features[name][part] for features, part in pieces])
@@ -70,11 +71,12 @@ class PackedRunner:
             [np.arange(end - span.outputs, end) for span, end in zip(spans, ends, strict=True)]
         )
         hidden = self._decoder.norm(x[xp.array(wanted)]) if len(wanted) else x[:0]
-        ops.launch(hidden, *self._cache.state())
+        ops.launch(hidden, *self._cache.state(), *step.states)
+        step.finish()
         return hidden
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self._decoder.head(hidden).astype(self.xp.float32, **({} if self.is_lazy else {"copy": False}))
+        return self._decoder.logits(hidden)
 
     def launch(self, *tensors: Tensor) -> None:
         self._ops.launch(*tensors)

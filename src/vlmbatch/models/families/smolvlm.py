@@ -11,11 +11,12 @@ from PIL import Image
 from vlmbatch.engine.requests import Features, Visual
 from vlmbatch.media.decoded import Clip, Picture, Size
 from vlmbatch.models.checkpoint import Checkpoint
-from vlmbatch.models.decoder import Decoder, LlamaLayer, Rotary, consumed
+from vlmbatch.models.decoder import Decoder, heads_of, llama
 from vlmbatch.models.family import Family, Tower
-from vlmbatch.models.ops import Heads, NormSpec, Ops
+from vlmbatch.models.ops import Ops
 from vlmbatch.models.prompter import Shown
-from vlmbatch.models.towers.siglip import Siglip, features_of
+from vlmbatch.models.rotary import Rotary
+from vlmbatch.models.towers.siglip import Siglip, tile_features, tiles_of
 from vlmbatch.options import Detail, ModelOptions
 
 _FENCE = "<fake_token_around_image>"
@@ -24,7 +25,8 @@ _VIDEO_OPENING = "You are provided the following series of {count} frames from a
 
 
 class SmolVlm(Family):
-    model_types = ("idefics3", "smolvlm")
+    title, model_types = "SmolVLM, Idefics3", ("idefics3",)
+    has_run_on_real_weights = True
     placeholder, fillers = "<image>", ("<image>",)
 
     def __init__(self, checkpoint: Checkpoint, options: ModelOptions) -> None:
@@ -37,8 +39,7 @@ class SmolVlm(Family):
         self.tile_bytes = (
             4 * (self._tile // vision.patch_size) ** 2 * (8 * vision.hidden_size + vision.intermediate_size)
         )
-        # mlx-vlm misses the newer way to write the rotary base, and guesses heads that transformers does not.
-        self._base = (checkpoint.saved("text_config").get("rope_parameters") or {}).get("rope_theta")
+        # Where the config leaves the heads out, mlx-vlm guesses otherwise than transformers.
         if checkpoint.folder:
             vision.num_attention_heads = checkpoint.saved("vision_config").get("num_attention_heads", 16)
 
@@ -62,20 +63,6 @@ class SmolVlm(Family):
         visuals.append(self._visual(key, image.resize((tile, tile), self._filter)))
         return Shown("image", tuple(visuals), f"{markup}\n{self._markup()}{_FENCE}", (width, height))
 
-    def show_clip(self, clip: Clip) -> Shown:
-        if self.model_type != "smolvlm":
-            return super().show_clip(clip)
-        from num2words import num2words
-
-        frames = [self._whole(frame, self._longest) for frame in clip.frames]
-        length = timedelta(seconds=int(clip.end - clip.start))
-        markup = _VIDEO_OPENING.format(count=num2words(len(frames)), length=length)
-        for frame, time in zip(frames, clip.times, strict=True):
-            minutes, seconds = divmod(int(max(0, time - clip.start)), 60)
-            markup += f"\nFrame from {minutes:02}:{seconds:02}:{frame.markup}"
-        # The template leaves out the space after "User:" before an image, but not before a video.
-        return Shown("video", tuple(frame.visuals[0] for frame in frames), f" {markup}\n\n")
-
     def tower(self, model: Any, ops: Ops) -> Tower:
         siglip = Siglip(model.vision_model, ops, self.config.vision_config, self.processor.image_processor)
         project, side, scale = (
@@ -85,27 +72,16 @@ class SmolVlm(Family):
         )
 
         def encode(visuals: Sequence[Visual]) -> list[Features]:
-            patches = siglip([visual.pixels["tile"] for visual in visuals if visual.pixels])
+            patches = siglip(tiles_of(visuals))
             blocks = patches.reshape(len(visuals) * side, scale, side, -1).swapaxes(1, 2)
             tokens = project(blocks.reshape(len(visuals) * side**2, -1))
-            return features_of(visuals, patches, tokens.reshape(len(visuals), side**2, -1), ops)
+            return tile_features(visuals, patches, tokens, ops)
 
         return encode
 
     def decoder(self, model: Any, ops: Ops) -> Decoder:
-        text, language = self.config.text_config, model.language_model
-        dim = text.hidden_size // text.num_attention_heads
-        heads = Heads(text.num_attention_heads, text.num_key_value_heads, dim, dim**-0.5)
-        rotary = Rotary.plain(dim, self._base or text.rope_theta)
-        return Decoder(
-            ops.embedding(language.embed_tokens),
-            [LlamaLayer(layer, ops, heads, rotary) for layer in consumed(language.layers)],
-            ops.norm(NormSpec.of(language.norm)),
-            ops.linear(language.lm_head),
-            text.hidden_size,
-            text.intermediate_size,
-            text.vocab_size,
-        )
+        text = self.config.text_config
+        return llama(model.language_model, ops, text, Rotary.of(heads_of(text).dim, self.rope))
 
     def _whole(self, picture: Picture, longest: int) -> Shown:
         size = self._tile, self._tile
@@ -130,10 +106,26 @@ class SmolVlm(Family):
         return (long, short) if width >= height else (short, long)
 
     def _visual(self, key: str, tile: Image.Image) -> Visual:
-        return Visual(key, self._side**2, 1.0, {"tile": np.asarray(tile)}, (self._side, self._side))
+        return Visual(key, self._side**2, 1.0, {"tiles": np.asarray(tile)[None]}, (self._side, self._side))
 
     def _markup(self, name: str = "<global-img>") -> str:
         return f"{_FENCE}{name}{self.placeholder * self._side**2}"
+
+
+class SmolVlm2(SmolVlm):
+    title, model_types, video = "SmolVLM2", ("smolvlm",), "timed"
+
+    def show_clip(self, clip: Clip) -> Shown:
+        from num2words import num2words
+
+        frames = [self._whole(frame, self._longest) for frame in clip.frames]
+        length = timedelta(seconds=int(clip.end - clip.start))
+        markup = _VIDEO_OPENING.format(count=num2words(len(frames)), length=length)
+        for frame, time in zip(frames, clip.times, strict=True):
+            minutes, seconds = divmod(int(max(0, time - clip.start)), 60)
+            markup += f"\nFrame from {minutes:02}:{seconds:02}:{frame.markup}"
+        # The template leaves out the space after "User:" before an image, but not before a video.
+        return Shown("video", tuple(frame.visuals[0] for frame in frames), f" {markup}\n\n")
 
 
 def _fitted(width: int, height: int, longest: int) -> Size:

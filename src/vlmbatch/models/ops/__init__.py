@@ -43,6 +43,16 @@ class Dense(Protocol):
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor: ...
 
 
+class DeltaRule(Protocol):
+    def __call__(
+        self, queries: Tensor, keys: Tensor, values: Tensor, forget: Tensor, write: Tensor, memory: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The results, and the memory [sequence, head, cell] after them.
+
+        Queries, keys and values are [sequence, token, head, dim]. The gates come as they were projected.
+        """
+
+
 class Cache(Protocol):
     """Keys and values of every sequence, in slots. A span's context is a `Slots`."""
 
@@ -52,8 +62,8 @@ class Cache(Protocol):
     def attend(self, layer: int, heads: Heads, qkv: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         """Rotates `qkv` [token, head, dim] by halves, caches it, and attends: [token, head * dim]."""
 
-    def probe(self, layer: int, token: int, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """After `attend`: one token's rotated query [head, dim], and those slots' keys [head, slot, dim]."""
+    def probe(self, layer: int, token: int, slots: np.ndarray) -> tuple[Tensor, Tensor]:
+        """After `attend`: in float32, a token's rotated query [head, dim] and the keys [head, slot, dim]."""
 
     def release(self, context: Any) -> None: ...
 
@@ -83,6 +93,14 @@ class Ops(Protocol):
 
     def embedding(self, module: Any) -> Callable[[Tensor], Tensor]: ...
 
+    def activate(self, name: str, x: Tensor) -> Tensor: ...
+
+    def rotate(self, qkv: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        """Turns the queries and keys of `qkv` [token, 3 * head, dim] by halves, perhaps in place."""
+
+    def delta_rule(self, log_rates: Any, bias: Any) -> DeltaRule:
+        """The recurrence of a gated delta network, whose heads forget at these rates."""
+
     def attend_within(self, qkv: Tensor, sequences: int, heads: Heads) -> Tensor:
         """Two-way attention inside each of some equally long sequences, on `qkv` [token, head, dim]."""
 
@@ -91,7 +109,8 @@ class Ops(Protocol):
     def tensor(self, array: Any) -> Tensor:
         """From numpy or MLX; floats take the type of the activations."""
 
-    def to_mlx(self, tensor: Tensor) -> Any: ...
+    def copy(self, tensor: Tensor) -> Tensor:
+        """In memory of its own, so that keeping it does not keep what it was cut from."""
 
     def to_host(self, tensor: Tensor) -> np.ndarray:
         """Floats come as float32."""

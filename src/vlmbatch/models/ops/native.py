@@ -8,7 +8,8 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
-from vlmbatch.models.ops import Dense, Heads, NormSpec
+from vlmbatch.models.ops import DeltaRule, Dense, Heads, NormSpec
+from vlmbatch.models.ops.native_attention import rotated
 from vlmbatch.models.ops.native_cache import NativeCache
 
 _ACTIVATIONS = {
@@ -17,6 +18,7 @@ _ACTIVATIONS = {
     "gelu_quick": nn.gelu_fast_approx,
     "silu": nn.silu,
 }
+_FUSED_DIMS = (64, 80, 128)  # for other heads, Metal writes out each whole matrix of scores
 
 
 class NativeOps:
@@ -58,21 +60,43 @@ class NativeOps:
     def embedding(self, module: Any) -> Callable[[Any], Any]:
         return lambda tokens: module(tokens).astype(self._dtype)
 
+    def activate(self, name: str, x: Any) -> Any:
+        return _ACTIVATIONS[name](x)
+
+    def rotate(self, qkv: Any, cos: Any, sin: Any) -> Any:
+        values = qkv.shape[1] // 3
+        return mx.concatenate([rotated(qkv[:, :-values], cos, sin), qkv[:, -values:]], axis=1)
+
+    def delta_rule(self, log_rates: Any, bias: Any) -> DeltaRule:
+        from mlx_vlm.models.qwen3_5.gated_delta import gated_delta_update
+
+        def apply(
+            queries: Any, keys: Any, values: Any, forget: Any, write: Any, memory: Any
+        ) -> tuple[Any, Any]:
+            before = memory.reshape(*memory.shape[:2], values.shape[3], keys.shape[3])
+            out, after = gated_delta_update(queries, keys, values, forget, write, log_rates, bias, before)
+            return out, after.reshape(memory.shape)
+
+        return apply
+
     def attend_within(self, qkv: Any, sequences: int, heads: Heads) -> Any:
-        parts = mx.split(qkv.reshape(sequences, -1, 3 * heads.queries, heads.dim).swapaxes(1, 2), 3, axis=1)
+        dim = next((dim for dim in _FUSED_DIMS if heads.dim <= dim < 1.5 * heads.dim), heads.dim)
+        if dim > heads.dim:
+            qkv = mx.pad(qkv, [(0, 0), (0, 0), (0, dim - heads.dim)])
+        parts = mx.split(qkv.reshape(sequences, -1, 3 * heads.queries, dim).swapaxes(1, 2), 3, axis=1)
         attended = mx.fast.scaled_dot_product_attention(*parts, scale=heads.scale)
-        return attended.swapaxes(1, 2).reshape(qkv.shape[0], -1)
+        return attended[..., : heads.dim].swapaxes(1, 2).reshape(qkv.shape[0], -1)
 
     def cache(self, layers: int, heads: Heads, slots: int) -> NativeCache:
         mx.clear_cache()
-        return NativeCache(layers, heads, self._dtype)
+        return NativeCache(layers, heads, self._dtype, slots)
 
     def tensor(self, array: Any) -> Any:
         array = mx.array(array)
         return array.astype(self._dtype) if mx.issubdtype(array.dtype, mx.floating) else array
 
-    def to_mlx(self, tensor: Any) -> Any:
-        return tensor
+    def copy(self, tensor: Any) -> Any:
+        return tensor[mx.arange(tensor.shape[0])]  # `mx.array` and slices share their buffer
 
     def to_host(self, tensor: Any) -> np.ndarray:
         is_narrow = tensor.dtype in (mx.bfloat16, mx.float16)

@@ -13,7 +13,7 @@ from vlmbatch.engine.runner import Span
 class Slots:
     slots: np.ndarray
     inherited: int
-    states: dict[int, Any] = field(default_factory=dict)  # of recurrent layers, never changed in place
+    states: dict[object, Any] = field(default_factory=dict)  # of recurrent layers, never changed in place
 
 
 class SlotPool:
@@ -52,4 +52,7 @@ def seen_keys(span: Span, window: int | None) -> tuple[np.ndarray, np.ndarray]:
     stop = np.arange(span.start + 1, span.start + len(span) + 1)
     first = np.zeros_like(stop) if window is None else np.maximum(stop - window, 0)
     sees = span.prompt.sees
-    return first, sees[stop - 1] if sees is not None and span.start < len(sees) else stop
+    if sees is None or span.start >= len(sees):
+        return first, stop
+    # No window hides a token's own block of two-way attention.
+    return np.minimum(first, np.searchsorted(sees, sees[stop - 1])), sees[stop - 1]

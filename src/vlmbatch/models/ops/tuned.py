@@ -5,12 +5,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-import mlx.core as mx
 import numpy as np
 
 from vlmbatch.engine.runner import Span
 from vlmbatch.kernels.attention import Layout, attend, attend_within
-from vlmbatch.kernels.elementwise import Norm, rotate_and_store
+from vlmbatch.kernels.elementwise import Norm, activate, rotate_and_store
 from vlmbatch.kernels.kernel import rows_of
 from vlmbatch.kernels.matmul import Linear
 from vlmbatch.kernels.trial import precise_arithmetic
@@ -18,6 +17,7 @@ from vlmbatch.kernels.weights import stacked
 from vlmbatch.models.ops import Heads, NormSpec
 from vlmbatch.models.ops.bridge import host_array, weights_of
 from vlmbatch.models.ops.slots import new_slots, seen_keys
+from vlmbatch.models.ops.tuned_delta import TunedDeltaRule
 
 
 class TunedOps:
@@ -64,6 +64,17 @@ class TunedOps:
 
         return look_up
 
+    def activate(self, name: str, x: np.ndarray) -> np.ndarray:
+        return activate(name, x)
+
+    def rotate(self, qkv: np.ndarray, cos: np.ndarray, sin: np.ndarray) -> np.ndarray:
+        qkv, nowhere = rows_of(qkv), np.empty((0, 0, 0), np.float32)
+        rotate_and_store(qkv[:, : qkv.shape[1] // 3 * 2], cos, sin, nowhere, nowhere, np.empty(0, int))
+        return qkv
+
+    def delta_rule(self, log_rates: Any, bias: Any) -> TunedDeltaRule:
+        return TunedDeltaRule(host_array(log_rates), host_array(bias))
+
     def attend_within(self, qkv: np.ndarray, sequences: int, heads: Heads) -> np.ndarray:
         return attend_within(qkv, sequences, heads.scale, self._arithmetic)
 
@@ -73,8 +84,8 @@ class TunedOps:
     def tensor(self, array: Any) -> np.ndarray:
         return host_array(array)
 
-    def to_mlx(self, tensor: np.ndarray) -> Any:
-        return mx.array(tensor)
+    def copy(self, tensor: np.ndarray) -> np.ndarray:
+        return tensor.copy()
 
     def to_host(self, tensor: np.ndarray) -> np.ndarray:
         return tensor

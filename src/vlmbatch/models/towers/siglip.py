@@ -1,65 +1,70 @@
-"""The plain vision transformer of SigLIP, over square tiles."""
+"""The plain vision transformer of SigLIP and CLIP, over square tiles."""
 
 from collections.abc import Sequence
 from typing import Any
 
-import mlx.core as mx
-import mlx.nn as nn
 import numpy as np
 
 from vlmbatch.engine.requests import Features, Tensor, Visual
 from vlmbatch.models.decoder import consumed
 from vlmbatch.models.ops import Dense, Heads, NormSpec, Ops
+from vlmbatch.models.towers.parts import Normaliser, as_linear, features_of
 
 
 class Siglip:
     def __init__(
-        self, module: Any, ops: Ops, config: Any, processor: Any, activation: str = "gelu_tanh"
+        self,
+        module: Any,
+        ops: Ops,
+        config: Any,
+        processor: Any,
+        activation: str = "gelu_tanh",
+        depth: int | None = None,
     ) -> None:
-        """`processor` is the image processor, which says how pixels are normalised."""
-        width, count = config.hidden_size, config.num_attention_heads
+        """`processor` is the image processor. With `depth`, it stops after so many layers, with no norm."""
+        width, count, embeddings = config.hidden_size, config.num_attention_heads, module.embeddings
         self._ops, self._patch = ops, config.patch_size
         self._heads = Heads(count, count, width // count, (width // count) ** -0.5)
-        self._mean, self._deviation = (
-            ops.tensor(np.tile(np.float32(values), self._patch**2))
-            for values in (processor.image_mean, processor.image_std)
-        )
-        self._embed = ops.linear(flattened(module.embeddings.patch_embedding))
-        table = module.embeddings.position_embedding
-        self._places = ops.embedding(table)(ops.xp.arange(table.weight.shape[0]))
+        self._normalise = Normaliser(ops, processor, self._patch**2)
+        convolution, table = embeddings.patch_embedding, embeddings.position_embedding
+        self._embed = ops.linear(as_linear(convolution.weight, convolution.get("bias")))
+        self._places, self._lead = ops.embedding(table)(ops.xp.arange(table.weight.shape[0])), None
+        if "pre_layrnorm" in module:  # CLIP, whose tiles start with a token of their own
+            self._lead = self._places[0] + ops.tensor(embeddings.class_embedding)
+            self._places = self._places[1:]
+            self._lead_norm = ops.norm(NormSpec.of(module.pre_layrnorm, eps=config.layer_norm_eps))
+        if depth is not None:
+            del module.encoder.layers[depth:]
         self._layers = [_layer(layer, ops, activation) for layer in consumed(module.encoder.layers)]
-        self._norm = ops.norm(NormSpec.of(module.post_layernorm, eps=config.layer_norm_eps))
+        last = NormSpec.of(module.post_layernorm, eps=config.layer_norm_eps)
+        self._norm = ops.norm(last) if depth is None else None
 
     def __call__(self, tiles: Sequence[np.ndarray]) -> Tensor:
         """From bytes [height, width, 3] to [tile, row, column, width]."""
-        ops, side = self._ops, len(tiles[0]) // self._patch
+        ops, xp, count, side = self._ops, self._ops.xp, len(tiles), len(tiles[0]) // self._patch
         pixels = np.stack(tiles)[:, : side * self._patch, : side * self._patch]
         patches = pixels.reshape(-1, side, self._patch, side, 3 * self._patch).swapaxes(2, 3)
-        x = ops.tensor(ops.xp.array(patches.reshape(len(tiles) * side**2, -1)).astype(ops.xp.float32) / 255)
-        x = self._embed((x - self._mean) / self._deviation, ops.xp.tile(self._places, (len(tiles), 1)))
+        x = self._embed(
+            self._normalise(patches.reshape(count * side**2, -1)), xp.tile(self._places, (count, 1))
+        )
+        if self._lead is not None:
+            x = xp.concatenate([xp.tile(self._lead, (count, 1, 1)), x.reshape(count, side**2, -1)], axis=1)
+            x = self._lead_norm(x.reshape(-1, x.shape[-1]))
         for qkv, out, up, down in self._layers:
-            x = out(
-                ops.attend_within(qkv(x).reshape(x.shape[0], -1, self._heads.dim), len(tiles), self._heads), x
-            )
+            x = out(ops.attend_within(qkv(x).reshape(x.shape[0], -1, self._heads.dim), count, self._heads), x)
             x = down(up(x), x)
-        return self._norm(x).reshape(len(tiles), side, side, -1)
+        x = (self._norm(x) if self._norm else x).reshape(count, -1, x.shape[-1])
+        return x[:, -(side**2) :].reshape(count, side, side, -1)
 
 
-def features_of(visuals: Sequence[Visual], patches: Tensor, tokens: Tensor, ops: Ops) -> list[Features]:
-    """Each visual's share of a batch's results, copied so that keeping one does not keep the batch."""
-    results = []
-    for index, visual in enumerate(visuals):
-        own = {"tokens": tokens[index], "pooled": patches[index].astype(ops.xp.float32).mean(axis=(0, 1))}
-        own |= {"patches": patches[index]} if visual.keeps_patches else {}
-        results.append({name: ops.xp.array(tensor) for name, tensor in own.items()})
-    return results
+def tiles_of(visuals: Sequence[Visual]) -> list[np.ndarray]:
+    return [tile for visual in visuals if visual.pixels for tile in visual.pixels["tiles"]]
 
 
-def flattened(convolution: Any) -> Any:
-    """A convolution whose windows do not overlap, as a linear layer on the windows."""
-    layer = nn.Linear(1, 1, bias="bias" in convolution)
-    layer.update({**convolution.parameters(), "weight": mx.flatten(convolution.weight, 1)})
-    return layer
+def tile_features(visuals: Sequence[Visual], patches: Tensor, tokens: Tensor, ops: Ops) -> list[Features]:
+    """For visuals of one tile each. `tokens` are [token, width], tile after tile."""
+    tokens = tokens.reshape(len(visuals), -1, tokens.shape[-1])
+    return [features_of(one, patches[n], {"tokens": tokens[n]}, ops) for n, one in enumerate(visuals)]
 
 
 def _layer(module: Any, ops: Ops, activation: str) -> tuple[Dense, Dense, Dense, Dense]:

@@ -1,0 +1,42 @@
+"""What the families that see each image as one square tile share."""
+
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from vlmbatch.engine.requests import Visual
+from vlmbatch.media.decoded import Picture, Size
+from vlmbatch.models.checkpoint import Checkpoint
+from vlmbatch.models.family import TILE, Family
+from vlmbatch.models.ops import Ops
+from vlmbatch.models.prompter import Shown
+from vlmbatch.models.towers.siglip import Siglip
+from vlmbatch.options import Detail, ModelOptions
+
+
+class SquareFamily(Family):
+    def __init__(self, checkpoint: Checkpoint, options: ModelOptions) -> None:
+        super().__init__(checkpoint, options)
+        vision, self.images = self.config.vision_config, self.processor.image_processor
+        self.edge, self.vision_width = vision.image_size, vision.hidden_size
+        self.side = self.edge // vision.patch_size  # in tokens
+        patches = (max(TILE, self.edge) // vision.patch_size) ** 2
+        self.tile_bytes = 4 * patches * (8 * vision.hidden_size + vision.intermediate_size)
+
+    def least_size(self, width: int, height: int, detail: Detail) -> Size:
+        return self.edge, self.edge
+
+    def show_picture(self, picture: Picture, detail: Detail) -> Shown:
+        visual = self.tile(picture, picture.image.resize((self.edge, self.edge), self.images.resample))
+        return Shown("image", (visual,), self.markup(), (self.edge, self.edge))
+
+    def markup(self) -> str:
+        return self.fillers[0] * self.side**2
+
+    def tile(self, picture: Picture, square: Image.Image) -> Visual:
+        pixels = {"tiles": np.asarray(square)[None]}
+        return Visual(picture.digest, self.side**2, (self.edge / TILE) ** 2, pixels, (self.side, self.side))
+
+    def siglip(self, model: Any, ops: Ops, **more: Any) -> Siglip:
+        return Siglip(model.vision_tower.vision_model, ops, self.config.vision_config, self.images, **more)

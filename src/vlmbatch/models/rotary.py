@@ -1,0 +1,46 @@
+"""Rotary positions: how far each pair of a head's values turns at each position."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+_KINDS = ("default", "mrope", "linear", "llama3")
+
+
+@dataclass(frozen=True, eq=False)
+class Rotary:
+    frequencies: np.ndarray  # float32, one for each pair
+    axes: np.ndarray | None = None  # for each pair, the axis of the positions that it follows
+
+    @classmethod
+    def of(cls, dim: int, rope: dict[str, Any], axes: np.ndarray | None = None) -> "Rotary":
+        """`rope` is in the form of transformers' `rope_parameters`."""
+        frequencies = float(rope["rope_theta"]) ** -(np.arange(0, dim, 2) / dim)
+        if _kind(rope) == "linear":
+            frequencies /= rope["factor"]
+        elif _kind(rope) == "llama3":
+            # Only the pairs that turn a few times over the original context are slowed down.
+            turns = frequencies * rope["original_max_position_embeddings"] / (2 * np.pi)
+            limits = rope["low_freq_factor"], rope["high_freq_factor"]
+            frequencies *= np.interp(turns, limits, (1 / rope["factor"], 1))
+        return cls(frequencies.astype(np.float32), axes)
+
+    def angles(self, positions: np.ndarray) -> np.ndarray:
+        """From [axis, token] to [token, pair]."""
+        along = positions[:1] if self.axes is None or len(positions) == 1 else positions[self.axes]
+        return np.ascontiguousarray(along.T.astype(np.float32) * self.frequencies)
+
+
+def rope_of(settings: dict[str, Any], base: float = 10_000) -> dict[str, Any]:
+    """A language model's rotary settings, whether they are written in the older way or the newer."""
+    written = (settings.get("rope_scaling") or {}) | (settings.get("rope_parameters") or {})
+    return {"rope_theta": settings.get("rope_theta") or base} | written
+
+
+def is_known(rope: dict[str, Any]) -> bool:
+    return _kind(rope) in _KINDS and all(is_known(part) for part in rope.values() if isinstance(part, dict))
+
+
+def _kind(rope: dict[str, Any]) -> str:
+    return str(rope.get("rope_type") or rope.get("type") or "default")

@@ -1,0 +1,94 @@
+"""Steps an engine by hand, and keeps the logits that it chooses from."""
+
+from collections import defaultdict
+from contextlib import contextmanager
+from dataclasses import replace
+
+import mlx.core as mx
+import numpy as np
+import pytest
+from PIL import Image
+
+from vlmbatch.engine.requests import Branch, Generate, Request
+from vlmbatch.engine.tree import Job
+from vlmbatch.media.decoded import Clip, Picture
+from vlmbatch.models.loading import load
+from vlmbatch.options import ModelOptions
+
+KERNELS = ("tuned", "mlx")
+PLAIN_TOKENS = 256  # of the tiny tokenizers
+
+
+class Driver:
+    def __init__(self, loaded):
+        self.engine, self.model, self.notes = loaded.engine, loaded.prompter, loaded.notes
+        self.runner = self.engine.runner
+
+    def plan(self, **settings):
+        self.engine.scheduler.plan = replace(self.engine.scheduler.plan, **settings)
+
+    def prompt(self, message, **more):
+        shown = [part if isinstance(part, str) else self.model.show(part) for part in message]
+        return self.model.prompt(shown, **more)
+
+    def add(self, *branches, features=()):
+        visuals = tuple(dict.fromkeys(visual for branch in branches for visual in branch.prompt.visuals))
+        self.engine.add(job := Job(Request(list(branches), visuals, features)))
+        return job.future
+
+    def finish(self):
+        while self.engine.is_busy:
+            self.engine.step()
+
+    def write(self, message, tokens=4):
+        future = self.add(Branch(self.prompt(message), Generate(tokens, logprobs=True)))
+        self.finish()
+        return future.result(0).results[0]
+
+    def record(self):
+        """Gives {prompt: [logits of its last token, and of each generated one]}, which fills as it runs."""
+        runner, seen = self.runner, defaultdict(list)
+        forward, logits = runner.forward, runner.logits
+
+        def recording(spans, generated):
+            hidden = forward(spans, generated)
+            rows = iter(runner.to_host(logits(hidden)) if len(hidden) else ())
+            for span in spans:
+                seen[span.prompt] += [next(rows).copy() for _ in range(span.outputs)]
+            return hidden
+
+        runner.forward = recording
+        return seen
+
+    def write_plainly(self):
+        """Random weights would otherwise end their answers early, or write placeholders."""
+        logits = self.runner.logits
+        self.runner.logits = lambda hidden: logits(hidden)[:, :PLAIN_TOKENS]
+
+
+@contextmanager
+def driving(folder, kernels="tuned", **options):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("VLMBATCH_KERNELS", kernels)
+        patch.setattr(mx, "clear_streams", lambda: None)  # an engine's thread ends with it, but not this one
+        settings = {"dtype": "float32", "detail": "high", "device": "cpu"} | options
+        with load(ModelOptions(str(folder), **settings)) as loaded:
+            yield Driver(loaded)
+
+
+def picture(seed, width, height):
+    """Blotches, which still differ from each other when they are scaled down."""
+    colours = np.random.default_rng(seed).integers(256, size=(5, 5, 3), dtype=np.uint8)
+    return Picture.of(Image.fromarray(colours).resize((width, height), Image.BILINEAR), (width, height))
+
+
+def plain(colour, size=(48, 48)):
+    return Picture.of(Image.new("RGB", size, colour), size)
+
+
+def clip(times, start, end, size=(80, 48)):
+    return Clip([picture(100 + n, *size) for n in range(len(times))], times, start, end, 100.0, 10.0)
+
+
+def words(count):
+    return " ".join(np.random.default_rng(count).choice(["the", "a", "in", "to", "I"], count))

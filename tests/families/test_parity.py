@@ -1,0 +1,90 @@
+"""In a mixed batch, each row's logits are those that transformers gives for the row alone."""
+
+import functools
+
+import numpy as np
+import pytest
+import tiny
+from families.driving import KERNELS, PLAIN_TOKENS, clip, driving, picture, plain, words
+
+from vlmbatch.engine.requests import Attend, Branch, Generate, Score
+
+pytest.importorskip("torch")
+from families.reference import Reference
+
+TOLERANCE = 5e-4  # logits have a spread of about one
+WIDE, TALL = picture(1, 150, 50), picture(2, 45, 100)
+SYSTEM = "Answer every question in as few words as you can."  # long enough for rows to share its cache
+# For each row: the step at which it joins, the length of its answer, its message, and how it is put.
+ROWS = {
+    "wide": (0, 24, [WIDE, "Say a lot."], {}),
+    "red": (0, 3, [plain("red"), words(3)], {}),
+    "blue": (0, 3, [plain("blue"), words(3)], {}),
+    "small": (0, 5, [picture(3, 64, 64), words(30)], {}),
+    "large": (0, 2, [picture(4, 2048, 2048), words(200)], {}),
+    "text": (0, 6, ["No picture here."], {}),
+    "tall": (14, 6, [TALL, "And this?"], {"answer": "It is"}),
+    "two images": (14, 4, ["Is", picture(5, 20, 18), "like", TALL, "?"], {}),
+    "video": (20, 4, [clip([61.0, 62.5, 64.0, 65.5, 67.0], 60.0, 67.5), "What happens?"], {}),
+    "one frame": (20, 2, [clip([0.0], 0.0, 0.1), "What happens?"], {}),
+    "instructed": (24, 3, [plain("red"), "What?"], {"system": SYSTEM}),
+    "instructed too": (24, 3, ["Why?"], {"system": SYSTEM}),
+}
+QUESTIONS, ANSWERS = ("Who?", "Who is it?", "Where is it?"), ((7, 8, 9), (7,), (20, 21), (30, 31))
+
+
+@pytest.fixture(scope="module")
+def reference(checkpoint):
+    return functools.lru_cache(1)(lambda name: Reference(checkpoint(name)))
+
+
+def assert_matches(reference, inputs, prompt, text, logits, row):
+    assert prompt.tokens.tolist() == inputs["input_ids"][0].tolist(), row
+    wanted = reference.logits(inputs, text.tokens[:-1])
+    np.testing.assert_allclose(logits, wanted, atol=TOLERANCE, err_msg=row)
+    assert text.tokens == np.argmax(np.array(logits)[:, :PLAIN_TOKENS], axis=1).tolist(), row
+
+
+@pytest.mark.parametrize("kernels", KERNELS)
+@pytest.mark.parametrize("name", tiny.NAMES)
+def test_a_mixed_batch_matches_each_row_alone(checkpoint, reference, name, kernels):
+    reference = reference(name)
+    # PaliGemma has no system turn. The frames of the others are whole tiles, as --detail low makes them.
+    rows = {row: own for row, own in ROWS.items() if not (name.startswith("pali") and "system" in own[3])}
+    if name in ("idefics3", "llava_next"):
+        del rows["video"], rows["one frame"]
+    if name.startswith("qwen"):
+        rows["all kinds"] = (3, 3, [clip([0.5, 4.0, 7.5, 11.0], 0.0, 14.0), "or", WIDE, "?"], {})
+    with driving(checkpoint(name), kernels) as driver:
+        assert not driver.notes
+        seen = driver.record()
+        driver.write_plainly()
+        driver.plan(step_tokens=37 if kernels == "tuned" else 53, step_tiles=100)
+        prompts = {row: driver.prompt(message, **more) for row, (_, _, message, more) in rows.items()}
+        shown = driver.model.show(TALL)
+        *asked, scored, probed = (
+            driver.model.prompt([shown, text]) for text in (*QUESTIONS, "Is it?", "So?")
+        )
+        goals = [Branch(prompt, Generate(4)) for prompt in asked]
+        tree, futures = driver.add(*goals, Branch(scored, Score(ANSWERS)), Branch(probed, Attend())), {}
+        for step in range(25):
+            for row, (joins, length, *_) in rows.items():
+                if joins == step:
+                    futures[row] = driver.add(Branch(prompts[row], Generate(length)))
+            driver.engine.step()
+        driver.finish()
+    for row, (_, length, message, more) in rows.items():
+        (text,) = futures[row].result(0).results
+        assert len(text.tokens) == length or text.finish_reason == "repetition"
+        logits = seen[prompts[row]][: len(text.tokens)]
+        assert_matches(reference, reference.inputs(message, **more), prompts[row], text, logits, row)
+    assert np.abs(seen[prompts["red"]][0] - seen[prompts["blue"]][0]).max() > 50 * TOLERANCE
+    *texts, scores, attention = tree.result(0).results
+    for question, prompt, text in zip(QUESTIONS, asked, texts, strict=True):
+        assert_matches(reference, reference.inputs([TALL, question]), prompt, text, seen[prompt], question)
+    for answer, found in zip(ANSWERS, scores, strict=True):
+        logits = reference.logits(reference.inputs([TALL, "Is it?"]), answer[:-1])[:, :PLAIN_TOKENS]
+        wanted = logits[range(len(answer)), answer] - np.logaddexp.reduce(logits, axis=1)
+        np.testing.assert_allclose(found, wanted, atol=TOLERANCE)
+    layers = reference.run(reference.inputs([TALL, "So?"]), output_attentions=True).attentions
+    np.testing.assert_allclose(attention, [layer[0, :, -1].numpy() for layer in layers], atol=TOLERANCE)
