@@ -133,7 +133,10 @@ def test_class_ids_survive_row_order_absent_phrases_and_new_ones(tmp_path):
         "a man,person\nA woman, person\n\ncar\n",
         "\ufeffMy classes\r\nPhrase;Class\r\na man;person\r\na woman;person\r\ncar;car\r\n",
         "a man: person\na woman: person\ncar: car",
+        "# Saved: today\nsep=,\nclass,phrase,note\nperson,a man,sure; seen\nPERSON,a woman,\ncar\n",
+        '```csv\na man,person\nman: old,person\n"a\nwoman",\uff50erson\ncar,car\n```',
         json.dumps({"a man": "person", "a woman": "person", "car": "car"}),
+        "// mine\n" + json.dumps({"a man": " person ", "a woman": "Person", "car": "car"}),
     ],
 )
 def test_a_class_map_joins_phrases_and_fixes_ids(tmp_path, text):
@@ -145,7 +148,10 @@ def test_a_class_map_joins_phrases_and_fixes_ids(tmp_path, text):
     assert json.loads((tmp_path / "out/class-map.json").read_text())["a man"] == "person"
 
 
-@pytest.mark.parametrize("text", ["a,b,c", "cat,pet\nCat,animal", '{"cat": 1}', "{"])
+@pytest.mark.parametrize(
+    "text",
+    ["a,b,c", "phrase,class\nbig, red,car", "cat,pet\nCat,animal", '{"cat": 1}', "{", "", "phrase,class"],
+)
 def test_a_faulty_class_map_is_named(tmp_path, text):
     (tmp_path / "map").write_text(text)
     results = save(tmp_path / "r.jsonl", [found(photo(tmp_path / "a.jpg"), "cat")])

@@ -1,12 +1,11 @@
 """What COCO and YOLO share: one entry an image with all its boxes, and a class for each phrase."""
 
-import csv
 import json
 from collections.abc import Iterable
 from pathlib import Path
 
 from vlmbatch.errors import UsageError
-from vlmbatch.inputs.text import read_text
+from vlmbatch.outputs.export.class_map import compared, read_class_map
 from vlmbatch.outputs.export.columns import early_stop, find_column, light_rows, texts_of
 from vlmbatch.outputs.export.images import Placed, Shot, shots_of
 from vlmbatch.outputs.export.inline import is_manifest
@@ -24,28 +23,29 @@ class Classes:
     def __init__(self, known: Iterable[tuple[str, str]]) -> None:
         self.names: list[str] = []
         self._phrases: dict[str, tuple[str, int]] = {}
+        self._numbers: dict[str, int] = {}
         for phrase, name in known:
-            if name not in self.names:
-                self.names.append(name)
-            self._phrases[_key(phrase)] = phrase, self.names.index(name)
+            self._phrases[compared(phrase)] = phrase, self._number_of(name)
 
     def add(self, phrases: Iterable[str]) -> None:
         """In sorted order, so that ids do not depend on the order of the rows."""
-        numbers = {_key(name): number for number, name in enumerate(self.names)}
-        for phrase in sorted(phrases, key=lambda phrase: (_key(phrase), phrase)):
-            if (key := _key(phrase)) not in self._phrases:
-                if key not in numbers:
-                    numbers[key] = len(self.names)
-                    self.names.append(phrase.strip())
-                self._phrases[key] = phrase, numbers[key]
+        for phrase in sorted(phrases, key=lambda phrase: (compared(phrase), phrase)):
+            if compared(phrase) not in self._phrases:
+                self._phrases[compared(phrase)] = phrase, self._number_of(phrase.strip())
 
     def id_of(self, phrase: str) -> int:
-        return self._phrases[_key(phrase)][1]
+        return self._phrases[compared(phrase)][1]
 
     def to_json(self) -> bytes:
         pairs = sorted(self._phrases.values(), key=lambda pair: pair[1])
         mapping = {phrase: self.names[number] for phrase, number in pairs}
         return json.dumps(mapping, ensure_ascii=False, indent=2).encode() + b"\n"
+
+    def _number_of(self, name: str) -> int:
+        number = self._numbers.setdefault(compared(name), len(self.names))
+        if number == len(self.names):
+            self.names.append(name)
+        return number
 
 
 def gather(
@@ -96,47 +96,3 @@ def boxes_of(
         else:
             summary.note("Dropped", "the box has no area", image.shot.row["id"])
     return [(*key, score) for key, score in found.items()]
-
-
-def read_class_map(path: Path) -> list[tuple[str, str]]:
-    """A JSON object from phrase to class, or lines of `phrase,class`, or lines of class names alone."""
-    text = read_text(path)
-    pairs = _json_pairs(text, path) if text.lstrip().startswith(("{", "[")) else _line_pairs(text, path)
-    names: dict[str, str] = {}
-    for phrase, name in pairs:
-        if names.setdefault(_key(phrase), name) != name:
-            raise UsageError(f"{path} gives {phrase!r} two classes: {names[_key(phrase)]!r} and {name!r}.")
-    return pairs
-
-
-def _json_pairs(text: str, path: Path) -> list[tuple[str, str]]:
-    try:
-        value = json.loads(text)
-    except ValueError as error:
-        raise UsageError(f"{path} is not valid JSON: {error}.") from error
-    pairs = list(value.items()) if isinstance(value, dict) else [(name, name) for name in value]
-    for phrase, name in pairs:
-        if not isinstance(name, str) or not name.strip():
-            raise UsageError(f"{path}: the class of {phrase!r} must be a name, not {json.dumps(name)}.")
-    return pairs
-
-
-def _line_pairs(text: str, path: Path) -> list[tuple[str, str]]:
-    separator = next((each for each in "\t=:;," if each in text), ",")
-    reader = csv.reader(text.split("\n"), delimiter=separator, skipinitialspace=True)
-    pairs: list[tuple[str, str]] = []
-    for line in reader:
-        cells = [cell.strip() for cell in line if cell.strip()]
-        if len(cells) > 2:
-            raise UsageError(
-                f"{path}, line {reader.line_num}: it has {len(cells)} cells, not a phrase and its class."
-            )
-        if list(map(_key, cells)) == ["phrase", "class"]:
-            pairs = []  # what came before the header was a title
-        elif cells:
-            pairs.append((cells[0], cells[-1]))
-    return pairs
-
-
-def _key(phrase: str) -> str:
-    return " ".join(phrase.casefold().split())
