@@ -1,5 +1,6 @@
 """The records that flow between the stages."""
 
+import functools
 import re
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -52,6 +53,7 @@ class Outcome:
     records: list[Record]
 
 
+@functools.lru_cache(maxsize=4096)
 def column_key(name: str) -> str:
     """The form in which `File Name`, `file_name` and `filename` are the same column."""
     return re.sub(r"[\s_\-]+", "", name).casefold()
