@@ -35,7 +35,7 @@ function pairs(list) {
 
 function boxElement([label, x1, y1, x2, y2, score], [width, height]) {
   const box = make("div.box", make("span", nameOf(label), score !== null && ` ${percent(score)}`));
-  box.style.setProperty("--tone", `hsl(${(48 + label * 137.5) % 360} 95% 62%)`);
+  box.style.setProperty("--tone", `oklch(82% 0.17 ${(95 + label * 137.5) % 360})`);  // any hue is light enough for black text
   set(box.style, {
     left: percent(x1 / width, 2),
     top: percent(y1 / height, 2),
