@@ -2,8 +2,8 @@
 
 python -m benchmarks.scale [--rows 100000 1000000] [--format jsonl parquet]
 
-The command line runs whole, with the tests' scripted stand-in for the model. Each row has its own id and
-names one of 1,000 small files. The rerun is the installed command; it would fail if it tried to load the
+The command line runs whole, with a stand-in for decoding and the model. Each row of the CSV manifest has its
+own id, and names one of 1,000 files. The rerun is the real command, which would fail if it tried to load the
 stand-in's name as a model.
 """
 
@@ -13,13 +13,40 @@ import os
 import sys
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 from typing import NamedTuple
 
 from benchmarks.common import print_table
+from vlmbatch import cli
+from vlmbatch.rows import Outcome
 
-SCRIPTED = Path(__file__).resolve().parents[1] / "tests" / "scripted.py"
 FILES = 1_000
+WITHOUT_MODEL = "from benchmarks.scale import without_model; without_model()"
+
+
+class NoModel:
+    """As a Session."""
+
+    def __init__(self, options):
+        self.options, self.notes = replace(options, model="no model"), []
+
+    def fields(self, task, media, video):
+        return task.columns(None)
+
+    def run(self, task, rows, media):
+        record = {"caption": "A cup of coffee on a wooden table by a window.", "finish_reason": "stop"}
+        record |= {"prompt_tokens": 84, "output_tokens": 12, "error": None, "error_kind": None}
+        yield from (Outcome(row, [record]) for row in rows)
+
+    def close(self):
+        pass
+
+
+def without_model() -> None:
+    sys.modules["vlmbatch.session"] = SimpleNamespace(Session=NoModel)
+    cli.main()
 
 
 class Cost(NamedTuple):
@@ -29,7 +56,7 @@ class Cost(NamedTuple):
 
 def write_manifest(folder: Path, rows: int) -> Path:
     for number in range(FILES):
-        (folder / f"{number}.jpg").write_text(f"A photo of thing {number}, on a wooden table by a window.")
+        (folder / f"{number}.jpg").touch()
     with open(manifest := folder / "manifest.csv", "w", newline="") as file:
         writer = csv.writer(file)
         writer.writerow(["id", "image", "sku"])
@@ -40,9 +67,8 @@ def write_manifest(folder: Path, rows: int) -> Path:
 def measure(*arguments: str | Path) -> Cost:
     """Of a Python process, from its start to its end."""
     command = [sys.executable, *map(str, arguments)]
-    silent = [(os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_WRONLY, 0)]
     start = time.perf_counter()
-    _, status, usage = os.wait4(os.posix_spawn(sys.executable, command, os.environ, file_actions=silent), 0)
+    _, status, usage = os.wait4(os.posix_spawn(sys.executable, command, os.environ), 0)
     if status:
         sys.exit(f"This failed: {' '.join(command)}")
     peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
@@ -54,7 +80,7 @@ def run_twice(rows: int, ending: str) -> tuple[Cost, Cost, float]:
     with tempfile.TemporaryDirectory() as name:
         output = Path(name, f"out.{ending}")
         command = "caption", write_manifest(Path(name), rows), "-o", output, "--quiet"
-        first = measure(SCRIPTED, *command)
+        first = measure("-c", WITHOUT_MODEL, *command)
         return first, measure("-m", "vlmbatch", *command), os.path.getsize(f"{output}.journal") / rows
 
 

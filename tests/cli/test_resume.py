@@ -1,11 +1,14 @@
 import os
 import shutil
 import signal
+import sqlite3
 from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+
+from vlmbatch.job import sinks
 
 
 def test_a_rerun_does_nothing_and_writes_nothing(desk, out):
@@ -331,3 +334,16 @@ def test_a_linked_output_stays_a_link_and_keeps_its_mode(desk):
     assert desk("caption", "photos", "-o", "out.jsonl").ran == ["01.jpg"]
     assert Path("out.jsonl").is_symlink()
     assert os.stat("out.jsonl").st_mode & 0o777 == 0o600
+
+
+def test_a_rerun_on_the_very_same_inputs_skips_the_index_and_says_the_same(desk, out, monkeypatch):
+    desk.photos(3)
+    desk.write("photos/01.jpg", "decode")
+    desk("caption", desk.write("list.txt", "photos/02.jpg\n"), "-o", out)
+    desk("caption", desk.write("list.txt", "photos/00.jpg\nphotos/01.jpg\ngone.jpg\n"), "-o", out)
+    with monkeypatch.context() as patch:
+        patch.setattr(sinks, "read_receipt", lambda *_: None)
+        looked_up = desk("caption", "list.txt", "-o", out)
+    assert "1 failed (1 not_found), 2 already finished, 1 absent row kept" in looked_up.err
+    monkeypatch.delattr(sqlite3, "connect")
+    assert desk("caption", "list.txt", "-o", out) == looked_up

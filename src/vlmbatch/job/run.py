@@ -17,7 +17,7 @@ from vlmbatch.job.progress import Progress, Tally, counted
 from vlmbatch.job.selection import Selection
 from vlmbatch.job.sessions import Runner, open_session
 from vlmbatch.job.signals import Signals, kept_awake
-from vlmbatch.job.sinks import Saved, Sink, Stdout, wanted_settings
+from vlmbatch.job.sinks import Saved, Sink, Stdout, Unchanged, wanted_settings
 from vlmbatch.job.spec import Job
 from vlmbatch.outputs.resume import Entry
 from vlmbatch.outputs.store import Store
@@ -53,7 +53,7 @@ def _open_sink(job: Job, dataset: Dataset, stdout: TextIO | None, stack: ExitSta
     if job.dry_run:
         checks.check_output(job.output, job)
         return Sink()
-    return Saved(
+    return Unchanged.find(job.output, dataset, job) or Saved(
         stack.enter_context(closing(Store(job.output, wanted_settings(job), job.overwrite))), dataset, job
     )
 
@@ -97,6 +97,9 @@ class _Run:
 
     def _work(self) -> None:
         self._tell_notes()
+        if isinstance(self._sink, Unchanged):
+            self._tally.finished_before, self._tally.still_missing = self._sink.finished, self._sink.missing
+            return
         rows = self._rows_to_do()
         if (first := next(rows, None)) is None:
             return

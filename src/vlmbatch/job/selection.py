@@ -45,11 +45,15 @@ class Selection:
         self.whole = len(drawn) <= size
         return (row for _, row in sorted(drawn[:size], key=lambda pair: pair[0]))
 
+    def most(self, count: int | None) -> int | None:
+        """How many of `count` inputs all shards take together."""
+        bounds = (count, self._job.sample, self._job.limit)
+        return min((bound for bound in bounds if bound is not None), default=None)
+
     def expected(self, count: int | None) -> int | None:
         """How many rows it gives from `count` inputs. A shard's share is an estimate."""
-        bounds = [bound for bound in (count, self._job.sample, self._job.limit) if bound is not None]
-        shards = self._job.shard.of if self._job.shard else 1
-        return -(-min(bounds) // shards) if bounds else None
+        most = self.most(count)
+        return most and -(-most // (self._job.shard.of if self._job.shard else 1))
 
     def described(self) -> Record:
         """By this, `merge` tells that all shards saw the same inputs."""

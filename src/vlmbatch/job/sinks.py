@@ -3,7 +3,8 @@
 import logging
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any, TextIO
+from pathlib import Path
+from typing import Any, Self, TextIO
 
 import pyarrow as pa
 
@@ -13,6 +14,7 @@ from vlmbatch.job.selection import Selection
 from vlmbatch.job.spec import Job
 from vlmbatch.options import ModelOptions
 from vlmbatch.outputs.index import Key
+from vlmbatch.outputs.receipt import Fingerprint, Receipt, read_receipt
 from vlmbatch.outputs.resume import Entry, Resume
 from vlmbatch.outputs.schema import Layout
 from vlmbatch.outputs.settings import Settings
@@ -99,6 +101,41 @@ class Saved(Sink):
             prune = False
         pruned = store.drop(succeeded=complete and selection.whole, absent=prune)
         absent = store.absent() if complete else 0
-        store.finish(selection.seen, selection.described() if complete else None)
-        said = [f"{pruned:,} pruned"] if pruned else []
-        return [*said, f"{counted(absent, 'absent row')} kept (--prune drops them)"] if absent else said
+        if complete:
+            receipt = self._resume.receipt(selection.whole, absent)
+            store.finish(selection.seen, selection.described(), receipt or ())
+        else:
+            store.finish(selection.seen, None)
+        return [*([f"{pruned:,} pruned"] if pruned else []), *_kept(absent)]
+
+
+class Unchanged(Sink):
+    """An output that the last run finished from these very inputs."""
+
+    def __init__(self, receipt: Receipt, inputs: int) -> None:
+        self.finished, self.missing = inputs - receipt.missing, receipt.missing
+        self._absent = receipt.absent
+
+    @classmethod
+    def find(cls, output: Path, dataset: Dataset, job: Job) -> Self | None:
+        if dataset.streamed or job.overwrite or job.retry_errors or job.prune or job.truth_column:
+            return None
+        if (found := read_receipt(output, wanted_settings(job))) is None:
+            return None
+        receipt, inputs = found
+        selection = Selection(dataset, job)
+        if selection.most(dataset.count()) != inputs["count"]:
+            return None
+        fingerprint, taken = Fingerprint(dataset.schema, job.task.used_cells), 0
+        for _, row in selection:
+            fingerprint.add(row)
+            taken += 1
+        is_same = (fingerprint.value(selection.whole), selection.described()) == (receipt.fingerprint, inputs)
+        return cls(receipt, taken) if is_same else None
+
+    def finish(self, selection: Selection, complete: bool) -> list[str]:
+        return _kept(self._absent)
+
+
+def _kept(absent: int) -> list[str]:
+    return [f"{counted(absent, 'absent row')} kept (--prune drops them)"] if absent else []

@@ -54,6 +54,7 @@ class Notes:
     columns: dict[str, tuple[pa.Schema, bool]] = field(default_factory=dict)  # carried ones, and `extra`
     outputs: list[Record] = field(default_factory=list)  # signatures of the files that we may replace
     inputs: Record | None = None  # the count and digest of the last run's inputs, if it reached their end
+    receipt: list[Any] = field(default_factory=list)  # the last run's, if it left nothing to try again
     closed: bool = False  # nothing has happened since the last of `outputs` was written from it
     end: int = 0  # where the last sound line ends
     lines: int = 0  # of rows, the replaced ones included
@@ -69,7 +70,7 @@ class Notes:
         if "output" in note:
             self.outputs.append(note["output"])
         self.closed = note.get("closed", False)
-        self.inputs = note.get("inputs")
+        self.inputs, self.receipt = note.get("inputs"), note.get("receipt", [])
 
     def layout(self, names: Iterable[str]) -> Layout:
         """The columns of an output whose rows have the named schemas."""
@@ -123,11 +124,11 @@ def scan(file: BinaryIO, path: Path, notes: Notes, rows: bool = True) -> Iterato
     offset, width = 0, len(Head._fields)
     for line in file:
         content = line[9:-1]
-        if not rows and content[:1] == b"[":
-            notes.closed = False
-        elif line[:9] != b"%08x\t" % zlib.crc32(content) or line[-1] != 10 or not content:
+        if line[:9] != b"%08x\t" % zlib.crc32(content) or line[-1] != 10 or not content:
             notes.closed = False
             notes.damaged += 1
+        elif not rows and content[:1] == b"[":
+            notes.closed = False
         else:
             value = _loads(content.partition(b"\t")[0].decode())[0]
             notes.end = offset + len(line)

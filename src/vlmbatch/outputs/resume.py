@@ -11,6 +11,7 @@ import pyarrow as pa
 from vlmbatch.outputs import journal
 from vlmbatch.outputs.index import Key, Stored
 from vlmbatch.outputs.journal import Body, Head
+from vlmbatch.outputs.receipt import Fingerprint, Receipt
 from vlmbatch.outputs.store import Store
 from vlmbatch.outputs.values import encoder
 from vlmbatch.rows import Record, Row
@@ -50,12 +51,16 @@ class Resume:
         self._encode = encoder(schema)
         self._used_cells = used_cells
         self._retry_errors, self._prune = retry_errors, prune
+        self._fingerprint = Fingerprint(schema, used_cells)
+        self._missing = 0
+        self._leaves_work = False
 
     def look_up(self, position: int, row: Row) -> Entry:
         used = row.error is None and self._used_cells(row)
         key = Key(row.id, row.source, row.scope, row.stamp, _digest(_sorted_json(used)) if used else "")
         index = self._store.ledger.index
         with self._store.lock, self._store.writing():
+            self._fingerprint.add(row)
             stored = index.claim(key)
             if stored is None:
                 return Entry("to do", position, row, key, None, int(index.namesake(key) is not None))
@@ -63,6 +68,7 @@ class Resume:
             index.place(position, head.slot)
             entry = Entry(self._verdict(head, row), position, row, key, stored, head.successor)
             if entry.verdict != "to do":
+                self._missing += entry.verdict == "still missing"
                 self._follow(entry, stored)
             return entry
 
@@ -103,6 +109,15 @@ class Resume:
             else:
                 slot = entry.stored.head.slot
             self._put(slot, entry, records)
+            kinds = [record["error_kind"] for record in records]
+            if kinds == ["not_found"] and _is_missing(entry.row):
+                self._missing += 1
+            elif not PASSING_ERRORS.isdisjoint(kinds):
+                self._leaves_work = True
+
+    def receipt(self, whole: bool, absent: int) -> Receipt | None:
+        """Once every input is done. None if the same run again would have work."""
+        return None if self._leaves_work else Receipt(self._fingerprint.value(whole), self._missing, absent)
 
     def _put(self, slot: int, entry: Entry, records: list[Record]) -> None:
         cells = self._encode(entry.row.cells)

@@ -5,9 +5,10 @@ import os
 import sqlite3
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 
@@ -121,7 +122,7 @@ class Store:
         with self.lock, self.writing():
             return self.ledger.index.absent()
 
-    def finish(self, seen: int, inputs: Record | None) -> None:
+    def finish(self, seen: int, inputs: Record | None, receipt: Sequence[Any] = ()) -> None:
         """Bring the file up to date after `seen` inputs. `inputs` describes them, if that was all."""
         self._stop_keeper()
         notes, index = self.ledger.notes, self.ledger.index
@@ -131,12 +132,14 @@ class Store:
                 return
             if self._stale or not in_place:
                 self._publish()
-            elif notes.closed and inputs in (None, notes.inputs):
+            elif notes.closed and (
+                inputs is None or (inputs, list(receipt)) == (notes.inputs, notes.receipt)
+            ):
                 return
             self._start()
             if self._untidy or not in_place or notes.damaged or notes.lines != index.total():
                 self._journal.rewrite(self.ledger.compacted(seen))
-            self._note({"closed": True, "inputs": inputs})
+            self._note({"closed": True, "inputs": inputs, "receipt": list(receipt)})
             self._journal.sync()
 
     def close(self) -> None:

@@ -1,0 +1,50 @@
+"""What a finished run saw, so that a rerun on the very same inputs need not look each of them up."""
+
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import pyarrow as pa
+
+from vlmbatch.outputs import files, journal
+from vlmbatch.outputs.journal_file import is_running
+from vlmbatch.outputs.settings import Settings
+from vlmbatch.rows import Record, Row
+
+
+class Receipt(NamedTuple):
+    fingerprint: str
+    missing: int  # inputs whose file was not there
+    absent: int  # rows of the output that no input had
+
+
+class Fingerprint:
+    """Of all that resume reads from the inputs."""
+
+    def __init__(self, schema: pa.Schema, used_cells: Callable[[Row], Record]) -> None:
+        self._hash = hashlib.sha256(journal.spell_schema(schema).encode())
+        self._used_cells = used_cells
+
+    def add(self, row: Row) -> None:
+        used = row.error is None and self._used_cells(row)
+        self._hash.update(
+            repr((row.id, row.source, row.scope, row.stamp, used, row.cells, row.extra)).encode()
+        )
+
+    def value(self, whole: bool) -> str:
+        """`whole` is false if some inputs were left out."""
+        return hashlib.sha256(self._hash.digest() + bytes([whole])).hexdigest()
+
+
+def read_receipt(output: Path, wanted: Settings) -> tuple[Receipt, Record] | None:
+    """With the run's note of its inputs. None unless the output is just as that run left it."""
+    path = journal.path_for(output)
+    if not output.is_file() or is_running(path):
+        return None
+    notes = journal.read_notes(path)
+    if not (notes.closed and notes.receipt and notes.inputs and notes.settings) or notes.damaged:
+        return None
+    if notes.settings.differences(wanted) or files.find_signature(output, notes.outputs[-1:]) is None:
+        return None
+    return Receipt._make(notes.receipt), notes.inputs
