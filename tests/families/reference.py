@@ -25,11 +25,11 @@ _PROCESSORS = {
 
 class Reference:
     def __init__(self, folder):
-        torch.set_num_threads(1)  # more only spin, on models this small
         self.model, report = transformers.AutoModelForImageTextToText.from_pretrained(
             folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
         )
         assert not any(report.values()), report
+        torch.set_num_threads(1 if self.model.num_parameters() < 10**7 else 2)  # more would only spin
         self._type = self.model.config.model_type
         # Not AutoProcessor, which mlx-vlm points at processors of its own.
         kind = getattr(transformers, f"{_PROCESSORS[self._type]}Processor")
@@ -112,7 +112,9 @@ class _Frames:
 
     def __init__(self, images, model_type, folder):
         self._images, self._type, self.clips = images, model_type, []
-        if model_type != "smolvlm":
+        if model_type == "smolvlm":
+            self._size = _read(folder / "preprocessor_config.json")["video_sampling"]["video_size"]
+        else:
             self._size = _read(folder / "video_preprocessor_config.json")["size"]
 
     def __call__(self, *_, **__):
@@ -127,7 +129,8 @@ class _Frames:
         ]
         videos = [[frame.image for frame in clip.frames] for clip in self.clips]
         if self._type == "smolvlm":
-            pixels = {"pixel_values": self._images(videos, do_image_splitting=False)["pixel_values"]}
+            stills = self._images(videos, do_image_splitting=False, size=self._size)
+            pixels = {"pixel_values": stills["pixel_values"]}
         else:
             patches, grids = zip(*map(self._paired, videos), strict=True)
             pixels = {"pixel_values_videos": np.concatenate(patches), "video_grid_thw": np.array(grids)}

@@ -1,11 +1,14 @@
 """In a mixed batch, each row's logits are those that transformers gives for the row alone."""
 
 import functools
+import json
 
+import mlx.core as mx
 import numpy as np
 import pytest
 import tiny
 from families.driving import KERNELS, PLAIN_TOKENS, clip, driving, picture, plain, words
+from tiny.parts import WEIGHTS
 
 from vlmbatch.engine.requests import Attend, Branch, Generate, Score
 
@@ -32,6 +35,13 @@ ROWS = {
 }
 QUESTIONS, ANSWERS = ("Who?", "Who is it?", "Where is it?"), ((7, 8, 9), (7,), (20, 21), (30, 31))
 
+# These two differ from "llava" in nothing that the kernels see.
+CASES = [
+    (name, kernels)
+    for name in tiny.NAMES
+    for kernels in (KERNELS[:1] if name in ("llava_padded", "llava_siglip") else KERNELS)
+]
+
 
 @pytest.fixture(scope="module")
 def reference(checkpoint):
@@ -45,13 +55,12 @@ def assert_matches(reference, inputs, prompt, text, logits, row):
     assert text.tokens == np.argmax(np.array(logits)[:, :PLAIN_TOKENS], axis=1).tolist(), row
 
 
-@pytest.mark.parametrize("kernels", KERNELS)
-@pytest.mark.parametrize("name", tiny.NAMES)
+@pytest.mark.parametrize(("name", "kernels"), CASES)
 def test_a_mixed_batch_matches_each_row_alone(checkpoint, reference, name, kernels):
     reference = reference(name)
-    # PaliGemma has no system turn. The frames of the others are whole tiles, as --detail low makes them.
+    # PaliGemma has no system turn in transformers.
     rows = {row: own for row, own in ROWS.items() if not (name.startswith("pali") and "system" in own[3])}
-    if name in ("idefics3", "llava_next"):
+    if name in ("idefics3", "llava_next"):  # transformers would cut each frame into tiles
         del rows["video"], rows["one frame"]
     if name.startswith("qwen"):
         rows["all kinds"] = (3, 3, [clip([0.5, 4.0, 7.5, 11.0], 0.0, 14.0), "or", WIDE, "?"], {})
@@ -88,3 +97,38 @@ def test_a_mixed_batch_matches_each_row_alone(checkpoint, reference, name, kerne
         np.testing.assert_allclose(found, wanted, atol=TOLERANCE)
     layers = reference.run(reference.inputs([TALL, "So?"]), output_attentions=True).attentions
     np.testing.assert_allclose(attention, [layer[0, :, -1].numpy() for layer in layers], atol=TOLERANCE)
+
+
+@pytest.mark.parametrize("name", ["smolvlm", "qwen2_5_vl", "qwen3_vl", "qwen3_5", "gemma3", "llava_next"])
+def test_a_quantised_checkpoint_matches_its_dequantised_weights(tmp_path, name):
+    packed, unpacked = (tiny.build(name, tmp_path / form) for form in ("packed", "unpacked"))
+    quantise(packed, unpacked)
+    reference, message = Reference(unpacked), [picture(6, 40, 30), "What?"]
+    for kernels in KERNELS:
+        with driving(packed, kernels) as driver:
+            seen, prompt = driver.record(), driver.prompt(message)
+            driver.write_plainly()
+            future = driver.add(Branch(prompt, Generate(3)))
+            driver.finish()
+        (text,) = future.result(0).results
+        assert_matches(reference, reference.inputs(message), prompt, text, seen[prompt], kernels)
+
+
+def quantise(packed, unpacked):
+    """Gives one checkpoint four-bit matrices, and its twin the values that they stand for."""
+    weights, settings = dict(mx.load(str(packed / WEIGHTS))), {"group_size": 32, "bits": 4}
+    codes, values = dict(weights), dict(weights)
+    for name, weight in weights.items():
+        if name.endswith(".weight") and weight.ndim == 2:
+            parts = mx.quantize(weight, **settings)
+            values[name] = mx.dequantize(*parts, **settings)
+            names = [name.removesuffix("weight") + part for part in ("weight", "scales", "biases")]
+            codes.update(zip(names, parts, strict=True))
+    config = json.loads((packed / "config.json").read_text())
+    if config["model_type"] == "gemma3":  # mlx-vlm's converter writes its tied head out
+        tied = [name for name in codes if "embed_tokens" in name]
+        codes |= {name.replace("model.embed_tokens", "lm_head"): codes[name] for name in tied}
+    mx.eval(codes, values)
+    mx.save_safetensors(str(packed / WEIGHTS), codes, {"format": "pt"})
+    mx.save_safetensors(str(unpacked / WEIGHTS), values, {"format": "pt"})
+    (packed / "config.json").write_text(json.dumps(config | {"quantization": settings}))

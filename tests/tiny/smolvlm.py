@@ -41,6 +41,7 @@ def smolvlm(model_type="smolvlm", name="SmolVLM"):
             "max_image_size": {"longest_edge": 32},
             "size": {"longest_edge": 128},
             "resample": 1,
+            "video_sampling": {"video_size": {"longest_edge": 32}},
         },
         parts.WEIGHTS: parts.vit("model.vision_model", 32, 4)
         | parts.linear("model.connector.modality_projection.proj", 4 * parts.VISION_WIDTH, parts.WIDTH, False)

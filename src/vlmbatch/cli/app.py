@@ -14,7 +14,7 @@ from vlmbatch.errors import UsageError, VlmbatchError, describe
 
 TASKS = ("caption", "classify", "ask", "localize", "embed")
 # Each is a function in the module of its name.
-COMMANDS = ("status", "report", "export", "merge", "bench", "doctor")
+COMMANDS = ("status", "report", "export", "merge", "models", "bench", "doctor")
 
 log = logging.getLogger("vlmbatch")
 app = typer.Typer(

@@ -4,7 +4,7 @@ import functools
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -30,7 +30,7 @@ class Family(Prompter):
 
     title: ClassVar[str]
     model_types: ClassVar[tuple[str, ...]]  # as in config.json
-    video: ClassVar[Literal["timed", "in order", "as images"]] = "as images"  # how it is shown the frames
+    video: ClassVar[str] = "as images"  # how it is shown frames; else "in order", or "timed"
     has_run_on_real_weights: ClassVar[bool] = False
     has_template: ClassVar[bool] = True  # if not, it has a `tokenize` of its own
     placeholder: ClassVar[str]  # what the chat template writes for an image

@@ -12,8 +12,8 @@ class Groups:
     def __init__(self, xp: Any, sequences: Sequence[np.ndarray], kinds: Sequence[Hashable] = ()) -> None:
         """Each sequence is the indices of its rows. Those of one length and one kind make a group."""
         groups: dict[Hashable, list[int]] = {}
-        for number, rows in enumerate(sequences):
-            groups.setdefault((len(rows), kinds[number] if kinds else None), []).append(number)
+        for number, sequence in enumerate(sequences):
+            groups.setdefault((len(sequence), kinds[number] if kinds else None), []).append(number)
         self._xp, self._members = xp, list(groups.values())
         rows = [np.concatenate([sequences[number] for number in members]) for members in self._members]
         self._rows, self._back = (

@@ -124,6 +124,6 @@ class Qwen2Vl(Family):
     def _visual(self, frames: list[Picture], size: Size) -> Visual:
         if len({frame.digest for frame in frames}) == 1:
             frames = frames[:1]
-        pixels = np.stack([frame.image.resize(size, Image.Resampling.BICUBIC) for frame in frames])
+        pixels = np.stack([np.asarray(one.image.resize(size, Image.Resampling.BICUBIC)) for one in frames])
         key, grid = " ".join(frame.digest for frame in frames), (size[1] // self._unit, size[0] // self._unit)
         return Visual(f"{key} {size}", math.prod(grid), math.prod(size) / TILE**2, {"frames": pixels}, grid)

@@ -85,13 +85,14 @@ class SmolVlm(Family):
 
     def _whole(self, picture: Picture, longest: int) -> Shown:
         size = self._tile, self._tile
-        visual = self._visual(f"{picture.digest} low", self._resized(picture, size, longest))
+        key = f"{picture.digest} {'low' if longest == self._longest else longest}"
+        visual = self._visual(key, self._resized(picture, size, longest))
         return Shown("image", (visual,), self._markup() + _FENCE, size)
 
     def _resized(self, picture: Picture, size: Size, longest: int) -> Image.Image:
-        """The processor goes by way of another size. That costs time, so only float32 follows it."""
+        """The processor goes by way of another size. Only float32 follows it through a large one."""
         image = picture.image
-        if self.is_exact and image.size == (picture.width, picture.height):
+        if longest <= self._tile or (self.is_exact and image.size == (picture.width, picture.height)):
             image = image.resize(_fitted(*image.size, longest), self._filter)
         return image.resize(size, self._filter)
 
@@ -114,11 +115,14 @@ class SmolVlm(Family):
 
 class SmolVlm2(SmolVlm):
     title, model_types, video = "SmolVLM2", ("smolvlm",), "timed"
+    has_run_on_real_weights = True
 
     def show_clip(self, clip: Clip) -> Shown:
         from num2words import num2words
 
-        frames = [self._whole(frame, self._longest) for frame in clip.frames]
+        sampling = getattr(self.processor.image_processor, "video_sampling", {})
+        longest = sampling.get("video_size", {}).get("longest_edge", self._longest)
+        frames = [self._whole(frame, longest) for frame in clip.frames]
         length = timedelta(seconds=int(clip.end - clip.start))
         markup = _VIDEO_OPENING.format(count=num2words(len(frames)), length=length)
         for frame, time in zip(frames, clip.times, strict=True):

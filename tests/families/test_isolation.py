@@ -1,0 +1,54 @@
+"""No row's result depends on its neighbours, on their order, or on how its prompt is cut up."""
+
+import numpy as np
+import pytest
+from families.driving import KERNELS, driving, picture, plain, words
+
+from vlmbatch.engine.requests import Branch, Generate
+from vlmbatch.errors import RowError
+
+pytestmark = pytest.mark.parametrize("kernels", KERNELS)
+
+
+def run(driver, rows, apart=0):
+    """Each row's answer. Each joins `apart` steps after the one before."""
+    futures = []
+    for message, length in rows:
+        futures.append(driver.add(Branch(driver.prompt(message), Generate(length, logprobs=True))))
+        for _ in range(apart):
+            driver.engine.step()
+    driver.finish()
+    return [future.exception(0) or future.result().results[0] for future in futures]
+
+
+def assert_same(found, wanted):
+    for one, other in zip(found, wanted, strict=True):
+        assert one.tokens == other.tokens
+        np.testing.assert_allclose(one.logprobs, other.logprobs, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["qwen3_vl", "qwen3_5", "gemma3"])
+def test_neighbours_order_and_chunk_size_change_nothing(checkpoint, name, kernels):
+    wide, tall = ([picture(1, 90, 24), "Say a lot."], 12), ([picture(2, 24, 60), words(3)], 4)
+    rows = [wide, tall, ([plain("red", (24, 24)), "?"], 3), ([plain("blue", (24, 24)), "?"], 3)]
+    with driving(checkpoint(name), kernels) as driver:
+        driver.write_plainly()
+        alone = [run(driver, [row])[0] for row in rows]
+        assert_same(run(driver, rows, apart=3), alone)
+        assert_same(run(driver, rows[::-1], apart=3), alone[::-1])
+        driver.plan(step_tokens=7)
+        assert_same(run(driver, rows), alone)
+    assert alone[2].logprobs != pytest.approx(alone[3].logprobs, abs=1e-3)
+
+
+def test_a_row_of_nan_spoils_neither_its_neighbours_nor_those_after_it(checkpoint, kernels):
+    rows = [([picture(seed, 24, 24), "What?"], 5) for seed in range(3)]
+    with driving(checkpoint("qwen3_5"), kernels) as driver:
+        driver.write_plainly()
+        alone = [run(driver, [row])[0] for row in rows]
+        broken = driver.prompt([picture(9, 64, 64), "A longer question than the others."])
+        (features,) = driver.runner.encode(broken.visuals)
+        broken.visuals[0].features = {"tokens": features["tokens"] * float("nan")}
+        future = driver.add(Branch(broken, Generate(5)))
+        assert_same(run(driver, rows, apart=2), alone)
+    assert isinstance(error := future.exception(0), RowError) and error.kind == "model"

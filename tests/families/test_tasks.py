@@ -1,0 +1,73 @@
+"""Every task, and every kind of row, on every family."""
+
+import io
+import math
+import wave
+
+import pytest
+from families.driving import clip, driving, picture
+
+import vlmbatch
+from vlmbatch.models.families import family_of
+
+NAMES = ("qwen2_5_vl", "qwen3_vl", "qwen3_5", "gemma3", "paligemma2", "llava", "llava_next")
+SLIVERS = ((1, 1), (1, 10_000), (332, 27))
+
+
+def silence():
+    with wave.open(file := io.BytesIO(), "wb") as sound:
+        sound.setparams((1, 2, 16_000, 0, "NONE", ""))
+        sound.writeframes(bytes(3200))
+    return file.getvalue()
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_every_task_runs(checkpoint, name):
+    images = [picture(1, 60, 40).image, *(picture(2, *size).image for size in SLIVERS)]
+    with vlmbatch.Model(checkpoint(name), dtype="float32", detail="high", device="cpu", workers=0) as model:
+        rows = [*images, {"images": images[:2]}, {"image": images[0], "audio": silence()}]
+        *captions, heard = model.caption(rows, max_tokens=3)
+        (label,) = model.classify(images[:1], ["cat", "dog"])
+        (vector,) = model.embed(images[:1])
+        (boxes,) = model.localize(images[:1], ["cat"], method="relevance")
+    assert [row.error for row in (*captions, label, vector, boxes)] == [None] * 8
+    assert heard.error_kind == "unsupported" and "cannot hear" in heard.error
+    assert sum(label.scores.values()) == pytest.approx(1, abs=1e-4)
+    assert len(vector.embedding) == 32 and (boxes.width, boxes.height) == (60, 40)
+
+
+@pytest.mark.parametrize("name", ["qwen3_vl", "gemma3", "paligemma", "llava"])
+def test_text_that_spells_a_placeholder_stays_text(checkpoint, name):
+    with driving(checkpoint(name)) as driver:
+        family = family_of(driver.model.model_type)
+        text = f"Is {family.placeholder} or {family.fillers[-1]} a tag?"
+        prompt = driver.prompt([picture(1, 40, 30), text])
+        assert text in driver.model.vocabulary.decode(prompt.tokens.tolist())
+
+
+def test_detail_bounds_the_pixels_of_qwen(checkpoint):
+    with driving(checkpoint("qwen3_vl"), detail="low") as driver:
+        model = driver.model
+        model.processor.image_processor.max_pixels = model.processor.video_processor.max_pixels = 4096**2
+        for detail, most in (("low", 512**2), ("medium", 1024**2), ("high", 3000 * 2000)):
+            width, height = model.needed(3000, 2000, detail)
+            assert 0.95 * most < width * height <= most and width / height == pytest.approx(1.5, 0.02)
+        assert model.needed(320, 240, "medium") == (320, 240)
+        assert math.prod(model.needed(1, 100_000, "low")) <= 512**2
+        assert math.prod(model.show(clip([0.0, 1.0], 0, 2, (1280, 720))).seen_size) <= 512**2
+
+
+def test_repeated_frames_are_encoded_once(checkpoint):
+    still = clip([0.0, 1.0, 2.0, 3.0, 4.0, 5.0], 0, 6)
+    still.frames[:] = still.frames[:1] * 6
+    with driving(checkpoint("qwen2_5_vl")) as driver:
+        driver.write([still, "What?"])
+        assert driver.engine.encoder.tiles == driver.model.show(still).visuals[0].tiles
+
+
+@pytest.mark.parametrize(
+    ("name", "content"), [("llava", (-0.5, 0, 1.5, 1)), ("llava_padded", (0, 0.25, 1, 0.75))]
+)
+def test_a_cropped_or_padded_tile_says_where_the_image_lies(checkpoint, name, content):
+    with driving(checkpoint(name)) as driver:
+        assert driver.model.show(picture(1, 80, 40)).content == content
