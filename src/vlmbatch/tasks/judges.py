@@ -48,7 +48,7 @@ class BestOf:
         cells, text = stand_in_cells(self._template, _NOTHING), _NOTHING if reads_text else ""
         shown = [_grey(self._model)] * max(1, images_named(self._template))
         blank = Facts(shown, text if own else "", cells)
-        self._of_media = yield from self._calibrated(own or [_OPEN, *listed], blank)
+        self._of_media = yield from self._calibrated(own or [_OPEN], blank)
         if reads_text and not own:
             self._of_text = yield from self._calibrated([_TOPIC, *listed], Facts(text=text))
 

@@ -1,0 +1,105 @@
+"""Label sets for `classes.py`. Photos keep the truth of ImageNet's and COCO's crowd workers.
+
+The other names for their classes, and the texts, are model-labelled.
+"""
+
+import csv
+from dataclasses import dataclass, field
+from typing import Any
+
+from PIL import Image, ImageFilter
+
+from benchmarks.common import DATA, coco_truth
+from vlmbatch.rows import Media, Row
+
+CLASSES = "fish,dog,cassette player,chain saw,church,French horn,garbage truck,gas pump,golf ball,parachute"
+# For each of the classes in turn; "-" leaves it out.
+RENAMED = {
+    "Two of the classes": "-,-,-,chain saw,-,-,-,gas pump,-,-",
+    "Four of the classes": "fish,dog,-,-,-,French horn,-,-,golf ball,-",
+    "Synonyms": "carp,spaniel,stereo,power tool,cathedral,brass instrument,lorry,petrol station,"
+    "golf,skydiving",
+    "Broad categories": "animal,animal,electronics,tool,building,musical instrument,vehicle,-,sport,sport",
+    "Labels that start alike": "-,dog,-,-,church,-,-,-,golf ball,-,dog food,church bell,golf",
+    "Codes with descriptions": "K1: an animal that swims,K2: a pet that barks,-,-,K3: a place of worship,-,"
+    "K4: a vehicle that collects rubbish,-,-,-",
+    "German": "Fisch,Hund,-,-,Kirche,-,Müllwagen,-,-,Fallschirm",
+}
+TEXTS = {
+    "travel": [
+        "Two nights in Lisbon, flights included.",
+        "Our hotel was right on the beach.",
+        "Pack light for Peru.",
+    ],
+    "health": ["Take two tablets after meals.", "The doctor says my knee is healing.", "Flu shots are here."],
+    "finance": [
+        "Shares fell 4% on weak earnings.",
+        "The bank raised its rates.",
+        "How to save for a pension.",
+    ],
+    "music": [
+        "Their new album drops on Friday.",
+        "She plays bass in a jazz trio.",
+        "The choir sang in tune.",
+    ],
+}
+
+
+@dataclass
+class LabelSet:
+    labels: list[str]
+    rows: list[Row]
+    truths: list[set[str]]  # any of a row's is right
+    options: dict[str, Any] = field(default_factory=dict)
+
+
+def _row(file: Any, **cells: str) -> Row:
+    return Row(str(file), str(file), (Media("image", str(file)),), cells)
+
+
+def classes(names: str = CLASSES, each: int | None = None) -> LabelSet:
+    """`each` photos of each class, under other `names`. Names past the tenth are true of no photo."""
+    renamed = dict(zip(CLASSES.split(","), names.split(","), strict=False))
+    with (DATA / "classes" / "truth.csv").open() as file:
+        photos = list(csv.DictReader(file))
+    found = LabelSet(list(dict.fromkeys(name for name in names.split(",") if name != "-")), [], [])
+    for own, name in renamed.items():
+        for photo in [one for one in photos if one["label"] == own and name != "-"][:each]:
+            found.rows.append(_row(DATA / "classes" / photo["file"]))
+            found.truths.append({name.split(":")[0]})
+    return found
+
+
+def coco(count: int, commonest: int | None = None) -> LabelSet:
+    photos = coco_truth()[:count]
+    truths = [{box["label"] for box in photo["boxes"]} for photo in photos]
+    labels = (DATA / "coco" / "labels.txt").read_text().splitlines()
+    labels = sorted(labels, key=lambda label: -sum(label in truth for truth in truths))[:commonest]
+    rows = [_row(DATA / "coco" / photo["file"]) for photo in photos]
+    return LabelSet(labels, rows, [truth & set(labels) for truth in truths])
+
+
+def altered(before: str, after: str, alter: Any) -> LabelSet:
+    """A photo of each class, as it is and altered."""
+    rows = classes(each=1).rows
+    images = [alter(Image.open(str(row.source)).convert("RGB")) for row in rows]
+    copies = [Row(after, media=(Media("image", data=image),)) for image in images]
+    return LabelSet([before, after], rows + copies, [{name} for name in (before, after) for _ in rows])
+
+
+def texts() -> LabelSet:
+    """Each text is shown with a photo that has nothing to do with it."""
+    photos, pairs = classes(each=2).rows, [(name, text) for name, own in TEXTS.items() for text in own]
+    rows = [_row(photo.source, text=text) for photo, (_, text) in zip(photos, pairs, strict=False)]
+    return LabelSet(list(TEXTS), rows, [{name} for name, _ in pairs], {"text_column": "text"})
+
+
+def others(each: int, count: int) -> dict[str, LabelSet]:
+    return {name: classes(names, each) for name, names in RENAMED.items()} | {
+        "COCO's 80 things": coco(count),
+        "Sharp or blurry": altered(
+            "sharp", "blurry", lambda image: image.filter(ImageFilter.GaussianBlur(4))
+        ),
+        "Colour or not": altered("colour", "black and white", lambda image: image.convert("L")),
+        "Topics that only the text gives": texts(),
+    }
