@@ -106,8 +106,8 @@ def test_the_manual_has_each_commands_flags_and_no_others():
     for section in (DOCS / "commands.md").read_text().split("\n## ")[1:]:
         heading = section.partition("\n")[0]
         cells = " ".join(re.findall(r"^\| (`-.*?) \|", section, re.MULTILINE))
-        named = TASKS if heading == "Every task" else set(re.findall(r"\w+", heading)) & set(listed)
-        for name in named:
+        named = re.findall(r"\w+", heading.lower().replace("every task", " ".join(TASKS)))
+        for name in listed.keys() & named:
             listed[name] |= set(re.findall(r"(?<=[` ])--?[a-z][a-z-]*", cells))
     assert listed == {name: options(command) for name, command in root().commands.items()}
 
