@@ -39,13 +39,16 @@ class Checkpoint:
 
         try:
             with hushed(), ExitStack() as guards:
-                import mlx_vlm
+                from mlx_vlm import tokenizer_utils, utils
                 from transformers import dynamic_module_utils as remote
 
+                # We use no detokenizer of mlx-vlm's, and all but this one go through the whole vocabulary.
+                cheapest = tokenizer_utils.NaiveStreamingDetokenizer
+                guards.enter_context(patched([(utils, "load_tokenizer", lambda *_, **__: cheapest)]))
                 if not options.trust_remote_code:  # some of mlx-vlm's processors grant it to themselves
                     entries = ("get_cached_module_file", "get_class_in_module")
                     guards.enter_context(patched((remote, entry, refuse) for entry in entries))
-                model, processor = mlx_vlm.load(
+                model, processor = utils.load(
                     str(folder), lazy=True, trust_remote_code=options.trust_remote_code
                 )
         except Exception as error:
