@@ -17,6 +17,7 @@ from vlmbatch.models.checkpoint import Checkpoint
 from vlmbatch.models.general.detail import PIXELS, within
 from vlmbatch.models.general.processing import Parcel, Processing, Whole
 from vlmbatch.models.general.template import Template, Turn
+from vlmbatch.models.grounding import convention_of
 from vlmbatch.models.prompter import Message, Prompter, Shown
 from vlmbatch.models.vocabulary import Vocabulary
 from vlmbatch.options import Detail
@@ -40,7 +41,9 @@ class GeneralPrompter(Prompter):
         reserved = [*_PLACEHOLDERS, *(token for token in own if isinstance(token, str))]
         self.vocabulary = Vocabulary(checkpoint.tokenizer, checkpoint.stop_tokens, reserved)
         self._template, self._processing = Template(processor, config), Processing(processor, config)
-        self._hears = _hears(checkpoint)
+        self._hears, self._config = _hears(checkpoint), config
+        convention = convention_of(self.model_type)
+        self._counts_pixels = convention is not None and convention.scale is None
         # Florence-2 answers in a decoder of its own, and every answer opens with the start of a text.
         self._answer_start = [checkpoint.tokenizer.bos_token_id] if self.model_type == "florence2" else []
         self._most_pixels = functools.cache(self._find_most_pixels)
@@ -60,7 +63,8 @@ class GeneralPrompter(Prompter):
             return _shown("audio", media.digest, Whole("low", samples=samples))
         detail = detail or self._detail
         image = _resized(media.image, self.needed(*media.image.size, detail))
-        return _shown("image", f"{media.digest} {detail}", Whole(detail, [image]), image.size)
+        whole = Whole(detail, [image])
+        return _shown("image", f"{media.digest} {detail}", whole, self._seen_size(whole))
 
     def prompt(
         self, message: Message, system: str | None = None, answer: str = "", markup: str = ""
@@ -104,7 +108,14 @@ class GeneralPrompter(Prompter):
             total = max(round(length * clip.fps), indices[-1] + 1)
             metadata = VideoMetadata(total, clip.fps, indices, *size, length)
         key = f"{' '.join(frame.digest for frame in clip.frames)} {metadata}"
-        return _shown("video", key, Whole("low", frames, metadata), size)
+        return _shown("video", key, Whole("low", frames, metadata))
+
+    def _seen_size(self, whole: Whole) -> Size | None:
+        """It takes a run of the processor, so it is found only for a model that writes boxes in pixels."""
+        if not self._counts_pixels:
+            return None
+        _, rows, columns = self.process([whole, "."])[1]["image_grid_thw"].values[0].tolist()
+        return columns * self._config.vision_config.patch_size, rows * self._config.vision_config.patch_size
 
     def _find_most_pixels(self, detail: Detail) -> int | None:
         """Where a smaller image costs the model as much as a large one, nothing is gained by shrinking it."""
