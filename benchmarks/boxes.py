@@ -9,11 +9,12 @@ classes give no box.
 """
 
 import argparse
+import io
 import itertools
 import json
 import random
 import sys
-import time
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -21,7 +22,7 @@ import numpy as np
 from common import DATA, MODEL, print_table
 
 from vlmbatch.options import MediaOptions, ModelOptions
-from vlmbatch.rows import Media, Row
+from vlmbatch.rows import Media, Record, Row
 from vlmbatch.session import Session
 from vlmbatch.tasks.localize import Localize
 
@@ -86,7 +87,7 @@ def best_fixed_box(photos: list[Photo]) -> np.ndarray:
     return max(boxes, key=lambda box: rates(photos, box)[:2].sum())
 
 
-def localize(photos: list[Photo], arguments: argparse.Namespace) -> None:
+def localize(photos: list[Photo], arguments: argparse.Namespace) -> Iterator[Record]:
     rows = [
         Row(
             photo.path.name,
@@ -97,17 +98,28 @@ def localize(photos: list[Photo], arguments: argparse.Namespace) -> None:
     ]
     with Session(ModelOptions(arguments.model, dtype=arguments.dtype, cache=arguments.cache)) as session:
         session.prompter.gives_attention &= not arguments.crops
-        start = time.perf_counter()
+        print(f"{session.options.model}, {session.options.dtype}", flush=True)
         outcomes = session.run(Localize(method=arguments.method), rows, MediaOptions())
-        for photo, outcome in zip(photos, outcomes, strict=True):
-            (record,) = outcome.records
-            if record["error"]:
-                print(f"{photo.path.name}: {record['error']}", file=sys.stderr)
-            for box in record.get("boxes") or ():
-                corners = np.array([box[name] for name in ("x1", "y1", "x2", "y2")])
-                photo.first.setdefault(box["label"], corners / ([record["width"], record["height"]] * 2))
-        seconds = (time.perf_counter() - start) / len(photos)
-        print(f"{session.options.model}, {session.options.dtype}: {seconds:.2f} s a photo")
+        for row, outcome in zip(rows, outcomes, strict=True):
+            yield {**outcome.records[0], "id": row.id}
+
+
+def find_boxes(photos: list[Photo], arguments: argparse.Namespace) -> None:
+    with arguments.keep.open("a+") if arguments.keep else io.StringIO() as kept:
+        kept.seek(0)
+        records = {record["id"]: record for record in map(json.loads, kept)}
+        if left := [photo for photo in photos if photo.path.name not in records]:
+            for record in localize(left, arguments):
+                records[record["id"]] = record
+                print(json.dumps(record), file=kept, flush=True)
+    for photo in photos:
+        record = records[photo.path.name]
+        if record["error"]:  # which must not pass for finding no absent class
+            print(f"{photo.path.name}: {record['error']}", file=sys.stderr)
+            photo.first = dict.fromkeys(photo.absent, np.zeros(4))
+        for box in record.get("boxes") or ():
+            corners = np.array([box[name] for name in ("x1", "y1", "x2", "y2")])
+            photo.first.setdefault(box["label"], corners / ([record["width"], record["height"]] * 2))
 
 
 def main() -> int:
@@ -121,9 +133,10 @@ def main() -> int:
     parser.add_argument("--crops", action="store_true", help="as for a model that shows no attention")
     parser.add_argument("--limit", type=int, help="only the first N photos")
     parser.add_argument("--cache", type=Path, help="keep vision features here; it shortens the time")
+    parser.add_argument("--keep", type=Path, help="keep the rows in this file, and go on from those in it")
     arguments = parser.parse_args()
     photos = read_photos(arguments.data)[: arguments.limit]
-    localize(photos, arguments)
+    find_boxes(photos, arguments)
     fixed = best_fixed_box(photos)
     lines = [
         (name, count, *(f"{rate:.0%}" for rate in rates(some, box)))

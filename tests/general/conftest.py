@@ -3,7 +3,6 @@ from contextlib import ExitStack
 
 import mlx.core as mx
 import pytest
-
 import tiny
 from general import unbatched
 from general.driving import open_session

@@ -8,10 +8,10 @@ import mlx.nn as nn
 import mlx_vlm
 import numpy as np
 import pytest
+from general.driving import assert_greedy, complete, noise, open_session, show, stock, write
 from mlx_vlm.trainer.peft.utils import get_peft_model, save_adapter
 from safetensors.numpy import load_file, save_file
 
-from general.driving import assert_greedy, complete, noise, open_session, show, stock, write
 from vlmbatch.engine.requests import Branch, Score
 from vlmbatch.errors import VlmbatchError
 

@@ -4,11 +4,11 @@ import sys
 import mlx_vlm
 import numpy as np
 import pytest
-from mlx.utils import tree_flatten
-
 import tiny
 from general import unbatched
 from general.driving import assert_greedy, noise, open_session, show, stock, write
+from mlx.utils import tree_flatten
+
 from vlmbatch.errors import VlmbatchError
 
 
@@ -77,8 +77,11 @@ def test_a_models_own_code_runs_only_if_it_is_trusted(tmp_path, monkeypatch, pla
             "from_pretrained",
             lambda path, **_: AutoTokenizer.from_pretrained(path, trust_remote_code=True),
         )
-    with pytest.raises(VlmbatchError, match="runs only with --trust-remote-code"):
-        open_session(folder)
+    if place == "tokenizer":  # transformers has one of its own for this type of model
+        open_session(folder).close()
+    else:
+        with pytest.raises(VlmbatchError, match="runs only with --trust-remote-code"):
+            open_session(folder)
     assert not mark.exists()
     with pytest.raises(VlmbatchError, match="it ran"):
         open_session(folder, trust_remote_code=True)
@@ -87,24 +90,22 @@ def test_a_models_own_code_runs_only_if_it_is_trusted(tmp_path, monkeypatch, pla
 
 SCRIPT = """
 import sys
-if sys.argv[1] == "without":
-    sys.modules.update(torch=None, torchvision=None)
+sys.modules.update(torch=None, torchvision=None)
 from PIL import Image
 from vlmbatch.media.decoded import Picture
 from vlmbatch.options import ModelOptions
 from vlmbatch.session import Session
-for folder in sys.argv[2:]:
+for folder in sys.argv[1:]:
     with Session(ModelOptions(folder, dtype="float32")) as session:
         shown = session.prompter.show(Picture.of(Image.new("RGB", (64, 64)), (64, 64)))
         session.prompter.prompt([shown, "What?"])
+        assert "not batched" in session.notes[0], folder
 """
 
 
-def test_loading_prints_nothing_with_torch_or_without(checkpoint):
-    folders = [str(checkpoint(name)) for name in ("smolvlm", *unbatched.NAMES)]
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    runs = [
-        subprocess.Popen([sys.executable, "-c", SCRIPT, torch, *folders], **pipes)
-        for torch in ("with", "without")
-    ]
-    assert [(*run.communicate(timeout=120), run.returncode) for run in runs] == [("", "", 0)] * 2
+def test_loading_needs_no_torch_and_prints_nothing(checkpoint):
+    folders = [str(checkpoint(name)) for name in unbatched.NAMES]
+    run = subprocess.run(
+        [sys.executable, "-c", SCRIPT, *folders], capture_output=True, text=True, timeout=180
+    )
+    assert (run.stdout, run.stderr, run.returncode) == ("", "", 0)

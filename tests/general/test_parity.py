@@ -1,14 +1,19 @@
 """The general path against mlx-vlm's own `generate_step`."""
 
 import functools
+import json
+import shutil
 
+import mlx.core as mx
+import mlx.nn as nn
 import mlx_vlm
 import numpy as np
 import pytest
-from mlx_vlm.utils import VideoMetadata
-
 from general import unbatched
 from general.driving import assert_greedy, complete, noise, open_session, show, stock, write
+from mlx.utils import tree_flatten
+from mlx_vlm.utils import VideoMetadata
+
 from vlmbatch.engine.requests import Branch, Generate, Score
 from vlmbatch.media.decoded import Clip, Picture, Sound
 
@@ -43,7 +48,10 @@ def test_sequences_that_take_turns_match_mlx_vlm_on_each_alone(general, expected
     first = session.prompter.prompt([show(session, WIDE), "Wide?"])
     second = session.prompter.prompt([show(session, TALL), "And this tall one?"])
     *texts, scores = complete(
-        session, Branch(first, Generate(4, logprobs=True)), Branch(second, Generate(4, logprobs=True)), Branch(first, Score(ANSWERS))
+        session,
+        Branch(first, Generate(4, logprobs=True)),
+        Branch(second, Generate(4, logprobs=True)),
+        Branch(first, Score(ANSWERS)),
     )
     assert np.abs(wide - tall).max() > 0.01
     for text, logprobs in zip(texts, (wide, tall), strict=True):
@@ -57,7 +65,9 @@ def test_a_text_row_after_an_image_row_is_as_if_alone(general, checkpoint, name)
     session, fresh = general(name), mlx_vlm.load(str(checkpoint(name)))
     write(session, [show(session, WIDE), "Wide?"])
     start = [fresh[1].tokenizer.bos_token_id] if name == "florence2" else []
-    assert_greedy(write(session, ["Say so."]), stock(fresh, "Say so.", forced=start)[len(start) :])
+    assert_greedy(
+        write(session, ["Name one thing."]), stock(fresh, "Name one thing.", forced=start)[len(start) :]
+    )
 
 
 @pytest.mark.parametrize("name", ["florence2", "mllama"])
@@ -99,13 +109,19 @@ def test_video_goes_in_natively_with_its_times(general, reference, name):
     assert_greedy(written, stock(reference(name), "What?", **given))
 
 
-@pytest.mark.parametrize("bits", [4, 6])
-def test_quantised_weights_and_experts(checkpoint, bits):
-    import mlx.nn as nn
-
-    model, processor = mlx_vlm.load(str(checkpoint("qwen3_vl_moe")))
-    nn.quantize(model.language_model, 32, bits)
-    with open_session(None, loaded=(model, processor)) as session:
-        assert_greedy(
-            write(session, [show(session, TALL), "What?"]), stock((model, processor), "What?", [TALL])
-        )
+@pytest.mark.parametrize(("bits", "group", "mode"), [(4, 32, "affine"), (6, 32, "affine"), (4, 32, "mxfp4")])
+def test_a_quantised_checkpoint_with_experts(checkpoint, tmp_path, bits, group, mode):
+    folder = shutil.copytree(checkpoint("qwen3_vl_moe"), tmp_path / "model")
+    model, processor = mlx_vlm.load(str(folder))
+    # MLX reads an mxfp4 embedding as bfloat16, and the reference would then decode in that.
+    part = model.language_model if mode == "affine" else model.language_model.model.layers[0]
+    nn.quantize(part, group, bits, mode=mode)
+    mx.save_safetensors(
+        folder / "model.safetensors", dict(tree_flatten(model.parameters())), {"format": "mlx"}
+    )
+    config = json.loads((folder / "config.json").read_text())
+    config["quantization"] = {"bits": bits, "group_size": group, "mode": mode}
+    (folder / "config.json").write_text(json.dumps(config))
+    with open_session(folder) as session:
+        written = write(session, [show(session, TALL), "What?"])
+    assert_greedy(written, stock((model, processor), "What?", [TALL]))

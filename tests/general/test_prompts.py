@@ -1,9 +1,9 @@
 import mlx_vlm
 import numpy as np
 import pytest
-
 from general import unbatched
 from general.driving import complete, noise, open_session, show
+
 from vlmbatch.engine.requests import Branch, Generate
 from vlmbatch.errors import RowError
 from vlmbatch.media.decoded import Clip, Picture, Sound
@@ -95,7 +95,10 @@ def test_media_that_the_model_cannot_take(general, name, media, words):
 def test_a_processor_that_takes_sound_does_not_make_a_model_hear(checkpoint):
     model, processor = mlx_vlm.load(str(checkpoint("gemma4")))
     model.audio_tower = model.embed_audio = None  # as in the larger Gemma 4 models
-    with open_session(None, loaded=(model, processor)) as session, pytest.raises(RowError, match="cannot hear"):
+    with (
+        open_session(None, loaded=(model, processor)) as session,
+        pytest.raises(RowError, match="cannot hear"),
+    ):
         session.prompter.show(Sound(np.zeros(800, np.float32), 8000, ""))
 
 

@@ -8,8 +8,8 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 import pytest
-
 from general.driving import noise, open_session, show, write
+
 from vlmbatch.models.patches import patched
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="MLX's own kernels are used elsewhere")

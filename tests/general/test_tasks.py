@@ -4,8 +4,8 @@ import mlx.core as mx
 import mlx_vlm
 import numpy as np
 import pytest
-
 from general.driving import noise, open_session
+
 from vlmbatch.options import GenerationOptions, MediaOptions
 from vlmbatch.rows import Media, Row
 from vlmbatch.tasks.ask import Ask

@@ -4,7 +4,6 @@ import copy
 
 import numpy as np
 from mlx.utils import tree_flatten
-
 from tiny import parts
 
 NAMES = ("florence2", "gemma4", "qwen3_vl_moe", "mllama", "bunny")
@@ -29,7 +28,8 @@ def _template(opening, closing, **marks):
     return (
         f"{{% for turn in messages %}}{opening}{{{{ turn.role + ': ' }}}}"
         "{% if turn.content is string %}{{ turn.content }}{% else %}{% for part in turn.content %}"
-        f"{content}{{{{ part.text or '' }}}}{{% endfor %}}{{% endif %}}{closing}{{% endfor %}}{opening}assistant:"
+        f"{content}{{{{ part.text or '' }}}}{{% endfor %}}{{% endif %}}{closing}{{% endfor %}}"
+        f"{opening}assistant:"
     )
 
 
