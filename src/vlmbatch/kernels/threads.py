@@ -1,7 +1,8 @@
 """The one pool of native threads that runs every kernel's tasks.
 
 The caller works too, and tasks are claimed one at a time, so a core that is busy decoding images
-slows nothing down. An idle thread yields its core for a moment and then sleeps.
+slows nothing down. An idle thread looks for work for a moment and then sleeps. None yields: on a
+busy machine that gives the core away for a whole time slice.
 """
 
 import ctypes
@@ -18,8 +19,8 @@ from vlmbatch.kernels.target import host
 
 SCRATCH_BYTES = 8 << 20
 KERNEL_TYPE = ir.FunctionType(ir.VoidType(), [POINTER, I64, POINTER])  # arguments, task, scratch
-_IDLE_YIELDS = 1000
-_LOOKS_BEFORE_YIELDING = 400_000  # on a busy machine, a yield costs more than a short task's end
+_LOOKS = 500_000  # before sleeping: some hundred microseconds, which covers the gap between launches
+_NAP_MICROSECONDS = 10
 # Offsets of 64-bit fields in the block that the threads share; a cache line apart where they contend.
 _KERNEL, _ARGUMENTS, _TASKS, _UNCLAIMED, _DONE, _SLEEPERS, _SEMAPHORE, _FIELDS = 0, 1, 2, 8, 16, 24, 32, 48
 
@@ -97,8 +98,8 @@ def _write_run(module: ir.Module, address: int) -> None:
     looks = Variable(code.value(0))
     with code.repeat(lambda: _read(shared + _DONE) < tasks):
         looks.set(looks.get() + 1)
-        with code.when(looks.get() > _LOOKS_BEFORE_YIELDING):
-            code.call("sched_yield", I32)
+        with code.when(looks.get() > _LOOKS):
+            code.call("usleep", I32, I32(_NAP_MICROSECONDS))
     code.ir.ret_void()
 
 
@@ -109,9 +110,8 @@ def _write_worker(module: ir.Module, address: int) -> None:
         with code.when(_read(shared + _UNCLAIMED) > 0):
             _work(code, shared, code.function.args[0])
             idle.set(code.value(0))
-        code.call("sched_yield", I32)
         idle.set(idle.get() + 1)
-        with code.when(idle.get() > _IDLE_YIELDS):
+        with code.when(idle.get() > _LOOKS):
             _change(shared + _SLEEPERS, "add", 1)
             code.call("sem_wait", I32, (shared + _SEMAPHORE).raw)
             idle.set(code.value(0))
