@@ -8,6 +8,7 @@ import itertools
 import json
 import sqlite3
 import threading
+import wave
 
 import mlx.core as mx
 import numpy as np
@@ -273,6 +274,15 @@ def test_videos_images_and_text_mix(model, clip, paths, pixels):
     assert results[0].caption == results[1].caption
     assert results[2].prompt_tokens > next(model.caption(paths[0], max_tokens=1)).prompt_tokens + 16
     assert len(next(model.caption(clip.parent, media="video", fps=1, max_tokens=1)).frame_times) == 3
+
+
+def test_a_model_that_cannot_hear_fails_only_the_sound(model, paths, captions):
+    sound = io.BytesIO()
+    with wave.open(sound, "wb") as file:
+        file.setparams((1, 2, 8000, 0, "NONE", ""))
+        file.writeframes(bytes(1600))
+    heard, seen = model.caption([{"audio": sound.getvalue()}, paths[0]], max_tokens=8)
+    assert (heard.error_kind, seen.caption) == ("unsupported", captions[0])
 
 
 def test_segments_give_several_results_for_an_input(model, clip, paths):

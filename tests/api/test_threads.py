@@ -149,6 +149,7 @@ def test_a_model_lives_as_long_as_its_calls_and_no_longer(load, paths, captions,
 
 UNFINISHED = """
 import itertools, sys, time, vlmbatch
+sys.modules["torch"] = None  # as in a user's install; transformers would spend seconds importing it
 model = vlmbatch.Model(sys.argv[1], dtype="float32", device="cpu", batch_size=1, workers=2)
 results = model.caption(itertools.repeat(sys.argv[2]), max_tokens=8)
 assert next(results).ok

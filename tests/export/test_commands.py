@@ -1,36 +1,50 @@
 """`export` and `report` from the command line."""
 
-import subprocess
-import sys
+import logging
+from types import SimpleNamespace
 
+import pytest
 from export.samples import FAILED, photo, row, save
 
-
-def vlmbatch(folder, *arguments):
-    command = [sys.executable, "-c", "from vlmbatch.cli import main; main()", *arguments]
-    return subprocess.run(command, cwd=folder, capture_output=True, text=True)
+from vlmbatch.cli.app import run
 
 
-def test_export_tells_by_its_exit_code_whether_anything_could_not_be_written(tmp_path):
+@pytest.fixture
+def vlmbatch(tmp_path, monkeypatch, capsys):
+    def command(*arguments):
+        code = run(arguments)
+        stdout, stderr = capsys.readouterr()
+        return SimpleNamespace(returncode=code, stdout=stdout, stderr=stderr)
+
+    monkeypatch.chdir(tmp_path)
+    log = logging.getLogger("vlmbatch")
+    level = log.level
+    for name in ("handlers", "propagate"):  # the command line sets them for the whole process
+        monkeypatch.setattr(log, name, getattr(log, name))
+    yield command
+    log.setLevel(level)
+
+
+def test_export_tells_by_its_exit_code_whether_anything_could_not_be_written(vlmbatch, tmp_path):
     rows = [row(photo(tmp_path / "a.jpg"), caption="=A cat"), row(photo(tmp_path / "b.jpg"), **FAILED)]
     save(tmp_path / "r.jsonl", rows)
-    done = vlmbatch(tmp_path, "export", "r.jsonl", "--to", "sidecar", "--prefix", "sks ", "--suffix", "!")
+    done = vlmbatch("export", "r.jsonl", "--to", "sidecar", "--prefix", "sks ", "--suffix", "!")
     assert (done.returncode, done.stdout, (tmp_path / "a.txt").read_text()) == (0, "", "sks =A cat!\n")
     assert "Skipped 1" in done.stderr
-    done = vlmbatch(tmp_path, "export", "r.jsonl", "--to", "CSV")
+    done = vlmbatch("export", "r.jsonl", "--to", "CSV")
     assert done.returncode == 0 and done.stdout.startswith("id,source,") and "'=A cat" in done.stdout
-    done = vlmbatch(tmp_path, "export", "r.jsonl", "--to", "yolo")
+    done = vlmbatch("export", "r.jsonl", "--to", "yolo")
     assert done.returncode == 2 and "has no boxes" in done.stderr
-    done = vlmbatch(tmp_path, "export", "r.jsonl", "--to", "imagefolder", "-o", "a.txt/out")
+    done = vlmbatch("export", "r.jsonl", "--to", "imagefolder", "-o", "a.txt/out")
     assert done.returncode == 1 and "Cannot write a.txt/out" in done.stderr
     (tmp_path / "a.jpg").unlink()
-    done = vlmbatch(tmp_path, "export", "r.jsonl", "--to", "imagefolder")
+    done = vlmbatch("export", "r.jsonl", "--to", "imagefolder")
     assert done.returncode == 3 and "a.jpg (there is no such file)" in done.stderr
 
 
-def test_report_is_written_beside_the_results_or_where_told(tmp_path):
+def test_report_is_written_beside_the_results_or_where_told(vlmbatch, tmp_path):
     save(tmp_path / "r.parquet", [row(photo(tmp_path / "a.jpg"), caption="A cat")])
     for arguments, name in (((), "r.html"), (("-o", "new/page.html"), "new/page.html")):
-        done = vlmbatch(tmp_path, "report", "r.parquet", *arguments)
+        done = vlmbatch("report", "r.parquet", *arguments)
         assert (done.returncode, done.stderr) == (0, f"Wrote {name}: 1 row, 1 with a thumbnail.\n")
         assert "A cat" in (tmp_path / name).read_text()
