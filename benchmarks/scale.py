@@ -4,7 +4,7 @@ python -m benchmarks.scale [--rows 100000 1000000] [--format jsonl parquet]
 
 The command line runs whole, with a stand-in for decoding and the model. Each row of the CSV manifest has its
 own id, and names one of 1,000 files. The rerun is the real command, which would fail if it tried to load the
-stand-in's name as a model.
+stand-in's name as a model. Times are processor time, start-up included, so that other programs matter less.
 """
 
 import argparse
@@ -12,7 +12,6 @@ import csv
 import os
 import sys
 import tempfile
-import time
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -67,12 +66,11 @@ def write_manifest(folder: Path, rows: int) -> Path:
 def measure(*arguments: str | Path) -> Cost:
     """Of a Python process, from its start to its end."""
     command = [sys.executable, *map(str, arguments)]
-    start = time.perf_counter()
     _, status, usage = os.wait4(os.posix_spawn(sys.executable, command, os.environ), 0)
     if status:
         sys.exit(f"This failed: {' '.join(command)}")
     peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return Cost(time.perf_counter() - start, peak / 1e6)
+    return Cost(usage.ru_utime + usage.ru_stime, peak / 1e6)
 
 
 def run_twice(rows: int, ending: str) -> tuple[Cost, Cost, float]:

@@ -41,7 +41,7 @@ def test_stdout_and_both_formats_hold_the_same_rows(desk):
     desk.write("m.csv", "image,label,code\nphotos/00.jpg,cat,007\nphotos/01.jpg,,1\n")
     for name in ("out.jsonl", "OUT.PARQUET"):
         desk("caption", "m.csv", "-o", name)
-        assert list(open_results(name).rows()) == lines(desk("caption", "m.csv").out)
+        assert list(open_results(name).rows()) == lines(desk("caption", "m.csv", "-o", "-").out)
         assert open_results(name).settings["model"] == "scripted/v1"
     assert desk.rows("out.jsonl")[0]["input_label"] == "cat"
 
@@ -59,10 +59,11 @@ def test_quiet_speaks_only_of_failure(desk):
     ("arguments", "code", "said"),
     [
         ("caption nowhere", 1, "nowhere does not exist"),
+        ("caption photos --media video", 1, "No videos found in photos"),
         ("caption photos -m no/such", 1, "There is no model"),
         ("caption photos -o photos/00.jpg/out.jsonl", 1, "Cannot write"),
         ("status nothing.jsonl", 1, "does not exist"),
-        ("caption photos -o out.csv", 2, ".jsonl or .parquet"),
+        ("caption photos -o out.csv", 2, ".jsonl or .parquet; `vlmbatch export --to csv`"),
         ("caption photos -o photos", 2, "is a folder"),
         ("caption photos --prompt x --style tags", 2, "not both"),
         ("caption photos --frames 2 --fps 2", 2, "not both"),

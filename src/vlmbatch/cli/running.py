@@ -27,7 +27,7 @@ class RunFlags:
     output: Annotated[
         Path | None,
         flag(
-            "A .jsonl or .parquet file, which a rerun continues. Default: stdout.",
+            "A .jsonl or .parquet file, which a rerun continues. Default, or -: stdout.",
             "-o",
             "--output",
             value="FILE",
@@ -78,7 +78,7 @@ class RunFlags:
         job = Job(
             task=task,
             inputs=tuple(self.inputs or ()),
-            output=self.output and self.output.expanduser(),
+            output=None if self.output is None or str(self.output) == "-" else self.output.expanduser(),
             reading=self.reading.options(),
             media=self.loading.options(),
             model=self.model.options(),

@@ -26,7 +26,8 @@ def check_name(path: Path) -> None:
     if path.is_dir():
         raise UsageError(f"The output {path} is a folder; name a .jsonl or .parquet file.")
     if path.suffix.lower() not in (".jsonl", ".parquet"):
-        raise UsageError(f"The output {path} must end in .jsonl or .parquet.")
+        hint = "; `vlmbatch export --to csv` converts either" if path.suffix.lower() == ".csv" else ""
+        raise UsageError(f"The output {path} must end in .jsonl or .parquet{hint}.")
     if path.exists() and not path.is_file():
         raise UsageError(f"The output {path} is not an ordinary file; leave out -o to write to stdout.")
 
