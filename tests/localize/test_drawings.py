@@ -7,6 +7,7 @@ from PIL import ExifTags, Image
 
 from vlmbatch.errors import UsageError
 from vlmbatch.tasks.localize import Localize, album, drawing
+from vlmbatch.tasks.localize.found import Box
 
 IMAGE = photo((160, 90))
 
@@ -130,3 +131,13 @@ def test_letters_beyond_latin_are_drawn_as_themselves():
     for image, phrase in zip(images, ["кошка", "пёсик"], strict=True):
         drawing.heat(np.zeros((2, 2)), phrase, image)
     assert images[0].tobytes() != images[1].tobytes()
+
+
+def test_labels_at_one_corner_do_not_cover_each_other():
+    def lettering(*labels):
+        image = Image.new("RGB", (400, 300), "white")
+        drawing.boxes([Box(label, (0, 0, 0.9, 0.9)) for label in labels], list(labels), image)
+        return (np.asarray(image).max(axis=2) < 100).sum()
+
+    labels = ("bowl", "dining table", "oven")
+    assert lettering(*labels) == pytest.approx(sum(map(lettering, labels)), rel=0.1)

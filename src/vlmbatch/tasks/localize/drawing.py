@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from vlmbatch.tasks.localize.found import Box
 
 Font = ImageFont.FreeTypeFont | ImageFont.ImageFont
+Area = tuple[float, float, float, float]  # in pixels
 
 # All light enough for black text.
 _COLOURS = ("#ffd60a", "#4cc9f0", "#ff70a6", "#70e000", "#ff9f1c", "#c8a2ff", "#2ee6c5", "#f4f4f4")
@@ -43,8 +44,9 @@ def boxes(found: list[Box], phrases: list[str], image: Image.Image) -> None:
         pen.rectangle((x1, y1, x2, y2), outline=colour, width=width)
         score = "" if box.score is None else f" {box.score:.2f}"
         placed.append((_shortened(box.label) + score, (x1, y1), colour))
-    for text, corner, colour in placed:
-        _label(image, text, corner, colour)
+    taken: list[Area] = []
+    for text, corner, colour in reversed(placed):
+        taken.append(_label(image, text, corner, colour, taken))
 
 
 def heat(values: np.ndarray, phrase: str, image: Image.Image) -> None:
@@ -54,11 +56,13 @@ def heat(values: np.ndarray, phrase: str, image: Image.Image) -> None:
     palette = np.stack([np.interp(np.arange(256), stops, channel) for channel in _HEAT.T], axis=1)
     levels.putpalette(palette.astype(np.uint8).tobytes())
     image.paste(Image.blend(image, levels.convert("RGB"), 0.55))
-    _label(image, _shortened(phrase), (0, 0), _COLOURS[-1])
+    _label(image, _shortened(phrase), (0, 0), _COLOURS[-1], [])
 
 
-def _label(image: Image.Image, text: str, corner: tuple[float, float], colour: str) -> None:
-    """Above the corner, or as near to that as the image allows."""
+def _label(
+    image: Image.Image, text: str, corner: tuple[float, float], colour: str, taken: list[Area]
+) -> Area:
+    """Above the corner, or as near to that as the image and the other labels allow."""
     pen, size = ImageDraw.Draw(image), _text_size(image)
     with _lettering:
         font = _font(_font_for(frozenset(text)), size)
@@ -66,8 +70,13 @@ def _label(image: Image.Image, text: str, corner: tuple[float, float], colour: s
         margin = size // 5
         width, height = right - left + 2 * margin, bottom - top + 2 * margin
         x, y = max(0, min(corner[0], image.width - width)), max(0, corner[1] - height)
-        pen.rectangle((x, y, x + width, y + height), fill=colour)
+        for x1, y1, x2, y2 in sorted(taken, key=lambda area: area[1]):
+            if x < x2 and x1 < x + width and y < y2 and y1 < y + height and y2 + height < image.height:
+                y = y2 + 1
+        area = x, y, x + width, y + height
+        pen.rectangle(area, fill=colour)
         pen.text((x + margin - left, y + margin - top), text, "black", font)
+    return area
 
 
 def _shortened(label: str) -> str:
