@@ -20,14 +20,14 @@ def scores(record):
 
 @pytest.fixture
 def believing(noise):
-    """Runs a task on a model that gives each answer the chance listed for it, and counts its tokens."""
+    """Runs a task on a model that gives each answer the chance listed for it, or for each of its tokens."""
     model = noise.prompter
 
     def drive(steps, belief):
         def result(branch):
             prompt = model.vocabulary.decode(branch.prompt.tokens.tolist())
             texts = [model.vocabulary.decode(answer).strip().lower() for answer in branch.goal.answers]
-            return [np.log([belief(prompt)[text]]) for text in texts]
+            return [np.log(np.atleast_1d(belief(prompt)[text])) for text in texts]
 
         try:
             request = next(steps)
@@ -55,6 +55,13 @@ def test_a_label_that_the_model_likes_anyway_does_not_win_for_that(believing):
 def test_a_label_that_starts_another_wins_only_if_the_model_stops_there(believing, toy, expected):
     blank = {"cat": 0.01, "cat toy": 0.0001}
     assert believing(Classify(blank.keys()), {"cat": 0.5, "cat toy": toy}, blank)["label"] == expected
+
+
+def test_answers_to_a_question_of_ones_own_are_corrected_only_for_their_length(believing):
+    task = Classify(["yes", "no", "hard to say"], prompt="Is there a dog?")
+    blank = {"yes": 0.01, "no": 0.9, "hard to say": (0.05, 0.1)}
+    record = believing(task, {"yes": 0.1, "no": 0.6, "hard to say": (0.3, 0.1)}, blank)
+    assert scores(record) == pytest.approx({"no": 0.6, "hard to say": 0.3, "yes": 0.1})
 
 
 def test_a_description_speaks_for_a_name_that_means_nothing(believing):
@@ -99,15 +106,14 @@ def test_multi_label_gives_every_label_that_is_likely_enough(believing, options,
     assert scores(record)["dog"] == pytest.approx(0.9)
 
 
-@pytest.mark.parametrize("labels", [LABELS, LABELS[-3:]])
 @pytest.mark.parametrize("options", [{}, {"text_column": "t"}, {"prompt": "Why {t}?"}, {"multi_label": True}])
-def test_neither_the_labels_order_nor_other_rows_change_a_result(noise, run, row, labels, options):
+def test_neither_the_labels_order_nor_other_rows_change_a_result(noise, run, row, options):
     cat, horse = row("cat", t="a"), row("horse", t="b")
-    first, other = run(noise, Classify(labels, **options), [cat, horse])
-    (alone,) = run(noise, Classify(labels[::-1], **options), [cat])
+    first, other = run(noise, Classify(LABELS, **options), [cat, horse])
+    (alone,) = run(noise, Classify(LABELS[::-1], **options), [cat])
     assert first["error"] is None and first["label"] == alone["label"]
     assert scores(first) == pytest.approx(scores(alone), abs=1e-4) and scores(first) != scores(other)
-    assert scores(first).keys() == {label.split(": ")[0] for label in labels}
+    assert scores(first).keys() == {label.split(": ")[0] for label in LABELS}
     assert list(scores(first).values()) == sorted(scores(first).values(), reverse=True)
     assert "multi_label" in options or sum(scores(first).values()) == pytest.approx(1)
 

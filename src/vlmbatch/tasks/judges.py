@@ -23,7 +23,7 @@ Run = Callable[[Sequence["Shown"], list[Branch]], Steps[list[Any]]]
 
 _OPEN = Wording("What is this?", "A photo of a")
 _TOPIC = Wording("What is the text about?", "The text is about")
-_MOST_LISTED = 6
+_TEXT_WEIGHT = 2  # at 1, a photo that has nothing to do with the labels outvotes a clear text too often
 _NOTHING = "N/A"
 _ARTICLE = re.compile(r"\A(?:a|an|the)\s+(?=\S)", re.IGNORECASE)
 
@@ -39,44 +39,40 @@ class BestOf:
 
     def __init__(self, model: Prompter, labels: list[Label], template: str, system: str | None) -> None:
         self._model, self._labels, self._template, self._system = model, labels, template, system
-        self._of_media: list[_Poll] = []
-        self._of_text: list[_Poll] = []
 
     def prepare(self, reads_text: bool) -> Steps[None]:
-        own = [Wording("", template=self._template)] if self._template else []
-        listed = [Wording(_listing(self._labels))] if 1 < len(self._labels) <= _MOST_LISTED else []
-        cells, text = stand_in_cells(self._template, _NOTHING), _NOTHING if reads_text else ""
         shown = [_grey(self._model)] * max(1, images_named(self._template))
-        blank = Facts(shown, text if own else "", cells)
-        self._of_media = yield from self._calibrated(own or [_OPEN], blank)
-        if reads_text and not own:
-            self._of_text = yield from self._calibrated([_TOPIC, *listed], Facts(text=text))
+        if self._template:
+            blank = Facts(shown, _NOTHING if reads_text else "", stand_in_cells(self._template, _NOTHING))
+            self._of_row = yield from self._calibrated(Wording("", template=self._template), blank)
+            return
+        self._of_media = yield from self._calibrated(_OPEN, Facts(shown))
+        if reads_text:
+            self._of_text = yield from self._calibrated(_TOPIC, Facts(text=_NOTHING))
 
     def chances(self, facts: Facts, run: Run) -> Steps[np.ndarray]:
         gains = np.zeros(len(self._labels))
         if self._template:
-            gains += yield from self._gains(self._of_media, facts, run)
-        elif facts.shown:
-            gains += yield from self._gains(self._of_media, Facts(facts.shown), run)
-        if facts.text and self._of_text:
-            gains += yield from self._gains(self._of_text, Facts(text=facts.text), run)
+            gains += yield from self._gains(self._of_row, facts, run)
+        else:
+            # Shown both at once, small models pass over the text.
+            if facts.shown:
+                gains += yield from self._gains(self._of_media, Facts(facts.shown), run)
+            if facts.text:
+                gains += _TEXT_WEIGHT * (yield from self._gains(self._of_text, Facts(text=facts.text), run))
         return np.exp(gains - np.logaddexp.reduce(gains))
 
-    def _calibrated(self, wordings: list[Wording], blank: Facts) -> Steps[list[_Poll]]:
-        branches, answers = [], []
-        for wording in wordings:
-            prompt = prompt_of(self._model, self._system, wording, blank)
-            answers.append(Answers(self._model, prompt, [_spellings(one, wording) for one in self._labels]))
-            branches.append(answers[-1].branch(prompt))
-        completion = yield Request(branches, visuals_of(blank.shown))
-        found = zip(wordings, answers, completion.results, strict=True)
-        return [_Poll(wording, own, own.prior(result)) for wording, own, result in found]
+    def _calibrated(self, wording: Wording, blank: Facts) -> Steps[_Poll]:
+        prompt = prompt_of(self._model, self._system, wording, blank)
+        answers = Answers(self._model, prompt, [_spellings(label, wording) for label in self._labels])
+        (result,) = (yield Request([answers.branch(prompt)], visuals_of(blank.shown))).results
+        # A blank row has a true answer to "Is there a dog?", so its liking for "no" is no bias.
+        return _Poll(wording, answers, answers.prior(result, of_length_only=bool(wording.template)))
 
-    def _gains(self, polls: list[_Poll], facts: Facts, run: Run) -> Steps[np.ndarray]:
-        prompts = (prompt_of(self._model, self._system, poll.wording, facts) for poll in polls)
-        branches = [poll.answers.branch(prompt) for poll, prompt in zip(polls, prompts, strict=True)]
-        results = zip(polls, (yield from run(facts.shown, branches)), strict=True)
-        return np.mean([poll.answers.gains(result, poll.prior) for poll, result in results], axis=0)
+    def _gains(self, poll: _Poll, facts: Facts, run: Run) -> Steps[np.ndarray]:
+        prompt = prompt_of(self._model, self._system, poll.wording, facts)
+        (result,) = yield from run(facts.shown, [poll.answers.branch(prompt)])
+        return poll.answers.gains(result, poll.prior)
 
 
 class EachAlone:
@@ -109,11 +105,6 @@ def _grey(model: Prompter) -> Shown:
 
 def _spoken(name: str) -> str:
     return name.replace("_", " ").strip() or name
-
-
-def _listing(labels: list[Label]) -> str:
-    *others, last = (_spoken(label.name) for label in labels)
-    return f"Which is it: {', '.join(others)} or {last}?"
 
 
 def _spellings(label: Label, wording: Wording) -> list[str]:

@@ -64,11 +64,12 @@ class Answers:
         """For each choice, the log-probability of any of its texts."""
         return self._by_choice(self._exact(_totals(result)))
 
-    def prior(self, result: list[np.ndarray]) -> np.ndarray:
+    def prior(self, result: list[np.ndarray], of_length_only: bool) -> np.ndarray:
         """From the result for a row that says nothing: how much the model likes each text for no reason."""
         whole = _totals(result)
         # Corrected in full, `dog food` would beat `dog` on every other dog, as "food" is unlikely anyway.
-        return (whole[self._roots] + self._exact(whole)) / 2
+        prior = (whole[self._roots] + self._exact(whole)) / 2
+        return prior - np.array([tokens[0] for tokens in result]) if of_length_only else prior
 
     def gains(self, result: list[np.ndarray], prior: np.ndarray) -> np.ndarray:
         """For each choice, the log of how much likelier the row makes its texts, on average."""
