@@ -157,6 +157,7 @@ engine = model._host.require_open().service.engine
 step = engine.step
 engine.step = lambda: (time.sleep(0.1), print("step", flush=True), step())
 time.sleep(0.2)
+sys.kept = list(sys.modules.values())  # so that Python empties our modules before it drops `results`
 """
 
 

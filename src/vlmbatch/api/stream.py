@@ -1,8 +1,9 @@
 """Reads a run with `for`, `async for` or `await`. The inputs are read on the reader's thread."""
 
 import asyncio
+import sys
 import threading
-from collections.abc import AsyncIterable, Generator, Iterator
+from collections.abc import AsyncIterable, Callable, Generator, Iterator
 from contextlib import suppress
 from typing import Any, Generic, Self, TypeVar, cast
 
@@ -28,8 +29,9 @@ class Stream(Generic[_T]):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def __del__(self) -> None:
-        self.close()
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_finalizing():  # by then the model is closed, and our modules' names may be gone
+            self.close()
 
     def close(self) -> None:
         """Cancel the rows that are left. It does not wait, and any thread may call it."""
