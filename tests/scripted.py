@@ -1,7 +1,7 @@
 """A Session without a model. `python tests/scripted.py ARGS` is the command line with it.
 
 A "photo" is a text file, and its caption is that text. The texts `decode`, `fetch` and the other error kinds
-fail in that way, and `crash` kills the process. Variables steer it, so that they reach other processes:
+fail in that way. Variables steer it, so that they reach other processes:
 
     SCRIPTED_LOG        a file that gets a JSON line for each load and each row
     SCRIPTED_SECONDS    the time that each row takes
@@ -93,8 +93,6 @@ class Pipeline:
             text = " ".join((media.data or Path(media.location).read_bytes()).decode() for media in row.media)
         except OSError:
             text = "not_found"
-        if text == "crash":
-            os.kill(os.getpid(), signal.SIGKILL)
         if text in get_args(ErrorKind):
             return [{"error": f"{row.id}: it failed.", "error_kind": text}]
         text = " ".join([text, *map(str, self.task.used_cells(row).values())])

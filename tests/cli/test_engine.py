@@ -8,6 +8,7 @@ from pathlib import Path
 import tiny
 
 CAT = Path(__file__).parents[2] / "sample_data" / "cat.jpg"
+AS_INSTALLED = "import sys; sys.modules['torch'] = None; from vlmbatch.cli import main; main()"
 
 
 def test_broken_files_among_good_ones_give_three_error_rows_and_exit_code_3(tmp_path):
@@ -17,7 +18,7 @@ def test_broken_files_among_good_ones_give_three_error_rows_and_exit_code_3(tmp_
     for name, data in files.items():
         (photos / f"{name}.jpg").write_bytes(data)
     model = tiny.build("smolvlm", tmp_path / "model")
-    command = [sys.executable, "-m", "vlmbatch", "caption", photos, "-m", model, "--max-tokens", "4"]
+    command = [sys.executable, "-c", AS_INSTALLED, "caption", photos, "-m", model, "--max-tokens", "4"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 3, done.stderr
     rows = [json.loads(line) for line in done.stdout.splitlines()]

@@ -1,10 +1,14 @@
 import json
 import signal
+from contextlib import nullcontext
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
+import scripted
 
 pytestmark = pytest.mark.skipif(find_spec("ray") is None, reason="Ray is an extra")
 LOCAL = "--ray", "local", "--ray-workers", 2
@@ -55,6 +59,40 @@ def is_alive(process):
         return process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+class LocalActor:
+    """Ray's calling convention, without its processes: four real deaths would take half a minute."""
+
+    def __init__(self, worker):
+        self.worker = worker
+
+    def __getattr__(self, name):
+        return SimpleNamespace(remote=lambda *arguments: partial(getattr(self.worker, name), *arguments))
+
+
+def test_a_row_that_kills_each_worker_fails_alone(desk, env, monkeypatch):
+    from vlmbatch.cluster import session
+
+    def records(pipeline, row):
+        if row.id == "02.jpg":
+            raise session.RayActorError()
+        return [{"caption": row.id, "error": None, "error_kind": None}]
+
+    placed = SimpleNamespace(remote=lambda load: LocalActor(session.Worker(load)))
+    ray = SimpleNamespace(
+        remote=lambda **_: lambda _: SimpleNamespace(options=lambda **_: placed),
+        wait=lambda calls, timeout: (calls, []),
+        get=lambda call, timeout: call(),
+    )
+    monkeypatch.setattr(session, "ray", ray)
+    monkeypatch.setattr(session, "connected", nullcontext)
+    monkeypatch.setattr(session, "live_nodes", lambda: [{"CPU": 2}])
+    monkeypatch.setattr(scripted.Pipeline, "records", records)
+    ids = desk.photos(20)
+    assert desk("caption", "photos", "-o", "out.jsonl", "--ray", "stand-in").code == 3
+    assert desk.column("out.jsonl", "caption") == [*ids[:2], None, *ids[3:]]
+    assert desk.rows("out.jsonl")[2]["error_kind"] == "out_of_memory"
 
 
 def test_one_worker_for_each_gpu_or_else_each_node(env):

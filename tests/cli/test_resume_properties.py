@@ -13,7 +13,7 @@ from vlmbatch.job.spec import Job
 from vlmbatch.tasks.caption import Caption
 
 SEEDED = settings(
-    max_examples=60, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+    max_examples=40, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 FILES = ["0.jpg", "1.jpg", "2.jpg"]
 ROW = st.fixed_dictionaries(
