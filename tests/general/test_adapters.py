@@ -1,5 +1,6 @@
 """An adapter gives the logits of a checkpoint whose weights were merged by hand."""
 
+import functools
 import json
 import shutil
 
@@ -26,8 +27,9 @@ def random(*shape):
     return np.random.default_rng(shape).standard_normal(shape, np.float32) / 8
 
 
-def logits(folder, **options):
-    with open_session(folder, detail="low", **options) as session:
+@functools.cache
+def logits(folder, detail="low", **options):
+    with open_session(folder, detail=detail, **options) as session:
         prompt = session.prompter.prompt([show(session, noise(0)), "What?"])
         return np.concatenate(complete(session, Branch(prompt, Score(tuple((n,) for n in range(256)))))[0])
 
@@ -84,7 +86,7 @@ def test_peft(checkpoint, tmp_path, config, batched):
     np.testing.assert_allclose(
         found, logits(merged(base, tmp_path / "merged", weights), batched=batched), atol=1e-4
     )
-    assert np.abs(found - logits(base, batched=batched)).max() > 0.1
+    assert np.abs(found - logits(base, batched=True)).max() > 0.1
 
 
 @pytest.mark.parametrize(
@@ -99,8 +101,8 @@ def test_peft_names_of_every_version_of_transformers(checkpoint, tmp_path, their
         ("vision_tower.blocks.1.attn.proj", 32),
     ):
         weights[f"{name}.weight"] += 2 * random(width, 4) @ random(4, width)
-    found = logits(base, adapter=save_peft(tmp_path / "lora", adapter))
-    np.testing.assert_allclose(found, logits(merged(base, tmp_path / "merged", weights)), atol=1e-4)
+    found = logits(base, "high", adapter=save_peft(tmp_path / "lora", adapter))
+    np.testing.assert_allclose(found, logits(merged(base, tmp_path / "merged", weights), "high"), atol=1e-4)
 
 
 def trained(folder, is_quantised=False, **form):

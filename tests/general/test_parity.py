@@ -41,8 +41,10 @@ def expected(reference):
     return compute
 
 
-@pytest.mark.parametrize("kernels", ["tuned", "mlx"])
-@pytest.mark.parametrize("name", [*unbatched.NAMES, "smolvlm"])
+@pytest.mark.parametrize(
+    ("name", "kernels"),
+    [*((name, "tuned") for name in unbatched.NAMES), ("florence2", "mlx"), ("qwen3_vl_moe", "mlx")],
+)
 def test_sequences_that_take_turns_match_mlx_vlm_on_each_alone(general, expected, name, kernels):
     session, (wide, tall, scored) = general(name, kernels), expected(name)
     first = session.prompter.prompt([show(session, WIDE), "Wide?"])

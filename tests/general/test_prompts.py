@@ -92,6 +92,7 @@ def test_media_that_the_model_cannot_take(general, name, media, words):
     assert caught.value.kind == "unsupported"
 
 
+@pytest.mark.filterwarnings("ignore:At least one mel filter")
 def test_a_processor_that_takes_sound_does_not_make_a_model_hear(checkpoint):
     model, processor = mlx_vlm.load(str(checkpoint("gemma4")))
     model.audio_tower = model.embed_audio = None  # as in the larger Gemma 4 models

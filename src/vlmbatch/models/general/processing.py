@@ -78,14 +78,14 @@ class Processing:
         images = [image for one in media if not one.video for image in one.images]
         videos = [one for one in media if one.video]
         # Frames are small already, so it is the stills that decide.
-        detail = next((one.detail for one in media if one.detail != "low"), "low")
+        detail: Detail = next((one.detail for one in media if one.detail != "low"), "low")
         with mx.stream(mx.cpu), tiling(getattr(self._processor, "image_processor", None), detail):
             inputs = utils.prepare_inputs(
                 self._processor,
                 prompts=text,
                 images=images or None,
                 audio=[one.samples for one in media if one.samples is not None] or None,
-                videos=[np.stack(one.images).transpose(0, 3, 1, 2) for one in videos] or None,
+                videos=[_channels_first(one.images) for one in videos] or None,
                 image_token_index=getattr(self._config, "image_token_index", None),
                 add_special_tokens=utils.should_add_special_tokens(self._config.model_type, self._processor),
                 **({"video_metadata": [one.video for one in videos]} if videos else {}),
@@ -97,3 +97,7 @@ def _packed(value: Any) -> Any:
     if not isinstance(value, mx.array):
         return value
     return Parcel(np.array(value.astype(mx.float32) if value.dtype == mx.bfloat16 else value), value.dtype)
+
+
+def _channels_first(frames: Sequence[Image.Image]) -> np.ndarray:
+    return np.stack([np.asarray(frame) for frame in frames]).transpose(0, 3, 1, 2)

@@ -19,7 +19,7 @@ def convolve(
     if any(padding):
         x = np.pad(x, [(0, 0), *((edge, edge) for edge in padding), (0, 0)])
     reach = [(size - 1) * gap + 1 for size, gap in zip(kernel.shape[1:-1], dilation, strict=True)]
-    windows = sliding_window_view(x, reach, axis=tuple(range(1, rank + 1)))  # type: ignore[call-overload]
+    windows = sliding_window_view(x, reach, axis=tuple(range(1, rank + 1)))
     steps = [slice(None, None, step) for step in (1, *stride, 1, *dilation)]
     windows = np.moveaxis(windows[tuple(steps)], rank + 1, -1)  # [batch, place..., tap..., channel]
     places = windows.shape[: rank + 1]
