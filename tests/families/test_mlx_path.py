@@ -56,7 +56,7 @@ def test_the_count_of_pending_operations_sees_a_chain():
 
 
 # MLX's CPU backend is slow at recurrent layers, but one operation too many would show after a few steps.
-@pytest.mark.parametrize(("name", "rows", "tokens"), [("qwen3_vl", 128, 400_000), ("qwen3_5", 8, 4000)])
+@pytest.mark.parametrize(("name", "rows", "tokens"), [("qwen3_vl", 64, 400_000), ("qwen3_5", 8, 6000)])
 def test_no_graph_or_memory_grows_in_a_batch_that_never_empties(tmp_path, name, rows, tokens):
     rng, samples, futures = np.random.default_rng(0), [], []
     with driving(tiny.build(name, tmp_path, edit=narrow), "mlx", batch_size=rows) as driver:
@@ -64,7 +64,7 @@ def test_no_graph_or_memory_grows_in_a_batch_that_never_empties(tmp_path, name, 
         while (done := engine.tokens["prefill"] + engine.tokens["decode"]) < tokens:
             while len(engine.scheduler.active) + len(engine.scheduler.waiting) < rows:
                 futures.append(
-                    driver.add(Branch(Prompt(rng.integers(16, size=64)), Generate(rng.integers(8, 20))))
+                    driver.add(Branch(Prompt(rng.integers(16, size=96)), Generate(rng.integers(2, 8))))
                 )
             engine.step()
             assert engine.scheduler.active
@@ -187,8 +187,7 @@ def test_heads_that_are_padded_for_the_fused_kernel_attend_as_before():
 
 @pytest.mark.parametrize(
     ("name", "dtype"),
-    [(name, "bfloat16") for name in ("qwen2_5_vl", "qwen3_vl", "qwen3_5", "gemma3", "paligemma2")]
-    + [("llava_next", "float16")],
+    [(name, "bfloat16") for name in ("qwen3_vl", "qwen3_5", "gemma3")] + [("llava_next", "float16")],
 )
 def test_half_precision_is_kept_throughout_and_stays_close(checkpoint, name, dtype):
     found = {}

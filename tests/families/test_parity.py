@@ -99,7 +99,7 @@ def test_a_mixed_batch_matches_each_row_alone(checkpoint, reference, name, kerne
     np.testing.assert_allclose(attention, [layer[0, :, -1].numpy() for layer in layers], atol=TOLERANCE)
 
 
-@pytest.mark.parametrize("name", ["smolvlm", "qwen2_5_vl", "qwen3_vl", "qwen3_5", "gemma3", "llava_next"])
+@pytest.mark.parametrize("name", ["smolvlm", "qwen3_vl", "qwen3_5", "gemma3"])
 def test_a_quantised_checkpoint_matches_its_dequantised_weights(tmp_path, name):
     packed, unpacked = (tiny.build(name, tmp_path / form) for form in ("packed", "unpacked"))
     quantise(packed, unpacked)

@@ -114,4 +114,4 @@ def _positions(spans: Sequence[Span]) -> np.ndarray:
         else:
             parts.append(indices + (given.max() + 1 - given.shape[1]))
     axes = max(len(part) for part in parts)
-    return np.concatenate([np.broadcast_to(part, (axes, part.shape[1])) for part in parts], axis=1)
+    return np.concatenate([part if len(part) == axes else part.repeat(axes, 0) for part in parts], axis=1)
