@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import scripted
 
 from vlmbatch.outputs import files, store
 
@@ -88,9 +89,16 @@ def test_a_signal_during_the_last_save_lets_it_finish(desk, monkeypatch):
     assert desk.column("out.parquet") == ids
 
 
-def test_results_can_be_looked_at_during_a_long_run(desk, out, monkeypatch):
-    import scripted
+def test_an_interrupted_run_does_not_wait_for_the_model(desk, monkeypatch):
+    desk.photos(1)
+    closed = []
+    monkeypatch.setattr(scripted.Session, "close", lambda _: closed.append(True))
+    assert (desk("caption", "photos").code, closed) == (0, [True])
+    monkeypatch.setattr(scripted.Pipeline, "records", lambda *_: signal.raise_signal(signal.SIGINT))
+    assert (desk("caption", "photos").code, closed) == (130, [True])
 
+
+def test_results_can_be_looked_at_during_a_long_run(desk, out, monkeypatch):
     ids = desk.photos(3)
     records = scripted.Pipeline.records
 

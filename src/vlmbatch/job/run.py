@@ -73,7 +73,7 @@ class _Run:
     def go(self, signals: Signals) -> int:
         try:
             try:
-                self._work()
+                self._work(signals)
             finally:
                 signals.saving = True
                 with self._reading:
@@ -95,7 +95,7 @@ class _Run:
         self._summarise("Done" if self._tally.done or self._tally.failures else "Nothing to do", said)
         return SOME_ROWS_FAILED if self._tally.failures else 0
 
-    def _work(self) -> None:
+    def _work(self, signals: Signals) -> None:
         self._tell_notes()
         if isinstance(self._sink, Unchanged):
             self._tally.finished_before, self._tally.still_missing = self._sink.finished, self._sink.missing
@@ -104,7 +104,8 @@ class _Run:
         if (first := next(rows, None)) is None:
             return
         job = self._job
-        session = self._stack.enter_context(closing(open_session(job, self._sink.model(job.model))))
+        session = open_session(job, self._sink.model(job.model))
+        self._stack.callback(self._close, session, signals)
         self._declare(session, video=checks.expects_video(job, self._dataset, first))
         progress = Progress(self._tally, self._selection.expected(self._dataset.count()))
         with progress.shown(), closing(session.run(job.task, chain([first], rows), job.media)) as outcomes:
@@ -114,6 +115,11 @@ class _Run:
                 entry = self._in_flight.popleft()
                 self._sink.add(entry, [self._encode(record) for record in outcome.records], progress.aside)
                 self._count(entry.row, outcome.records)
+
+    def _close(self, session: Runner, signals: Signals) -> None:
+        # Closing waits for the model's step, which can take many seconds. Only Ray would outlive us.
+        if signals.received is None or self._job.ray is not None:
+            session.close()
 
     def _rows_to_do(self) -> Iterator[Row]:
         for position, row in self._selection:
