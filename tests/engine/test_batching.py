@@ -146,6 +146,13 @@ def test_recurrent_state_counts_against_the_cache():
     assert max(map(len, runner.steps)) == 2
 
 
+@pytest.mark.parametrize(("is_lazy", "together"), [(False, 6), (True, 3)])
+def test_branches_that_copy_a_long_prefix_take_turns(is_lazy, together):
+    runner = ToyRunner(is_lazy)
+    run([request([Generate(5)] * 6, text=[1] * 200)], replace(ROOMY, cached_tokens=1000), runner)
+    assert max(map(len, runner.steps)) == together
+
+
 def test_a_cancelled_row_leaves_and_frees_its_cache():
     runner = ToyRunner()
     runner.stop_tokens = frozenset()

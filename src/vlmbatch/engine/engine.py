@@ -48,8 +48,10 @@ class Engine:
         if job.least_tokens > room:
             needs = f"its prompt and answer take {job.least_tokens} tokens, and there is room for {room}"
             _resolve(job, RowError("out_of_memory", f"The row does not fit in memory: {needs}."))
-        else:
-            self.scheduler.waiting.append(job)
+            return
+        if self.runner.is_lazy:
+            job.count_prefix_copies(room)
+        self.scheduler.waiting.append(job)
 
     def step(self) -> None:
         self._drop_cancelled()

@@ -70,6 +70,12 @@ class Job:
         self.needs = [need + tokens for need in self.needs]
         self.common += tokens * ((self.opening > 0) + (self.shared > self.opening))
 
+    def count_prefix_copies(self, room: int) -> None:
+        """On MLX each generating branch copies the prefix. The cost of a cached token allows for one copy."""
+        writers = [n for n, branch in enumerate(self.request.branches) if isinstance(branch.goal, Generate)]
+        for number in writers if len(writers) > 1 else ():
+            self.needs[number] = min(self.needs[number] + self.shared, room - self.common)
+
     def plant(self, opening: Node | None) -> list[Node]:
         """Builds the tree afresh, and gives the nodes that come first."""
         branches = self.request.branches
