@@ -22,6 +22,7 @@ class Entry:
     loads: list[dict[str, Any]]  # to choose from: settings that the model is loaded with
     jobs: list[dict[str, Any]] = field(default_factory=lambda: [{}])  # and settings of a run
     count: int | None = None  # photos, for a peer too slow for all
+    always: dict[str, Any] = field(default_factory=dict)  # settings of a run that need no trial
     load: dict[str, Any] = field(default_factory=dict)
     job: dict[str, Any] = field(default_factory=dict)
     rates: list[float] = field(default_factory=list)
@@ -29,8 +30,8 @@ class Entry:
     peak: int = 0
 
 
-def entries(is_gpu: bool) -> list[Entry]:
-    batches = [{"batch": size} for size in ((8, 32, 128) if is_gpu else (4, 8, 16, 32))]
+def entries(is_gpu: bool, batch: int | None) -> list[Entry]:
+    batches = [{"batch": size} for size in ([batch] if batch else (8, 32, 128) if is_gpu else (4, 8, 16))]
     halves = [{"dtype": dtype} for dtype in (("bfloat16", "float16") if is_gpu else ("float32", "bfloat16"))]
     matrices = [{"dtype": dtype, "flash": flash} for dtype in ("F16", "Q8_0") for flash in ("on", "off")]
     stock = (halves, batches) if is_gpu else ([{"dtype": "float32"}], [{"batch": 1}], 1)
@@ -38,7 +39,7 @@ def entries(is_gpu: bool) -> list[Entry]:
         Entry("vlmbatch, defaults", "ours", [{"dtype": "auto"}]),
         Entry("vlmbatch, float32", "ours", [{"dtype": "float32"}]),
         Entry("transformers, float32", "hugging_face", [{"dtype": "float32"}], batches),
-        Entry("transformers, best", "hugging_face", halves, [job | {"resize_once": True} for job in batches]),
+        Entry("transformers, best", "hugging_face", halves, batches, always={"resize_once": True}),
         Entry("llama.cpp, best", "llama_cpp", matrices, batches[::2]),
         Entry("mlx-vlm", "stock_mlx", *stock),  # type: ignore[arg-type]
     ]
@@ -47,13 +48,14 @@ def entries(is_gpu: bool) -> list[Entry]:
 class Race:
     def __init__(self, settings: Any) -> None:
         self.settings, self.files = settings, photos(settings.photos, settings.count + 1)
+        self.best_jobs: dict[str, dict[str, Any]] = {}  # by tool and load, so that no trial is made twice
         self.spare = self.files.pop()  # for warming up
         self.prompts = QUESTIONS if settings.questions else [STYLES["short"].prompt_for("", ["image"])]
 
-    def start(self, entry: Entry, load: dict[str, Any]) -> Worker:
+    def start(self, entry: Entry, load: dict[str, Any], warm: bool = True) -> Worker:
         python = self.settings.python if entry.module in ("ours", "stock_mlx") else sys.executable
         worker = Worker(entry.module, python, model=self.settings.model, **load)
-        if entry.count is None:
+        if entry.count is None and warm:
             worker.run(files=[self.spare], prompts=self.prompts[:1], max_tokens=4, **entry.jobs[0])
         return worker
 
@@ -72,15 +74,18 @@ class Race:
 
     def tuned(self, entry: Entry) -> Worker:
         def try_load(load: dict[str, Any]) -> float:
-            worker = self.start(entry, load)
-            rate = self.trial(entry, worker, load, entry.jobs[0])
+            # On a CPU one photo tells, and a precision that it lacks can take minutes for each.
+            is_gpu = devices.has_gpu()
+            worker = self.start(entry, load, warm=is_gpu)
+            rate = self.trial(entry, worker, load, entry.jobs[0] if is_gpu else {"batch": 1})
             worker.close()
             return rate
 
         entry.load = max(entry.loads, key=try_load) if entry.loads[1:] else entry.loads[0]
         worker, entry.job = self.start(entry, entry.load), entry.jobs[0]
-        if entry.jobs[1:]:
-            entry.job = max(entry.jobs, key=lambda job: self.trial(entry, worker, entry.load, job))
+        if entry.jobs[1:] and (key := f"{entry.module} {entry.load}") not in self.best_jobs:
+            self.best_jobs[key] = max(entry.jobs, key=lambda job: self.trial(entry, worker, entry.load, job))
+        entry.job = self.best_jobs.get(f"{entry.module} {entry.load}", entry.job) | entry.always
         return worker
 
     def run(self, wanted: list[Entry]) -> list[Entry]:
@@ -95,6 +100,7 @@ class Race:
                 if turn == 0 or entry.count is None:
                     rate, entry.texts = self.rate(worker, entry.count, entry.job)
                     entry.rates.append(rate)
+                    print(f"{entry.name}: {rate:.3f} images/s", file=sys.stderr)
         for entry, worker in ready:
             entry.peak = worker.close()
         return [entry for entry, _ in ready]
@@ -135,9 +141,12 @@ def main() -> None:
     parser.add_argument(
         "--python", default=sys.executable, help="for vlmbatch and mlx-vlm; best one with no torch"
     )
+    parser.add_argument("--batch", type=int, help="the peers' batch size, if you know their best")
     settings = parser.parse_args()
     wanted = [
-        entry for entry in entries(devices.has_gpu()) if any(word in entry.name for word in settings.only)
+        entry
+        for entry in entries(devices.has_gpu(), settings.batch)
+        if any(word in entry.name for word in settings.only)
     ]
     report(Race(settings).run(wanted))
 

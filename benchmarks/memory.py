@@ -9,6 +9,8 @@ sizes:  2,000 images, each of another size, on MLX's own kernels and their buffe
 import argparse
 import json
 import os
+import re
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -16,10 +18,14 @@ from itertools import cycle
 from pathlib import Path
 from typing import Any
 
+import mlx.core as mx
 import psutil
 from PIL import Image
 
 from benchmarks.common import arguments, photos, print_table
+from vlmbatch.models import hub
+from vlmbatch.models.resolve import resolve
+from vlmbatch.options import ModelOptions
 
 
 def watch(inputs: Path, *flags: str, **environment: str) -> tuple[list[dict[str, Any]], list[int], int]:
@@ -61,7 +67,23 @@ def mix(settings: argparse.Namespace, files: list[str], folder: Path) -> str:
 
 def long(settings: argparse.Namespace, files: list[str], folder: Path) -> str:
     resized(files, [(400 + number * 37 % 500, 900 - number) for number in range(500)], folder)
-    return _growth(*watch(folder, "-m", settings.model), early=50)
+    model = shallow(settings.model, settings.layers, folder / ".model") if settings.layers else settings.model
+    return _growth(*watch(folder, "-m", model, "--max-tokens", "24"), early=50)
+
+
+def shallow(model: str, layers: int, folder: Path) -> str:
+    """SmolVLM with only its first layers. Each row allocates what it would in the whole model's layers."""
+    shutil.copytree(hub.folder_of(resolve(ModelOptions(model))), folder)
+    config = json.loads((folder / "config.json").read_text())
+    for part in ("text_config", "vision_config"):
+        config[part]["num_hidden_layers"] = layers
+    (folder / "config.json").write_text(json.dumps(config))
+    weights = mx.load(str(folder / "model.safetensors"))
+    depths = {name: re.search(r"layers\.(\d+)\.", name) for name in weights}
+    kept = {name: weights[name] for name, depth in depths.items() if not depth or int(depth[1]) < layers}
+    mx.eval(kept)
+    mx.save_safetensors(str(folder / "model.safetensors"), kept, {"format": "pt"})
+    return str(folder)
 
 
 def sizes(settings: argparse.Namespace, files: list[str], folder: Path) -> str:
@@ -90,6 +112,7 @@ def main() -> None:
     cases = {case.__name__: case for case in (mix, long, sizes)}
     parser = arguments(__doc__, count=80)
     parser.add_argument("--only", nargs="+", choices=cases, default=list(cases))
+    parser.add_argument("--layers", type=int, help="in `long`, cut the model to so many layers, to save time")
     settings = parser.parse_args()
 
     def measured(name: str) -> list[str]:

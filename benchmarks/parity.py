@@ -1,6 +1,7 @@
 """In float32, whether captions equal those of transformers, and those of another batch size."""
 
 from itertools import combinations
+from pathlib import Path
 
 from benchmarks.common import arguments, photos, print_table
 from benchmarks.peers import hugging_face, ours
@@ -12,11 +13,16 @@ def main() -> None:
     parser.add_argument("--detail", choices=["low", "high"], default="low")
     parser.add_argument("--batch-sizes", type=int, nargs="+", default=[1, 16])
     parser.add_argument("--no-peer", action="store_true", help="leave out transformers")
+    parser.add_argument(
+        "--cache", type=Path, help="share vision features, so that only the language model is compared"
+    )
     settings, style = parser.parse_args(), STYLES["short"]
     job = photos(settings.photos, settings.count), [style.prompt_for("", ["image"])], style.max_tokens
     captions = {}
     for size in settings.batch_sizes:
-        with ours.contestant(settings.model, "float32", size, settings.detail) as answer:
+        with ours.contestant(
+            settings.model, "float32", settings.detail, batch_size=size, cache=settings.cache
+        ) as answer:
             captions[f"batch size {size}"] = answer(*job)
     if not settings.no_peer:
         with hugging_face.contestant(settings.model, "float32", settings.detail == "high") as answer:

@@ -3,6 +3,7 @@
 The gain is against `--batch-size 1 --workers 0`. Loading the model, and a task's own start-up, are not timed.
 """
 
+import sys
 import tempfile
 import time
 from collections import Counter
@@ -123,15 +124,17 @@ def operations(config: Any, timing: Timing) -> float:
 
 
 def main() -> None:
-    settings = arguments(__doc__, count=32).parse_args()
+    parser = arguments(__doc__, count=32)
+    parser.add_argument("--long", type=int, default=32, help="photos for long captions")
+    settings = parser.parse_args()
     files, options = photos(settings.photos, settings.count), ModelOptions(settings.model, detail="low")
-    clips = [file for file in sorted(DATA.glob("video/*")) if file.suffix in (".mp4", ".webm")]
+    clips = [file for file in sorted(DATA.glob("video/*")) if file.suffix in (".mp4", ".webm")][-2:]
     labels = hundred_labels() if DATA.exists() else [f"thing {number}" for number in range(100)]
     with tempfile.TemporaryDirectory() as scratch:
         work = {
             "Short captions": (Caption(), rows(files)),
             "12-megapixel JPEGs": (Caption(), rows(enlarged(files, Path(scratch)))),
-            "Long captions": (Caption(style="detailed"), rows(files)),
+            "Long captions": (Caption(style="detailed"), rows(photos(settings.photos, settings.long))),
             "2 labels": (Classify(labels[:2]), rows(files)),
             "100 labels": (Classify(labels), rows(files)),
             "1 question": (Ask(QUESTIONS[:1], generation=SHORT_ANSWERS), rows(files)),
@@ -146,6 +149,7 @@ def main() -> None:
                 slow = timed(serial, task, inputs, workers=0)
                 shares = [fast.stages[stage] / fast.seconds for stage in STAGES]
                 figures = [f"{fast.rate:.2f}", f"{slow.rate:.2f}", f"{fast.rate / slow.rate:.2f}"]
+                print(name, *figures, file=sys.stderr)
                 lines.append([name, *figures, *(f"{share:.0%}" for share in [*shares, 1 - sum(shares)])])
         print_table(["Work", "Rows/s", "One by one", "Gain", "Vision", "Language", "Logits", "Other"], lines)
         with Session(replace(options, cache=Path(scratch))) as cached:

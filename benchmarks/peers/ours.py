@@ -9,10 +9,10 @@ from vlmbatch.tasks.ask import Ask
 
 
 @contextmanager
-def contestant(model: str, dtype: Any, batch: int | None = None, detail: Any = "low") -> Iterator[Any]:
+def contestant(model: str, dtype: Any, detail: Any = "low", **options: Any) -> Iterator[Any]:
     def answer(files: list[str], prompts: list[str], max_tokens: int) -> list[str]:
         found = records(session, Ask(prompts, generation=GenerationOptions(max_tokens)), rows(files))
         return [one["answer"] for record in found for one in record["answers"]]
 
-    with Session(ModelOptions(model, dtype=dtype, detail=detail, batch_size=batch)) as session:
+    with Session(ModelOptions(model, dtype=dtype, detail=detail, **options)) as session:
         yield answer
