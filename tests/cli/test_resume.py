@@ -347,3 +347,36 @@ def test_a_rerun_on_the_very_same_inputs_skips_the_index_and_says_the_same(desk,
     assert "1 failed (1 not_found), 2 already finished, 1 absent row kept" in looked_up.err
     monkeypatch.delattr(sqlite3, "connect")
     assert desk("caption", "list.txt", "-o", out) == looked_up
+
+
+@pytest.mark.parametrize("cell", ["photos/01.jpg", ["photos/00.jpg", "photos/01.jpg"]])
+def test_behind_an_unchanged_manifest_a_changed_file_is_noticed(desk, cell):
+    desk.photos(2)
+    desk.manifest("m.jsonl", [{"id": "a", "images": "photos/00.jpg"}, {"id": "b", "images": cell}])
+    assert [desk("caption", "m.jsonl", "-o", "out.jsonl").ran for _ in range(2)] == [["a", "b"], []]
+    desk.write("photos/01.jpg", "changed, and longer")
+    assert desk("caption", "m.jsonl", "-o", "out.jsonl").ran == ["b"]
+
+
+def test_an_unchanged_manifest_makes_no_rows_unless_it_is_read_another_way(desk, monkeypatch):
+    desk.photos(1)
+    desk.photos(1, "other/photos")
+    desk.write("other/photos/00.jpg", "another photo")
+    desk.write("m.csv", "image,prompt\nphotos/00.jpg,Own?\n")
+    command = "caption", "m.csv", "-o", "out.jsonl"
+    monkeypatch.setenv("VLMBATCH_PROMPT", "Why?")
+    desk(*command)
+    with monkeypatch.context() as patch:
+        patch.delattr(sinks.Selection, "__iter__")
+        assert desk(*command).err.startswith("Nothing to do: 1 already finished.")
+    for flags, caption in [("--prompt Why?", "photo 0"), ("--prompt Why? --root other", "another photo")]:
+        desk(*command, *flags.split())
+        assert desk.column("out.jsonl", "caption") == [caption]
+
+
+def test_a_missing_file_that_comes_under_another_spelling_is_found(desk):
+    desk.write("list.txt", "photos\\00.jpg\n")
+    assert desk("caption", "list.txt", "-o", "out.jsonl").code == 3
+    desk.photos(1)
+    desk("caption", "list.txt", "-o", "out.jsonl")
+    assert desk.column("out.jsonl", "caption") == ["photo 0"]

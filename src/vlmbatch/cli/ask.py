@@ -36,11 +36,12 @@ def ask(
 
     asked = list(unless_beaten(context, "question", question) or ())
     questions, schema = absolute(unless_beaten(context, "questions", questions)), absolute(schema)
+    columns_win = not (is_flag(context, "question") or is_flag(context, "questions"))
     task = Ask(
         [*asked, *(read_questions(questions) if questions else ())],
         read_schema(schema) if schema else None,
         generation.options(flags.seed),
         embeddings,
-        columns_win=not (is_flag(context, "question") or is_flag(context, "questions")),
+        columns_win,
     )
-    flags.run(task, also_reads=tuple(path for path in (questions, schema) if path))
+    flags.run(task, columns_win=columns_win, also_reads=tuple(path for path in (questions, schema) if path))

@@ -31,11 +31,12 @@ def caption(
     """
     from vlmbatch.tasks.caption import Caption
 
+    columns_win = not (is_flag(context, "prompt") or is_flag(context, "style"))
     task = Caption(
         unless_beaten(context, "prompt", prompt),
         unless_beaten(context, "style", style),
         generation.options(flags.seed),
         embeddings,
-        columns_win=not (is_flag(context, "prompt") or is_flag(context, "style")),
+        columns_win,
     )
-    flags.run(task)
+    flags.run(task, columns_win=columns_win)

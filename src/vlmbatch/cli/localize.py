@@ -39,6 +39,7 @@ def localize(
     from vlmbatch.tasks.localize import Localize
 
     draw, heatmaps = absolute(draw), absolute(heatmaps)
+    columns_win = not is_flag(context, "query")
     task = Localize(
         query or (),
         method,
@@ -46,6 +47,6 @@ def localize(
         heatmaps,
         generation.options(flags.seed),
         embeddings,
-        columns_win=not is_flag(context, "query"),
+        columns_win,
     )
-    flags.run(task, draws_in=tuple(folder for folder in (draw, heatmaps) if folder))
+    flags.run(task, columns_win=columns_win, draws_in=tuple(folder for folder in (draw, heatmaps) if folder))

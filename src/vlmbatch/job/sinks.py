@@ -14,7 +14,7 @@ from vlmbatch.job.selection import Selection
 from vlmbatch.job.spec import Job
 from vlmbatch.options import ModelOptions
 from vlmbatch.outputs.index import Key
-from vlmbatch.outputs.receipt import Fingerprint, Receipt, read_receipt
+from vlmbatch.outputs.receipt import Fingerprint, Receipt, files_are_unchanged, read_receipt, recipe_of
 from vlmbatch.outputs.resume import Entry, Resume
 from vlmbatch.outputs.schema import Layout
 from vlmbatch.outputs.settings import Settings
@@ -74,6 +74,7 @@ def wanted_settings(job: Job) -> Settings:
 class Saved(Sink):
     def __init__(self, store: Store, dataset: Dataset, job: Job) -> None:
         self._store, self._job = store, job
+        self._recipe = _recipe(job)  # before the rows are read, as a manifest may change meanwhile
         self._resume = Resume(
             store, dataset.schema, dataset.streamed, job.task.used_cells, job.retry_errors, job.prune
         )
@@ -102,7 +103,7 @@ class Saved(Sink):
         pruned = store.drop(succeeded=complete and selection.whole, absent=prune)
         absent = store.absent() if complete else 0
         if complete:
-            receipt = self._resume.receipt(selection.whole, absent)
+            receipt = self._resume.receipt(self._recipe, selection.whole, absent)
             store.finish(selection.seen, selection.described(), receipt or ())
         else:
             store.finish(selection.seen, None)
@@ -112,8 +113,8 @@ class Saved(Sink):
 class Unchanged(Sink):
     """An output that the last run finished from these very inputs."""
 
-    def __init__(self, receipt: Receipt, inputs: int) -> None:
-        self.finished, self.missing = inputs - receipt.missing, receipt.missing
+    def __init__(self, receipt: Receipt) -> None:
+        self.finished, self.missing = receipt.rows - receipt.missing, receipt.missing
         self._absent = receipt.absent
 
     @classmethod
@@ -123,18 +124,25 @@ class Unchanged(Sink):
         if (found := read_receipt(output, wanted_settings(job))) is None:
             return None
         receipt, inputs = found
+        # The same manifests give the same rows, so these need not even be read.
+        is_same_recipe = receipt.recipe and receipt.recipe == _recipe(job)
+        if is_same_recipe and files_are_unchanged(output, inputs["count"]):
+            return cls(receipt)
         selection = Selection(dataset, job)
         if selection.most(dataset.count()) != inputs["count"]:
             return None
-        fingerprint, taken = Fingerprint(dataset.schema, job.task.used_cells), 0
+        fingerprint = Fingerprint(dataset.schema, job.task.used_cells)
         for _, row in selection:
             fingerprint.add(row)
-            taken += 1
         is_same = (fingerprint.value(selection.whole), selection.described()) == (receipt.fingerprint, inputs)
-        return cls(receipt, taken) if is_same else None
+        return cls(receipt) if is_same else None
 
     def finish(self, selection: Selection, complete: bool) -> list[str]:
         return _kept(self._absent)
+
+
+def _recipe(job: Job) -> str:
+    return recipe_of(job.inputs, (job.reading, job.limit, job.sample, job.seed, job.columns_win))
 
 
 def _kept(absent: int) -> list[str]:

@@ -39,6 +39,7 @@ class Job:
     dry_run: bool = False
     ray: str | None = None
     ray_workers: int | None = None
+    columns_win: bool = False  # as the task was told: a row's own prompt beats the task's
     truth_column: str | None = None
     also_reads: tuple[Path, ...] = ()  # such as a file of questions
     draws_in: tuple[Path, ...] = ()  # folders that the task fills with images

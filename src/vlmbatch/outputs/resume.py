@@ -52,7 +52,7 @@ class Resume:
         self._used_cells = used_cells
         self._retry_errors, self._prune = retry_errors, prune
         self._fingerprint = Fingerprint(schema, used_cells)
-        self._missing = 0
+        self._rows = self._missing = 0
         self._leaves_work = False
 
     def look_up(self, position: int, row: Row) -> Entry:
@@ -61,6 +61,7 @@ class Resume:
         index = self._store.ledger.index
         with self._store.lock, self._store.writing():
             self._fingerprint.add(row)
+            self._rows += 1
             stored = index.claim(key)
             if stored is None:
                 return Entry("to do", position, row, key, None, int(index.namesake(key) is not None))
@@ -115,9 +116,10 @@ class Resume:
             elif not PASSING_ERRORS.isdisjoint(kinds):
                 self._leaves_work = True
 
-    def receipt(self, whole: bool, absent: int) -> Receipt | None:
+    def receipt(self, recipe: str, whole: bool, absent: int) -> Receipt | None:
         """Once every input is done. None if the same run again would have work."""
-        return None if self._leaves_work else Receipt(self._fingerprint.value(whole), self._missing, absent)
+        receipt = Receipt(self._fingerprint.value(whole), recipe, self._rows, self._missing, absent)
+        return None if self._leaves_work else receipt
 
     def _put(self, slot: int, entry: Entry, records: list[Record]) -> None:
         cells = self._encode(entry.row.cells)
