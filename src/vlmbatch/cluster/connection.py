@@ -9,6 +9,7 @@ from itertools import cycle, islice
 from unittest.mock import patch
 
 import ray
+from ray.exceptions import RayError
 
 from vlmbatch import machine
 from vlmbatch.errors import VlmbatchError, describe
@@ -21,7 +22,7 @@ def connected(address: str) -> Iterator[None]:
     try:
         try:
             _init(address)
-        except (OSError, ValueError, RuntimeError) as error:
+        except (OSError, ValueError, RuntimeError, RayError) as error:
             verb = "start Ray" if address == "local" else f"reach Ray at {address}"
             raise VlmbatchError(f"Cannot {verb}: {describe(error)}.") from error
         finally:
