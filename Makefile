@@ -7,7 +7,7 @@ demo: .venv/.ready
 	.venv/bin/vlmbatch caption sample_data
 
 test: .venv-dev/.ready
-	.venv-dev/bin/pytest $(ARGS)
+	.venv-dev/bin/pytest -n 2 --dist loadfile $(ARGS)
 
 lint: .venv-dev/.ready
 	.venv-dev/bin/ruff check .
