@@ -131,9 +131,9 @@ def test_a_number_that_does_not_fit_is_the_rows_error(kind, number):
     assert caught.value.kind == "parse"
 
 
-def test_the_model_is_told_the_fields():
+def test_the_model_is_told_the_fields_but_no_choices_to_copy():
     schema = Schema(record(kind={"enum": ["cat", "dog"]}, legs=WHOLE | {"description": "how many are seen"}))
-    assert all(part in schema.instruction() for part in ("kind", "cat", "dog", "legs", "how many are seen"))
+    assert schema.instruction() == 'Answer in JSON: {"kind": string, "legs": integer (how many are seen)}'
 
 
 @pytest.mark.parametrize(

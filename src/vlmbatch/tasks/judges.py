@@ -91,11 +91,13 @@ class EachAlone:
         return np.exp(yes - np.logaddexp(yes, no))
 
     def _question(self, label: Label, facts: Facts) -> str:
-        """The label comes last, so that all before it is computed once."""
         thing = _spoken(label.name) + (f" ({label.description})" if label.description else "")
         if self._template:
             return f"Is the answer {thing}?"
-        return f"Is this about {thing}?" if facts.text else f"Does the image show any {thing}?"
+        if facts.text:
+            return f"Is this about {thing}?"
+        thing = _ARTICLE.sub("", thing)
+        return f"Is there {'an' if thing[0] in 'aeiouAEIOU' else 'a'} {thing} in the image?"
 
 
 def _grey(model: Prompter) -> Shown:

@@ -12,7 +12,6 @@ from vlmbatch.tasks.lists import parse_json
 from vlmbatch.tasks.shapes import Shape, shape_of
 
 _TELLING = {"type", "properties", "items", "enum", "const", "$ref", "anyOf", "oneOf", "allOf"}
-_MOST_CHOICES = 30  # that are spelled out for the model
 
 
 def read_schema(path: str | os.PathLike[str]) -> dict[str, Any]:
@@ -75,18 +74,17 @@ def _explained(fault: str) -> str:
 
 
 def _outline(shape: Shape) -> str:
-    """Far shorter than the schema, and in the form of the answer."""
+    """Far shorter than the schema, and in the form of the answer.
+
+    An enum's choices are left to the grammar: shown them, small models copy one whatever the image.
+    """
     if shape.fields:
-        fields = (f"{_json(name)}: {_outline(one)}" for name, one in shape.fields.items())
+        fields = (
+            f"{json.dumps(name, ensure_ascii=False)}: {_outline(one)}" for name, one in shape.fields.items()
+        )
         text = f"{{{', '.join(fields)}}}"
-    elif 0 < len(shape.choices) <= _MOST_CHOICES:
-        text = " or ".join(map(_json, shape.choices))
     elif shape.item:
         text = f"[{_outline(shape.item)}]"
     else:
         text = "any value" if shape.kind in ("any", "mixed") else shape.kind
     return f"{text} ({shape.description})" if shape.description else text
-
-
-def _json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)

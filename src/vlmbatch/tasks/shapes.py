@@ -26,7 +26,6 @@ class Shape:
     fields: dict[str, Shape] = field(default_factory=dict)
     item: Shape | None = None
     is_open: bool = False  # an object that is meant to have keys of the model's choosing
-    choices: tuple[Any, ...] = ()
     description: str = ""
 
     @property
@@ -104,7 +103,7 @@ def _own_shape(schema: dict[str, Any], inner: Any) -> Shape:
             shapes.append(Shape(kind))
     if choices and kinds != "number":
         shapes = [Shape(_KINDS.get(type(choice), "mixed")) for choice in choices]
-    return replace(_either(*shapes), choices=choices, description=str(schema.get("description") or ""))
+    return replace(_either(*shapes), description=str(schema.get("description") or ""))
 
 
 def _implied_type(schema: dict[str, Any]) -> str | None:
@@ -145,7 +144,6 @@ def _either(*shapes: Shape) -> Shape:
         {name: _either(*(shape.fields.get(name, _NULL) for shape in present)) for name in names},
         present[0].item and _either(*(shape.item or _ANY for shape in present)),
         any(shape.kind == "object" and not shape.is_record for shape in present),
-        sum((shape.choices for shape in present), ()) if all(shape.choices for shape in present) else (),
     )
 
 
@@ -162,6 +160,5 @@ def _both(one: Shape, other: Shape) -> Shape:
         {name: _both(one.fields.get(name, _ANY), other.fields.get(name, _ANY)) for name in names},
         one.item and other.item and _both(one.item, other.item),
         one.is_open or other.is_open,
-        one.choices or other.choices,
         description,
     )
