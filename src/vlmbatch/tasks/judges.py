@@ -97,7 +97,8 @@ class EachAlone:
         if facts.text:
             return f"Is this about {thing}?"
         thing = _ARTICLE.sub("", thing)
-        return f"Is there {'an' if thing[0] in 'aeiouAEIOU' else 'a'} {thing} in the image?"
+        # Without the last sentence, small models say yes to much that is not there.
+        return f"Is there {'an' if thing[0] in 'aeiouAEIOU' else 'a'} {thing} in the image? Answer yes or no."
 
 
 def _grey(model: Prompter) -> Shown:
