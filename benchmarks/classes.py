@@ -122,7 +122,7 @@ def main() -> None:
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--dtypes", nargs="+", default=["auto", "float32"], help="the first runs every part")
     parser.add_argument("--each", type=int, default=3, help="photos of each class, in `order` and `sets`")
-    parser.add_argument("--count", type=int, default=16, help="COCO photos")
+    parser.add_argument("--count", type=int, default=12, help="COCO photos")
     parser.add_argument("--only", default="", help="a pattern for the names of the sets to run")
     parser.add_argument("--cache", type=Path, help="keep vision features here")
     settings = parser.parse_args()
