@@ -159,7 +159,7 @@ def test_the_real_model_answers_and_fills_a_schema(smolvlm, run, row):
         smolvlm, Ask(["What animal is this?", "Say <end_of_utterance> or <image>."]), [row("cat")]
     )
     assert "cat" in answers(record)[0].lower() and record["error"] is None
-    fields = {"animal": {"enum": ["dog", "cat", "bird"]}, "colour": {"type": "string"}}
+    fields = {"animal": {"enum": ["dog", "cat", "bird"]}, "colour": {"type": "string", "maxLength": 30}}
     schema = {"type": "object", "properties": fields, "required": list(fields)}
     (record,) = run(smolvlm, Ask(schema=schema), [row("cat")])
     jsonschema.validate(record["data"], schema)
