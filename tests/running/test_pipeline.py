@@ -143,7 +143,7 @@ def test_a_flag_beats_the_prompt_column_which_beats_a_default(session, pictures)
 
 
 def test_tags_come_out_in_one_shape():
-    assert STYLES["tags"].tidy('1. Cat\n2. "Red sofa"; cat, #window.') == "cat, red sofa, window"
+    assert STYLES["tags"].tidy('1. Cat\n2. "Red sofa"; cat, and #window.') == "cat, red sofa, window"
 
 
 def test_a_prompt_and_a_style_together_are_refused():

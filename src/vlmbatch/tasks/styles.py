@@ -20,20 +20,21 @@ class Style:
             raise RowError("manifest", "The row has neither media nor a prompt.")
         noun = "sound" if kinds[0] == "audio" else kinds[0]
         subject = f"this {noun}" if len(kinds) == 1 else f"these {noun}s"
-        return self.task_prompts.get(model_type) or self.prompt.format(subject)
+        prompt = re.sub("shown|seen", "heard", self.prompt) if noun == "sound" else self.prompt
+        return self.task_prompts.get(model_type) or prompt.format(subject)
 
 
 def _tags(text: str) -> str:
     """Small models write lists in many shapes. All come out as `a, b, c`."""
-    tags = (re.sub(r"^\s*(\d+[.)]|[-*•#])", "", tag).strip(" .\"'[]") for tag in re.split(r"[,;\n]", text))
+    tags = (re.sub(r"^\s*(\d+[.)]|[-*•#])", "", tag).strip(" .\"'[]") for tag in re.split(r"(?:,? and |[,;\n])", text))
     return ", ".join(dict.fromkeys(tag.lower() for tag in tags if tag))
 
 
 _BRIEF = {"paligemma": "caption en", "florence2": "<CAPTION>"}
 _LONG = {"paligemma": "describe en", "florence2": "<MORE_DETAILED_CAPTION>"}
 STYLES = {
-    "short": Style("Describe {} in one short sentence.", 64, _BRIEF),
+    "short": Style("What is shown in {}? Answer in one sentence.", 64, _BRIEF),
     "detailed": Style("Describe {} in detail.", 384, _LONG),
     "alt-text": Style("Write one sentence of alt text for {}.", 96, _BRIEF),
-    "tags": Style("List the things in {} as keywords, separated by commas.", 64, {}, _tags),
+    "tags": Style("Which objects can be seen in {}? Give a very brief answer.", 64, {}, _tags),
 }
