@@ -4,7 +4,7 @@ from itertools import combinations
 from pathlib import Path
 
 from benchmarks.common import arguments, photos, print_table
-from benchmarks.peers import hugging_face, ours
+from benchmarks.peers import Worker, ours
 from vlmbatch.tasks.styles import STYLES
 
 
@@ -25,8 +25,10 @@ def main() -> None:
         ) as answer:
             captions[f"batch size {size}"] = answer(*job)
     if not settings.no_peer:
-        with hugging_face.contestant(settings.model, "float32", settings.detail == "high") as answer:
-            captions["transformers"] = answer(*job, batch=1)
+        # In a process of its own, as mlx-vlm changes which processor transformers loads.
+        peer = Worker("hugging_face", model=settings.model, dtype="float32", split=settings.detail == "high")
+        captions["transformers"] = peer.run(files=job[0], prompts=job[1], max_tokens=job[2], batch=1)[1]
+        peer.close()
     print_table(
         ["Captions", "Equal"],
         [

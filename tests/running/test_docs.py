@@ -8,8 +8,10 @@ import shutil
 import subprocess
 from pathlib import Path
 
+import av
 import duckdb
 import pytest
+from PIL import Image
 
 from vlmbatch.cli.app import root
 
@@ -47,24 +49,28 @@ def desk(tmp_path, monkeypatch, tiny_model):
     shutil.copytree(ROOT / "configs", tmp_path / "configs")
     for name, text in FILES.items():
         (tmp_path / name).write_text(text)
+    with av.open(tmp_path / "clip.mp4", "w") as clip:
+        stream = clip.add_stream("mpeg4", rate=1, width=64, height=48)
+        for frame in [*(av.VideoFrame.from_image(Image.new("RGB", (64, 48), one)) for one in ("red", "blue")), None]:
+            clip.mux(stream.encode(frame))
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("VLMBATCH_MODEL", tiny_model)
     monkeypatch.setenv("VLMBATCH_MAX_TOKENS", "4")
     return tmp_path
 
 
-@pytest.mark.parametrize("page", filter(commands, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(commands, PAGES)), ids=lambda page: page.name)
 def test_the_commands_run(page, desk, command, monkeypatch):
     for feeder, arguments in commands(page):
         name, *rest = arguments
-        # Ray has tests of its own, and a named model may not be at hand: these are only parsed.
-        if {"--ray", "-m", "--model"} & set(rest):
+        # Ray has tests of its own, and a named model or adapter may not be at hand: these are only parsed.
+        if {"--ray", "-m", "--model", "--adapter"} & set(rest):
             root().commands[name].make_context(name, rest)
             continue
         (desk / "stdin").write_bytes(subprocess.check_output(feeder, shell=True) if feeder else b"")
         with open(desk / "stdin" if feeder else os.devnull) as stdin:
             monkeypatch.setattr("sys.stdin", stdin)
-            code, _, err = command(*arguments, *(["--max-tokens", "4"] if name == "bench" else []))
+            code, _, err = command(*arguments)
         # Four tokens cannot fill a schema.
         assert code == (3 if "--schema" in rest else 0), f"{arguments}: {err}"
     for query in fenced(page, "sql"):

@@ -34,14 +34,14 @@ def test_a_folder_is_captioned_with_no_flags(tmp_path):
 
 def test_captions_equal_those_of_transformers(smolvlm):
     torch = pytest.importorskip("torch")
-    from transformers import AutoModelForImageTextToText, AutoProcessor
+    from transformers import AutoModelForImageTextToText, Idefics3Processor  # mlx-vlm patches AutoProcessor
 
     files, prompt, name = (
         [SAMPLES / "rocket.jpg", SAMPLES / "astronaut.jpg"],
         "What is this?",
         smolvlm.options.model,
     )
-    processor = AutoProcessor.from_pretrained(name, do_image_splitting=False)
+    processor = Idefics3Processor.from_pretrained(name, do_image_splitting=False)
     chat = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": prompt}]}]
     inputs = processor(
         text=processor.apply_chat_template([chat] * 2, add_generation_prompt=True),

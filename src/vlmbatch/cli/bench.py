@@ -7,7 +7,8 @@ import typer
 
 from vlmbatch.cli import values
 from vlmbatch.cli.caption import Style
-from vlmbatch.cli.flags import InputFlags, MediaFlags, ModelFlags, flag
+from vlmbatch.cli.config import unless_beaten
+from vlmbatch.cli.flags import Config, InputFlags, MediaFlags, ModelFlags, flag
 from vlmbatch.errors import UsageError, VlmbatchError
 from vlmbatch.options import GenerationOptions
 
@@ -16,6 +17,7 @@ _DEFAULTS = {"cpu": ([1, 4, 16], 32), "gpu": ([8, 32, 128], 512)}  # sizes, and 
 
 def bench(
     *,
+    context: typer.Context,
     inputs: Annotated[
         list[str] | None,
         typer.Argument(metavar="INPUT", help="Your data, as for `caption`.", show_default=False),
@@ -32,6 +34,7 @@ def bench(
     model: ModelFlags,
     reading: InputFlags,
     loading: MediaFlags,
+    config: Config = None,
 ) -> None:
     """Time captions of your own data at several batch sizes, and recommend one.
 
@@ -46,6 +49,7 @@ def bench(
     from vlmbatch.sweep import recommended, sweep
     from vlmbatch.tasks.caption import Caption
 
+    prompt, style = unless_beaten(context, "prompt", prompt), unless_beaten(context, "style", style)
     task, options = Caption(prompt, style, GenerationOptions(max_tokens)), model.options()
     usual, count = _DEFAULTS[devices.pick(options.device)]
     asked = {*_sizes(sizes), options.batch_size} - {None}
