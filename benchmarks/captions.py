@@ -4,6 +4,7 @@ Each peer's settings are tried on a few photos, one kind at a time. Then all run
 their best, in turns, each in a warm process of its own. Loading the model is not timed.
 """
 
+import math
 import statistics
 import sys
 from dataclasses import dataclass, field
@@ -13,6 +14,8 @@ from benchmarks.common import QUESTIONS, arguments, photos, print_table
 from benchmarks.peers import Failed, Worker
 from vlmbatch.models import devices
 from vlmbatch.tasks.styles import STYLES
+
+TOO_SLOW = 0.05  # images a second: such a peer is timed on one photo
 
 
 @dataclass
@@ -81,7 +84,10 @@ class Race:
             worker.close()
             return rate
 
-        entry.load = max(entry.loads, key=try_load) if entry.loads[1:] else entry.loads[0]
+        rates = list(map(try_load, entry.loads)) if entry.loads[1:] else [math.inf]
+        entry.load = entry.loads[rates.index(max(rates))]
+        if max(rates) < TOO_SLOW:
+            entry.count, entry.jobs = 1, [{"batch": 1}]
         worker, entry.job = self.start(entry, entry.load), entry.jobs[0]
         if entry.jobs[1:] and (key := f"{entry.module} {entry.load}") not in self.best_jobs:
             self.best_jobs[key] = max(entry.jobs, key=lambda job: self.trial(entry, worker, entry.load, job))
@@ -114,7 +120,8 @@ def report(done: list[Entry]) -> None:
         [
             [
                 entry.name,
-                ", ".join(f"{key} {value}" for key, value in (entry.load | entry.job).items()),
+                ", ".join(f"{key} {value}" for key, value in (entry.load | entry.job).items())
+                + (", one photo" if entry.count else ""),
                 f"{rates[entry.name]:.3f}",
                 f"{min(entry.rates):.3f}-{max(entry.rates):.3f}",
                 f"{entry.peak / 1e9:.2f}",

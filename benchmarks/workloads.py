@@ -3,11 +3,14 @@
 The gain is against `--batch-size 1 --workers 0`. Loading the model, and a task's own start-up, are not timed.
 """
 
-import sys
+import argparse
 import tempfile
 import time
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from itertools import starmap
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +25,7 @@ from vlmbatch.tasks.ask import Ask
 from vlmbatch.tasks.caption import Caption
 from vlmbatch.tasks.classify import Classify
 
+Ratios = Iterator[tuple[str, str]]
 STAGES = ("vision", "language", "logits")
 SHORT_ANSWERS = GenerationOptions(max_tokens=16)
 
@@ -67,6 +71,8 @@ def enlarged(files: list[str], folder: Path) -> list[Path]:
 
 
 def hundred_labels() -> list[str]:
+    if not DATA.exists():
+        return [f"thing {number}" for number in range(100)]
     things = (DATA / "coco" / "labels.txt").read_text().splitlines()
     return [*things, *(f"toy {thing}" for thing in things)][:100]
 
@@ -123,64 +129,84 @@ def operations(config: Any, timing: Timing) -> float:
     return float(2 * (timing.tiles * tile + (timing.tokens["prefill"] + decoded) * token + decoded * head))
 
 
+def workloads(settings: argparse.Namespace, scratch: Path) -> Iterator[tuple[str, Any, list[Any]]]:
+    files = photos(settings.photos, settings.count)
+    clips = [file for file in sorted(DATA.glob("video/*")) if file.suffix in (".mp4", ".webm")]
+    work = {
+        "Short captions": (Caption(), lambda: rows(files)),
+        "12-megapixel JPEGs": (Caption(), lambda: rows(enlarged(files, scratch))),
+        "Long captions": (Caption(style="detailed"), lambda: rows(files)),
+        "2 labels": (Classify(hundred_labels()[:2]), lambda: rows(files)),
+        "100 labels": (Classify(hundred_labels()), lambda: rows(files)),
+        "1 question": (Ask(QUESTIONS[:1], generation=SHORT_ANSWERS), lambda: rows(files)),
+        "8 questions": (Ask(QUESTIONS, generation=SHORT_ANSWERS), lambda: rows(files)),
+        "Video, 8 frames": (Caption(), lambda: rows(clips, "video")),
+    }
+    for name, (task, make) in work.items():
+        if any(word in name for word in settings.only) and (inputs := make()):
+            yield name, task, inputs
+
+
+def each_workload(settings: argparse.Namespace, options: ModelOptions, scratch: Path) -> Ratios:
+    rates = {}
+    with ExitStack() as stack:
+        sizes = [None] if settings.no_gain else [None, 1]
+        batched, *serial = (stack.enter_context(Session(replace(options, batch_size=one))) for one in sizes)
+        records(batched, Caption(), rows(photos(settings.photos, 1)))  # compiles the kernels
+
+        def line(name: str, task: Any, inputs: list[Any]) -> list[str]:
+            fast = timed(batched, task, inputs)
+            rates[name] = fast.rate
+            gain = f"{fast.rate / timed(serial[0], task, inputs, workers=0).rate:.2f}" if serial else ""
+            shares = [fast.stages[stage] / fast.seconds for stage in STAGES]
+            return [name, f"{fast.rate:.3f}", gain, *(f"{share:.0%}" for share in [*shares, 1 - sum(shares)])]
+
+        header = ["Work", "Rows/s", "Gain", "Vision", "Language", "Logits", "Other"]
+        print_table(header, starmap(line, workloads(settings, scratch)))
+    for title, one, other in [
+        ("Rate of 12-megapixel JPEGs to small ones", "12-megapixel JPEGs", "Short captions"),
+        ("Cost of 8 questions to 1", "1 question", "8 questions"),
+        ("Cost of 100 labels to 2", "2 labels", "100 labels"),
+    ]:
+        if one in rates and other in rates:
+            yield title, f"{rates[one] / rates[other]:.2f}"
+
+
+def cache(settings: argparse.Namespace, options: ModelOptions, scratch: Path) -> Ratios:
+    *files, spare = photos(settings.photos, settings.count + 1)
+    with Session(replace(options, cache=scratch)) as session:
+        records(session, Caption(), rows([spare]))
+        first = timed(session, Caption(), rows(files))
+        later = {"a new prompt": Caption(style="alt-text"), "classify": Classify(hundred_labels()[:10])}
+        for name, task in later.items():
+            rate = timed(session, task, rows(files)).rate
+            yield f"Rate of {name} over cached photos to the first task", f"{rate / first.rate:.2f}"
+
+
+def peak(settings: argparse.Namespace, options: ModelOptions, scratch: Path) -> Ratios:
+    files = photos(settings.photos, settings.count)
+    with Session(replace(options, dtype="float32")) as session:
+        records(session, Caption(), rows(files[:1]))
+        before, timing = matmul_peak(), timed(session, Caption(), rows(files))
+        best = max(before, matmul_peak())
+        reached = operations(session.prompter.config, timing) / timing.seconds
+    share = f"{reached / best:.0%} ({reached / 1e9:.0f} of {best / 1e9:.0f} GFLOPS)"
+    yield "Float32 captions to the matmul peak", share
+
+
 def main() -> None:
+    parts = {"work": each_workload, "cache": cache, "peak": peak}
     parser = arguments(__doc__, count=32)
-    parser.add_argument("--long", type=int, default=32, help="photos for long captions")
-    settings = parser.parse_args()
-    files, options = photos(settings.photos, settings.count), ModelOptions(settings.model, detail="low")
-    clips = [file for file in sorted(DATA.glob("video/*")) if file.suffix in (".mp4", ".webm")][-2:]
-    labels = hundred_labels() if DATA.exists() else [f"thing {number}" for number in range(100)]
-    with tempfile.TemporaryDirectory() as scratch:
-        work = {
-            "Short captions": (Caption(), rows(files)),
-            "12-megapixel JPEGs": (Caption(), rows(enlarged(files, Path(scratch)))),
-            "Long captions": (Caption(style="detailed"), rows(photos(settings.photos, settings.long))),
-            "2 labels": (Classify(labels[:2]), rows(files)),
-            "100 labels": (Classify(labels), rows(files)),
-            "1 question": (Ask(QUESTIONS[:1], generation=SHORT_ANSWERS), rows(files)),
-            "8 questions": (Ask(QUESTIONS, generation=SHORT_ANSWERS), rows(files)),
-        } | ({"Video, 8 frames": (Caption(), rows(clips, "video"))} if clips else {})
-        with Session(options) as batched, Session(replace(options, batch_size=1)) as serial:
-            for session in (batched, serial):
-                records(session, Caption(), rows(files[:1]))
-            timings, lines = {}, []
-            for name, (task, inputs) in work.items():
-                fast = timings[name] = timed(batched, task, inputs)
-                slow = timed(serial, task, inputs, workers=0)
-                shares = [fast.stages[stage] / fast.seconds for stage in STAGES]
-                figures = [f"{fast.rate:.2f}", f"{slow.rate:.2f}", f"{fast.rate / slow.rate:.2f}"]
-                print(name, *figures, file=sys.stderr)
-                lines.append([name, *figures, *(f"{share:.0%}" for share in [*shares, 1 - sum(shares)])])
-        print_table(["Work", "Rows/s", "One by one", "Gain", "Vision", "Language", "Logits", "Other"], lines)
-        with Session(replace(options, cache=Path(scratch))) as cached:
-            first = timed(cached, Caption(), rows(files))
-            again, second = (
-                timed(cached, task, rows(files))
-                for task in (Caption(style="alt-text"), Classify(labels[:10]))
-            )
-    with Session(replace(options, dtype="float32")) as exact:
-        records(exact, Caption(), rows(files[:1]))
-        before = matmul_peak()
-        floats = timed(exact, Caption(), rows(files))
-        peak, reached = max(before, matmul_peak()), operations(exact.prompter.config, floats) / floats.seconds
-
-    def ratio(one: str, other: str) -> str:
-        return f"{timings[one].rate / timings[other].rate:.2f}"
-
-    print_table(
-        ["Ratio", "Measured"],
-        [
-            ["Rate of 12-megapixel JPEGs to small ones", ratio("12-megapixel JPEGs", "Short captions")],
-            ["Cost of 8 questions to 1", ratio("1 question", "8 questions")],
-            ["Cost of 100 labels to 2", ratio("2 labels", "100 labels")],
-            ["Rate of a new prompt over cached photos to the first", f"{again.rate / first.rate:.2f}"],
-            ["Rate of classify over cached photos to the first", f"{second.rate / first.rate:.2f}"],
-            [
-                "Float32 captions to the matmul peak",
-                f"{reached / peak:.0%} ({reached / 1e9:.0f} of {peak / 1e9:.0f} GFLOPS)",
-            ],
-        ],
+    parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
+    parser.add_argument(
+        "--only", nargs="+", default=[""], help="the work whose name holds one of these words"
     )
+    parser.add_argument("--no-gain", action="store_true", help="skip the runs of one row at a time")
+    settings = parser.parse_args()
+    options = ModelOptions(settings.model, detail="low")
+    with tempfile.TemporaryDirectory() as scratch:
+        ratios = [one for part in settings.parts for one in parts[part](settings, options, Path(scratch))]
+    print_table(["Ratio", "Measured"], ratios)
 
 
 if __name__ == "__main__":

@@ -51,7 +51,10 @@ def desk(tmp_path, monkeypatch, tiny_model):
         (tmp_path / name).write_text(text)
     with av.open(tmp_path / "clip.mp4", "w") as clip:
         stream = clip.add_stream("mpeg4", rate=1, width=64, height=48)
-        for frame in [*(av.VideoFrame.from_image(Image.new("RGB", (64, 48), one)) for one in ("red", "blue")), None]:
+        for frame in [
+            *(av.VideoFrame.from_image(Image.new("RGB", (64, 48), one)) for one in ("red", "blue")),
+            None,
+        ]:
             clip.mux(stream.encode(frame))
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("VLMBATCH_MODEL", tiny_model)

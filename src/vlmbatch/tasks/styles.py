@@ -26,7 +26,10 @@ class Style:
 
 def _tags(text: str) -> str:
     """Small models write lists in many shapes. All come out as `a, b, c`."""
-    tags = (re.sub(r"^\s*(\d+[.)]|[-*•#])", "", tag).strip(" .\"'[]") for tag in re.split(r"(?:,? and |[,;\n])", text))
+    tags = (
+        re.sub(r"^\s*(\d+[.)]|[-*•#])", "", tag).strip(" .\"'[]")
+        for tag in re.split(r"(?:,? and |[,;\n])", text)
+    )
     return ", ".join(dict.fromkeys(tag.lower() for tag in tags if tag))
 
 
