@@ -6,12 +6,11 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
+from vlmbatch.kernels.functions import ROUNDER
 from vlmbatch.kernels.kernel import KernelCode
 from vlmbatch.kernels.language import BF16, F16, F32, I8, I16, I32, Pointer, Value
 from vlmbatch.kernels.target import Target
 from vlmbatch.kernels.weights import INPUTS_PER_WORD, Weights
-
-_ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
 
 
 class Float32:
@@ -93,7 +92,7 @@ class Int8(Float32):
     def pack(self, code: KernelCode, values: list[Value], place: Pointer, scale: Pointer) -> None:
         step = self.input_step(code, values)
         scale.store(0, step.shuffle([0]))
-        inverse, rounder = 1.0 / step, _ROUNDER + self.input_offset(code.target)
+        inverse, rounder = 1.0 / step, ROUNDER + self.input_offset(code.target)
         for index, value in enumerate(values):
             rounded = code.fma(value, inverse, rounder).bits_as(I32).convert("trunc", self.element)
             place.of(self.element).store(index * code.lanes, rounded)
@@ -155,7 +154,7 @@ class Int8InShorts(Int8):
         for distance in (1, 4, 8)[: code.lanes.bit_length() - 2]:  # lanes of the same half
             squares += squares.shuffle([lane ^ distance for lane in range(code.lanes)])
         length = code.math("sqrt", code.reduce(squares, code.maximum))
-        levels = (self.input_length * self.largest / length - 0.5 + _ROUNDER) - _ROUNDER
+        levels = (self.input_length * self.largest / length - 0.5 + ROUNDER) - ROUNDER
         return step * (float(self.largest) / code.minimum(levels, float(self.largest)))
 
     def start(self, code: KernelCode, weight_scales: Pointer) -> Value:

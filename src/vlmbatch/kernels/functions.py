@@ -7,15 +7,15 @@ from typing import Any
 from vlmbatch.kernels.language import F32, I32, Code, Pointer, Value, Variable
 
 _LN2_HIGH = 0.693359375  # few bits, so that its multiples are exact
-_ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
+ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
 _EXP_RANGE = 60.0  # keeps products clear of subnormal numbers, which are very slow
 
 
 def exp(code: Code, x: Value) -> Value:
     """Within two units in the last place; zero below -60, and capped above 60."""
     clamped = code.minimum(code.maximum(x, -_EXP_RANGE), _EXP_RANGE)
-    shifted = code.fma(clamped, 1 / math.log(2), _ROUNDER)
-    power = shifted - _ROUNDER
+    shifted = code.fma(clamped, 1 / math.log(2), ROUNDER)
+    power = shifted - ROUNDER
     rest = code.fma(power, _LN2_HIGH - math.log(2), code.fma(power, -_LN2_HIGH, clamped))
     series = _polynomial(code, rest, [1 / math.factorial(n) for n in range(7)])
     scaled = series * ((shifted.bits_as(I32) + 127) << 23).bits_as(F32)

@@ -10,7 +10,7 @@ from collections.abc import Callable
 import numpy as np
 
 from vlmbatch.kernels.arithmetic import Int16
-from vlmbatch.kernels.functions import exp
+from vlmbatch.kernels.functions import ROUNDER, exp
 from vlmbatch.kernels.kernel import KernelCode, empty, kernel, stride
 from vlmbatch.kernels.language import F32, I16, I32, Pointer, Value, Variable
 from vlmbatch.kernels.target import Target, host
@@ -18,7 +18,6 @@ from vlmbatch.kernels.target import Target, host
 _KEYS, _HEIGHT = 48, 6  # in a block, and in registers at once
 _LENGTH = 32000.0  # of a query, and of the longest key: their product fits in 32 bits
 _WEIGHT_BITS, _LARGEST_VALUE = 12, 8191.0  # and so do a block's weighted values
-_ROUNDER = 1.5 * 2**23
 _POWER = (0.9999280735, 0.6932609903, 0.2426111222, 0.0551716691)  # 2**x within 1e-4, for |x| <= 1/2
 
 
@@ -74,7 +73,7 @@ class _Head:
 
 def _integers(values: Value, factor: Value) -> Value:
     """The rounded products, in the low 16 bits."""
-    return values.code.fma(values, factor, _ROUNDER).bits_as(I32)
+    return values.code.fma(values, factor, ROUNDER).bits_as(I32)
 
 
 def _larger(code: KernelCode, known: Variable, value: Value) -> None:
@@ -232,12 +231,10 @@ def _power(x: Value) -> Value:
     """2**x, as the nearest integer."""
     code = x.code
     x = code.maximum(x, -2.0)
-    shifted = x + _ROUNDER
-    rest = x - (shifted - _ROUNDER)
+    shifted = x + ROUNDER
+    rest = x - (shifted - ROUNDER)
     series = code.fma(code.fma(code.fma(rest, _POWER[3], _POWER[2]), rest, _POWER[1]), rest, _POWER[0])
-    return ((series.bits_as(I32) + (shifted.bits_as(I32) << 23)).bits_as(F32) + _ROUNDER).bits_as(
-        I32
-    ) & 0xFFFF
+    return ((series.bits_as(I32) + (shifted.bits_as(I32) << 23)).bits_as(F32) + ROUNDER).bits_as(I32) & 0xFFFF
 
 
 @kernel
