@@ -3,7 +3,6 @@
 import functools
 import logging
 import threading
-import time
 from collections.abc import Callable
 from concurrent.futures import CancelledError, Future, InvalidStateError, ThreadPoolExecutor
 from contextlib import suppress
@@ -59,7 +58,6 @@ class Pipeline:
             MediaLoader(options, service.engine.scheduler.plan.decode_bytes),
         )
         self._flights: set[_Flight] = set()
-        self.loading_seconds = 0.0
         self.workers = min(32, max(2, machine.cores())) if options.workers is None else options.workers
         downloads = options.workers or _DOWNLOADS
         self.ahead = 2 * max(self.workers, downloads)  # rows that may wait to be loaded
@@ -131,9 +129,7 @@ class Pipeline:
     def _steps(self, sample: Sample, span: Span | None) -> Steps[None]:
         if span:
             sample.record["start"], sample.record["end"] = span
-        start = time.thread_time()
         sample.shown = [self._show(sample, media, span) for media in sample.row.media]
-        self.loading_seconds += time.thread_time() - start
         yield from self._task.work(sample, self._model)
 
     def _show(self, sample: Sample, media: Media, span: Span | None) -> Any:
