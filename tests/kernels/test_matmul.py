@@ -132,3 +132,18 @@ def test_other_processors_get_their_own_instructions(triple, features, arithmeti
     target = Target(f"{triple}-unknown-linux-gnu", "generic", frozenset(features.split()))
     layer = Linear(Weights.of("float32", numbers(8, 128)), arithmetic=arithmetic, target=target)
     assert instruction in layer.kernel.assembly()
+
+
+def test_no_sum_of_shorts_is_split_into_two_instructions():
+    target = Target("x86_64-unknown-linux-gnu", "generic", frozenset(["avx2", "avx512bw", "avx512vnni"]))
+    layer = Linear(Weights.of("float32", numbers(8, 128)), arithmetic="int16", target=target)
+    assert "vpmaddwd" not in layer.kernel.assembly()
+
+
+@pytest.mark.parametrize("inputs", [96, 100, 576])
+def test_rows_packed_for_one_call_are_not_used_for_the_next(inputs):
+    weights, x = numbers(900, inputs), np.empty((9, inputs), np.float32)
+    layer = Linear(Weights.of("float32", weights), arithmetic="int16")
+    for seed in range(3):
+        x[:] = numbers(9, inputs, seed=seed)
+        assert error(layer(x), x @ weights.T) < ERRORS["int16"]

@@ -178,6 +178,10 @@ class Int16(Int8):
     per_word = 2
     form, element, largest = "int16", I16, 4095  # a block's products then add up within 32 bits
 
+    def __init__(self, inputs: int = 0) -> None:
+        """Padding is multiplied too, so the block is the one that needs less."""
+        self.block = min((128, 96), key=lambda block: -inputs % block)
+
     def input_offset(self, target: Target) -> int:
         return 0
 
@@ -200,9 +204,11 @@ _PAIRWISE = {
 }
 
 
-def arithmetic_for(name: str, target: Target) -> Float32:
+def arithmetic_for(name: str, target: Target, inputs: int) -> Float32:
+    if name == "int16":
+        return Int16(inputs)
     int8 = Int8InShorts if target.int8 == "vpmaddubsw" else Int8
-    return {"float32": Float32, "bfloat16": BFloat16, "int8": int8, "int16": Int16}[name]()
+    return {"float32": Float32, "bfloat16": BFloat16, "int8": int8}[name]()
 
 
 def widen(code: KernelCode, form: str, words: Value, scale: Any = None, bias: Any = None) -> list[Value]:

@@ -37,7 +37,9 @@ def _loaded() -> list[Any]:
 def _machine(target: Target) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-    features = ",".join(f"+{name}" for name in sorted(target.features))
+    # Without this hint LLVM splits some `vpdpwssd` in two, to shorten chains that the kernels do not have.
+    hints = ["fast-dpwssd"] if target.int16 == "vpdpwssd" else []
+    features = ",".join(f"+{name}" for name in [*sorted(target.features), *hints])
     # A virtual machine may hide features that its processor's name implies, so name none.
     return llvm.Target.from_triple(target.triple).create_target_machine(features=features, opt=2, jit=True)
 

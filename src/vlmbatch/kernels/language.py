@@ -53,7 +53,7 @@ class Value:
     __truediv__, __rtruediv__ = _binary("", "fdiv"), _binary("", "fdiv", swap=True)
     __floordiv__, __rfloordiv__ = _binary("udiv"), _binary("udiv", swap=True)
     __mod__, __and__, __lshift__, __rshift__ = map(_binary, ("urem", "and_", "shl", "lshr"))
-    __lt__, __le__, __gt__, __ge__, equals = map(_comparison, ("<", "<=", ">", ">=", "=="))
+    __lt__, __le__, __gt__, __ge__, equals, differs = map(_comparison, ("<", "<=", ">", ">=", "==", "!="))
 
     def convert(self, instruction: str, element: Any) -> Value:
         kind = ir.VectorType(element, self.lanes) if self.lanes else element

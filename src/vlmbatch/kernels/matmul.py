@@ -1,9 +1,10 @@
 """A linear layer in one pass: norm, matmul, bias, activation, gate and residual.
 
-A task takes a block of rows and some panels of outputs. It packs its rows once, then for each
-panel and block of inputs sums strips of rows in registers.
+A task takes a block of rows and some panels of outputs. It packs its rows, unless its thread's last
+task did, then for each panel and block of inputs sums strips of rows in registers.
 """
 
+import itertools
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,7 +13,7 @@ from vlmbatch.kernels.arithmetic import arithmetic_for, widen
 from vlmbatch.kernels.elementwise import Norm
 from vlmbatch.kernels.functions import ACTIVATIONS, normaliser
 from vlmbatch.kernels.kernel import KernelCode, empty, kernel, rows_of, stride
-from vlmbatch.kernels.language import F32, I32, Pointer, Value, Variable
+from vlmbatch.kernels.language import F32, I32, I64, Pointer, Value, Variable
 from vlmbatch.kernels.target import Target, host
 from vlmbatch.kernels.threads import SCRATCH_BYTES, pool
 from vlmbatch.kernels.weights import INPUTS_PER_WORD, Weights
@@ -20,6 +21,7 @@ from vlmbatch.kernels.weights import INPUTS_PER_WORD, Weights
 _STRIP = 6  # rows summed in registers at once
 _MOST_ROWS = 132  # in a task
 _TASKS_PER_THREAD = 4
+_launches = itertools.count(1 << 24, 1 << 24)  # plus a block's number, it names the rows that are packed
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,7 @@ class Linear:
         target: Target | None = None,
     ) -> None:
         target = target or host()
-        precision = arithmetic_for(arithmetic, target)
+        precision = arithmetic_for(arithmetic, target, weights.inputs)
         weights = precision.prepare(weights, target)
         self.inputs, self.outputs = weights.inputs, len(weights.words) // (1 + gated)
         per_panel = target.panel // (1 + gated)
@@ -96,6 +98,7 @@ class Linear:
                     self._bias,
                 ),
                 *(residual, 0 if residual is None else stride(residual), out, self._stride, self.outputs),
+                next(_launches),
             )
         return out
 
@@ -104,7 +107,8 @@ class _Task:
     """Writes the kernel. The arguments are those of the launch above."""
 
     def __init__(self, code: KernelCode, shape: _Shape) -> None:
-        self.code, self.shape, self.arithmetic = code, shape, arithmetic_for(shape.arithmetic, code.target)
+        self.code, self.shape = code, shape
+        self.arithmetic = arithmetic_for(shape.arithmetic, code.target, shape.inputs)
         self.panel = code.target.panel
         self.blocks = -(-shape.inputs // self.arithmetic.block)
         self.depth = self.arithmetic.block // self.arithmetic.per_word  # words of inputs in a block
@@ -121,13 +125,15 @@ class _Task:
         self.x, self.out = x + first_row * self.x_stride, out + first_row * self.out_stride
         self.has_residual = residual_address > 0
         self.residual = code.address(residual_address) + first_row * self.residual_stride
-        self.sums = code.scratch  # [row, panel]
+        self.name, self.last_name = code.integer() + code.task // across, code.scratch.of(I64)
+        self.sums = code.scratch + 16  # [row, panel]
         self.packed = self.sums + self.height * self.panel  # [block, row, word]
         self.row_scales = self.packed + self.height * (self.blocks * self.depth)  # [block, row]
 
     def write(self) -> None:
         code = self.code
-        with code.loop(0, self.height) as row:
+        with code.when(self.last_name[0].differs(self.name)), code.loop(0, self.height) as row:
+            self.last_name[0] = self.name
             self.pack(row)
             for column in range(0, self.panel, code.lanes):
                 self.sums.store(row * self.panel + column, code.vector(0.0))
@@ -175,9 +181,21 @@ class _Task:
         with code.loop(0, strips) as strip:
             first, ahead = strip * _STRIP, words + (strip * pace * (self.depth // 2) + size)
             left = self.rows - first
+            self.fetch_outputs(panel, block, first)
             for height, fits in ((_STRIP, left > 3), (3, (left > 1) & (left <= 3)), (1, left <= 1)):
                 with code.when(fits):
                     self.sum_strip(height, block, first, weights, scales, (ahead, pace))
+
+    def fetch_outputs(self, panel: Value, block: Value, first: Value) -> None:
+        """Each of the first blocks asks for some rows of a strip, so that `finish` waits for no memory."""
+        code, each = self.code, -(-_STRIP // self.blocks)
+        width = self.panel // (1 + self.shape.gated)
+        with code.when(block * each < _STRIP):
+            for row in (first + block * each + offset for offset in range(each)):
+                for column in (panel * width + line for line in range(0, width, 16)):
+                    self.out.prefetch(row * self.out_stride + column)
+                    with code.when(self.has_residual):
+                        self.residual.prefetch(row * self.residual_stride + column)
 
     def group_scales(self, panel: Value, first_input: Value) -> Pointer:
         group = self.shape.group or 1
