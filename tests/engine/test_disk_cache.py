@@ -1,10 +1,11 @@
 import subprocess
 import sys
 from contextlib import closing
+from dataclasses import replace
 
 import numpy as np
 import pytest
-from toy_model import ToyRunner, request, run
+from toy_model import ROOMY, ToyRunner, request, run
 
 from vlmbatch.engine.disk_cache import DiskCache
 from vlmbatch.engine.requests import Generate
@@ -75,3 +76,11 @@ def test_a_folder_that_cannot_be_made_is_one_sentence(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(VlmbatchError, match="cannot be used"):
         DiskCache(tmp_path / "file", 1000, "m")
+
+
+def test_cached_rows_share_a_step_however_few_tiles_it_may_encode(tmp_path):
+    first, _ = encode(tmp_path, range(4))
+    runner, requests = ToyRunner(), [request([Generate(9)], image=image) for image in range(7)]
+    with closing(DiskCache(tmp_path, 10**6, "m")) as disk:
+        assert run(requests, replace(ROOMY, step_tiles=1), runner, disk)[:4] == first
+    assert [sum(length > 1 for length in step) for step in runner.steps[:3]] == [5, 1, 1]

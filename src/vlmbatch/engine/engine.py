@@ -64,9 +64,8 @@ class Engine:
 
     def _compute(self) -> None:
         scheduler = self.scheduler
-        visuals = [visual for job in scheduler.admit() for visual in job.request.visuals]
         with self._timed("vision"):
-            self.encoder.encode(visuals, scheduler.plan)
+            self._admit()
         earlier, self._unread = self._unread, None
         decoding = [node for node in scheduler.running if not (earlier and self._readout.is_last(node))]
         prefilling = scheduler.prefill()
@@ -86,6 +85,13 @@ class Engine:
             self._unread = picks
         elif picks:
             self._readout.settle(picks)
+
+    def _admit(self) -> None:
+        """Rows whose features were cached use up none of the step's tiles, so more may follow them."""
+        tiles = self.encoder.tiles
+        while self.encoder.tiles == tiles and (jobs := self.scheduler.admit()):
+            visuals = [visual for job in jobs for visual in job.request.visuals]
+            self.encoder.encode(visuals, self.scheduler.plan)
 
     def _span(self, node: Node, count: int | None) -> Span:
         if node.context is None:
