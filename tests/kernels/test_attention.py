@@ -5,9 +5,10 @@ import pytest
 
 pytest.importorskip("llvmlite")
 
+from vlmbatch.kernels import integer_attention
 from vlmbatch.kernels.attention import Layout, attend, attend_within
 from vlmbatch.kernels.integer_attention import attend_in_integers
-from vlmbatch.kernels.target import host
+from vlmbatch.kernels.target import Target, host
 
 TARGETS = [host(), replace(host(), features=host().features & {"avx", "avx2", "fma", "neon"})]
 
@@ -52,13 +53,25 @@ def test_sequences_of_any_length_in_scattered_slots_share_a_launch(target, windo
         assert np.abs(found[rows] - wanted).max() < 1e-5
 
 
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize(("target", "dim"), [(TARGETS[0], 22), (TARGETS[1], 20)])  # bytes go in fours
 @pytest.mark.parametrize("length", [1, 47, 48, 131])
-def test_attention_in_integers_is_close_to_floats(target, length):
-    qkv = np.random.default_rng(length).standard_normal((2 * length, 6, 20), np.float32)
+def test_attention_in_16_bits_is_close_to_floats(target, dim, length):
+    qkv = np.random.default_rng(length).standard_normal((2 * length, 6, dim), np.float32)
     qkv[:, 4:, 0] *= 1000  # one large channel must not coarsen the others
-    errors = np.abs(attend_in_integers(qkv, 2, 0.4, target) - within(qkv, 2, 0.4)).reshape(-1, 2, 20)
+    errors = np.abs(attend_in_integers(qkv, 2, 0.4, target) - within(qkv, 2, 0.4)).reshape(-1, 2, dim)
     assert errors[..., 1:].max() < 3e-3 and errors[..., 0].max() < 3
+
+
+@pytest.mark.skipif(host().int8 != "vpdpbusd", reason="this processor attends in 16 bits")
+@pytest.mark.parametrize(("length", "dim"), [(1, 20), (47, 20), (48, 64), (131, 72)])
+def test_attention_in_bytes_is_as_close_to_floats_as_a_matmul_in_bytes(length, dim):
+    qkv = np.random.default_rng(length).standard_normal((2 * length, 6, dim), np.float32)
+    qkv[:, 4:, 0] *= 1000
+    wanted = within(qkv, 2, dim**-0.5)
+    qkv[:, 2:] += 50  # nor must an offset that all keys or all values share
+    found = attend_in_integers(qkv, 2, dim**-0.5) - 50
+    errors, wanted = (one.reshape(-1, dim) for one in (found - wanted, wanted))
+    assert (np.sqrt((errors**2).mean(axis=0) / (wanted**2).mean(axis=0)) < 0.02).all()
 
 
 def test_many_small_weights_count_beside_one_large_one():
@@ -67,8 +80,17 @@ def test_many_small_weights_count_beside_one_large_one():
     assert np.allclose(attend_in_integers(qkv, 1, 1.0), within(qkv, 1, 1.0), rtol=0.06)
 
 
-def test_equal_scores_and_the_largest_values_do_not_overflow():
-    assert np.allclose(attend_in_integers(np.ones((96, 6, 20), np.float32), 1, 0.4), 1, atol=1e-3)
+@pytest.mark.parametrize("target", TARGETS)
+def test_equal_scores_and_the_largest_values_do_not_overflow(target):
+    qkv = np.ones((96, 6, 20), np.float32)
+    assert np.allclose(attend_in_integers(qkv, 1, 0.4, target), 1, atol=1e-3)
+    qkv[48:] = -1  # with no mean to take away, every number is at the end of its range
+    assert np.allclose(attend_in_integers(qkv, 1, 0.4, target), qkv[:, 4:].reshape(96, -1), atol=1e-3)
+
+
+def test_dot_products_of_256_bits_attend_in_bytes():
+    target = Target("x86_64-unknown-linux-gnu", "generic", frozenset(["avx2", "fma", "avxvnni"]))
+    assert "vpdpbusd" in integer_attention._attend(target, 2, 72, 4, 0.1).assembly()
 
 
 @pytest.mark.parametrize("arithmetic", ["float32", "int8"])

@@ -6,6 +6,7 @@ import pytest
 
 pytest.importorskip("llvmlite")
 
+from vlmbatch.kernels.arithmetic import arithmetic_for
 from vlmbatch.kernels.elementwise import Norm, activate
 from vlmbatch.kernels.matmul import Linear
 from vlmbatch.kernels.target import Target, host
@@ -57,10 +58,18 @@ def test_a_row_gets_the_same_bits_whatever_its_neighbours(arithmetic):
         assert np.array_equal(together[row], layer(x[row : row + 1])[0])
 
 
+def turned(rows, target):
+    """Rows of the same length, which the int8 kernel's own transform turns back into these."""
+    count, lanes = arithmetic_for("int8", TARGETS[target], 256).mixed(TARGETS[target]), TARGETS[target].lanes
+    signs = [[(-1) ** (i & j).bit_count() for j in range(count)] for i in range(count)]
+    return np.float32(np.array(signs) / count**0.5 @ rows.reshape(-1, count, lanes)).reshape(rows.shape)
+
+
 @pytest.mark.parametrize("arithmetic", ["int8", "int16"])
 @pytest.mark.parametrize("target", ["host", "avx2"])
 def test_the_largest_products_do_not_overflow(arithmetic, target):
     ones = np.ones((2, 256), np.float32) * np.float32([[1], [-1]])
+    ones = turned(ones, target) if arithmetic == "int8" else ones
     found = Linear(Weights.of("float32", ones), arithmetic=arithmetic, target=TARGETS[target])(ones)
     assert np.allclose(found, [[256, -256], [-256, 256]], rtol=1e-4)
 
@@ -69,8 +78,16 @@ def test_the_largest_products_do_not_overflow(arithmetic, target):
 def test_inputs_that_point_along_the_weights_do_not_overflow(target):
     weights = numbers(200, 256) * (np.abs(numbers(200, 256, seed=1)) < np.linspace(0.1, 3, 200)[:, None])
     weights = np.concatenate([weights, np.sign(weights), weights * (np.arange(256) % 4 < 2)])
+    weights = np.concatenate([weights, turned(weights, target)])
     found = Linear(Weights.of("float32", weights), arithmetic="int8", target=TARGETS[target])(weights)
     assert np.allclose(np.diag(found), (weights**2).sum(axis=1), rtol=2e-2)
+
+
+def test_an_outlier_costs_the_other_inputs_less_than_a_plain_scale_would():
+    x, weights = numbers(64, 128), numbers(64, 128, seed=1)
+    x[:, 5], weights[:, 5] = 127, 0
+    layer = Linear(Weights.of("float32", weights), arithmetic="int8", target=TARGETS["baseline"])
+    assert (layer(x) - x @ weights.T).std() < (np.rint(x) @ weights.T - x @ weights.T).std() / 2
 
 
 @pytest.mark.parametrize("centred", [True, False])

@@ -1,5 +1,6 @@
 """The precisions of the matmul. They differ only in what a 32-bit word holds and how words multiply."""
 
+import functools
 from dataclasses import replace
 from typing import Any
 
@@ -66,23 +67,33 @@ class BFloat16(Float32):
 
 
 class Int8(Float32):
-    """Bytes, with a scale for each block of each row and of each output. Rows never share a scale."""
+    """Bytes, with a scale for each block of each row and of each output. Rows never share a scale.
+
+    Before they are rounded, inputs and weights are turned by the same Hadamard transform. That keeps
+    their products, and spreads an outlier over several numbers, so that the scale can be finer.
+    """
 
     block = 128
     per_word = 4
     form, element, largest = "int8", I8, 127
 
     def prepare(self, weights: Weights, target: Target) -> Weights:
-        return weights.as_integers(self.form, self.block, self.weight_steps, self.input_offset(target))
+        blocks = weights.blocks(self.block)
+        if (count := self.mixed(target)) > 1:
+            transform = np.array(_hadamard(list(np.eye(count, dtype=np.float32)))) / count
+            blocks = (transform @ blocks.reshape(-1, count, target.lanes)).reshape(blocks.shape)
+        steps = self.weight_steps(blocks)
+        return Weights.rounded(self.form, blocks, steps, weights.inputs, self.input_offset(target))
+
+    def mixed(self, target: Target) -> int:
+        """The vectors in one transform."""
+        return min(8, self.block // target.lanes)
 
     def weight_steps(self, blocks: np.ndarray) -> np.ndarray:
         return np.asarray(np.abs(blocks).max(axis=-1) / np.float32(self.largest))
 
     def input_step(self, code: KernelCode, values: list[Value]) -> Value:
-        # Magnitudes are compared as integers, where a NaN is the largest, so that it reaches the output.
-        largest = code.vector(1e-20).bits_as(I32)
-        for value in values:
-            largest = code.maximum(largest, value.bits_as(I32) & 0x7FFFFFFF)
+        largest = peak_of(code, [code.vector(1e-20), *values]).bits_as(I32)
         return code.reduce(largest, code.maximum).bits_as(F32) / float(self.largest)
 
     def input_offset(self, target: Target) -> int:
@@ -90,6 +101,8 @@ class Int8(Float32):
         return 128 if target.int8 in ("vpdpbusd", "vpmaddubsw") else 0
 
     def pack(self, code: KernelCode, values: list[Value], place: Pointer, scale: Pointer) -> None:
+        count = self.mixed(code.target)
+        values = [value for at in range(0, len(values), count) for value in _hadamard(values[at:][:count])]
         step = self.input_step(code, values)
         scale.store(0, step.shuffle([0]))
         inverse, rounder = 1.0 / step, ROUNDER + self.input_offset(code.target)
@@ -182,6 +195,9 @@ class Int16(Int8):
         """Padding is multiplied too, so the block is the one that needs less."""
         self.block = min((128, 96), key=lambda block: -inputs % block)
 
+    def mixed(self, target: Target) -> int:
+        return 1
+
     def input_offset(self, target: Target) -> int:
         return 0
 
@@ -209,6 +225,20 @@ def arithmetic_for(name: str, target: Target, inputs: int) -> Float32:
         return Int16(inputs)
     int8 = Int8InShorts if target.int8 == "vpmaddubsw" else Int8
     return {"float32": Float32, "bfloat16": BFloat16, "int8": int8}[name]()
+
+
+def peak_of(code: KernelCode, values: list[Value]) -> Value:
+    """Each lane's largest magnitude. Compared as integers, a NaN wins, and so reaches the output."""
+    return functools.reduce(code.maximum, [value.bits_as(I32) & 0x7FFFFFFF for value in values]).bits_as(F32)
+
+
+def _hadamard(parts: list[Any]) -> list[Any]:
+    """Of vectors or arrays, whose number is a power of two."""
+    if len(parts) == 1:
+        return parts
+    half = len(parts) // 2
+    pairs = list(zip(_hadamard(parts[:half]), _hadamard(parts[half:]), strict=True))
+    return [left + right for left, right in pairs] + [left - right for left, right in pairs]
 
 
 def widen(code: KernelCode, form: str, words: Value, scale: Any = None, bias: Any = None) -> list[Value]:

@@ -17,7 +17,7 @@ def exp(code: Code, x: Value) -> Value:
     shifted = code.fma(clamped, 1 / math.log(2), ROUNDER)
     power = shifted - ROUNDER
     rest = code.fma(power, _LN2_HIGH - math.log(2), code.fma(power, -_LN2_HIGH, clamped))
-    series = _polynomial(code, rest, [1 / math.factorial(n) for n in range(7)])
+    series = polynomial(code, rest, [1 / math.factorial(n) for n in range(7)])
     scaled = series * ((shifted.bits_as(I32) + 127) << 23).bits_as(F32)
     return code.select(x < -_EXP_RANGE, 0.0, scaled)
 
@@ -26,7 +26,7 @@ def tanh(code: Code, x: Value) -> Value:
     return 1.0 - 2.0 / (exp(code, x * 2.0) + 1.0)
 
 
-def _polynomial(code: Code, x: Value, coefficients: list[float]) -> Any:
+def polynomial(code: Code, x: Value, coefficients: list[float]) -> Any:
     total: Any = coefficients[-1]
     for coefficient in coefficients[-2::-1]:
         total = code.fma(x, total, coefficient)
@@ -36,7 +36,7 @@ def _polynomial(code: Code, x: Value, coefficients: list[float]) -> Any:
 def _gelu(code: Code, x: Value) -> Value:
     # erfc by Abramowitz and Stegun 7.1.26, good to 1.5e-7.
     t = 1.0 / code.fma(code.math("fabs", x), 0.3275911 / math.sqrt(2), 1.0)
-    series = _polynomial(code, t, [0.0, 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429])
+    series = polynomial(code, t, [0.0, 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429])
     tail = series * exp(code, x * x * -0.5) * 0.5
     return x * code.select(x < 0.0, tail, 1.0 - tail)
 

@@ -1,7 +1,8 @@
-"""Two-way attention in 16-bit integers, for vision towers that run in int8.
+"""Two-way attention in integers, for vision towers that run in int8.
 
-It has the shape of the float kernel, with two numbers in each word. A first launch rounds each
-head's keys and values; the second rounds its queries, and its weights block by block.
+It has the shape of the float kernel, with four bytes in each word where the processor sums their
+products exactly, and else two 16-bit numbers. A first launch rounds each head's keys and values;
+the second rounds its queries, and its weights block by block.
 """
 
 import math
@@ -9,16 +10,17 @@ from collections.abc import Callable
 
 import numpy as np
 
-from vlmbatch.kernels.arithmetic import Int16
-from vlmbatch.kernels.functions import ROUNDER, exp
+from vlmbatch.kernels.functions import ROUNDER, exp, polynomial
 from vlmbatch.kernels.kernel import KernelCode, empty, kernel, stride
-from vlmbatch.kernels.language import F32, I16, I32, Pointer, Value, Variable
+from vlmbatch.kernels.language import F32, I32, Pointer, Value, Variable
+from vlmbatch.kernels.rounded_heads import KEYS, Head, round_heads, words_of_head
 from vlmbatch.kernels.target import Target, host
 
-_KEYS, _HEIGHT = 48, 6  # in a block, and in registers at once
-_LENGTH = 32000.0  # of a query, and of the longest key: their product fits in 32 bits
-_WEIGHT_BITS, _LARGEST_VALUE = 12, 8191.0  # and so do a block's weighted values
-_POWER = (0.9999280735, 0.6932609903, 0.2426111222, 0.0551716691)  # 2**x within 1e-4, for |x| <= 1/2
+_HEIGHT = 6  # keys or channels in registers at once
+# By numbers in a word: the largest weight, which for a byte leaves room for the series' error,
+_LARGEST_WEIGHT = {4: 254.0, 2: 4096.0}
+# and 2**x for |x| <= 1/2, within 2e-3 and 1e-4.
+_POWER = {4: [1.0004431, 0.7034480, 0.2384289], 2: [0.9999280735, 0.6932609903, 0.2426111222, 0.0551716691]}
 
 
 def attend_in_integers(
@@ -26,125 +28,57 @@ def attend_in_integers(
 ) -> np.ndarray:
     """From [token, 3 * head, dim], in equally long sequences, to [token, head * dim]. `dim` is even."""
     target = target or host()
-    (tokens, heads, dim), width = (len(qkv), qkv.shape[1] // 3, qkv.shape[2]), target.panel
-    length = tokens // sequences
-    padded = -(-length // _KEYS) * _KEYS
-    # For each head: its keys' words, its values' words, its values' scales, its keys' scale.
-    rounded, out = empty(sequences * heads, padded * dim + dim + 16), empty(tokens, heads * dim)
+    tokens, heads, dim = len(qkv), qkv.shape[1] // 3, qkv.shape[2]
+    length, per_word = tokens // sequences, 4 if target.int8 == "vpdpbusd" and dim % 4 == 0 else 2
+    padded, panels = -(-length // KEYS) * KEYS, -(-length // target.panel)
+    rounded, out = empty(sequences * heads, words_of_head(padded, dim, per_word)), empty(tokens, heads * dim)
     arguments = qkv, stride(qkv), length, padded, rounded, stride(rounded)
-    _round(target, heads, dim)(sequences * heads, *arguments)
-    _attend(target, heads, dim, scale)(sequences * heads * -(-length // width), *arguments, out)
+    round_heads(target, heads, dim, per_word)(sequences * heads, *arguments)
+    _attend(target, heads, dim, per_word, scale)(sequences * heads * panels, *arguments, out)
     return out
 
 
-class _Head:
-    """The arguments that both kernels take."""
-
-    def __init__(self, code: KernelCode, heads: int, dim: int, splits: bool) -> None:
-        self.code, self.dim = code, dim
-        qkv, self.stride, self.length, self.padded = code.pointer(), *(code.integer() for _ in range(3))
-        parts = (self.length + (code.target.panel - 1)) // code.target.panel if splits else code.value(1)
-        index, self.part = code.task // parts, code.task % parts
-        self.first_token, self.head = index // heads * self.length, index % heads
-        self.queries, self.keys, self.values = (
-            qkv + (self.first_token * self.stride + (self.head + part * heads) * dim) for part in range(3)
-        )
-        self.key_words = (code.pointer() + index * code.integer()).of(I32)  # [key, pair of dims]
-        self.value_words = self.key_words + self.padded * (dim // 2)  # [pair of keys, dim]
-        self.scales = (self.key_words + self.padded * dim).of(F32)
-
-    def chunks(self) -> list[tuple[int, Value | None]]:
-        lanes = self.code.lanes
-        starts = range(0, self.dim, lanes)
-        return [
-            (at, None if at + lanes <= self.dim else self.code.first_lanes(self.dim - at)) for at in starts
-        ]
-
-    def square_length(self, row: Pointer) -> Value:
-        total = self.code.vector(1e-30)
-        for at, mask in self.chunks():
-            total = self.code.fma(row.load(at, mask), row.load(at, mask), total)
-        return self.code.reduce(total, Value.__add__)
-
-    def store_rounded(self, row: Pointer, factor: Value, words: Pointer) -> None:
-        for at, mask in self.chunks():
-            words.of(I16).store(at, _integers(row.load(at, mask), factor).convert("trunc", I16), mask)
-
-
-def _integers(values: Value, factor: Value) -> Value:
-    """The rounded products, in the low 16 bits."""
-    return values.code.fma(values, factor, ROUNDER).bits_as(I32)
-
-
-def _larger(code: KernelCode, known: Variable, value: Value) -> None:
-    """Of magnitudes, compared as integers so that a NaN wins and reaches the output."""
-    known.set(code.maximum(known.get().bits_as(I32), value.bits_as(I32) & 0x7FFFFFFF).bits_as(F32))
-
-
-@kernel
-def _round(code: KernelCode, heads: int, dim: int) -> None:
-    head = _Head(code, heads, dim, splits=False)
-    longest, peaks = Variable(code.vector(0.0)), [Variable(code.vector(1e-20)) for _ in head.chunks()]
-    with code.loop(0, head.length * head.stride, head.stride) as row:
-        _larger(code, longest, head.square_length(head.keys + row))
-        for peak, (at, mask) in zip(peaks, head.chunks(), strict=True):
-            head.keys.prefetch(row + head.stride * 8 + at)
-            head.values.prefetch(row + head.stride * 8 + at)
-            _larger(code, peak, head.values.load(row + at, mask))
-    key_step = code.math("sqrt", longest.get()) / _LENGTH
-    for peak, (at, mask) in zip(peaks, head.chunks(), strict=True):
-        head.scales.store(at, peak.get() / _LARGEST_VALUE, mask)
-    head.scales.store(dim, key_step)
-    key_factor, factors = 1.0 / key_step, [_LARGEST_VALUE / peak.get() for peak in peaks]
-    # Keys past the last repeat it, and are given no weight.
-    with code.loop(0, head.padded, 2) as key:
-        rows = [code.minimum(key + half, head.length - 1) * head.stride for half in range(2)]
-        for half, row in enumerate(rows):
-            head.store_rounded(head.keys + row, key_factor, head.key_words + (key + half) * (dim // 2))
-        for factor, (at, mask) in zip(factors, head.chunks(), strict=True):
-            low, high = (_integers(head.values.load(row + at, mask), factor) for row in rows)
-            head.value_words.store(key // 2 * dim + at, (low & 0xFFFF) + (high << 16), mask)
-
-
-class _Task(_Head):
+class _Task(Head):
     """One head, and as many queries as lie across a panel."""
 
-    def __init__(self, code: KernelCode, heads: int, dim: int) -> None:
-        super().__init__(code, heads, dim, splits=True)
+    def __init__(self, code: KernelCode, heads: int, dim: int, per_word: int) -> None:
+        super().__init__(code, heads, dim, per_word, splits=True)
         self.width, self.columns = code.target.panel, range(0, code.target.panel, code.lanes)
-        self.across, self.scores = code.stack(I32, dim // 2 * self.width), code.stack(I32, _KEYS * self.width)
-        self.totals = code.stack(F32, dim * self.width)
+        self.across = code.stack(I32, self.depth * self.width)
+        self.scores, self.totals = code.stack(F32, KEYS * self.width), code.stack(F32, dim * self.width)
+        self.weights = self.scores.of(I32)  # each word takes the place of a score that has been read
         self.step, self.peak, self.mass, self.fade, self.gain = (
             code.stack(F32, self.width) for _ in range(5)
         )
 
     def write(self, heads: int, scale: float) -> None:
         code, first = self.code, self.part * self.width
-        self.load_queries(first, scale)
-        with code.loop(0, self.padded, _KEYS) as block:
+        out = code.pointer() + ((self.first_token + first) * heads + self.head) * self.dim
+        self.load_queries(first, scale, out, heads)
+        with code.loop(0, self.padded, KEYS) as block:
             self.score(block)
             with code.loop(0, self.width, code.lanes) as offset:
-                self.weigh(code.minimum(self.length - block, _KEYS), offset)
+                self.weigh(offset)
             self.gather(block)
+        inverses = [1.0 / self.mass.load(column) for column in self.columns]
         with code.loop(0, self.dim) as channel:
-            for column in self.columns:
+            for column, inverse in zip(self.columns, inverses, strict=True):
                 totals = self.totals + (channel * self.width + column)
-                totals.store(0, totals.load() * self.scales[channel] * (1.0 / self.mass.load(column)))
-        out = code.pointer() + ((self.first_token + first) * heads + self.head) * self.dim
+                totals.store(0, code.fma(totals.load(), inverse, self.value_means[channel]))
         with code.loop(0, code.minimum(self.length - first, self.width)) as lane:
             for index in range(self.dim):
                 out[lane * (heads * self.dim) + index] = self.totals[lane + index * self.width]
 
-    def load_queries(self, first: Value, scale: float) -> None:
-        code, words = self.code, self.code.stack(I32, self.dim // 2)
+    def load_queries(self, first: Value, scale: float, out: Pointer, heads: int) -> None:
+        code, words = self.code, self.code.stack(I32, self.depth)
         with code.loop(0, self.width) as lane:
             query = self.queries + code.minimum(first + lane, self.length - 1) * self.stride
             for at, _ in self.chunks():
                 query.prefetch(self.stride * 8 + at)
-            step = code.math("sqrt", self.square_length(query)) / _LENGTH
-            self.store_rounded(query, 1.0 / step, words)
-            (self.step + lane).store(0, (step * self.scales[self.dim] * scale).shuffle([0]))
-            for index in range(self.dim // 2):
+                out.prefetch(lane * (heads * self.dim) + at)
+            step, _ = self.store_rounded(self.vectors(query), words, self.query_offset)
+            self.step.store(lane, step * scale)
+            for index in range(self.depth):
                 self.across[lane + index * self.width] = words[index]
         with code.loop(0, self.dim * self.width, code.lanes) as offset:
             self.totals.store(offset, code.vector(0.0))
@@ -153,72 +87,80 @@ class _Task(_Head):
             self.mass.store(column, code.vector(0.0))
 
     def multiply(
-        self, height: int, depth: int, word: Callable[[int, Value], Value], panel: Pointer
+        self, starts: list[Value], depth: int, word: Callable[[int, Value], Value], panel: Pointer
     ) -> list[list[Value]]:
+        """For each start, its row of words times the panel, as floats."""
         code = self.code
-        totals = [[Variable(code.vector(0, I32)) for _ in self.columns] for _ in range(height)]
+        totals = [[Variable(start.spread(code.lanes)) for _ in self.columns] for start in starts]
         with code.loop(0, depth) as step:
             vectors = [panel.load(step * self.width + column) for column in self.columns]
             for row, own in enumerate(totals):
                 spread = word(row, step).spread(code.lanes)
                 for total, vector in zip(own, vectors, strict=True):
-                    total.set(Int16().multiply_add(code, total.get(), vector, spread))
-        return [[total.get() for total in row] for row in totals]
+                    total.set(self.arithmetic.multiply_add(code, total.get(), vector, spread))
+        return [[total.get().convert("sitofp", F32) for total in row] for row in totals]
 
     def score(self, block: Value) -> None:
-        pairs = self.dim // 2
-        with self.code.loop(0, _KEYS, _HEIGHT) as first:
-            keys = self.key_words + (block + first) * pairs
-            scores = self.multiply(_HEIGHT, pairs, lambda row, step: keys[step + row * pairs], self.across)
+        code, depth = self.code, self.depth
+        with code.loop(0, KEYS, _HEIGHT) as first:
+            key = block + first
+            words, starts = self.key_words + key * depth, [self.key_starts[key + n] for n in range(_HEIGHT)]
+            scores = self.multiply(starts, depth, lambda row, step: words[step + row * depth], self.across)
             for row, vectors in enumerate(scores):
+                step, bias = self.key_steps[key + row], self.key_biases[key + row]
                 for column, vector in zip(self.columns, vectors, strict=True):
-                    self.scores.store((first + row) * self.width + column, vector)
+                    self.scores.store((first + row) * self.width + column, code.fma(vector, step, bias))
 
-    def weigh(self, count: Value, column: Value) -> None:
+    def weigh(self, column: Value) -> None:
         """Weights are rounded against the block's own peak, so a far higher one elsewhere drowns none."""
         code, scores, step = self.code, self.scores + column, self.step.load(column)
-        rows = [scores.load(row * self.width) for row in range(_KEYS)]
+        rows = [scores.load(row * self.width) for row in range(KEYS)]
         while len(rows) > 1:
             rows = [*rows[2:], code.maximum(*rows[:2])]
-        own_peak = rows[0].convert("sitofp", F32) * step
-        slope, offset = step / math.log(2), _WEIGHT_BITS - own_peak / math.log(2)
-        mass = Variable(code.vector(0, I32))
-        with code.loop(0, (count + 1) // 2) as pair:
-            low, high = (
-                _power(
-                    code.fma(
-                        scores.load((pair * 2 + half) * self.width).convert("sitofp", F32), slope, offset
-                    )
-                )
-                for half in range(2)
-            )
-            high = code.select(pair * 2 + 1 < count, high, 0)
-            scores.store(pair * self.width, low + (high << 16))
-            mass.set(mass.get() + low + high)
-        with code.loop((count + 1) // 2, _KEYS // 2) as pair:
-            scores.store(pair * self.width, code.vector(0, I32))
+        own_peak, slope, top = rows[0] * step, step / math.log(2), math.log2(_LARGEST_WEIGHT[self.per_word])
+        shifts = range(0, 32, 32 // self.per_word)
+        ones, mass = code.vector(sum(1 << shift for shift in shifts), I32), Variable(code.vector(0, I32))
+        rounder = code.vector(ROUNDER).bits_as(I32)
+        with code.loop(0, KEYS // self.per_word) as index:
+            word = code.vector(0, I32)
+            for place, shift in enumerate(shifts):
+                below = scores.load((index * self.per_word + place) * self.width) - rows[0]
+                weight = self.power(code.fma(below, slope, top))
+                word += (weight + ROUNDER).bits_as(I32) << shift
+            word -= sum(rounder << shift for shift in shifts)
+            self.weights.store(index * self.width + column, word)
+            mass.set(self.arithmetic.multiply_add(code, mass.get(), word, ones))
         peak = code.maximum(own_peak, self.peak.load(column))
         fade, gain = exp(code, self.peak.load(column) - peak), exp(code, own_peak - peak)
         self.mass.store(
             column, code.fma(self.mass.load(column), fade, mass.get().convert("sitofp", F32) * gain)
         )
-        for place, value in ((self.peak, peak), (self.fade, fade), (self.gain, gain)):
-            place.store(column, value)
+        for pointer, value in ((self.peak, peak), (self.fade, fade), (self.gain, gain)):
+            pointer.store(column, value)
+
+    def power(self, x: Value) -> Value:
+        """2**x, but never so small that the exponent wraps around."""
+        x = self.code.maximum(x, -2.0)
+        shifted = x + ROUNDER
+        series: Value = polynomial(self.code, x - (shifted - ROUNDER), _POWER[self.per_word])
+        return (series.bits_as(I32) + (shifted.bits_as(I32) << 23)).bits_as(F32)
 
     def gather(self, block: Value) -> None:
-        code, values = self.code, self.value_words + block // 2 * self.dim
+        code, words = self.code, self.value_words + block * self.depth
+        steps = self.value_steps + block // KEYS * self.dim
 
         def add(first: Value | int, height: int) -> None:
             sums = self.multiply(
-                height, _KEYS // 2, lambda row, step: values[step * self.dim + first + row], self.scores
+                [code.value(0, I32)] * height,
+                KEYS // self.per_word,
+                lambda row, step: words[step * self.dim + first + row],
+                self.weights,
             )
             for row, vectors in enumerate(sums):
-                totals = self.totals + (first + row) * self.width
+                totals, step = self.totals + (first + row) * self.width, steps[first + row]
                 for column, vector in zip(self.columns, vectors, strict=True):
                     before = totals.load(column) * self.fade.load(column)
-                    totals.store(
-                        column, code.fma(vector.convert("sitofp", F32), self.gain.load(column), before)
-                    )
+                    totals.store(column, code.fma(vector * step, self.gain.load(column), before))
 
         whole = self.dim - self.dim % _HEIGHT
         with code.loop(0, whole, _HEIGHT) as first:
@@ -227,16 +169,6 @@ class _Task(_Head):
             add(whole, self.dim - whole)
 
 
-def _power(x: Value) -> Value:
-    """2**x, as the nearest integer."""
-    code = x.code
-    x = code.maximum(x, -2.0)
-    shifted = x + ROUNDER
-    rest = x - (shifted - ROUNDER)
-    series = code.fma(code.fma(code.fma(rest, _POWER[3], _POWER[2]), rest, _POWER[1]), rest, _POWER[0])
-    return ((series.bits_as(I32) + (shifted.bits_as(I32) << 23)).bits_as(F32) + ROUNDER).bits_as(I32) & 0xFFFF
-
-
 @kernel
-def _attend(code: KernelCode, heads: int, dim: int, scale: float) -> None:
-    _Task(code, heads, dim).write(heads, scale)
+def _attend(code: KernelCode, heads: int, dim: int, per_word: int, scale: float) -> None:
+    _Task(code, heads, dim, per_word).write(heads, scale)

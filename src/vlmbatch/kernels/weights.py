@@ -4,7 +4,6 @@ A matrix is kept as 32-bit words, each holding one or more neighbouring inputs o
 laid out as [panel, word, output]. So half-precision and quantised checkpoints stay their own size.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -54,6 +53,20 @@ class Weights:
             words, bits = np.packbits(stream, axis=2, bitorder="little")[..., 0].copy().view(np.uint32), 8
         return cls(f"q{bits}", words, scales.shape[1] * group, group, np.stack([scales, biases], axis=2))
 
+    @classmethod
+    def rounded(
+        cls, form: str, blocks: np.ndarray, steps: np.ndarray, inputs: int, input_offset: int
+    ) -> "Weights":
+        """In int8 or int16, from `blocks` with a step for each.
+
+        The offset, kept as an integer's bits, undoes the inputs' `input_offset`.
+        """
+        steps = np.maximum(steps, 1e-24)
+        codes = np.rint(blocks / steps[..., None]).astype(form)
+        offsets = (-input_offset * codes.sum(axis=2, dtype=np.int32)).view(np.float32)
+        words = codes.reshape(len(codes), -1).view(np.uint32)
+        return cls(form, words, inputs, blocks.shape[2], np.stack([steps, offsets], axis=2))
+
     def floats(self) -> np.ndarray:
         if self.form == "bfloat16":
             values = (self.words.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
@@ -72,19 +85,9 @@ class Weights:
         bits = np.ascontiguousarray(self.floats()).view(np.uint32)
         return Weights.of("bfloat16", ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16))
 
-    def as_integers(
-        self, form: str, group: int, steps: Callable[[np.ndarray], np.ndarray], input_offset: int
-    ) -> "Weights":
-        """In int8 or int16, with the scale that `steps` gives each group.
-
-        The offset, kept as an integer's bits, undoes the inputs' `input_offset`.
-        """
-        grouped = _pad(self.floats(), 1, group).reshape(len(self.words), -1, group)
-        scales = np.maximum(steps(grouped), 1e-24)
-        codes = np.rint(grouped / scales[..., None]).astype(form)
-        offsets = (-input_offset * codes.sum(axis=2, dtype=np.int32)).view(np.float32)
-        words = codes.reshape(len(codes), -1).view(np.uint32)
-        return Weights(form, words, self.inputs, group, np.stack([scales, offsets], axis=2))
+    def blocks(self, size: int) -> np.ndarray:
+        """As floats [output, block, input], padded with zeros."""
+        return _pad(self.floats(), 1, size).reshape(len(self.words), -1, size)
 
     def panels(self, order: np.ndarray, width: int, block: int) -> tuple[np.ndarray, np.ndarray | None]:
         """Words and scales with outputs `order`, in panels of `width`, padded to whole blocks of inputs."""
