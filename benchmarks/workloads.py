@@ -4,13 +4,12 @@ The gain is against `--batch-size 1 --workers 0`. Loading the model, and a task'
 """
 
 import argparse
+import statistics
 import tempfile
-import time
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
-from itertools import starmap
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +17,8 @@ import numpy as np
 from PIL import Image
 
 from benchmarks.common import DATA, QUESTIONS, arguments, photos, print_table, records, rows
-from vlmbatch.models import devices
+from benchmarks.matmul_peak import matmul_peak, operations
+from benchmarks.timing import Timing, in_turns, ratio, rounds, timed
 from vlmbatch.options import GenerationOptions, ModelOptions
 from vlmbatch.session import Session
 from vlmbatch.tasks.ask import Ask
@@ -26,37 +26,9 @@ from vlmbatch.tasks.caption import Caption
 from vlmbatch.tasks.classify import Classify
 
 Ratios = Iterator[tuple[str, str]]
+Work = tuple[str, Any, list[Any]]  # its name, task and rows
 STAGES = ("vision", "language", "logits")
 SHORT_ANSWERS = GenerationOptions(max_tokens=16)
-
-
-@dataclass
-class Timing:
-    rate: float  # rows a second
-    seconds: float
-    stages: Counter[str]
-    tiles: float
-    tokens: Counter[str]
-
-
-def timed(session: Session, task: Any, inputs: list[Any], **media: Any) -> Timing:
-    records(session, task, [], **media)
-    engine = session.service.engine
-    stages, tiles, tokens, start = (
-        Counter(engine.seconds),
-        engine.encoder.tiles,
-        engine.tokens.copy(),
-        time.perf_counter(),
-    )
-    records(session, task, inputs, **media)
-    seconds = time.perf_counter() - start
-    return Timing(
-        len(inputs) / seconds,
-        seconds,
-        Counter(engine.seconds) - stages,
-        engine.encoder.tiles - tiles,
-        engine.tokens - tokens,
-    )
 
 
 def enlarged(files: list[str], folder: Path) -> list[Path]:
@@ -77,121 +49,99 @@ def hundred_labels() -> list[str]:
     return [*things, *(f"toy {thing}" for thing in things)][:100]
 
 
-def matmul_peak() -> float:
-    """The best float32 rate of any library here, on the vision tower's shapes and on a large square."""
-    import mlx.core as mx
-    import torch
-
-    from vlmbatch import machine
-
-    torch.set_num_threads(machine.cores())
-    rates = []
-    for height, inner, width in [(1024, 768, 3072), (1024, 768, 768), (2048, 2048, 2048)]:
-        x, w = (
-            np.random.default_rng(0).standard_normal((size, inner), np.float32) for size in (height, width)
-        )
-        ways = [lambda x=x, w=w: x @ w.T, lambda x=x, w=w: torch.from_numpy(x) @ torch.from_numpy(w).T]
-        if devices.is_tuned("auto"):
-            from vlmbatch.kernels.matmul import Linear
-            from vlmbatch.kernels.weights import Weights
-
-            layer = Linear(Weights.of("float32", w))
-            ways.append(lambda x=x, layer=layer: layer(x))
-        else:
-            on_device = mx.array(x), mx.array(w)
-            ways.append(lambda pair=on_device: mx.eval(pair[0] @ pair[1].T))
-        for way in ways:
-            rates.append(2 * height * inner * width / min(_seconds(way) for _ in range(12)))
-    return max(rates)
-
-
-def _seconds(work: Any) -> float:
-    start = time.perf_counter()
-    work()
-    return time.perf_counter() - start
-
-
-def operations(config: Any, timing: Timing) -> float:
-    """Those of SmolVLM's matmuls, less the language model's attention."""
-    vision, text = config.vision_config, config.text_config
-    patches, width = (vision.image_size // vision.patch_size) ** 2, vision.hidden_size
-    layer = width * (4 * width + 2 * vision.intermediate_size + 2 * patches)
-    tile = patches * (
-        vision.num_hidden_layers * layer + width * (3 * vision.patch_size**2 + text.hidden_size)
-    )
-    shared = text.num_key_value_heads / text.num_attention_heads
-    token = (
-        text.num_hidden_layers
-        * text.hidden_size
-        * (text.hidden_size * (2 + 2 * shared) + 3 * text.intermediate_size)
-    )
-    head, decoded = text.hidden_size * text.vocab_size, timing.tokens["decode"]
-    return float(2 * (timing.tiles * tile + (timing.tokens["prefill"] + decoded) * token + decoded * head))
-
-
-def workloads(settings: argparse.Namespace, scratch: Path) -> Iterator[tuple[str, Any, list[Any]]]:
+def workloads(settings: argparse.Namespace, scratch: Path) -> Iterator[list[Work]]:
+    """Those that come as a pair are compared with each other."""
     files = photos(settings.photos, settings.count)
     clips = [file for file in sorted(DATA.glob("video/*")) if file.suffix in (".mp4", ".webm")]
-    work = {
-        "Short captions": (Caption(), lambda: rows(files)),
-        "12-megapixel JPEGs": (Caption(), lambda: rows(enlarged(files, scratch))),
-        "Long captions": (Caption(style="detailed"), lambda: rows(files)),
-        "2 labels": (Classify(hundred_labels()[:2]), lambda: rows(files)),
-        "100 labels": (Classify(hundred_labels()), lambda: rows(files)),
-        "1 question": (Ask(QUESTIONS[:1], generation=SHORT_ANSWERS), lambda: rows(files)),
-        "8 questions": (Ask(QUESTIONS, generation=SHORT_ANSWERS), lambda: rows(files)),
-        "Video, 8 frames": (Caption(), lambda: rows(clips, "video")),
-    }
-    for name, (task, make) in work.items():
-        if any(word in name for word in settings.only) and (inputs := make()):
-            yield name, task, inputs
+    small, labels = partial(rows, files), hundred_labels()
+    groups = [
+        [
+            ("12-megapixel JPEGs", Caption(), lambda: rows(enlarged(files, scratch))),
+            ("Short captions", Caption(), small),
+        ],
+        [("Long captions", Caption(style="detailed"), small)],
+        [("2 labels", Classify(labels[:2]), small), ("100 labels", Classify(labels), small)],
+        [
+            ("1 question", Ask(QUESTIONS[:1], generation=SHORT_ANSWERS), small),
+            ("8 questions", Ask(QUESTIONS, generation=SHORT_ANSWERS), small),
+        ],
+        [("Video, 8 frames", Caption(), lambda: rows(clips, "video"))],
+    ]
+    for group in groups:
+        yield [
+            (name, task, inputs)
+            for name, task, make in group
+            if any(word in name for word in settings.only) and (inputs := make())
+        ]
+
+
+def line(name: str, batched: list[Timing], serial: list[Timing] | None) -> list[str]:
+    seconds = sum(one.seconds for one in batched)
+    shares = [sum(one.stages[stage] for one in batched) / seconds for stage in STAGES]
+    lengths = [record["output_tokens"] for record in batched[0].records if record.get("output_tokens")]
+    return [
+        name,
+        f"{min(lengths)}-{max(lengths)}" if lengths else "",
+        f"{statistics.median(one.rate for one in batched):.2f}",
+        ratio(batched, serial) if serial else "",
+        *(f"{share:.0%}" for share in [*shares, 1 - sum(shares)]),
+    ]
 
 
 def each_workload(settings: argparse.Namespace, options: ModelOptions, scratch: Path) -> Ratios:
-    rates = {}
+    ratios = []
+
+    def lines(sessions: dict[str, Session]) -> Iterator[list[str]]:
+        for group in workloads(settings, scratch):
+            runs = {}
+            for number, (name, task, inputs) in enumerate(group):
+                for way in list(sessions)[:: 1 if number else -1]:  # runs that are compared are neighbours
+                    workers = 0 if way == "serial" else None
+                    runs[name, way] = partial(timed, sessions[way], task, inputs, workers=workers)
+            timings, names = in_turns(runs, settings.rounds), [name for name, _, _ in group]
+            for name in names:
+                yield line(name, timings[name, "batched"], timings.get((name, "serial")))
+            if len(names) == 2:
+                ratios.append((" to ".join(names), ratio(*(timings[name, "batched"] for name in names))))
+
     with ExitStack() as stack:
-        sizes = [None] if settings.no_gain else [None, 1]
-        batched, *serial = (stack.enter_context(Session(replace(options, batch_size=one))) for one in sizes)
-        records(batched, Caption(), rows(photos(settings.photos, 1)))  # compiles the kernels
-
-        def line(name: str, task: Any, inputs: list[Any]) -> list[str]:
-            fast = timed(batched, task, inputs)
-            rates[name] = fast.rate
-            gain = f"{fast.rate / timed(serial[0], task, inputs, workers=0).rate:.2f}" if serial else ""
-            shares = [fast.stages[stage] / fast.seconds for stage in STAGES]
-            return [name, f"{fast.rate:.3f}", gain, *(f"{share:.0%}" for share in [*shares, 1 - sum(shares)])]
-
-        header = ["Work", "Rows/s", "Gain", "Vision", "Language", "Logits", "Other"]
-        print_table(header, starmap(line, workloads(settings, scratch)))
-    for title, one, other in [
-        ("Rate of 12-megapixel JPEGs to small ones", "12-megapixel JPEGs", "Short captions"),
-        ("Cost of 8 questions to 1", "1 question", "8 questions"),
-        ("Cost of 100 labels to 2", "2 labels", "100 labels"),
-    ]:
-        if one in rates and other in rates:
-            yield title, f"{rates[one] / rates[other]:.2f}"
+        sizes = {"batched": None} | ({} if settings.no_gain else {"serial": 1})
+        sessions = {
+            way: stack.enter_context(Session(replace(options, batch_size=size)))
+            for way, size in sizes.items()
+        }
+        records(sessions["batched"], Caption(), rows(photos(settings.photos, 1)))  # compiles the kernels
+        header = ["Work", "Tokens out", "Rows/s", "Gain", "Vision", "Language", "Logits", "Other"]
+        print_table(header, lines(sessions))
+    yield from ratios
 
 
 def cache(settings: argparse.Namespace, options: ModelOptions, scratch: Path) -> Ratios:
     *files, spare = photos(settings.photos, settings.count + 1)
-    with Session(replace(options, cache=scratch)) as session:
-        records(session, Caption(), rows([spare]))
-        first = timed(session, Caption(), rows(files))
-        later = {"a new prompt": Caption(style="alt-text"), "classify": Classify(hundred_labels()[:10])}
-        for name, task in later.items():
-            rate = timed(session, task, rows(files)).rate
-            yield f"Rate of {name} over cached photos to the first task", f"{rate / first.rate:.2f}"
+    later = {"A new prompt": Caption(style="alt-text"), "Ten labels": Classify(hundred_labels()[:10])}
+    timings: dict[str, list[Timing]] = {name: [] for name in ["first", *later]}
+    for number in rounds(settings.rounds):
+        with Session(replace(options, cache=scratch / f"cache {number}")) as session:
+            records(session, Caption(), rows([spare]))
+            for name, task in ({"first": Caption()} | later).items():
+                timings[name].append(timed(session, task, rows(files)))
+    for name in later:
+        yield f"{name} over cached photos to their first captions", ratio(timings[name], timings["first"])
 
 
 def peak(settings: argparse.Namespace, options: ModelOptions, scratch: Path) -> Ratios:
     files = photos(settings.photos, settings.count)
     with Session(replace(options, dtype="float32")) as session:
         records(session, Caption(), rows(files[:1]))
-        before, timing = matmul_peak(), timed(session, Caption(), rows(files))
-        best = max(before, matmul_peak())
-        reached = operations(session.prompter.config, timing) / timing.seconds
-    share = f"{reached / best:.0%} ({reached / 1e9:.0f} of {best / 1e9:.0f} GFLOPS)"
-    yield "Float32 captions to the matmul peak", share
+        peaks, rates = [matmul_peak()], []
+        for _ in rounds(settings.rounds):
+            timing = timed(session, Caption(), rows(files))
+            rates.append(operations(session.prompter.config, timing) / timing.seconds / 1e9)
+            peaks.append(matmul_peak())
+    reached, best = statistics.median(rates), max(peaks) / 1e9
+    spread = f"{min(rates):.0f}-{max(rates):.0f} in {len(rates)} rounds"
+    share = f"{reached / best:.2f} ({reached:.0f} of {best:.0f} GFLOPS; {spread})"
+    yield "Float32 captions to the best matmul", share
 
 
 def main() -> None:
@@ -202,11 +152,12 @@ def main() -> None:
         "--only", nargs="+", default=[""], help="the work whose name holds one of these words"
     )
     parser.add_argument("--no-gain", action="store_true", help="skip the runs of one row at a time")
+    parser.add_argument("--rounds", type=int, default=5, help="at most; slow work gets fewer")
     settings = parser.parse_args()
     options = ModelOptions(settings.model, detail="low")
     with tempfile.TemporaryDirectory() as scratch:
         ratios = [one for part in settings.parts for one in parts[part](settings, options, Path(scratch))]
-    print_table(["Ratio", "Measured"], ratios)
+    print_table(["Ratio of rates", "Measured"], ratios)
 
 
 if __name__ == "__main__":
