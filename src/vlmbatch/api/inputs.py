@@ -10,11 +10,10 @@ import pyarrow as pa
 from vlmbatch.api.items import Items, is_media
 from vlmbatch.api.tables import Frame, frame_of, is_pandas
 from vlmbatch.errors import UsageError
+from vlmbatch.inputs.arrow_rows import holds_bytes, layout_of_types
 from vlmbatch.inputs.columns import unique_names
 from vlmbatch.inputs.dataset import Dataset, open_inputs
 from vlmbatch.inputs.names import KINDS, extension, is_url
-from vlmbatch.inputs.parquet import _holds_bytes as holds_bytes
-from vlmbatch.inputs.parquet import _layout as layout_of_types
 from vlmbatch.inputs.source import Notes
 from vlmbatch.inputs.walk import is_pattern
 from vlmbatch.options import InputOptions

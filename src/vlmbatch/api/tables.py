@@ -11,8 +11,8 @@ import pyarrow as pa
 
 from vlmbatch.api.items import holds_pixels
 from vlmbatch.errors import RowError
+from vlmbatch.inputs.arrow_rows import records_of
 from vlmbatch.inputs.columns import unique_names
-from vlmbatch.inputs.parquet import _records as records_of
 from vlmbatch.rows import Record
 
 _IMAGES = pa.struct([("bytes", pa.binary())])  # the type by which a Parquet manifest's images are known

@@ -1,9 +1,9 @@
 """Parquet manifests: one file, or a folder of parts."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 from urllib.parse import unquote
 
@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from vlmbatch.errors import RowError, VlmbatchError, describe
+from vlmbatch.inputs.arrow_rows import UNREADABLE, holds_bytes, layout_of_types, records_of
 from vlmbatch.inputs.columns import Layout, unique_names
 from vlmbatch.inputs.manifest import Manifest
 from vlmbatch.inputs.names import shown
@@ -21,7 +22,6 @@ from vlmbatch.rows import Record, Row
 
 _BATCH_BYTES = 4 * 2**20
 _BATCH_ROWS = 1024
-_UNREADABLE = (pa.ArrowException, OSError, ValueError, OverflowError)
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,7 +42,7 @@ class ParquetTable(Table):
         try:
             with self._open() as file:
                 self._inspect(file)
-        except _UNREADABLE as error:
+        except UNREADABLE as error:
             if not part.name:
                 raise VlmbatchError(f"Cannot read {manifest.name} as Parquet: {describe(error)}.") from error
             self._damage = RowError("manifest", f"cannot read it as Parquet ({describe(error)})")
@@ -69,7 +69,7 @@ class ParquetTable(Table):
                     for record in self._group(file, group):
                         number += 1
                         yield f"row {number}", record
-        except _UNREADABLE as error:
+        except UNREADABLE as error:
             raise VlmbatchError(f"Cannot read {self.manifest.name} any more: {describe(error)}.") from error
 
     def carry(self, row: Row, layout: Layout) -> None:
@@ -94,10 +94,10 @@ class ParquetTable(Table):
         types = dict(zip(self._names, schema.types, strict=True))
         self._partition = {key: value for key, value in _partition(self._part.name) if key not in types}
         types |= dict.fromkeys(self._partition, pa.string())
-        layout = self._layout = _layout(types, self.options)
+        layout = self._layout = layout_of_types(types, self.options)
         media = [column.name for column in layout.media]
         self._inline = [
-            n for n, kind in types.items() if _holds_bytes(kind, bare=n in (*media, *layout.rivals))
+            n for n, kind in types.items() if holds_bytes(kind, bare=n in (*media, *layout.rivals))
         ]
         self._types = {name: kind for name, kind in types.items() if name not in (layout.id, *self._inline)}
         self.wide_integers = frozenset(n for n, kind in types.items() if kind in (pa.int64(), pa.uint64()))
@@ -121,10 +121,10 @@ class ParquetTable(Table):
         )
         blank = dict.fromkeys(media)
         for group in range(file.num_row_groups if wanted else 0):
-            with suppress(*_UNREADABLE):  # damage is reported row by row, later
+            with suppress(*UNREADABLE):  # damage is reported row by row, later
                 for batch in file.iter_batches(_BATCH_ROWS, [group], wanted, use_threads=False):
                     names = [name.strip() for name in batch.schema.names]
-                    for record in _records(batch, names, blank):
+                    for record in records_of(batch, names, blank):
                         if self.has_video:
                             return
                         if not isinstance(record, RowError):
@@ -140,28 +140,13 @@ class ParquetTable(Table):
             for batch in file.iter_batches(
                 min(size, 32) if self._inline else size, [group], use_threads=False
             ):
-                for record in _records(batch, self._names, self._partition):
+                for record in records_of(batch, self._names, self._partition):
                     left -= 1
                     yield record
-        except _UNREADABLE as error:
+        except UNREADABLE as error:
             cause = describe(error)
         for _ in range(left):
             yield RowError("manifest", f"row group {group + 1} is damaged ({cause})")
-
-
-def _records(batch: pa.RecordBatch, names: Sequence[str], constants: Record) -> Iterator[Record | RowError]:
-    try:
-        columns = [column.to_pylist() for column in batch.columns]
-    except _UNREADABLE as error:
-        if batch.num_rows == 1:
-            yield RowError("manifest", f"a cell cannot be read ({describe(error)})")
-        else:
-            for place in range(batch.num_rows):
-                yield from _records(batch.slice(place, 1), names, constants)
-        return
-    for cells in zip(*columns, strict=True):
-        record = dict(zip(names, cells))  # noqa: B905
-        yield constants | record if constants else record
 
 
 def _partition(name: str) -> Iterator[tuple[str, Any]]:
@@ -170,27 +155,3 @@ def _partition(name: str) -> Iterator[tuple[str, Any]]:
         key, equals, value = shown(folder).partition("=")
         if key and equals:
             yield key, None if value == "__HIVE_DEFAULT_PARTITION__" else unquote(value)
-
-
-def _layout(types: dict[str, pa.DataType], options: InputOptions) -> Layout:
-    not_media = [name for name, kind in types.items() if pa.types.is_primitive(kind) and kind != pa.null()]
-    layout = Layout(list(types), options, not_media)
-    typed = [name for name, kind in types.items() if _holds_bytes(kind, bare=False)]
-    if not layout.media and options.image_column is None and len(typed) == 1:
-        return Layout(list(types), replace(options, image_column=typed[0]))
-    return layout
-
-
-def _holds_bytes(kind: pa.DataType, bare: bool) -> bool:
-    """Whether this is Hugging Face's `{bytes, path}` or, with `bare`, plain bytes; or a list of either."""
-    if pa.types.is_struct(kind):
-        return kind.get_field_index("bytes") >= 0 and _holds_bytes(kind.field("bytes").type, True)
-    if hasattr(kind, "value_type"):
-        return _holds_bytes(kind.value_type, bare)
-    tests = (
-        pa.types.is_binary,
-        pa.types.is_large_binary,
-        pa.types.is_binary_view,
-        pa.types.is_fixed_size_binary,
-    )
-    return bare and any(test(kind) for test in tests)
