@@ -2,8 +2,8 @@
 
 mix:    tiny images, huge images and long prompts, under --max-memory 2GB.
 long:   500 photos; memory at the end against that after 50.
-sizes:  2,000 images, each of another size, on MLX's own kernels and their buffer cache. The model is
-        a tiny random Qwen2-VL, whose tensors take the shape of each image.
+sizes:  2,000 images, each of another size, and then 2,000 more of those sizes, on MLX's own kernels and
+        their buffer cache. The model is a tiny random Qwen2-VL, whose tensors take the shape of each image.
 """
 
 import argparse
@@ -68,7 +68,7 @@ def mix(settings: argparse.Namespace, files: list[str], folder: Path) -> str:
 def long(settings: argparse.Namespace, files: list[str], folder: Path) -> str:
     resized(files, [(400 + number * 37 % 500, 900 - number) for number in range(500)], folder)
     model = shallow(settings.model, settings.layers, folder / ".model") if settings.layers else settings.model
-    return _growth(*watch(folder, "-m", model, "--max-tokens", "24"), early=50)
+    return _growth(*watch(folder, "-m", model, "--max-tokens", "24"), marks=[50, 500])
 
 
 def shallow(model: str, layers: int, folder: Path) -> str:
@@ -92,16 +92,18 @@ def sizes(settings: argparse.Namespace, files: list[str], folder: Path) -> str:
 
     (folder / "images").mkdir()
     shapes = [(20 + number % 50 * 2, 20 + number // 50 * 37 % 40 * 2) for number in range(2000)]
-    resized(files, shapes, folder / "images")
+    resized(files[:79], shapes * 2, folder / "images")  # a prime, so that no image comes twice
     flags = "-m", str(tiny.build("qwen2_vl", folder / "model")), "--max-tokens", "2", "--detail", "high"
-    return _growth(*watch(folder / "images", *flags, VLMBATCH_KERNELS="mlx"), early=500)
+    return _growth(*watch(folder / "images", *flags, VLMBATCH_KERNELS="mlx"), marks=[500, 2000, 3000, 4000])
 
 
-def _growth(rows: list[dict[str, Any]], memory: list[int], peak: int, early: int) -> str:
-    """The most over a stretch of rows, as memory rises and falls within each step."""
-    first, last = max(memory[early // 2 : early]), max(memory[-early // 2 :])
-    growth = f"{first / 1e9:.2f} GB after {early}, {last / 1e9:.2f} GB at the end ({last / first - 1:+.1%})"
-    return f"{_outcome(rows, peak)}; {growth}"
+def _growth(rows: list[dict[str, Any]], memory: list[int], peak: int, marks: list[int]) -> str:
+    """The most over the rows before each mark, as memory rises and falls within each step."""
+    levels = [max(memory[mark - marks[0] // 2 : mark]) for mark in marks]
+    each = ", ".join(
+        f"{level / 1e9:.3f} GB after {mark:,}" for mark, level in zip(marks, levels, strict=True)
+    )
+    return f"{_outcome(rows, peak)}; {each} ({levels[-1] / levels[-2] - 1:+.1%})"
 
 
 def _outcome(rows: list[dict[str, Any]], peak: int) -> str:

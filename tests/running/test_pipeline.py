@@ -6,6 +6,7 @@ from contextlib import closing
 
 import pytest
 
+from vlmbatch import machine
 from vlmbatch.errors import RowError, UsageError, VlmbatchError
 from vlmbatch.options import GenerationOptions, MediaOptions, ModelOptions
 from vlmbatch.rows import Media, Row
@@ -154,3 +155,11 @@ def test_a_prompt_and_a_style_together_are_refused():
 def test_a_memory_cap_below_the_model_is_one_sentence(tiny_model):
     with pytest.raises(VlmbatchError, match=r"needs at least [\d.]+ GB more memory"):
         Session(ModelOptions(tiny_model, max_memory=10**7))
+
+
+def test_the_buffers_that_mlx_keeps_are_capped_by_the_memory_allowed(tiny_model):
+    import mlx.core as mx
+
+    with Session(ModelOptions(tiny_model, max_memory=machine.memory_in_use() + 10**9)):
+        limit = mx.set_cache_limit(0)
+    assert 0 < limit < 2 * 10**8
