@@ -11,7 +11,7 @@ from vlmbatch.kernels.functions import ROUNDER
 from vlmbatch.kernels.kernel import KernelCode
 from vlmbatch.kernels.language import BF16, F16, F32, I8, I16, I32, Pointer, Value
 from vlmbatch.kernels.target import Target
-from vlmbatch.kernels.weights import INPUTS_PER_WORD, Weights
+from vlmbatch.kernels.weights import INPUTS_PER_WORD, Weights, stacked
 
 
 class Float32:
@@ -78,6 +78,9 @@ class Int8(Float32):
     form, element, largest = "int8", I8, 127
 
     def prepare(self, weights: Weights, target: Target) -> Weights:
+        return stacked([self.rounded(part, target) for part in weights.parts()])
+
+    def rounded(self, weights: Weights, target: Target) -> Weights:
         blocks = weights.blocks(self.block)
         if (count := self.mixed(target)) > 1:
             transform = np.array(_hadamard(list(np.eye(count, dtype=np.float32)))) / count

@@ -8,9 +8,10 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from vlmbatch.kernels.buffers import empty
 from vlmbatch.kernels.functions import exp, tanh
 from vlmbatch.kernels.integer_attention import attend_in_integers
-from vlmbatch.kernels.kernel import KernelCode, empty, kernel, stride
+from vlmbatch.kernels.kernel import KernelCode, kernel, stride
 from vlmbatch.kernels.language import F32, I32, I64, Pointer, Value, Variable
 from vlmbatch.kernels.target import Target, host
 from vlmbatch.kernels.trial import is_fast

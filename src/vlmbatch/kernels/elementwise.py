@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from vlmbatch.kernels.buffers import empty
 from vlmbatch.kernels.functions import ACTIVATIONS, normaliser
-from vlmbatch.kernels.kernel import KernelCode, empty, kernel, rows_of, stride
+from vlmbatch.kernels.kernel import KernelCode, kernel, rows_of, stride
 from vlmbatch.kernels.language import I64
 from vlmbatch.kernels.target import host
 

@@ -10,8 +10,9 @@ from collections.abc import Callable
 
 import numpy as np
 
+from vlmbatch.kernels.buffers import empty
 from vlmbatch.kernels.functions import ROUNDER, exp, polynomial
-from vlmbatch.kernels.kernel import KernelCode, empty, kernel, stride
+from vlmbatch.kernels.kernel import KernelCode, kernel, stride
 from vlmbatch.kernels.language import F32, I32, Pointer, Value, Variable
 from vlmbatch.kernels.rounded_heads import KEYS, Head, round_heads, words_of_head
 from vlmbatch.kernels.target import Target, host

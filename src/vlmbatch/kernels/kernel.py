@@ -1,7 +1,6 @@
 """Kernels: functions of one task, specialised by their settings, compiled once and run on the pool."""
 
 import functools
-import math
 import struct
 from collections.abc import Callable
 from typing import Any
@@ -61,14 +60,6 @@ class Kernel:
 def kernel(write: Callable[..., None]) -> Callable[..., Kernel]:
     """Makes `write(code, *settings)` into a function from a target and those settings to a Kernel."""
     return functools.cache(functools.partial(Kernel, write))
-
-
-def empty(*shape: int, dtype: Any = np.float32) -> np.ndarray:
-    """An uninitialised array that starts on a cache line."""
-    size = math.prod(shape) * np.dtype(dtype).itemsize
-    memory = np.empty(size + 64, np.uint8)
-    start = -memory.ctypes.data % 64
-    return memory[start : start + size].view(dtype).reshape(shape)
 
 
 def rows_of(array: np.ndarray) -> np.ndarray:

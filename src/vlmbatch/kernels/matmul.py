@@ -10,9 +10,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from vlmbatch.kernels.arithmetic import arithmetic_for, widen
+from vlmbatch.kernels.buffers import empty
 from vlmbatch.kernels.elementwise import Norm
 from vlmbatch.kernels.functions import ACTIVATIONS, normaliser
-from vlmbatch.kernels.kernel import KernelCode, empty, kernel, rows_of, stride
+from vlmbatch.kernels.kernel import KernelCode, kernel, rows_of, stride
 from vlmbatch.kernels.language import F32, I32, I64, Pointer, Value, Variable
 from vlmbatch.kernels.target import Target, host
 from vlmbatch.kernels.threads import SCRATCH_BYTES, pool

@@ -4,11 +4,12 @@ A matrix is kept as 32-bit words, each holding one or more neighbouring inputs o
 laid out as [panel, word, output]. So half-precision and quantised checkpoints stay their own size.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from vlmbatch.kernels.kernel import empty
+from vlmbatch.kernels.buffers import empty
 
 INPUTS_PER_WORD = {
     "float32": 1,
@@ -20,6 +21,7 @@ INPUTS_PER_WORD = {
     "q4": 8,
     "q2": 16,
 }
+_VALUES_IN_A_PART = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -84,6 +86,13 @@ class Weights:
             return self
         bits = np.ascontiguousarray(self.floats()).view(np.uint32)
         return Weights.of("bfloat16", ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16))
+
+    def parts(self) -> Iterator["Weights"]:
+        """A few outputs at a time: as floats, a vocabulary's would be the peak of a run's memory."""
+        count = max(1, _VALUES_IN_A_PART // self.inputs)
+        for first in range(0, len(self.words), count):
+            scales = None if self.scales is None else self.scales[first : first + count]
+            yield replace(self, words=self.words[first : first + count], scales=scales)
 
     def blocks(self, size: int) -> np.ndarray:
         """As floats [output, block, input], padded with zeros."""

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from vlmbatch.kernels.kernel import KernelCode, empty, kernel
+from vlmbatch.kernels.buffers import empty
+from vlmbatch.kernels.kernel import KernelCode, kernel
 from vlmbatch.kernels.language import F32, Variable
 from vlmbatch.kernels.target import host
 
