@@ -1,6 +1,6 @@
 """The memory of the real command, on work that makes other tools grow or die.
 
-mix:    tiny images, huge images and long prompts, under --max-memory 2GB.
+mix:    tiny images, huge images and long prompts, on eight workers, under --max-memory 2GB.
 long:   500 photos; memory at the end against that after 50.
 sizes:  2,000 images, each of another size, and then 2,000 more of those sizes, on MLX's own kernels and
         their buffer cache. The model is a tiny random Qwen2-VL, whose tensors take the shape of each image.
@@ -9,6 +9,7 @@ sizes:  2,000 images, each of another size, and then 2,000 more of those sizes, 
 import argparse
 import json
 import os
+import random
 import re
 import shutil
 import subprocess
@@ -53,14 +54,22 @@ def resized(files: list[str], sizes: list[tuple[int, int]], folder: Path, suffix
 
 def mix(settings: argparse.Namespace, files: list[str], folder: Path) -> str:
     images = [
-        *resized(files, [(7000, 6000), (6000, 7000), (1, 1), (8, 8)], folder, "png"),
-        *resized(files, [(12000, 9000), (9000, 12000), (64, 64), (16000, 200)], folder),
+        *resized(
+            files, [(8000, 8000), (7000, 6000), (5000, 4000), (3000, 2500), (1, 1), (8, 8)], folder, "png"
+        ),
+        *resized(files, [(14000, 14000), (9000, 12000), (4000, 3000), (16000, 200), (64, 64)], folder),
+        *resized(files, [(4000, 3000), (2500, 2000)], folder, "webp"),
+        *resized(files, [(6000, 6000)], folder, "tif"),
     ]
-    prompts = ["Describe this image.", "Some notes on the light come first. " * 350 + "Describe this image."]
-    asked = [(images[number % 8], prompts[number % 5 == 1]) for number in range(12)]
+    dice, notes = random.Random(1), [0, 0, 50, 0, 200, 0, 650] * 5
+    asked = [
+        (dice.choice(images), f"Note {number} on the light comes first. " * count + "Describe this image.")
+        for number, count in enumerate(notes)
+    ]
     manifest = folder / "mix.jsonl"
     manifest.write_text("".join(json.dumps({"image": str(a), "prompt": b}) + "\n" for a, b in asked))
-    rows, _, peak = watch(manifest, "-m", settings.model, "--max-memory", "2GB", "--max-tokens", "32")
+    flags = "--max-memory", "2GB", "--max-tokens", "32", "--workers", "8"
+    rows, _, peak = watch(manifest, "-m", settings.model, *flags)
     longest = max(row["prompt_tokens"] or 0 for row in rows)
     return f"{_outcome(rows, peak)}; prompts of up to {longest:,} tokens"
 

@@ -9,6 +9,7 @@ from pathlib import Path
 import psutil
 
 _CGROUPS = Path("/sys/fs/cgroup")
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
 
 
 def cores() -> int:
@@ -29,6 +30,16 @@ def return_free_memory() -> None:
     """glibc keeps what was freed between blocks that are in use, until it is asked for it."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
+
+
+def return_large_blocks_at_once() -> None:
+    """Else glibc keeps freed blocks for each thread, up to as much as that thread has ever needed.
+
+    It holds for the rest of the process's life, and costs a little time in each large allocation.
+    """
+    if set_option := getattr(ctypes.CDLL(None), "mallopt", None):
+        set_option(_M_MMAP_THRESHOLD, 2 << 20)
+        set_option(_M_TRIM_THRESHOLD, 4 << 20)
 
 
 def memory_limit() -> int:

@@ -1,3 +1,5 @@
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -47,3 +49,35 @@ def test_a_failed_decode_gives_its_room_back():
     with pytest.raises(RowError, match="broken"), budget.reserve(10):
         raise RowError("decode", "broken")
     assert budget._used == 0
+
+
+MANY_THREADS = """
+import sys, threading
+from concurrent.futures import ThreadPoolExecutor
+from vlmbatch import machine
+from vlmbatch.media import MediaLoader
+from vlmbatch.options import MediaOptions
+from vlmbatch.rows import Media
+
+budget = 160 * 10**6 if sys.argv[2] == "by the budget" else None
+if budget is None:
+    machine.return_large_blocks_at_once()
+loader, meeting = MediaLoader(MediaOptions(), budget), threading.Barrier(12)
+
+def load(_):
+    meeting.wait()
+    return loader.load(Media("image", sys.argv[1]), lambda width, height: (64, 64))
+
+loader.check(Media("image", sys.argv[1]))
+before = machine.memory_in_use()
+with ThreadPoolExecutor(12) as pool:
+    pictures = list(pool.map(load, range(24)))
+    print(machine.memory_in_use() - before)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it is glibc that keeps memory for each thread")
+@pytest.mark.parametrize("returned", ["by the budget", "at once"])
+def test_threads_do_not_each_keep_the_memory_of_their_largest_image(tmp_path, returned):
+    Image.new("RGB", (5000, 4000)).save(file := tmp_path / "large.png", compress_level=1)
+    assert int(subprocess.check_output([sys.executable, "-c", MANY_THREADS, file, returned])) < 80 * 10**6

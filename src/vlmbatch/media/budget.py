@@ -4,6 +4,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from vlmbatch import machine
 from vlmbatch.errors import RowError
 
 
@@ -11,6 +12,7 @@ class MemoryBudget:
     def __init__(self, total: int | None) -> None:
         self._total = total
         self._used = 0
+        self._unreturned = 0  # freed by decodes, and perhaps still kept by the allocator for their threads
         self._freed = threading.Condition()
         self._turn = threading.Lock()  # held while waiting, so that small decodes cannot starve a large one
 
@@ -33,5 +35,9 @@ class MemoryBudget:
             yield
         finally:
             with self._freed:
+                self._unreturned += size
+                if self._unreturned > total // 4:
+                    machine.return_free_memory()
+                    self._unreturned = 0
                 self._used -= size
                 self._freed.notify_all()

@@ -25,6 +25,7 @@ from vlmbatch.models.prompter import Prompter
 from vlmbatch.options import ModelOptions
 
 _LEAST_FREE = 128 << 20
+_TIGHT_FOR_A_CORE = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,8 @@ def load(options: ModelOptions, borrowed: Checkpoint | None = None) -> Iterator[
             raise VlmbatchError(
                 f"The model {options.model} needs at least {short} more memory than it may use."
             )
+        if options.max_memory or free < _TIGHT_FOR_A_CORE * machine.cores():
+            machine.return_large_blocks_at_once()
         mx.set_cache_limit(min(free // 10, 4 << 30))
         plan = make_plan(runner.costs, free, options.batch_size, None if is_gpu else machine.cores())
         disk = None
