@@ -30,12 +30,13 @@ def within(qkv, sequences, scale):
     )
 
 
+@pytest.mark.parametrize("generating", [0, 3])
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize(("window", "softcap"), [(1000, 0.0), (20, 5.0)])
-def test_sequences_of_any_length_in_scattered_slots_share_a_launch(target, window, softcap):
+def test_sequences_of_any_length_in_scattered_slots_share_a_launch(target, window, softcap, generating):
     random = np.random.default_rng(0)
     keys, values = random.standard_normal((2, 2, 500, 20), np.float32)
-    counts, lengths = [1, 70, 3, 1], [130, 100, 3, 1]
+    counts, lengths = [1, 1, 1, 70, 3, 1], [130, 32, 1, 100, 3, 1]
     slots = np.split(random.permutation(500)[: sum(lengths)], np.cumsum(lengths)[:-1])
     unused = np.setdiff1d(np.arange(500), np.concatenate(slots))
     keys[:, unused] = values[:, unused] = np.nan  # as a failed row may leave them
@@ -44,13 +45,26 @@ def test_sequences_of_any_length_in_scattered_slots_share_a_launch(target, windo
         [np.arange(length - count, length) + 1 for count, length in zip(counts, lengths, strict=True)]
     )
     first = np.maximum(stop - window, 0)
-    found = attend(queries, keys, values, Layout(counts, slots, first, stop, 3, target), 0.4, softcap)
+    found = attend(
+        queries, keys, values, Layout(counts, slots, first, stop, 3, target, generating), 0.4, softcap
+    )
     for rows, own in zip(np.split(np.arange(len(queries)), np.cumsum(counts)[:-1]), slots, strict=True):
         seen = (np.arange(len(own)) >= first[rows, None]) & (np.arange(len(own)) < stop[rows, None])
         wanted = reference(
             queries[rows], keys[:, own].swapaxes(0, 1), values[:, own].swapaxes(0, 1), seen, 0.4, softcap
         )
         assert np.abs(found[rows] - wanted).max() < 1e-5
+
+
+@pytest.mark.parametrize("part", range(3))
+def test_a_nan_reaches_the_sequence_that_generates_from_it_and_no_other(part):
+    random, slots = np.random.default_rng(0), [np.arange(40), np.arange(40, 80)]
+    queries, (keys, values) = random.random((2, 8, 20), np.float32), random.random((2, 1, 80, 20), np.float32)
+    layout = Layout([1, 1], slots, np.zeros(2), np.full(2, 40), 8, generating=2)
+    sound = attend(queries, keys, values, layout, 0.4)
+    (queries, keys, values)[part][0, 7, 3] = np.nan
+    found = attend(queries, keys, values, layout, 0.4)
+    assert np.isnan(found[0]).any() and np.array_equal(found[1], sound[1])
 
 
 @pytest.mark.parametrize(("target", "dim"), [(TARGETS[0], 22), (TARGETS[1], 20)])  # bytes go in fours

@@ -9,7 +9,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from vlmbatch.kernels.buffers import empty
-from vlmbatch.kernels.functions import exp, tanh
+from vlmbatch.kernels.decode_attention import attend_to_generate
+from vlmbatch.kernels.functions import HIDDEN, exp, tanh
 from vlmbatch.kernels.integer_attention import attend_in_integers
 from vlmbatch.kernels.kernel import KernelCode, kernel, stride
 from vlmbatch.kernels.language import F32, I32, I64, Pointer, Value, Variable
@@ -17,7 +18,6 @@ from vlmbatch.kernels.target import Target, host
 from vlmbatch.kernels.trial import is_fast
 
 _KEYS = 48  # in a block; blocks start at the sequence's first key, so chunking changes no sum
-_HIDDEN = -1e30
 
 
 class Layout:
@@ -25,6 +25,9 @@ class Layout:
 
     Sequence n has the next `counts[n]` queries, and its keys are at `slots[n]`. Of those, query q
     sees the ones from `first[q]` up to `stop[q]`. `group` query heads share a key head.
+
+    The first `generating` sequences have one query each, and a kernel of their own. A prompt's chunk
+    of one token does not count: that kernel rounds otherwise, and chunks depend on the other rows.
     """
 
     def __init__(
@@ -35,17 +38,19 @@ class Layout:
         stop: np.ndarray,
         group: int,
         target: Target | None = None,
+        generating: int = 0,
     ) -> None:
         self.target, self.group = target or host(), group
         self.slots = np.concatenate(slots).astype(np.int64, copy=False)
         self.first, self.stop = first.astype(np.int32), stop.astype(np.int32)
-        tasks: dict[int, list[tuple[int, ...]]] = {}
+        tasks: dict[int, list[tuple[int, ...]]] = {}  # by the vectors that their queries fill
         query = slot = 0
         for count, own in zip(counts, slots, strict=True):
             start, end = query * group, (query + count) * group
             while start < end:
                 vectors = 1 if end - start <= 2 * self.target.lanes else self.target.vectors
-                width = min(vectors * self.target.lanes, end - start)
+                vectors = 0 if query < generating else vectors
+                width = min(vectors * self.target.lanes or group, end - start)
                 tasks.setdefault(vectors, []).append((start, width, slot))
                 start += width
             query, slot = query + count, slot + len(own)
@@ -65,7 +70,10 @@ def attend(
     out = empty(tokens, heads * dim)
     arrays = [part for array in (queries, keys, values) for part in (array, stride(array), stride(array, 1))]
     for vectors, tasks in layout.tasks.items():
-        run = _attend(layout.target, vectors, dim, heads, layout.group, scale, softcap)
+        shape = dim, heads, layout.group, scale, softcap
+        run = (
+            _attend(layout.target, vectors, *shape) if vectors else attend_to_generate(layout.target, *shape)
+        )
         run(len(tasks) * len(keys), tasks, len(tasks), layout.slots, layout.first, layout.stop, *arrays, out)
     return out
 
@@ -130,7 +138,7 @@ class _Task:
             self.across.store(at, code.vector(0.0))
             self.totals.store(at, code.vector(0.0))
         for column in self.columns:
-            self.peak.store(column, code.vector(_HIDDEN / 2))
+            self.peak.store(column, code.vector(HIDDEN / 2))
             self.mass.store(column, code.vector(0.0))
             self.lane_first.store(column, code.vector(0, I32))
             self.lane_stop.store(column, code.vector(0, I32))
@@ -186,7 +194,7 @@ class _Task:
             key, scores = (block + row).convert("trunc", I32), self.scores + row * self.width
             for column in self.columns:
                 seen = (self.lane_first.load(column) <= key) & (self.lane_stop.load(column) > key)
-                scores.store(column, code.select(seen, scores.load(column), _HIDDEN))
+                scores.store(column, code.select(seen, scores.load(column), HIDDEN))
 
     def weigh(self, count: Value) -> None:
         """Turns the block's scores into weights, and notes how much the earlier blocks' fade."""

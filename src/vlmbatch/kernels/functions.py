@@ -8,6 +8,7 @@ from vlmbatch.kernels.language import F32, I32, Code, Pointer, Value, Variable
 
 _LN2_HIGH = 0.693359375  # few bits, so that its multiples are exact
 ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
+HIDDEN = -1e30  # the score of a key that is not seen
 _EXP_RANGE = 60.0  # keeps products clear of subnormal numbers, which are very slow
 
 

@@ -11,7 +11,7 @@ from collections.abc import Callable
 import numpy as np
 
 from vlmbatch.kernels.buffers import empty
-from vlmbatch.kernels.functions import ROUNDER, exp, polynomial
+from vlmbatch.kernels.functions import HIDDEN, ROUNDER, exp, polynomial
 from vlmbatch.kernels.kernel import KernelCode, kernel, stride
 from vlmbatch.kernels.language import F32, I32, Pointer, Value, Variable
 from vlmbatch.kernels.rounded_heads import KEYS, Head, round_heads, words_of_head
@@ -74,7 +74,7 @@ class _Task(Head):
         code, words = self.code, self.code.stack(I32, self.depth)
         with code.loop(0, self.width) as lane:
             query = self.queries + code.minimum(first + lane, self.length - 1) * self.stride
-            for at, _ in self.chunks():
+            for at, _ in self.pieces:
                 query.prefetch(self.stride * 8 + at)
                 out.prefetch(lane * (heads * self.dim) + at)
             step, _ = self.store_rounded(self.vectors(query), words, self.query_offset)
@@ -84,7 +84,7 @@ class _Task(Head):
         with code.loop(0, self.dim * self.width, code.lanes) as offset:
             self.totals.store(offset, code.vector(0.0))
         for column in self.columns:
-            self.peak.store(column, code.vector(-1e30))
+            self.peak.store(column, code.vector(HIDDEN))
             self.mass.store(column, code.vector(0.0))
 
     def multiply(

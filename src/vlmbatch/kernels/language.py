@@ -64,9 +64,10 @@ class Value:
             return self.convert("bitcast", element)
         return Value(self.code, self.code.ir.bitcast(self.raw, ir.VectorType(element, lanes)))
 
-    def shuffle(self, indices: list[int]) -> Value:
+    def shuffle(self, indices: list[int], more: Value | None = None) -> Value:
+        """Indices past the last lane take from `more`."""
         order = ir.Constant(ir.VectorType(I32, len(indices)), indices)
-        return Value(self.code, self.code.ir.shuffle_vector(self.raw, self.raw, order))
+        return Value(self.code, self.code.ir.shuffle_vector(self.raw, (more or self).raw, order))
 
     def spread(self, lanes: int) -> Value:
         empty = ir.Constant(ir.VectorType(self.element, lanes), ir.Undefined)
@@ -191,6 +192,11 @@ class Code:
         """A mask of the first `count` lanes."""
         lanes = Value(self, ir.Constant(ir.VectorType(I32, self.lanes), list(range(self.lanes))))
         return lanes < self.value(count).convert("trunc", I32)
+
+    def pieces(self, length: int) -> list[tuple[int, Value | None]]:
+        """Like `chunks`, but unrolled."""
+        starts = range(0, length, self.lanes)
+        return [(at, None if at + self.lanes <= length else self.first_lanes(length - at)) for at in starts]
 
     def chunks(self, length: int) -> Iterator[tuple[Any, Value | None]]:
         """Loops over `length` elements by vectors, giving each offset, and a mask for the remainder."""

@@ -26,6 +26,7 @@ class Head:
 
     def __init__(self, code: KernelCode, heads: int, dim: int, per_word: int, splits: bool) -> None:
         self.code, self.dim, self.per_word, self.depth = code, dim, per_word, dim // per_word
+        self.pieces = code.pieces(dim)
         self.arithmetic = Int8() if per_word == 4 else Int16()
         self.query_offset = self.arithmetic.input_offset(code.target)
         qkv, self.stride, self.length, self.padded = code.pointer(), *(code.integer() for _ in range(3))
@@ -43,15 +44,8 @@ class Head:
         self.value_means = self.key_biases + self.padded
         self.value_steps = self.value_means + dim  # [block, dim]
 
-    def chunks(self) -> list[tuple[int, Value | None]]:
-        lanes = self.code.lanes
-        starts = range(0, self.dim, lanes)
-        return [
-            (at, None if at + lanes <= self.dim else self.code.first_lanes(self.dim - at)) for at in starts
-        ]
-
     def vectors(self, row: Pointer) -> list[Value]:
-        return [row.load(at, mask) for at, mask in self.chunks()]
+        return [row.load(at, mask) for at, mask in self.pieces]
 
     def store_rounded(self, vectors: list[Value], words: Pointer, offset: int = 0) -> tuple[Value, Value]:
         """Rounds a query or a key. Gives its step and the sum of its integers, in vectors of one lane."""
@@ -62,7 +56,7 @@ class Head:
             squares = functools.reduce(lambda total, x: code.fma(x, x, total), vectors, code.vector(1e-30))
             step = code.math("sqrt", code.reduce(squares, Value.__add__)) / _LENGTH
         inverse, total = 1.0 / step, code.vector(0, I32)
-        for vector, (at, mask) in zip(vectors, self.chunks(), strict=True):
+        for vector, (at, mask) in zip(vectors, self.pieces, strict=True):
             rounded = code.fma(vector, inverse, ROUNDER + offset).bits_as(I32).convert("trunc", element)
             words.of(element).store(at, rounded, mask)
             total += rounded.convert("sext", I32)
@@ -72,7 +66,7 @@ class Head:
 class _Rounding(Head):
     def write(self) -> None:
         key_means, value_means = self.means(self.keys), self.means(self.values)
-        for mean, (at, mask) in zip(value_means, self.chunks(), strict=True):
+        for mean, (at, mask) in zip(value_means, self.pieces, strict=True):
             self.value_means.store(at, mean, mask)
         with self.code.loop(0, self.padded) as key:
             centred = self.centred(self.keys, key, key_means)
@@ -84,9 +78,9 @@ class _Rounding(Head):
             self.round_values(block, value_means)
 
     def means(self, rows: Pointer) -> list[Value]:
-        totals = [Variable(self.code.vector(0.0)) for _ in self.chunks()]
+        totals = [Variable(self.code.vector(0.0)) for _ in self.pieces]
         with self.code.loop(0, self.length * self.stride, self.stride) as row:
-            for total, (at, mask) in zip(totals, self.chunks(), strict=True):
+            for total, (at, mask) in zip(totals, self.pieces, strict=True):
                 rows.prefetch(row + self.stride * 16 + at)
                 total.set(total.get() + rows.load(row + at, mask))
         return [total.get() / self.length.convert("sitofp", F32) for total in totals]
@@ -102,12 +96,12 @@ class _Rounding(Head):
         with code.loop(block, block + KEYS) as key:
             for peak, vector in zip(peaks, self.centred(self.values, key, means), strict=True):
                 peak.set(peak_of(code, [peak.get(), vector]))
-        for peak, (at, mask) in zip(peaks, self.chunks(), strict=True):
+        for peak, (at, mask) in zip(peaks, self.pieces, strict=True):
             self.value_steps.store(block // KEYS * self.dim + at, peak.get() / largest, mask)
         factors = [largest / peak.get() for peak in peaks]
         with code.loop(block, block + KEYS, self.per_word) as key:
             rows = [self.centred(self.values, key + place, means) for place in range(self.per_word)]
-            for chunk, (at, mask) in enumerate(self.chunks()):
+            for chunk, (at, mask) in enumerate(self.pieces):
                 word = code.vector(0, I32)
                 for place, row in enumerate(rows):
                     rounded = code.fma(row[chunk], factors[chunk], ROUNDER).bits_as(I32)

@@ -132,5 +132,6 @@ class TunedCache:
                 np.concatenate, zip(*(seen_keys(span, heads.window) for span in spans), strict=True)
             )
             counts, slots = [len(span) for span in spans], [span.context.slots for span in spans]
-            self._layouts[heads.window] = Layout(counts, slots, first, stop, heads.queries // heads.keys)
+            group, generating = heads.queries // heads.keys, sum(span.tokens is None for span in spans)
+            self._layouts[heads.window] = Layout(counts, slots, first, stop, group, generating=generating)
         return self._layouts[heads.window]

@@ -75,7 +75,8 @@ def _plain_layout(is_causal: bool, batch: int, length: int, count: int, group: i
 
 def _runs(first: Any, stop: Any, batch: int, length: int, count: int, group: int) -> Layout:
     first, stop = (np.broadcast_to(edge, (batch, length)).ravel() for edge in (first, stop))
-    return Layout([length] * batch, list(np.arange(batch * count).reshape(batch, count)), first, stop, group)
+    slots = list(np.arange(batch * count).reshape(batch, count))
+    return Layout([length] * batch, slots, first, stop, group, generating=batch * (length == 1))
 
 
 def _by_scores(
