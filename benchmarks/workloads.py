@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,12 @@ Ratios = Iterator[tuple[str, str]]
 Work = tuple[str, Any, list[Any]]  # its name, task and rows
 STAGES = ("vision", "language", "logits")
 SHORT_ANSWERS = GenerationOptions(max_tokens=16)
+UNEVEN_PROMPTS = [
+    "Describe this image in detail.",
+    "What is shown in this image? Answer in one sentence.",
+    "Can you describe this image?",
+    "Describe this image briefly.",
+]
 
 
 def enlarged(files: list[str], folder: Path) -> list[Path]:
@@ -40,6 +47,11 @@ def enlarged(files: list[str], folder: Path) -> list[Path]:
             folder / f"{number:04}.jpg", quality=92
         )
     return sorted(folder.glob("*.jpg"))
+
+
+def prompted(inputs: list[Any]) -> list[Any]:
+    """Each row gets a prompt of its own, as from a manifest."""
+    return [replace(row, cells={"prompt": prompt}) for row, prompt in zip(inputs, cycle(UNEVEN_PROMPTS))]
 
 
 def hundred_labels() -> list[str]:
@@ -60,6 +72,7 @@ def workloads(settings: argparse.Namespace, scratch: Path) -> Iterator[list[Work
             ("Short captions", Caption(), small),
         ],
         [("Long captions", Caption(style="detailed"), small)],
+        [("Uneven captions", Caption(generation=GenerationOptions(384)), lambda: prompted(small()))],
         [("2 labels", Classify(labels[:2]), small), ("100 labels", Classify(labels), small)],
         [
             ("1 question", Ask(QUESTIONS[:1], generation=SHORT_ANSWERS), small),
