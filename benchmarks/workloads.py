@@ -170,7 +170,8 @@ def main() -> None:
     options = ModelOptions(settings.model, detail="low")
     with tempfile.TemporaryDirectory() as scratch:
         ratios = [one for part in settings.parts for one in parts[part](settings, options, Path(scratch))]
-    print_table(["Ratio of rates", "Measured"], ratios)
+    if ratios:
+        print_table(["Ratio of rates", "Measured"], ratios)
 
 
 if __name__ == "__main__":
