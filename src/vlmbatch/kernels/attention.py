@@ -10,7 +10,7 @@ import numpy as np
 
 from vlmbatch.kernels.buffers import empty
 from vlmbatch.kernels.decode_attention import attend_to_generate
-from vlmbatch.kernels.functions import HIDDEN, exp, tanh
+from vlmbatch.kernels.functions import HIDDEN, capped, exp
 from vlmbatch.kernels.integer_attention import attend_in_integers
 from vlmbatch.kernels.kernel import KernelCode, kernel, stride
 from vlmbatch.kernels.language import F32, I32, I64, Pointer, Value, Variable
@@ -43,14 +43,16 @@ class Layout:
         self.target, self.group = target or host(), group
         self.slots = np.concatenate(slots).astype(np.int64, copy=False)
         self.first, self.stop = first.astype(np.int32), stop.astype(np.int32)
-        tasks: dict[int, list[tuple[int, ...]]] = {}  # by the vectors that their queries fill
+        tasks: dict[int, list[tuple[int, ...]]] = {}  # by the vectors that queries fill; 0 if generating
         query = slot = 0
         for count, own in zip(counts, slots, strict=True):
             start, end = query * group, (query + count) * group
             while start < end:
-                vectors = 1 if end - start <= 2 * self.target.lanes else self.target.vectors
-                vectors = 0 if query < generating else vectors
-                width = min(vectors * self.target.lanes or group, end - start)
+                if query < generating:
+                    vectors, width = 0, group
+                else:
+                    vectors = 1 if end - start <= 2 * self.target.lanes else self.target.vectors
+                    width = min(vectors * self.target.lanes, end - start)
                 tasks.setdefault(vectors, []).append((start, width, slot))
                 start += width
             query, slot = query + count, slot + len(own)
@@ -69,11 +71,9 @@ def attend(
     tokens, heads, dim = queries.shape
     out = empty(tokens, heads * dim)
     arrays = [part for array in (queries, keys, values) for part in (array, stride(array), stride(array, 1))]
+    target, shape = layout.target, (dim, heads, layout.group, scale, softcap)
     for vectors, tasks in layout.tasks.items():
-        shape = dim, heads, layout.group, scale, softcap
-        run = (
-            _attend(layout.target, vectors, *shape) if vectors else attend_to_generate(layout.target, *shape)
-        )
+        run = _attend(target, vectors, *shape) if vectors else attend_to_generate(target, *shape)
         run(len(tasks) * len(keys), tasks, len(tasks), layout.slots, layout.first, layout.stop, *arrays, out)
     return out
 
@@ -185,8 +185,7 @@ class _Task:
             )
             for row, vectors in enumerate(scores):
                 for column, vector in zip(self.columns, vectors, strict=True):
-                    capped = tanh(code, vector / softcap) * softcap if softcap else vector
-                    self.scores.store((first + row) * self.width + column, capped)
+                    self.scores.store((first + row) * self.width + column, capped(code, vector, softcap))
 
     def hide(self, block: Value, count: Value) -> None:
         code = self.code

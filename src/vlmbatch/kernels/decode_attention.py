@@ -1,8 +1,8 @@
 """Attention while generating. Its one query would fill few lanes, so they hold a head's dims."""
 
-from vlmbatch.kernels.functions import HIDDEN, exp, tanh
+from vlmbatch.kernels.functions import HIDDEN, capped, exp
 from vlmbatch.kernels.kernel import KernelCode, kernel
-from vlmbatch.kernels.language import F32, I32, I64, Pointer, Value, Variable
+from vlmbatch.kernels.language import F32, I32, I64, Value, Variable
 
 _AHEAD = 16  # keys: they and their values come from memory while earlier ones are in use
 
@@ -32,8 +32,7 @@ class _Task:
             for at, mask in self.pieces:
                 self.out.store(query * self.dim + at, code.vector(0.0), mask)
         with code.loop(self.first, self.stop, lanes) as block, code.loop(0, self.group) as query:
-            scores = self.score(block, query) * scale
-            scores = tanh(code, scores / softcap) * softcap if softcap else scores
+            scores = capped(code, self.score(block, query) * scale, softcap)
             seen = code.first_lanes(self.stop - block)
             self.gather(block, query, self.weigh(query, code.select(seen, scores, HIDDEN)))
         with code.loop(0, self.group) as query:
@@ -46,15 +45,12 @@ class _Task:
         """Keys past the last repeat it."""
         return self.slots[self.code.minimum(key, self.stop - 1)]
 
-    def vectors(self, row: Pointer) -> list[Value]:
-        return [row.load(at, mask) for at, mask in self.pieces]
-
     def score(self, block: Value, query: Value) -> Value:
         code, sums = self.code, []
-        own = self.vectors(self.queries + query * self.head_stride)
+        own = (self.queries + query * self.head_stride).load_pieces(self.pieces)
         for lane in range(code.lanes):
-            key, total = self.vectors(self.keys + self.slot(block + lane) * self.key_stride), code.vector(0.0)
-            for left, right in zip(own, key, strict=True):
+            key, total = self.keys + self.slot(block + lane) * self.key_stride, code.vector(0.0)
+            for left, right in zip(own, key.load_pieces(self.pieces), strict=True):
                 total = code.fma(left, right, total)
             sums.append(total)
         even, odd = (list(range(half, 2 * code.lanes, 2)) for half in range(2))
@@ -75,11 +71,11 @@ class _Task:
 
     def gather(self, block: Value, query: Value, fade: Value) -> None:
         code, out = self.code, self.out + query * self.dim
-        totals = [Variable(total * fade) for total in self.vectors(out)]
+        totals = [Variable(total * fade) for total in out.load_pieces(self.pieces)]
         with code.loop(0, code.lanes) as lane:
             self.fetch(block + lane + _AHEAD, query)
-            value = self.vectors(self.values + self.slot(block + lane) * self.value_stride)
-            for total, vector in zip(totals, value, strict=True):
+            value = self.values + self.slot(block + lane) * self.value_stride
+            for total, vector in zip(totals, value.load_pieces(self.pieces), strict=True):
                 total.set(code.fma(vector, self.weights[lane], total.get()))
         for total, (at, mask) in zip(totals, self.pieces, strict=True):
             out.store(at, total.get(), mask)

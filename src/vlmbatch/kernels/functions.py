@@ -27,6 +27,11 @@ def tanh(code: Code, x: Value) -> Value:
     return 1.0 - 2.0 / (exp(code, x * 2.0) + 1.0)
 
 
+def capped(code: Code, scores: Value, softcap: float) -> Value:
+    """Squeezed smoothly to within the cap; a cap of zero is none."""
+    return tanh(code, scores / softcap) * softcap if softcap else scores
+
+
 def polynomial(code: Code, x: Value, coefficients: list[float]) -> Any:
     total: Any = coefficients[-1]
     for coefficient in coefficients[-2::-1]:

@@ -77,7 +77,7 @@ class _Task(Head):
             for at, _ in self.pieces:
                 query.prefetch(self.stride * 8 + at)
                 out.prefetch(lane * (heads * self.dim) + at)
-            step, _ = self.store_rounded(self.vectors(query), words, self.query_offset)
+            step, _ = self.store_rounded(query.load_pieces(self.pieces), words, self.query_offset)
             self.step.store(lane, step * scale)
             for index in range(self.depth):
                 self.across[lane + index * self.width] = words[index]

@@ -53,7 +53,7 @@ class Value:
     __truediv__, __rtruediv__ = _binary("", "fdiv"), _binary("", "fdiv", swap=True)
     __floordiv__, __rfloordiv__ = _binary("udiv"), _binary("udiv", swap=True)
     __mod__, __and__, __lshift__, __rshift__ = map(_binary, ("urem", "and_", "shl", "lshr"))
-    __lt__, __le__, __gt__, __ge__, equals, differs = map(_comparison, ("<", "<=", ">", ">=", "==", "!="))
+    __lt__, __le__, __gt__, __ge__, differs = map(_comparison, ("<", "<=", ">", ">=", "!="))
 
     def convert(self, instruction: str, element: Any) -> Value:
         kind = ir.VectorType(element, self.lanes) if self.lanes else element
@@ -101,6 +101,9 @@ class Pointer:
             return Value(self.code, self.code.ir.load(address, typ=kind, align=1))
         name = f"llvm.masked.load.{_suffix(kind)}.p0"
         return self.code.call(name, kind, address, I32(1), mask, ir.Constant(kind, None))
+
+    def load_pieces(self, pieces: list[tuple[int, Value | None]]) -> list[Value]:
+        return [self.load(at, mask) for at, mask in pieces]
 
     def store(self, offset: Any, value: Value, mask: Value | None = None) -> None:
         address = (self + offset).raw

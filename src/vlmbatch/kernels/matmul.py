@@ -134,10 +134,10 @@ class _Task:
     def write(self) -> None:
         code = self.code
         with code.when(self.last_name[0].differs(self.name)), code.loop(0, self.height) as row:
-            self.last_name[0] = self.name
             self.pack(row)
             for column in range(0, self.panel, code.lanes):
                 self.sums.store(row * self.panel + column, code.vector(0.0))
+        self.last_name[0] = self.name
         with code.loop(self.first_panel, self.last_panel) as panel:
             with code.loop(0, self.blocks) as block:
                 self.sum_block(panel, block)

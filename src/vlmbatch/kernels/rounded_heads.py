@@ -44,9 +44,6 @@ class Head:
         self.value_means = self.key_biases + self.padded
         self.value_steps = self.value_means + dim  # [block, dim]
 
-    def vectors(self, row: Pointer) -> list[Value]:
-        return [row.load(at, mask) for at, mask in self.pieces]
-
     def store_rounded(self, vectors: list[Value], words: Pointer, offset: int = 0) -> tuple[Value, Value]:
         """Rounds a query or a key. Gives its step and the sum of its integers, in vectors of one lane."""
         code, element = self.code, self.arithmetic.element
@@ -87,8 +84,8 @@ class _Rounding(Head):
 
     def centred(self, rows: Pointer, index: Value, means: list[Value]) -> list[Value]:
         """Rows past the last repeat it."""
-        vectors = self.vectors(rows + self.code.minimum(index, self.length - 1) * self.stride)
-        return [vector - mean for vector, mean in zip(vectors, means, strict=True)]
+        row = rows + self.code.minimum(index, self.length - 1) * self.stride
+        return [vector - mean for vector, mean in zip(row.load_pieces(self.pieces), means, strict=True)]
 
     def round_values(self, block: Value, means: list[Value]) -> None:
         code, bits, largest = self.code, 32 // self.per_word, _LARGEST_VALUE[self.per_word]
