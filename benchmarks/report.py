@@ -19,8 +19,8 @@ from pathlib import Path
 from PIL import Image
 from playwright.sync_api import Page, sync_playwright
 
-from vlmbatch.outputs.report import ReportOptions, write_report
-from vlmbatch.outputs.results import open_results
+from vlmbatch.review.report import ReportOptions, write_report
+from vlmbatch.store.reader import open_results
 
 SAMPLES = Path(__file__).resolve().parents[1] / "sample_data"
 WORDS = "a the red small old dog cat house tree street near under with people table water sky field".split()  # noqa: SIM905

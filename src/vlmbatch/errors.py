@@ -1,5 +1,8 @@
 """The three ways to fail: one row, the whole run, or the way it was asked for."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Literal
 
 ErrorKind = Literal[
@@ -14,6 +17,7 @@ ErrorKind = Literal[
     "model",
     "parse",
 ]
+_AS_KEYWORDS = ContextVar("as_keywords", default=False)
 
 
 class VlmbatchError(Exception):
@@ -40,3 +44,21 @@ def describe(error: BaseException) -> str:
     """Another library's exception as one line."""
     lines = str(error).strip().splitlines()
     return lines[0].strip().rstrip(".") if lines else type(error).__name__
+
+
+def option_name(name: str, value: str | None = None) -> str:
+    """An option as its user writes it in a command (`--pool mean`) or in Python (`pool='mean'`)."""
+    if _AS_KEYWORDS.get():
+        return name if value is None else f"{name}={value!r}"
+    flag = "--" + name.replace("_", "-")
+    return flag if value is None else f"{flag} {value if value.isidentifier() else repr(value)}"
+
+
+@contextmanager
+def keyword_names() -> Iterator[None]:
+    """Within it, messages name options as Python keywords."""
+    token = _AS_KEYWORDS.set(True)
+    try:
+        yield
+    finally:
+        _AS_KEYWORDS.reset(token)

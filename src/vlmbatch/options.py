@@ -15,6 +15,7 @@ class InputOptions:
     image_column: str | None = None
     id_column: str | None = None
     media: Literal["image", "video", "all"] = "image"
+    encoding: str | None = None
 
 
 @dataclass(frozen=True, slots=True)

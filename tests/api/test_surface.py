@@ -9,7 +9,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 import vlmbatch
-from vlmbatch.outputs.schema import COLUMNS
+from vlmbatch.results.schema import COLUMNS
 
 PROTOCOLS = {"__init__", "__enter__", "__iter__", "__next__", "__aiter__", "__anext__", "__await__"}
 

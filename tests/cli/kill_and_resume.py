@@ -14,8 +14,8 @@ import scripted
 
 from vlmbatch.job.run import run
 from vlmbatch.job.spec import Job
-from vlmbatch.outputs import store
-from vlmbatch.outputs.results import open_results
+from vlmbatch.store import store
+from vlmbatch.store.reader import open_results
 from vlmbatch.tasks.caption import Caption
 
 DISK_CALLS = {"open", "pwrite", "writelines", "flush", "fsync", "replace", "unlink", "ftruncate", "close"}

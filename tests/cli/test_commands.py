@@ -12,7 +12,7 @@ import scripted
 from PIL import Image
 
 from vlmbatch.job import progress
-from vlmbatch.outputs.results import open_results
+from vlmbatch.store.reader import open_results
 
 
 def lines(text):

@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 import scripted
 
-from vlmbatch.outputs import files, store
+from vlmbatch import files
+from vlmbatch.store import store
 
 HERE = Path(__file__).parent
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from vlmbatch.outputs import journal
-from vlmbatch.outputs.results import open_results
+from vlmbatch.store import journal
+from vlmbatch.store.reader import open_results
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 PHOTOS = {"cat.jpg": "a cat", "broken.jpg": "decode", "café.jpg": "un café", "dog.jpg": "a dog"}

@@ -5,7 +5,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from vlmbatch.job.selection import shard_of
-from vlmbatch.outputs.results import open_results
+from vlmbatch.store.reader import open_results
 
 
 def run_shards(desk, count, *arguments, ending="jsonl", numbers=None):

@@ -11,7 +11,7 @@ import pytest
 from vlmbatch.cli.app import TASKS, root
 from vlmbatch.errors import ErrorKind
 from vlmbatch.options import GenerationOptions, MediaOptions, ModelOptions
-from vlmbatch.outputs.schema import COLUMNS, Layout
+from vlmbatch.results.schema import COLUMNS, Layout
 
 HERE = Path(__file__).parent
 DOCS = HERE.parents[1] / "docs"

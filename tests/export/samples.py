@@ -8,8 +8,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from PIL import Image
 
-from vlmbatch.outputs.export import ExportOptions, export_results
-from vlmbatch.outputs.results import open_results
+from vlmbatch.review.export import ExportOptions, export_results
+from vlmbatch.store.reader import open_results
 
 RED = (20, 10, 60, 40)  # where `photo` has its red patch, once upright
 SIZE = {"width": 160, "height": 100}

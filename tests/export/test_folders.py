@@ -10,7 +10,7 @@ import pytest
 from export.samples import FAILED, SIZE, box, export, files_in, photo, row, save, video
 
 from vlmbatch.errors import UsageError
-from vlmbatch.outputs.export.names import folded
+from vlmbatch.review.export.names import folded
 
 AWKWARD = [
     *(

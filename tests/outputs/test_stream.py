@@ -1,6 +1,6 @@
 import pytest
 
-from vlmbatch.outputs.stream import readable
+from vlmbatch.results.stream import readable
 
 BOX = {"label": "dog", "x1": 1.2, "y1": 2, "x2": 30, "y2": 40, "score": None, "time": None}
 ANSWERS = [

@@ -9,9 +9,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from vlmbatch.outputs import formats
-from vlmbatch.outputs.schema import Layout, merge_fields
-from vlmbatch.outputs.values import encoder, json_line
+from vlmbatch.results import formats
+from vlmbatch.results.schema import Layout, merge_fields
+from vlmbatch.results.values import encoder, json_line
 
 
 def through_parquet(values, was, now=None):

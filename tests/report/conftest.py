@@ -4,8 +4,8 @@ import pytest
 from export.samples import save
 from playwright.sync_api import sync_playwright
 
-from vlmbatch.outputs.report import ReportOptions, write_report
-from vlmbatch.outputs.results import open_results
+from vlmbatch.review.report import ReportOptions, write_report
+from vlmbatch.store.reader import open_results
 
 
 @pytest.fixture(scope="module")  # Playwright's event loop must not outlive these tests

@@ -7,8 +7,8 @@ import pytest
 from export.samples import photo, row, save
 
 from vlmbatch.errors import UsageError
-from vlmbatch.outputs.report import ReportOptions, write_report
-from vlmbatch.outputs.results import open_results
+from vlmbatch.review.report import ReportOptions, write_report
+from vlmbatch.store.reader import open_results
 
 
 def written(results, kind, **options):

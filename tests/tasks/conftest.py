@@ -4,7 +4,7 @@ import pytest
 import tiny
 
 from vlmbatch.options import MediaOptions, ModelOptions
-from vlmbatch.outputs.schema import Layout
+from vlmbatch.results.schema import Layout
 from vlmbatch.rows import Media, Row
 from vlmbatch.session import Session
 

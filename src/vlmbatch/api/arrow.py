@@ -9,7 +9,7 @@ import pyarrow as pa
 from vlmbatch.api.records import Result, Shape
 from vlmbatch.errors import UsageError
 from vlmbatch.inputs import values
-from vlmbatch.outputs.schema import Layout, merge_fields, to_table
+from vlmbatch.results.schema import Layout, merge_fields, to_table
 
 
 def to_arrow(results: Iterable[Result]) -> pa.Table:

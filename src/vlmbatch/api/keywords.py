@@ -11,7 +11,7 @@ from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, Literal, TypedDict, get_args
 
-from vlmbatch.errors import UsageError, VlmbatchError
+from vlmbatch.errors import UsageError, VlmbatchError, keyword_names
 from vlmbatch.options import GenerationOptions, InputOptions, MediaOptions, ModelOptions
 from vlmbatch.tasks.schema import read_schema
 
@@ -71,7 +71,8 @@ def in_python_terms(message: str) -> str:
 @contextmanager
 def python_terms() -> Iterator[None]:
     try:
-        yield
+        with keyword_names():
+            yield
     except VlmbatchError as error:
         error.args = (in_python_terms(str(error)),)
         raise

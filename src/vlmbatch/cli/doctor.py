@@ -4,7 +4,7 @@ from typing import Annotated
 import typer
 
 from vlmbatch.cli.flags import switch
-from vlmbatch.outputs.terminal import printable
+from vlmbatch.results.terminal import printable
 
 
 def doctor(as_json: Annotated[bool, switch("--json", "Print one JSON object.")] = False) -> None:

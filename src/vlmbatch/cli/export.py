@@ -48,8 +48,8 @@ def export(
       vlmbatch export labels.jsonl --to folders -o sorted
       vlmbatch export answers.jsonl --to csv -o answers.csv
     """
-    from vlmbatch.outputs.export import ExportOptions, export_results
-    from vlmbatch.outputs.results import open_results
+    from vlmbatch.review.export import ExportOptions, export_results
+    from vlmbatch.store.reader import open_results
 
     options = ExportOptions(
         output=output and output.expanduser(),

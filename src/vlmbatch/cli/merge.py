@@ -27,7 +27,7 @@ def merge(
       vlmbatch merge part-*.parquet -o captions.parquet
     """
     from vlmbatch.job.progress import counted
-    from vlmbatch.outputs import merge as merging
+    from vlmbatch.store import merge as merging
 
     count, kept = merging.merge(parts, output, overwrite, force)
     others = (

@@ -4,7 +4,7 @@ import logging
 import sys
 import warnings
 
-from vlmbatch.outputs.terminal import printable
+from vlmbatch.results.terminal import printable
 
 
 class _Lines(logging.Formatter):

@@ -30,8 +30,8 @@ def report(
       vlmbatch report captions.jsonl -o report.html
       vlmbatch report labels.parquet --truth-column species
     """
-    from vlmbatch.outputs.report import ReportOptions, write_report
-    from vlmbatch.outputs.results import open_results
+    from vlmbatch.review.report import ReportOptions, write_report
+    from vlmbatch.store.reader import open_results
 
     options = ReportOptions(truth_column, thumbnails, all_thumbnails, no_remote)
     found = open_results(results.expanduser())

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from vlmbatch.cli.flags import switch
-from vlmbatch.outputs.terminal import printable
+from vlmbatch.results.terminal import printable
 
 _STATES = {
     "interrupted": "interrupted; run the same command to go on",
@@ -24,7 +24,7 @@ def status(
       vlmbatch status captions.parquet
       vlmbatch status captions.parquet --json | jq .failed
     """
-    from vlmbatch.outputs.status import read_status
+    from vlmbatch.store.status import read_status
 
     found = read_status(output)
     if as_json:

@@ -10,9 +10,10 @@ from vlmbatch.inputs import Dataset
 from vlmbatch.inputs.columns import find_column
 from vlmbatch.job.sinks import wanted_settings
 from vlmbatch.job.spec import Job
-from vlmbatch.outputs import formats, journal
-from vlmbatch.outputs.store import Store
+from vlmbatch.results import formats
 from vlmbatch.rows import Record, Row
+from vlmbatch.store import journal
+from vlmbatch.store.store import Store
 
 
 def check_paths(job: Job, dataset: Dataset) -> None:

@@ -19,11 +19,11 @@ from vlmbatch.job.sessions import Runner, open_session
 from vlmbatch.job.signals import Signals, kept_awake
 from vlmbatch.job.sinks import Saved, Sink, Stdout, Unchanged, wanted_settings
 from vlmbatch.job.spec import Job
-from vlmbatch.outputs.resume import Entry
-from vlmbatch.outputs.store import Store
-from vlmbatch.outputs.stream import ReaderGone
-from vlmbatch.outputs.values import encoder
+from vlmbatch.results.stream import ReaderGone
+from vlmbatch.results.values import encoder
 from vlmbatch.rows import Record, Row
+from vlmbatch.store.resume import Entry
+from vlmbatch.store.store import Store
 
 log = logging.getLogger("vlmbatch")
 

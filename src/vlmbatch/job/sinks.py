@@ -13,15 +13,15 @@ from vlmbatch.job.progress import counted
 from vlmbatch.job.selection import Selection
 from vlmbatch.job.spec import Job
 from vlmbatch.options import ModelOptions
-from vlmbatch.outputs.index import Key
-from vlmbatch.outputs.receipt import Fingerprint, Receipt, files_are_unchanged, read_receipt, recipe_of
-from vlmbatch.outputs.resume import Entry, Resume
-from vlmbatch.outputs.schema import Layout
-from vlmbatch.outputs.settings import Settings
-from vlmbatch.outputs.store import Store
-from vlmbatch.outputs.stream import write_row
-from vlmbatch.outputs.values import encoder
+from vlmbatch.results.schema import Layout
+from vlmbatch.results.stream import write_row
+from vlmbatch.results.values import encoder
 from vlmbatch.rows import Record, Row
+from vlmbatch.store.index import Key
+from vlmbatch.store.receipt import Fingerprint, Receipt, files_are_unchanged, read_receipt, recipe_of
+from vlmbatch.store.resume import Entry, Resume
+from vlmbatch.store.settings import Settings
+from vlmbatch.store.store import Store
 
 log = logging.getLogger("vlmbatch")
 Aside = Callable[[], AbstractContextManager[Any]]

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING
 from PIL import Image
 
 from vlmbatch.errors import UsageError, describe
-from vlmbatch.outputs.files import replacing
+from vlmbatch.files import replacing
 from vlmbatch.tasks.localize import drawing
 
 if TYPE_CHECKING:

@@ -1,1 +1,0 @@
-"""Where results go: the columns, the journal that resume rests on, JSONL and Parquet."""

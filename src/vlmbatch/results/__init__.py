@@ -1,0 +1,1 @@
+"""The columns of a result, and their forms in JSONL, in Parquet and on a terminal."""

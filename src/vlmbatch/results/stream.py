@@ -1,0 +1,74 @@
+"""Results on stdout: JSONL for programs, readable lines for a terminal."""
+
+import json
+from collections.abc import Iterator
+from typing import Any, TextIO
+
+from vlmbatch.errors import VlmbatchError
+from vlmbatch.results.terminal import printable
+from vlmbatch.results.values import json_line
+from vlmbatch.rows import Record
+
+
+class ReaderGone(Exception):
+    """Whatever read stdout has stopped, as `head` does."""
+
+
+def write_row(stream: TextIO, row: Record) -> None:
+    try:
+        if stream.isatty():
+            text = "".join(printable(line) + "\n" for line in readable(row))
+            stream.buffer.write(text.encode(stream.encoding, "backslashreplace"))
+        else:
+            stream.buffer.write(json_line(row))
+        stream.buffer.flush()
+    except BrokenPipeError as error:
+        raise ReaderGone from error
+    except OSError as error:
+        raise VlmbatchError(f"Cannot write to stdout: {error.strerror}.") from error
+
+
+def readable(row: Record) -> Iterator[str]:
+    name = row["id"] if row.get("start") is None else f"{row['id']} [{row['start']:g}-{row['end']:g} s]"
+    lines = [line for text in _results(row) for line in text.splitlines()] or [""]
+    if len(lines) == 1:
+        yield f"{name}: {lines[0]}"
+    else:
+        yield f"{name}:"
+        yield from (f"  {line}" for line in lines)
+
+
+def _results(row: Record) -> Iterator[str]:
+    if row["error"] is not None:
+        yield f"error ({row['error_kind']}): {row['error']}"
+    elif "caption" in row:
+        yield _ended(row["caption"], row)
+    elif "labels" in row:
+        yield ", ".join(row["labels"] or ["no label"])
+    elif "label" in row:
+        yield "no label" if row["label"] is None else _scored(row["label"], row.get("score"))
+    elif row.get("data") is not None:
+        yield json.dumps(row["data"], ensure_ascii=False)
+    elif "answers" in row:
+        yield from (f"{each['question']} {_ended(each['answer'], each)}" for each in row["answers"] or ())
+    elif "boxes" in row:
+        yield from map(_box, row["boxes"]) if row["boxes"] else ["nothing found"]
+    elif (vector := row.get("embedding")) is not None:
+        yield f"[{', '.join(f'{value:.3f}' for value in vector[:4])}, ...] ({len(vector)} numbers)"
+    else:
+        yield "ok"
+
+
+def _ended(text: str | None, record: Record) -> str:
+    marks: dict[Any, str] = {"length": " [cut off]", "repetition": " [looped]"}
+    return (text or "") + marks.get(record.get("finish_reason"), "")
+
+
+def _scored(text: str, score: float | None) -> str:
+    return text if score is None else f"{text} ({score:.0%})"
+
+
+def _box(box: Record) -> str:
+    corners = "({x1:.0f}, {y1:.0f}) to ({x2:.0f}, {y2:.0f})".format(**box)
+    time = "" if box.get("time") is None else f" at {box['time']:g} s"
+    return f"{_scored(box['label'], box.get('score'))} {corners}{time}"

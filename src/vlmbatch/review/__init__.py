@@ -1,0 +1,1 @@
+"""What is made from finished results: exports, and the review page."""

@@ -1,0 +1,110 @@
+"""Small pictures for the page. Each costs a decode and some 15 kB, so a large report has only so many."""
+
+import base64
+import contextlib
+import hashlib
+import io
+import os
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from urllib.parse import quote
+
+from PIL import Image
+
+from vlmbatch.errors import RowError
+from vlmbatch.files import draft_path
+from vlmbatch.inputs.names import stamp_of
+from vlmbatch.review.export.columns import light_rows
+from vlmbatch.review.export.originals import Originals, has_image, is_video, middle_of
+from vlmbatch.rows import Media, Record
+from vlmbatch.store.reader import ResultFile
+
+_SIDE = 360
+_FRAMES = 4  # of a video with boxes
+_OUR_FILE = re.compile(r"[0-9a-f]{32}\.jpg")
+_UNREADABLE = ("manifest", "not_found", "not_allowed", "fetch", "decode", "too_large")
+Frames = list[tuple[float | None, str]]  # each picture's time in its video, and its URL
+
+
+def has_picture(row: Record) -> bool:
+    """Media that the run could not or might not read is not tried again."""
+    return has_image(row) and row.get("error_kind") not in _UNREADABLE
+
+
+def choose(candidates: Sequence[tuple[int, bool, float | None]], count: int) -> set[int]:
+    """From each row's number, whether a browser can show its original, and its confidence.
+
+    Rows that would have no picture come first, and then those near the top in either order.
+    """
+    ranks = {number: place for place, (number, _, _) in enumerate(candidates)}
+    doubtful = sorted((confidence, number) for number, _, confidence in candidates if confidence is not None)
+    for place, (_, number) in enumerate(doubtful):
+        ranks[number] = min(ranks[number], place)
+    ranked = sorted((is_shown, ranks[number], number) for number, is_shown, _ in candidates)
+    return {number for _, _, number in ranked[:count]}
+
+
+class Thumbnails:
+    """Those of the `embedded` rows go into the page. With a `folder`, all others go there and are reused."""
+
+    def __init__(self, originals: Originals, embedded: set[int], folder: Path | None) -> None:
+        self._originals = originals
+        self._embedded = embedded
+        self._folder = folder
+        self._used: set[str] = set()
+
+    def make(self, results: ResultFile) -> Iterator[tuple[int, Frames | RowError]]:
+        if self._folder:
+            self._folder.mkdir(exist_ok=True)
+        jobs = (
+            (row, (number, row))
+            for number, row in enumerate(light_rows(results) if self._embedded or self._folder else ())
+            if number in self._embedded or (self._folder and has_picture(row))
+        )
+        for (number, _), frames in self._originals.each(self._frames, jobs):
+            yield number, frames
+
+    def remove_unused(self) -> None:
+        for file in self._folder.iterdir() if self._folder else ():
+            if _OUR_FILE.fullmatch(file.name) and file.name not in self._used:
+                file.unlink()
+
+    def _frames(self, job: tuple[int, Record], media: Media) -> Frames:
+        number, row = job
+        if self._folder is None or number in self._embedded:
+            encoded = ((time, base64.b64encode(self._jpeg(media, time))) for time in _times(row))
+            return [(time, f"data:image/jpeg;base64,{data.decode()}") for time, data in encoded]
+        return [(time, self._file(self._folder, media, time)) for time in _times(row)]
+
+    def _file(self, folder: Path, media: Media, time: float | None) -> str:
+        digest = hashlib.sha256(repr((media.location, stamp_of(media.location or ""), time)).encode())
+        digest.update(media.data if media.data is not None else b"")
+        file = folder / f"{digest.hexdigest()[:32]}.jpg"
+        self._used.add(file.name)
+        if not file.exists():
+            draft = draft_path(file)
+            draft.write_bytes(self._jpeg(media, time))
+            with contextlib.suppress(FileNotFoundError):  # another row about the same file was quicker
+                os.replace(draft, file)
+        return f"{quote(os.fsencode(folder.name))}/{file.name}"
+
+    def _jpeg(self, media: Media, time: float | None) -> bytes:
+        image = self._originals.picture(media, time, _fitted).image
+        image.thumbnail((_SIDE, _SIDE), Image.Resampling.BICUBIC)
+        buffer = io.BytesIO()
+        image.save(buffer, "JPEG", quality=72)
+        return buffer.getvalue()
+
+
+def _fitted(width: int, height: int) -> tuple[int, int]:
+    scale = min(1, _SIDE / max(width, height))
+    return max(1, int(width * scale)), max(1, int(height * scale))
+
+
+def _times(row: Record) -> list[float | None]:
+    """The frames with the best boxes, or else the middle one."""
+    if not is_video(row):
+        return [None]
+    times = dict.fromkeys(box["time"] for box in row.get("boxes") or () if box.get("time") is not None)
+    return list(times)[:_FRAMES] or [middle_of(row)]

@@ -1,0 +1,170 @@
+"""What the file beside an output says: a line for each finished input, and notes. See docs/outputs.md."""
+
+import base64
+import json
+import os
+import zlib
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+import pyarrow as pa
+
+from vlmbatch.errors import VlmbatchError
+from vlmbatch.results.schema import Layout, merge_fields
+from vlmbatch.rows import Record
+from vlmbatch.store.settings import Settings
+
+FORMAT = 1
+SUFFIX = ".journal"
+dumps = json.JSONEncoder(separators=(",", ":")).encode
+_loads = json.JSONDecoder().raw_decode
+
+
+class Head(NamedTuple):
+    """What is known of one input without reading its results."""
+
+    slot: int  # its place in the output; a later line with the same slot replaces it
+    id: str
+    source: str | None
+    scope: str
+    stamp: str
+    prompt: str  # a digest of the cells that its prompt uses
+    cells: str  # a digest of all its cells
+    columns: str  # names the schema of its cells
+    errors: str  # for each of its records, the error kind or nothing, joined by commas
+    successor: int  # 1 while it may turn out to be the new form of another row with its id
+
+
+class Body(NamedTuple):
+    """Values are in their JSON form."""
+
+    records: list[Record]
+    cells: Record
+    extra: str | None
+
+
+@dataclass(slots=True)
+class Notes:
+    """All that a journal says besides its rows."""
+
+    settings: Settings | None = None
+    fields: list[pa.Field] = field(default_factory=list)  # the task's columns
+    columns: dict[str, tuple[pa.Schema, bool]] = field(default_factory=dict)  # carried ones, and `extra`
+    outputs: list[Record] = field(default_factory=list)  # signatures of the files that we may replace
+    inputs: Record | None = None  # the count and digest of the last run's inputs, if it reached their end
+    receipt: list[Any] = field(default_factory=list)  # the last run's, if it left nothing to try again
+    closed: bool = False  # nothing has happened since the last of `outputs` was written from it
+    end: int = 0  # where the last sound line ends
+    lines: int = 0  # of rows, the replaced ones included
+    damaged: int = 0  # lines that fail their checksum
+
+    def take(self, note: Record) -> None:
+        if "settings" in note:
+            self.settings = Settings(note["settings"], note["asked"])
+        if "fields" in note:
+            self.fields = list(read_schema(note["fields"]))
+        if "columns" in note:
+            self.columns[note["columns"]] = read_schema(note["schema"]), note["extra"]
+        if "output" in note:
+            self.outputs.append(note["output"])
+        self.closed = note.get("closed", False)
+        self.inputs, self.receipt = note.get("inputs"), note.get("receipt", [])
+
+    def layout(self, names: Iterable[str]) -> Layout:
+        """The columns of an output whose rows have the named schemas."""
+        used = [self.columns[name] for name in names]
+        carried = merge_fields(*(schema for schema, _ in used))
+        return Layout(self.fields, carried, extra=any(extra for _, extra in used))
+
+
+def path_for(output: Path) -> Path:
+    real = Path(os.path.realpath(output))
+    return real.with_name(real.name + SUFFIX)
+
+
+def header_note(settings: Settings) -> Record:
+    return {"vlmbatch": FORMAT, "settings": settings.values, "asked": settings.asked}
+
+
+def fields_note(fields: Iterable[pa.Field]) -> Record:
+    return {"fields": spell_schema(pa.schema(fields))}
+
+
+def columns_note(name: str, schema: pa.Schema, extra: bool) -> Record:
+    return {"columns": name, "schema": spell_schema(schema), "extra": extra}
+
+
+def spell_schema(schema: pa.Schema) -> str:
+    return base64.b64encode(schema.remove_metadata().serialize()).decode()
+
+
+def read_schema(text: str) -> pa.Schema:
+    return pa.ipc.read_schema(pa.py_buffer(base64.b64decode(text)))
+
+
+def note_line(note: Record) -> bytes:
+    return _seal(dumps(note).encode())
+
+
+def row_line(head: Head, body: Body | bytes) -> bytes:
+    return _seal(
+        b"%b\t%b" % (dumps(head).encode(), body if isinstance(body, bytes) else dumps(body).encode())
+    )
+
+
+def _seal(content: bytes) -> bytes:
+    return b"%08x\t%b\n" % (zlib.crc32(content), content)
+
+
+def scan(file: BinaryIO, path: Path, notes: Notes, rows: bool = True) -> Iterator[list[Any]]:
+    """Each sound row line as the fields of its Head, its offset and its length. Fills `notes` on the way."""
+    file.seek(0)
+    offset, width = 0, len(Head._fields)
+    for line in file:
+        content = line[9:-1]
+        if line[:9] != b"%08x\t" % zlib.crc32(content) or line[-1] != 10 or not content:
+            notes.closed = False
+            notes.damaged += 1
+        elif not rows and content[:1] == b"[":
+            notes.closed = False
+        else:
+            value = _loads(content.partition(b"\t")[0].decode())[0]
+            notes.end = offset + len(line)
+            if isinstance(value, dict):
+                check_format(value.get("vlmbatch", 0), path)
+                notes.take(value)
+            elif value[7] in notes.columns:
+                notes.closed = False
+                notes.lines += 1
+                yield [*value[:width], offset, len(line)]
+        if notes.settings is None:
+            raise VlmbatchError(
+                f"{path} is damaged, or is not a vlmbatch journal; --overwrite starts afresh."
+            )
+        offset += len(line)
+
+
+def read_notes(path: Path) -> Notes:
+    """Empty notes, where there is no journal that can be read."""
+    notes = Notes()
+    try:
+        with open(path, "rb") as file:
+            next(scan(file, path, notes, rows=False), None)
+    except (OSError, VlmbatchError):
+        return Notes()
+    return notes
+
+
+def check_format(version: int, path: Path) -> None:
+    if version > FORMAT:
+        raise VlmbatchError(f"{path} was written by a newer vlmbatch; upgrade to read it.")
+
+
+def raw_body(file: BinaryIO, offset: int, length: int) -> bytes:
+    return os.pread(file.fileno(), length - 1, offset).rpartition(b"\t")[2]
+
+
+def read_body(file: BinaryIO, offset: int, length: int) -> Body:
+    return Body._make(_loads(raw_body(file, offset, length).decode())[0])

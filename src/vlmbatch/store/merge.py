@@ -1,0 +1,141 @@
+"""The outputs of `--shard K/N`, joined into the one that a single run would have written."""
+
+import heapq
+import logging
+import os
+import resource
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from vlmbatch.errors import UsageError, VlmbatchError
+from vlmbatch.results.schema import merge_fields
+from vlmbatch.store import journal
+from vlmbatch.store.index import Key, Stored
+from vlmbatch.store.journal_file import is_running
+from vlmbatch.store.ledger import Ledger, read_ledger
+from vlmbatch.store.settings import Settings
+from vlmbatch.store.store import Store
+
+log = logging.getLogger("vlmbatch")
+
+
+class _Part(NamedTuple):
+    path: Path
+    ledger: Ledger
+    settings: Settings
+    number: int
+    of: int
+
+
+def merge(
+    paths: Sequence[Path], output: Path, overwrite: bool = False, force: bool = False
+) -> tuple[int, int]:
+    """Returns how many inputs the parts held, and how many others the output had and kept."""
+    # A shell's `part-*` also matches the journals.
+    named = (path.with_suffix("") if path.name.endswith(journal.SUFFIX) else path for path in paths)
+    distinct = {os.path.realpath(path): path for path in named}
+    if os.path.realpath(output) in distinct:
+        raise UsageError(f"The output {output} is also one of the parts; name another file.")
+    _allow_open_files(3 * len(distinct) + 64)
+    with ExitStack() as stack:
+        parts = [_part(path, stack.enter_context(read_ledger(path))) for path in distinct.values()]
+        # An empty shard never loaded the model, so it does not know what `auto` came to.
+        parts.sort(key=lambda part: (not part.ledger.notes.lines, part.number))
+        _check_set(parts)
+        if problems := list(_problems(parts)):
+            if not force:
+                raise VlmbatchError(f"Cannot merge: {'; '.join(problems)}. --force merges what there is.")
+            log.warning(f"Merging although {'; '.join(problems)}.")
+        store = stack.enter_context(closing(Store(output, parts[0].settings, overwrite)))
+        store.declare(parts[0].settings, merge_fields(*(part.ledger.notes.fields for part in parts)))
+        count = 0
+        for _, _, stored, ledger in heapq.merge(*map(_by_position, parts)):
+            _adopt(store, count, stored, ledger)
+            count += 1
+        store.drop(succeeded=not problems, absent=False)
+        kept = store.absent()
+        store.finish(count, {"count": count})
+        return count, kept
+
+
+def _allow_open_files(count: int) -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft != resource.RLIM_INFINITY and soft < count:
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (count, hard))
+
+
+def _part(path: Path, ledger: Ledger) -> _Part:
+    settings = ledger.notes.settings
+    if settings is None:
+        raise VlmbatchError(f"{path} has no rows yet; let its run finish.")
+    if "shard" not in settings.values:
+        raise VlmbatchError(f"{path} was not made with --shard.")
+    ledger.index.spare_memory()
+    number, of = map(int, settings.values["shard"].split("/"))
+    return _Part(path, ledger, settings.without_shard(), number, of)
+
+
+def _check_set(parts: list[_Part]) -> None:
+    first, seen = parts[0], dict[int, _Part]()
+    for part in parts:
+        if part.of != first.of:
+            raise VlmbatchError(
+                f"{first.path} is one of {first.of} shards, but {part.path} is one of {part.of}."
+            )
+        if part.settings.values["task"] != first.settings.values["task"]:
+            raise VlmbatchError(f"{first.path} and {part.path} come from different tasks.")
+        if (other := seen.setdefault(part.number, part)) is not part:
+            raise VlmbatchError(f"{other.path} and {part.path} are both shard {part.number}.")
+
+
+def _problems(parts: list[_Part]) -> Iterator[str]:
+    first = parts[0]
+    if missing := sorted(set(range(first.of)) - {part.number for part in parts}):
+        yield f"{_shards(missing)} of {first.of} {'is' if len(missing) == 1 else 'are'} missing"
+    finished = [part for part in parts if _is_finished(part)]
+    if unfinished := sorted({part.number for part in parts} - {part.number for part in finished}):
+        yield f"{_shards(unfinished)} did not finish"
+    if odd := [
+        part.number for part in finished if part.ledger.notes.inputs != finished[0].ledger.notes.inputs
+    ]:
+        yield f"{_shards(odd)} saw other inputs than shard {finished[0].number}"
+    for part in parts[1:]:
+        if differences := first.settings.differences(part.settings):
+            yield f"from shard {first.number} to shard {part.number}, {', '.join(differences)}"
+            break
+
+
+def _is_finished(part: _Part) -> bool:
+    notes = part.ledger.notes
+    return (
+        notes.closed
+        and bool(notes.inputs)
+        and not notes.damaged
+        and not is_running(journal.path_for(part.path))
+    )
+
+
+def _shards(numbers: list[int]) -> str:
+    return f"shard{'s' if len(numbers) > 1 else ''} {', '.join(map(str, numbers))}"
+
+
+def _by_position(part: _Part) -> Iterator[tuple[int, int, Stored, Ledger]]:
+    """A shard's slots are positions in the whole input."""
+    for _, stored in part.ledger.index.in_order():
+        yield stored.head.slot, part.number, stored, part.ledger
+
+
+def _adopt(store: Store, position: int, stored: Stored, part: Ledger) -> None:
+    head, index = stored.head, store.ledger.index
+    key = Key(*head[1:6])
+    with store.lock, store.writing():
+        earlier = index.claim(key)
+        slot = index.new_slot(position) if earlier is None else earlier.head.slot
+        index.place(position, slot)
+        successor = earlier is None and index.namesake(key) is not None
+        store.declare_columns(head.columns, *part.notes.columns[head.columns])
+        body = journal.raw_body(part.file, stored.at, stored.length)
+        store.put(head._replace(slot=slot, successor=int(successor)), body)

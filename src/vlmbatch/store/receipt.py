@@ -1,0 +1,74 @@
+"""What a finished run saw, so that a rerun on the very same inputs need not look each of them up."""
+
+import hashlib
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import pyarrow as pa
+
+from vlmbatch import files
+from vlmbatch.inputs.names import stamp_of
+from vlmbatch.rows import Record, Row
+from vlmbatch.store import journal
+from vlmbatch.store.journal_file import is_running
+from vlmbatch.store.settings import Settings
+
+
+class Receipt(NamedTuple):
+    fingerprint: str
+    recipe: str  # see `recipe_of`
+    rows: int
+    missing: int  # inputs whose file was not there
+    absent: int  # rows of the output that no input had
+
+
+class Fingerprint:
+    """Of all that resume reads from the inputs."""
+
+    def __init__(self, schema: pa.Schema, used_cells: Callable[[Row], Record]) -> None:
+        self._hash = hashlib.sha256(journal.spell_schema(schema).encode())
+        self._used_cells = used_cells
+
+    def add(self, row: Row) -> None:
+        used = row.error is None and self._used_cells(row)
+        self._hash.update(
+            repr((row.id, row.source, row.scope, row.stamp, used, row.cells, row.extra)).encode()
+        )
+
+    def value(self, whole: bool) -> str:
+        """`whole` is false if some inputs were left out."""
+        return hashlib.sha256(self._hash.digest() + bytes([whole])).hexdigest()
+
+
+def recipe_of(inputs: Sequence[str], options: object) -> str:
+    """A digest of the manifest files and of how they are read. Empty where an input is no plain file."""
+    if not inputs or "-" in inputs or not all(map(os.path.isfile, inputs)):
+        return ""
+    known = [(name, os.path.realpath(name), stamp_of(name), os.stat(name).st_ctime_ns) for name in inputs]
+    return hashlib.sha256(repr((known, os.getcwd(), options)).encode()).hexdigest()
+
+
+def files_are_unchanged(output: Path, inputs: int) -> bool:
+    """Of the rows of the last run's `inputs`. False where it cannot tell: a missing file, or several."""
+    path = journal.path_for(output)
+    with open(path, "rb") as file:
+        for slot, _, source, _, stamp, *_ in journal.scan(file, path, journal.Notes()):
+            is_digest = stamp and ":" not in stamp  # of a URL or of data in the manifest
+            if slot < inputs and source and not is_digest and (not stamp or stamp_of(source) != stamp):
+                return False
+    return True
+
+
+def read_receipt(output: Path, wanted: Settings) -> tuple[Receipt, Record] | None:
+    """With the run's note of its inputs. None unless the output is just as that run left it."""
+    path = journal.path_for(output)
+    if not output.is_file() or is_running(path):
+        return None
+    notes = journal.read_notes(path)
+    if not (notes.closed and notes.receipt and notes.inputs and notes.settings) or notes.damaged:
+        return None
+    if notes.settings.differences(wanted) or files.find_signature(output, notes.outputs[-1:]) is None:
+        return None
+    return Receipt._make(notes.receipt), notes.inputs

@@ -1,0 +1,210 @@
+"""An output and its journal, open for one run. Rows go to the journal at once, and to the file in time."""
+
+import logging
+import os
+import sqlite3
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from vlmbatch import files
+from vlmbatch.errors import VlmbatchError, describe
+from vlmbatch.results import formats
+from vlmbatch.results.schema import merge_fields
+from vlmbatch.rows import Record
+from vlmbatch.store import journal, ownership
+from vlmbatch.store.journal import Body, Head
+from vlmbatch.store.journal_file import JournalFile
+from vlmbatch.store.ledger import Ledger
+from vlmbatch.store.settings import Settings
+
+log = logging.getLogger("vlmbatch")
+
+SYNC_SECONDS = 0.1
+PUBLISH_SECONDS = 10.0
+_PUBLISH_SHARE = 0.02  # of the run's time, as the file grows
+
+
+class Store:
+    """Nothing is written before the first row, or `finish`. Hold `lock` to use `ledger`, or to `put`."""
+
+    def __init__(self, path: Path, wanted: Settings, overwrite: bool = False) -> None:
+        formats.check_name(path)
+        self.path = path
+        self.lock = threading.RLock()
+        self._target = Path(os.path.realpath(path))
+        self._started = self._untidy = False
+        self._stop = threading.Event()
+        self._keeper = threading.Thread(target=self._keep, name="journal", daemon=True)
+        self._failure: Exception | None = None
+        self._fields: list[pa.Field] = []
+        with self.writing():
+            self._target.parent.mkdir(parents=True, exist_ok=True)
+            self._journal = JournalFile(path)
+            try:
+                self.ledger = Ledger(self._journal.file, None if overwrite else self._journal.path)
+                self._stale = overwrite or not ownership.is_current(path, self.ledger)
+                self.recorded = self._check_settings(wanted)
+            except BaseException:
+                self._journal.close()
+                raise
+        self._settings = self.recorded or wanted
+
+    def _check_settings(self, wanted: Settings) -> Settings | None:
+        """The settings to go on with; None to start afresh."""
+        notes = self.ledger.notes
+        differences = notes.settings.differences(wanted) if notes.settings else []
+        removed = notes.closed and not self.path.exists()
+        if not notes.lines or (differences and removed):
+            if notes.settings is not None and (differences or not notes.closed):
+                self.ledger.index.close()
+                self.ledger, self._stale = Ledger(self._journal.file), True
+            return None
+        if differences:
+            raise VlmbatchError(
+                f"{self.path} was made with other settings: {'; '.join(differences)}. "
+                "Name another output, or start afresh with --overwrite."
+            )
+        if removed:
+            log.info(f"{self.path} is missing, so it is rebuilt from its journal; --overwrite starts afresh.")
+        assert notes.settings is not None
+        settings = notes.settings.remarked(wanted.values)
+        self._stale |= settings != notes.settings
+        return settings
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, sqlite3.Error) as error:
+            raise self._cannot_write(error) from error
+
+    def _cannot_write(self, error: Exception) -> VlmbatchError:
+        cause = getattr(error, "strerror", None) or describe(error)
+        if isinstance(error, sqlite3.Error):
+            return VlmbatchError(f"Cannot keep the index of {self.path} in the folder of $TMPDIR: {cause}.")
+        return VlmbatchError(f"Cannot write {self.path}: {cause}.")
+
+    def declare(self, settings: Settings, fields: list[pa.Field]) -> None:
+        """What the model resolved to, and the task's columns."""
+        with self.lock, self.writing():
+            self._settings, self._fields = self.recorded or settings, fields
+            if self._started:
+                self._note_declared()
+
+    def declare_columns(self, name: str, schema: pa.Schema, extra: bool) -> None:
+        if name not in self.ledger.notes.columns:
+            self._start()
+            self._note(journal.columns_note(name, schema, extra))
+
+    def put(self, head: Head, body: Body | bytes) -> None:
+        if self._failure is not None:
+            raise self._cannot_write(self._failure) from self._failure
+        self._start()
+        # Counted first: if an interruption keeps the row from the index, `finish` sees that they differ.
+        self._stale = True
+        self.ledger.notes.lines += 1
+        line = journal.row_line(head, body)
+        self.ledger.index.store(head, self._journal.append(line), len(line))
+
+    def drop(self, succeeded: bool, absent: bool) -> int:
+        """Drop the rows that newer ones stand for, and the absent ones. Returns the count of the latter."""
+        with self.lock, self.writing():
+            self._untidy = succeeded and self.ledger.index.drop_succeeded()
+            pruned = self.ledger.index.prune() if absent else 0
+            self._stale |= self._untidy or pruned > 0
+            return pruned
+
+    def absent(self) -> int:
+        with self.lock, self.writing():
+            return self.ledger.index.absent()
+
+    def finish(self, seen: int, inputs: Record | None, receipt: Sequence[Any] = ()) -> None:
+        """Bring the file up to date after `seen` inputs. `inputs` describes them, if that was all."""
+        self._stop_keeper()
+        notes, index = self.ledger.notes, self.ledger.index
+        with self.lock, self.writing():
+            in_place = index.in_place(seen)
+            if inputs is None and not index.total():
+                return
+            if self._stale or not in_place:
+                self._publish()
+            elif notes.closed and (
+                inputs is None or (inputs, list(receipt)) == (notes.inputs, notes.receipt)
+            ):
+                return
+            self._start()
+            if self._untidy or not in_place or notes.damaged or notes.lines != index.total():
+                self._journal.rewrite(self.ledger.compacted(seen))
+            self._note({"closed": True, "inputs": inputs, "receipt": list(receipt)})
+            self._journal.sync()
+
+    def close(self) -> None:
+        self._stop_keeper()
+        with self.lock:
+            self.ledger.index.close()
+            self._journal.close()
+
+    def _start(self) -> None:
+        if self._started:
+            return
+        notes = self.ledger.notes
+        if notes.settings is None:
+            opening = [journal.header_note(self._settings)]
+            if self._target.exists():
+                opening.append({"output": files.signature(self._target)})
+            self._journal.rewrite(map(journal.note_line, opening))
+            self.ledger.file, notes.end = self._journal.file, self._journal.end
+            for note in opening:
+                notes.take(note)
+        self._journal.continue_at(notes.end)
+        self._note_declared()
+        self._started = True
+        if not self._stop.is_set():
+            self._keeper.start()
+
+    def _note_declared(self) -> None:
+        notes = self.ledger.notes
+        if self._settings != notes.settings:
+            self._note(journal.header_note(self._settings))
+        if (fields := merge_fields(notes.fields, self._fields)) != notes.fields:
+            self._note(journal.fields_note(fields))
+
+    def _note(self, note: Record) -> None:
+        self._journal.append(journal.note_line(note))
+        self.ledger.notes.take(note)
+
+    def _publish(self) -> None:
+        self._start()
+        with files.replacing(self._target) as draft:
+            schema = self.ledger.write(draft, formats.is_parquet(self.path))
+            draft.flush()
+            # Before the rename, so that the journal knows whichever file a crash leaves.
+            signature = files.signature(files.draft_path(self._target))
+            self._note({"output": signature | {"schema": journal.spell_schema(schema)}})
+            self._journal.sync()
+        self._stale = False
+
+    def _keep(self) -> None:
+        """On its own thread, as the next row may be hours away."""
+        due = time.monotonic() + PUBLISH_SECONDS
+        try:
+            while not self._stop.wait(SYNC_SECONDS):
+                self._journal.sync()
+                if self._stale and (started := time.monotonic()) >= due:
+                    with self.lock:
+                        self._publish()
+                    ended = time.monotonic()
+                    due = ended + max(PUBLISH_SECONDS, (ended - started) / _PUBLISH_SHARE)
+        except Exception as error:
+            self._failure = error
+
+    def _stop_keeper(self) -> None:
+        self._stop.set()
+        if self._keeper.is_alive():
+            self._keeper.join()
