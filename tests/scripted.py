@@ -23,7 +23,7 @@ from typing import get_args
 import pyarrow as pa
 
 from vlmbatch.errors import ErrorKind, VlmbatchError
-from vlmbatch.ordering import pulled_apart, pulled_here
+from vlmbatch.pulling import pulled_apart, pulled_here
 from vlmbatch.rows import Outcome
 
 COLUMNS = {

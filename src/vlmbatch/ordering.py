@@ -1,74 +1,65 @@
-"""Feeds rows to a pipeline, and gives their outcomes in input order from a window of bounded size."""
+"""Work that finishes in any order, given back in input order from a window of bounded size."""
 
-import queue
-import threading
 from collections import deque
-from collections.abc import Generator, Iterable
-from concurrent.futures import FIRST_COMPLETED, Future, wait
-from functools import partial
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing, suppress
+from typing import Generic, TypeVar, cast
 
-from vlmbatch.pipeline import Pipeline
-from vlmbatch.rows import Outcome, Row
+Item = TypeVar("Item")
+Value = TypeVar("Value")
 
 
-def pulled_here(pipeline: Pipeline, rows: Iterable[Row], window: int) -> Generator[Outcome]:
-    """Reads `rows` on the caller's thread, which is what an arbitrary iterable may need."""
-    flights: deque[Future[Outcome]] = deque()
-    loading: deque[Future[Any]] = deque()
-    source = iter(rows)
-    while True:
+class Window(Generic[Item, Value]):
+    """Items in input order, each with the future of its value, or with None if it needs no work.
+
+    One thread may add while another takes, and any may close it.
+    """
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self._items: deque[tuple[Item, Future[Value] | None]] = deque()
+        self._added = self._taken = 0  # of the items that need work
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    @property
+    def is_full(self) -> bool:
+        return self._added - self._taken >= self.size
+
+    def add(self, item: Item, future: Future[Value] | None) -> None:
+        self._added += future is not None
+        self._items.append((item, future))
+
+    def take(self, wait: bool = False) -> tuple[Item, Value | None] | None:
+        """The oldest item and its value, or None if there is no item or its value is not ready."""
         try:
-            row = next(source)
-        except StopIteration:
-            break
-        except Exception:
-            while flights:  # rows that were read before the input broke are not lost
-                yield flights.popleft().result()
-            raise
-        loading.append(Future())
-        flights.append(pipeline.submit(row, on_loaded=partial(loading[-1].set_result, None)))
-        while flights:
-            loading = deque(one for one in loading if not one.done())
-            if flights[0].done() or len(flights) >= window:
-                yield flights.popleft().result()
-            elif len(loading) >= pipeline.ahead:
-                wait([flights[0], *loading], return_when=FIRST_COMPLETED)
-            else:
-                break
-    while flights:
-        yield flights.popleft().result()
+            item, future = self._items[0]
+        except IndexError:
+            return None
+        if future is not None and not (wait or future.done()):
+            return None
+        value = None if future is None else future.result()
+        with suppress(IndexError):  # closed meanwhile
+            self._items.popleft()
+        self._taken += future is not None
+        return item, value
+
+    def close(self) -> None:
+        """Cancels the work that is left."""
+        with suppress(IndexError):
+            while True:
+                if (future := self._items.pop()[1]) is not None:
+                    future.cancel()
 
 
-def pulled_apart(pipeline: Pipeline, rows: Iterable[Row], window: int) -> Generator[Outcome]:
-    """Reads `rows` on a thread of its own, so that a slow producer holds back no finished row."""
-    flights: queue.SimpleQueue[Future[Outcome] | BaseException | None] = queue.SimpleQueue()
-    room, unloaded, stopped = (
-        threading.Semaphore(window),
-        threading.Semaphore(pipeline.ahead),
-        threading.Event(),
-    )
-
-    def feed() -> None:
-        try:
-            for row in rows:
-                room.acquire()
-                unloaded.acquire()
-                if stopped.is_set():
-                    return
-                flights.put(pipeline.submit(row, on_loaded=unloaded.release))
-            flights.put(None)
-        except BaseException as error:
-            flights.put(error)
-
-    threading.Thread(target=feed, name="feed", daemon=True).start()
-    try:
-        while (flight := flights.get()) is not None:
-            if isinstance(flight, BaseException):
-                raise flight
-            yield flight.result()
-            room.release()
-    finally:
-        stopped.set()
-        room.release()
-        unloaded.release()
+def ordered_map(function: Callable[[Item], Value], items: Iterable[Item], workers: int) -> Iterator[Value]:
+    """Like `map`, on several threads. It reads `items` on the caller's thread, and only a little ahead."""
+    with ThreadPoolExecutor(workers) as pool, closing(Window[Item, Value](2 * workers)) as window:
+        for item in items:
+            window.add(item, pool.submit(function, item))
+            while taken := window.take(wait=window.is_full):
+                yield cast(Value, taken[1])
+        while taken := window.take(wait=True):
+            yield cast(Value, taken[1])

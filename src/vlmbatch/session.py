@@ -14,8 +14,8 @@ from vlmbatch.engine.service import Service
 from vlmbatch.errors import RowError, VlmbatchError
 from vlmbatch.models.resolve import resolve, settle
 from vlmbatch.options import MediaOptions, ModelOptions
-from vlmbatch.ordering import pulled_apart, pulled_here
 from vlmbatch.pipeline import Pipeline
+from vlmbatch.pulling import pulled_apart, pulled_here
 from vlmbatch.rows import Outcome, Row
 from vlmbatch.tasks.base import Task
 

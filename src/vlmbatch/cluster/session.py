@@ -17,7 +17,7 @@ from vlmbatch.cluster.connection import connected, live_nodes, worker_shapes
 from vlmbatch.cluster.worker import Worker
 from vlmbatch.errors import VlmbatchError, describe
 from vlmbatch.options import MediaOptions, ModelOptions
-from vlmbatch.ordering import pulled_apart
+from vlmbatch.pulling import pulled_apart
 from vlmbatch.rows import Outcome, Row
 from vlmbatch.tasks.base import Task
 
