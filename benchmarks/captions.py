@@ -4,14 +4,17 @@ Each peer's settings are tried on a few photos, one kind at a time. Then all run
 their best, in turns, each in a warm process of its own. Loading the model is not timed.
 """
 
+import functools
 import math
 import statistics
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from benchmarks.common import QUESTIONS, arguments, photos, print_table
 from benchmarks.peers import Failed, Worker
+from benchmarks.timing import in_turns
 from vlmbatch.models import devices
 from vlmbatch.tasks.styles import STYLES
 
@@ -19,7 +22,7 @@ TOO_SLOW = 0.05  # images a second: such a peer is timed on one photo
 
 
 @dataclass
-class Entry:
+class Contestant:
     name: str
     module: str
     loads: list[dict[str, Any]]  # to choose from: settings that the model is loaded with
@@ -33,29 +36,29 @@ class Entry:
     peak: int = 0
 
 
-def entries(is_gpu: bool, batch: int | None) -> list[Entry]:
+def entries(is_gpu: bool, batch: int | None) -> list[Contestant]:
     batches = [{"batch": size} for size in ([batch] if batch else (8, 32, 128) if is_gpu else (4, 8, 16))]
     halves = [{"dtype": dtype} for dtype in (("bfloat16", "float16") if is_gpu else ("float32", "bfloat16"))]
     matrices = [{"dtype": dtype, "flash": flash} for dtype in ("F16", "Q8_0") for flash in ("on", "off")]
     stock = (halves, batches) if is_gpu else ([{"dtype": "float32"}], [{"batch": 1}], 1)
     return [
-        Entry("vlmbatch, defaults", "ours", [{"dtype": "auto"}]),
-        Entry("vlmbatch, float32", "ours", [{"dtype": "float32"}]),
-        Entry("transformers, float32", "hugging_face", [{"dtype": "float32"}], batches),
-        Entry("transformers, best", "hugging_face", halves, batches, always={"resize_once": True}),
-        Entry("llama.cpp, best", "llama_cpp", matrices, batches[::2]),
-        Entry("mlx-vlm", "stock_mlx", *stock),  # type: ignore[arg-type]
+        Contestant("vlmbatch, defaults", "ours", [{"dtype": "auto"}]),
+        Contestant("vlmbatch, float32", "ours", [{"dtype": "float32"}]),
+        Contestant("transformers, float32", "hugging_face", [{"dtype": "float32"}], batches),
+        Contestant("transformers, best", "hugging_face", halves, batches, always={"resize_once": True}),
+        Contestant("llama.cpp, best", "llama_cpp", matrices, batches[::2]),
+        Contestant("mlx-vlm", "stock_mlx", *stock),  # type: ignore[arg-type]
     ]
 
 
-class Race:
+class Comparison:
     def __init__(self, settings: Any) -> None:
         self.settings, self.files = settings, photos(settings.photos, settings.count + 1)
         self.best_jobs: dict[str, dict[str, Any]] = {}  # by tool and load, so that no trial is made twice
         self.spare = self.files.pop()  # for warming up
         self.prompts = QUESTIONS if settings.questions else [STYLES["short"].prompt_for("", ["image"])]
 
-    def start(self, entry: Entry, load: dict[str, Any], warm: bool = True) -> Worker:
+    def start(self, entry: Contestant, load: dict[str, Any], warm: bool = True) -> Worker:
         python = self.settings.python if entry.module in ("ours", "stock_mlx") else sys.executable
         worker = Worker(entry.module, python, model=self.settings.model, **load)
         if entry.count is None and warm:
@@ -69,13 +72,13 @@ class Race:
         )
         return len(files) / seconds, texts
 
-    def trial(self, entry: Entry, worker: Worker, load: dict[str, Any], job: dict[str, Any]) -> float:
-        """One full batch."""
+    def trial(self, entry: Contestant, worker: Worker, load: dict[str, Any], job: dict[str, Any]) -> float:
+        """Times one full batch."""
         rate = self.rate(worker, max(1, job["batch"] // len(self.prompts)), job)[0]
         print(f"{entry.name} with {load | job}: {rate:.3f} images/s", file=sys.stderr)
         return rate
 
-    def tuned(self, entry: Entry) -> Worker:
+    def tuned(self, entry: Contestant) -> Worker:
         def try_load(load: dict[str, Any]) -> float:
             # On a CPU one photo tells, and a precision that it lacks can take minutes for each.
             is_gpu = devices.has_gpu()
@@ -94,25 +97,29 @@ class Race:
         entry.job = self.best_jobs.get(f"{entry.module} {entry.load}", entry.job) | entry.always
         return worker
 
-    def run(self, wanted: list[Entry]) -> list[Entry]:
+    def timed_run(self, entry: Contestant, worker: Worker) -> Callable[[], float]:
+        def run() -> float:
+            rate, entry.texts = self.rate(worker, entry.count, entry.job)
+            print(f"{entry.name}: {rate:.3f} images/s", file=sys.stderr)
+            return rate
+
+        return run if entry.count is None else functools.cache(run)  # a very slow peer runs only once
+
+    def run(self, wanted: list[Contestant]) -> list[Contestant]:
         ready = []
         for entry in wanted:
             try:
                 ready.append((entry, self.tuned(entry)))
             except Failed as failure:
                 print(f"{entry.name} did not run: {failure}")
-        for turn in range(self.settings.rounds):
-            for entry, worker in ready[:: -1 if turn % 2 else 1]:
-                if turn == 0 or entry.count is None:
-                    rate, entry.texts = self.rate(worker, entry.count, entry.job)
-                    entry.rates.append(rate)
-                    print(f"{entry.name}: {rate:.3f} images/s", file=sys.stderr)
+        runs = {entry.name: self.timed_run(entry, worker) for entry, worker in ready}
+        rates = in_turns(runs, self.settings.rounds, math.inf)
         for entry, worker in ready:
-            entry.peak = worker.close()
+            entry.rates, entry.peak = rates[entry.name], worker.close()
         return [entry for entry, _ in ready]
 
 
-def report(done: list[Entry]) -> None:
+def report(done: list[Contestant]) -> None:
     rates = {entry.name: statistics.median(entry.rates) for entry in done}
     ours = [name for name in rates if name.startswith("vlmbatch")]
     print_table(
@@ -155,7 +162,7 @@ def main() -> None:
         for entry in entries(devices.has_gpu(), settings.batch)
         if any(word in entry.name for word in settings.only)
     ]
-    report(Race(settings).run(wanted))
+    report(Comparison(settings).run(wanted))
 
 
 if __name__ == "__main__":

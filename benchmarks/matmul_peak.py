@@ -10,7 +10,7 @@ from vlmbatch.models import devices
 
 
 def matmul_peak() -> float:
-    """The best float32 rate of any library here, on the vision tower's shapes and on a large square."""
+    """Measures the best float32 rate of any library here, on the tower's shapes and a large square."""
     import mlx.core as mx
     import torch
 
@@ -44,7 +44,7 @@ def _seconds(work: Any) -> float:
 
 
 def operations(config: Any, timing: Timing) -> float:
-    """Those of SmolVLM's matmuls, less the language model's attention."""
+    """Counts the operations of SmolVLM's matmuls, less the language model's attention."""
     vision, text = config.vision_config, config.text_config
     patches, width = (vision.image_size // vision.patch_size) ** 2, vision.hidden_size
     layer = width * (4 * width + 2 * vision.intermediate_size + 2 * patches)

@@ -5,12 +5,13 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from benchmarks.common import records
 from vlmbatch.session import Session
 
 _ENOUGH_SECONDS = 180  # after so long no round begins: long runs even out the drift themselves
+Name, Measured = TypeVar("Name"), TypeVar("Measured")
 
 
 @dataclass
@@ -38,25 +39,27 @@ def timed(session: Session, task: Any, inputs: list[Any], **media: Any) -> Timin
     )
 
 
-def rounds(most: int) -> Iterator[int]:
+def rounds(most: int, enough_seconds: float = _ENOUGH_SECONDS) -> Iterator[int]:
     start = time.perf_counter()
     for number in range(most):
         yield number
-        if time.perf_counter() - start > _ENOUGH_SECONDS:
+        if time.perf_counter() - start > enough_seconds:
             return
 
 
-def in_turns(runs: dict[Any, Callable[[], Timing]], most_rounds: int) -> dict[Any, list[Timing]]:
-    """Every other round goes backwards."""
-    timings: dict[Any, list[Timing]] = {name: [] for name in runs}
-    for number in rounds(most_rounds):
+def in_turns(
+    runs: dict[Name, Callable[[], Measured]], most_rounds: int, enough_seconds: float = _ENOUGH_SECONDS
+) -> dict[Name, list[Measured]]:
+    """Makes every run once in each round. Every other round goes backwards."""
+    timings: dict[Name, list[Measured]] = {name: [] for name in runs}
+    for number in rounds(most_rounds, enough_seconds):
         for name in list(runs)[:: -1 if number % 2 else 1]:
             timings[name].append(runs[name]())
     return timings
 
 
 def ratio(ones: list[Timing], others: list[Timing]) -> str:
-    """Of the rates: the median over the rounds, and their range."""
+    """Formats the median ratio of the rates over the rounds, with its range."""
     each = [one.rate / other.rate for one, other in zip(ones, others, strict=True)]
     spread = f"{min(each):.2f}-{max(each):.2f} in {len(each)} rounds" if each[1:] else "one round"
     return f"{statistics.median(each):.2f} ({spread})"

@@ -28,7 +28,7 @@ class Worker:
         return answer["seconds"], answer["texts"]
 
     def close(self) -> int:
-        """Gives the peak memory, in bytes."""
+        """Ends the process, and returns its peak memory, in bytes."""
         assert self._process.stdin
         self._process.stdin.close()
         peak = self._read()["peak"]
@@ -40,4 +40,4 @@ class Worker:
         if line := self._process.stdout.readline():
             return json.loads(line)
         self._log.seek(0)
-        raise Failed((self._log.read().strip().splitlines() or ["it ended without a word"])[-1])
+        raise Failed((self._log.read().strip().splitlines() or ["it ended with no message"])[-1])
