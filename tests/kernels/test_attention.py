@@ -6,7 +6,7 @@ import pytest
 pytest.importorskip("llvmlite")
 
 from vlmbatch.kernels import integer_attention
-from vlmbatch.kernels.attention import Layout, attend, attend_within
+from vlmbatch.kernels.attention import AttentionPlan, attend, attend_within
 from vlmbatch.kernels.integer_attention import attend_in_integers
 from vlmbatch.kernels.target import Target, host
 
@@ -46,7 +46,7 @@ def test_sequences_of_any_length_in_scattered_slots_share_a_launch(target, windo
     )
     first = np.maximum(stop - window, 0)
     found = attend(
-        queries, keys, values, Layout(counts, slots, first, stop, 3, target, generating), 0.4, softcap
+        queries, keys, values, AttentionPlan(counts, slots, first, stop, 3, target, generating), 0.4, softcap
     )
     for rows, own in zip(np.split(np.arange(len(queries)), np.cumsum(counts)[:-1]), slots, strict=True):
         seen = (np.arange(len(own)) >= first[rows, None]) & (np.arange(len(own)) < stop[rows, None])
@@ -60,10 +60,10 @@ def test_sequences_of_any_length_in_scattered_slots_share_a_launch(target, windo
 def test_a_nan_reaches_the_sequence_that_generates_from_it_and_no_other(part):
     random, slots = np.random.default_rng(0), [np.arange(40), np.arange(40, 80)]
     queries, (keys, values) = random.random((2, 8, 20), np.float32), random.random((2, 1, 80, 20), np.float32)
-    layout = Layout([1, 1], slots, np.zeros(2), np.full(2, 40), 8, generating=2)
-    sound = attend(queries, keys, values, layout, 0.4)
+    plan = AttentionPlan([1, 1], slots, np.zeros(2), np.full(2, 40), 8, generating=2)
+    sound = attend(queries, keys, values, plan, 0.4)
     (queries, keys, values)[part][0, 7, 3] = np.nan
-    found = attend(queries, keys, values, layout, 0.4)
+    found = attend(queries, keys, values, plan, 0.4)
     assert np.isnan(found[0]).any() and np.array_equal(found[1], sound[1])
 
 

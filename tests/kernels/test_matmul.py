@@ -60,7 +60,8 @@ def test_a_row_gets_the_same_bits_whatever_its_neighbours(arithmetic):
 
 def turned(rows, target):
     """Rows of the same length, which the int8 kernel's own transform turns back into these."""
-    count, lanes = arithmetic_for("int8", TARGETS[target], 256).mixed(TARGETS[target]), TARGETS[target].lanes
+    target = TARGETS[target]
+    count, lanes = arithmetic_for("int8", target, 256).rotated_vectors(target), target.lanes
     signs = [[(-1) ** (i & j).bit_count() for j in range(count)] for i in range(count)]
     return np.float32(np.array(signs) / count**0.5 @ rows.reshape(-1, count, lanes)).reshape(rows.shape)
 

@@ -26,15 +26,13 @@ class Float32:
         for index, value in enumerate(values):
             place.store(index * code.lanes, value)
 
-    def start(self, code: KernelCode, weight_scales: Pointer) -> Value:
+    def start(self, code: KernelCode, steps: Pointer) -> Value:
         return code.vector(0.0)
 
     def multiply_add(self, code: KernelCode, total: Value, inputs: Value, weights: Value) -> Value:
         return code.fma(inputs.bits_as(F32), weights.bits_as(F32), total)
 
-    def finish(
-        self, code: KernelCode, total: Value, before: Value, scale: Pointer, weight_scales: Pointer
-    ) -> Value:
+    def finish(self, code: KernelCode, total: Value, before: Value, scale: Pointer, steps: Pointer) -> Value:
         return before + total
 
 
@@ -59,17 +57,16 @@ class BFloat16(Float32):
         if name:
             pairs = [word.bits_as(BF16, 2 * code.lanes) for word in (inputs, weights)]
             return code.call(name, total.raw.type, total, *pairs)
-        for left, right in zip(
-            widen(code, "bfloat16", inputs), widen(code, "bfloat16", weights), strict=True
-        ):
+        halves = [widen(code, "bfloat16", word) for word in (inputs, weights)]
+        for left, right in zip(*halves, strict=True):
             total = code.fma(left, right, total)
         return total
 
 
 class Int8(Float32):
-    """Bytes, with a scale for each block of each row and of each output. Rows never share a scale.
+    """Multiplies bytes, with a scale for each block of each row and of each output. Rows never share a scale.
 
-    Before they are rounded, inputs and weights are turned by the same Hadamard transform. That keeps
+    Before they are rounded, inputs and weights are rotated by the same Hadamard transform. That keeps
     their products, and spreads an outlier over several numbers, so that the scale can be finer.
     """
 
@@ -82,14 +79,14 @@ class Int8(Float32):
 
     def rounded(self, weights: Weights, target: Target) -> Weights:
         blocks = weights.blocks(self.block)
-        if (count := self.mixed(target)) > 1:
+        if (count := self.rotated_vectors(target)) > 1:
             transform = np.array(_hadamard(list(np.eye(count, dtype=np.float32)))) / count
             blocks = (transform @ blocks.reshape(-1, count, target.lanes)).reshape(blocks.shape)
         steps = self.weight_steps(blocks)
         return Weights.rounded(self.form, blocks, steps, weights.inputs, self.input_offset(target))
 
-    def mixed(self, target: Target) -> int:
-        """The vectors in one transform."""
+    def rotated_vectors(self, target: Target) -> int:
+        """Returns the number of vectors in one Hadamard transform."""
         return min(8, self.block // target.lanes)
 
     def weight_steps(self, blocks: np.ndarray) -> np.ndarray:
@@ -100,11 +97,11 @@ class Int8(Float32):
         return code.reduce(largest, code.maximum).bits_as(F32) / float(self.largest)
 
     def input_offset(self, target: Target) -> int:
-        """x86 multiplies unsigned inputs by signed weights."""
+        """Returns what is added to the inputs, as x86 multiplies unsigned inputs by signed weights."""
         return 128 if target.int8 in ("vpdpbusd", "vpmaddubsw") else 0
 
     def pack(self, code: KernelCode, values: list[Value], place: Pointer, scale: Pointer) -> None:
-        count = self.mixed(code.target)
+        count = self.rotated_vectors(code.target)
         values = [value for at in range(0, len(values), count) for value in _hadamard(values[at:][:count])]
         step = self.input_step(code, values)
         scale.store(0, step.shuffle([0]))
@@ -113,8 +110,8 @@ class Int8(Float32):
             rounded = code.fma(value, inverse, rounder).bits_as(I32).convert("trunc", self.element)
             place.of(self.element).store(index * code.lanes, rounded)
 
-    def start(self, code: KernelCode, weight_scales: Pointer) -> Value:
-        return weight_scales.of(I32).load(code.target.panel)
+    def start(self, code: KernelCode, steps: Pointer) -> Value:
+        return steps.of(I32).load(code.target.panel)
 
     def multiply_add(self, code: KernelCode, total: Value, inputs: Value, weights: Value) -> Value:
         lanes, kind = code.lanes, total.raw.type
@@ -123,19 +120,20 @@ class Int8(Float32):
             return code.call(f"llvm.x86.avx512.vpdpbusd.{32 * lanes}", kind, total, left, right)
         if code.target.int8 == "sdot":
             return code.call("llvm.aarch64.neon.sdot.v4i32.v16i8", kind, total, left, right)
+        return self.portable_multiply_add(total, left, right)
+
+    def portable_multiply_add(self, total: Value, left: Value, right: Value) -> Value:
         products = left.convert("sext", I32) * right.convert("sext", I32)
-        for byte in range(4):
-            total += products.shuffle(list(range(byte, 4 * lanes, 4)))
+        for place in range(self.per_word):
+            total += products.shuffle(list(range(place, products.lanes, self.per_word)))
         return total
 
-    def finish(
-        self, code: KernelCode, total: Value, before: Value, scale: Pointer, weight_scales: Pointer
-    ) -> Value:
-        return code.fma(total.convert("sitofp", F32) * weight_scales.load(), scale[0], before)
+    def finish(self, code: KernelCode, total: Value, before: Value, scale: Pointer, steps: Pointer) -> Value:
+        return code.fma(total.convert("sitofp", F32) * steps.load(), scale[0], before)
 
 
 class Int8InShorts(Int8):
-    """For x86 without dot products, where sums kept in 16 bits halve the multiplications.
+    """Sums bytes' products in 16 bits, which halves the multiplications on x86 without dot products.
 
     Each half of a word sums half of a block's products. No sum exceeds the product of the two
     vectors' lengths, so the scales bound those; rounding adds less than 3 to each. Partial sums
@@ -173,32 +171,30 @@ class Int8InShorts(Int8):
         levels = (self.input_length * self.largest / length - 0.5 + ROUNDER) - ROUNDER
         return step * (float(self.largest) / code.minimum(levels, float(self.largest)))
 
-    def start(self, code: KernelCode, weight_scales: Pointer) -> Value:
-        return super().start(code, weight_scales).bits_as(I16, 2 * code.lanes)
+    def start(self, code: KernelCode, steps: Pointer) -> Value:
+        return super().start(code, steps).bits_as(I16, 2 * code.lanes)
 
     def multiply_add(self, code: KernelCode, total: Value, inputs: Value, weights: Value) -> Value:
         left, right = (word.bits_as(I8, 4 * code.lanes) for word in (inputs, weights))
         return total + code.call(_PAIRWISE[code.lanes][0], total.raw.type, left, right)
 
-    def finish(
-        self, code: KernelCode, total: Value, before: Value, scale: Pointer, weight_scales: Pointer
-    ) -> Value:
-        ones = code.value(1, I16).spread(2 * code.lanes)
+    def finish(self, code: KernelCode, total: Value, before: Value, scale: Pointer, steps: Pointer) -> Value:
+        ones = code.value(1, I16).broadcast(2 * code.lanes)
         total = code.call(_PAIRWISE[code.lanes][1], ir.VectorType(I32, code.lanes), total, ones)
-        return super().finish(code, total, before, scale, weight_scales)
+        return super().finish(code, total, before, scale, steps)
 
 
 class Int16(Int8):
-    """Finer than bfloat16 and up to twice as fast as float32, for the layers that bytes would harm."""
+    """Multiplies 16-bit integers, which are finer than bfloat16 and up to twice as fast as float32."""
 
     per_word = 2
     form, element, largest = "int16", I16, 4095  # a block's products then add up within 32 bits
 
     def __init__(self, inputs: int = 0) -> None:
-        """Padding is multiplied too, so the block is the one that needs less."""
+        # Padding is multiplied too, so take the block size that needs less of it.
         self.block = min((128, 96), key=lambda block: -inputs % block)
 
-    def mixed(self, target: Target) -> int:
+    def rotated_vectors(self, target: Target) -> int:
         return 1
 
     def input_offset(self, target: Target) -> int:
@@ -209,12 +205,9 @@ class Int16(Int8):
         if code.target.int16 == "vpmaddwd":
             return total + code.call(_PAIRWISE[code.lanes][1], total.raw.type, left, right)
         if code.target.int16:
-            return code.call(
-                f"llvm.x86.avx512.vpdpwssd.{32 * code.lanes}", total.raw.type, total, left, right
-            )
-        products = left.convert("sext", I32) * right.convert("sext", I32)
-        even, odd = (products.shuffle(list(range(half, 2 * code.lanes, 2))) for half in range(2))
-        return total + even + odd
+            name = f"llvm.x86.avx512.vpdpwssd.{32 * code.lanes}"
+            return code.call(name, total.raw.type, total, left, right)
+        return self.portable_multiply_add(total, left, right)
 
 
 _PAIRWISE = {
@@ -231,12 +224,12 @@ def arithmetic_for(name: str, target: Target, inputs: int) -> Float32:
 
 
 def peak_of(code: KernelCode, values: list[Value]) -> Value:
-    """Each lane's largest magnitude. Compared as integers, a NaN wins, and so reaches the output."""
+    """Finds each lane's largest magnitude. It compares integers, so that a NaN wins and propagates."""
     return functools.reduce(code.maximum, [value.bits_as(I32) & 0x7FFFFFFF for value in values]).bits_as(F32)
 
 
 def _hadamard(parts: list[Any]) -> list[Any]:
-    """Of vectors or arrays, whose number is a power of two."""
+    """Applies the Hadamard transform across vectors or arrays, whose number is a power of two."""
     if len(parts) == 1:
         return parts
     half = len(parts) // 2
@@ -245,7 +238,7 @@ def _hadamard(parts: list[Any]) -> list[Any]:
 
 
 def widen(code: KernelCode, form: str, words: Value, scale: Any = None, bias: Any = None) -> list[Value]:
-    """The floats that a vector of words holds, one vector for each input."""
+    """Unpacks a vector of words into floats, one vector for each input."""
     if form == "bfloat16":
         return [(words << 16).bits_as(F32), (words & -0x10000).bits_as(F32)]
     if form == "float16":

@@ -1,33 +1,34 @@
 """Attention in one pass, with a running softmax and no matrix of scores.
 
-Queries lie across the vector lanes, and keys and values are read one number at a time from
-wherever their slots are. So sequences of any length share a launch, and share cached prefixes.
+Keys and values are read from wherever their slots are, so sequences of any length share a launch,
+and share cached prefixes. There is one kernel for prefill and one for decode.
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 
 from vlmbatch.kernels.buffers import empty
-from vlmbatch.kernels.decode_attention import attend_to_generate
-from vlmbatch.kernels.functions import HIDDEN, capped, exp
+from vlmbatch.kernels.functions import MASKED, exp, soft_capped, tile_product
 from vlmbatch.kernels.integer_attention import attend_in_integers
 from vlmbatch.kernels.kernel import KernelCode, kernel, stride
 from vlmbatch.kernels.language import F32, I32, I64, Pointer, Value, Variable
+from vlmbatch.kernels.matmul import is_fast
 from vlmbatch.kernels.target import Target, host
-from vlmbatch.kernels.trial import is_fast
 
 _KEYS = 48  # in a block; blocks start at the sequence's first key, so chunking changes no sum
+_PREFETCH_KEYS = 16  # how far ahead the decode kernel prefetches
 
 
-class Layout:
-    """Which keys each query sees.
+class AttentionPlan:
+    """Says which keys each query sees, and splits the work into tasks.
 
     Sequence n has the next `counts[n]` queries, and its keys are at `slots[n]`. Of those, query q
     sees the ones from `first[q]` up to `stop[q]`. `group` query heads share a key head.
 
-    The first `generating` sequences have one query each, and a kernel of their own. A prompt's chunk
-    of one token does not count: that kernel rounds otherwise, and chunks depend on the other rows.
+    The first `generating` sequences have one query each, and use the decode kernel. A prompt's chunk
+    of one token does not: that kernel rounds differently, and chunks depend on the other rows.
     """
 
     def __init__(
@@ -63,40 +64,36 @@ def attend(
     queries: np.ndarray,
     keys: np.ndarray,
     values: np.ndarray,
-    layout: Layout,
+    plan: AttentionPlan,
     scale: float,
     softcap: float = 0.0,
 ) -> np.ndarray:
-    """Queries are [token, head, dim], keys and values [head, slot, dim]; gives [token, head * dim]."""
+    """Takes queries [token, head, dim], keys and values [head, slot, dim]. Returns [token, head * dim]."""
     tokens, heads, dim = queries.shape
     out = empty(tokens, heads * dim)
     arrays = [part for array in (queries, keys, values) for part in (array, stride(array), stride(array, 1))]
-    target, shape = layout.target, (dim, heads, layout.group, scale, softcap)
-    for vectors, tasks in layout.tasks.items():
-        run = _attend(target, vectors, *shape) if vectors else attend_to_generate(target, *shape)
-        run(len(tasks) * len(keys), tasks, len(tasks), layout.slots, layout.first, layout.stop, *arrays, out)
+    for vectors, tasks in plan.tasks.items():
+        run = _attend(plan.target, vectors, dim, heads, plan.group, scale, softcap)
+        run(len(tasks) * len(keys), tasks, len(tasks), plan.slots, plan.first, plan.stop, *arrays, out)
     return out
 
 
 def attend_within(qkv: np.ndarray, sequences: int, scale: float, arithmetic: str) -> np.ndarray:
-    """Two-way attention inside equally long sequences, from [token, 3 * head, dim] to [token, head * dim]."""
+    """Attends both ways within equally long sequences, from [token, 3 * head, dim] to [token, head * dim]."""
     if arithmetic == "int8" and qkv.shape[2] % 2 == 0 and is_fast("int16"):
         return attend_in_integers(qkv, sequences, scale)
     tokens, length = len(qkv), len(qkv) // sequences
     slots = list(np.arange(tokens).reshape(sequences, length))
-    layout = Layout([length] * sequences, slots, np.zeros(tokens), np.full(tokens, length), 1)
+    plan = AttentionPlan([length] * sequences, slots, np.zeros(tokens), np.full(tokens, length), 1)
     queries, keys, values = np.split(qkv, 3, axis=1)
-    return attend(queries, keys.swapaxes(0, 1), values.swapaxes(0, 1), layout, scale)
+    return attend(queries, keys.swapaxes(0, 1), values.swapaxes(0, 1), plan, scale)
 
 
-class _Task:
-    """Writes the kernel. A task is one key head and up to `width` (query, head) pairs of one sequence."""
+class _FloatAttention:
+    """Unpacks `attend`'s launch arguments. A task is one key head and some (query, head) pairs."""
 
-    def __init__(self, code: KernelCode, vectors: int, dim: int, group: int) -> None:
-        self.code, self.dim, self.group = code, dim, group
-        self.width = vectors * code.lanes
-        self.columns = range(0, self.width, code.lanes)
-        self.height = 8 if vectors == 1 else 6
+    def __init__(self, code: KernelCode, dim: int, heads: int, group: int) -> None:
+        self.code, self.dim, self.heads, self.group = code, dim, heads, group
         tasks, count, slots = code.pointer(I64), code.integer(), code.pointer(I64)
         self.first, self.stop = code.pointer(I32), code.pointer(I32)
         self.head, task = code.task // count, tasks + code.task % count * 3
@@ -105,68 +102,71 @@ class _Task:
         self.keys, self.key_stride = code.pointer() + self.head * code.integer(), code.integer()
         self.values, self.value_stride = code.pointer() + self.head * code.integer(), code.integer()
         self.out = code.pointer()
-        self.across, self.totals = code.stack(F32, dim * self.width), code.stack(F32, dim * self.width)
+
+    def locate(self, index: Value | int) -> tuple[Value, Pointer, Pointer]:
+        """Returns the token, the query and the output of one of the task's pairs."""
+        pair = self.start + index
+        token, head = pair // self.group, self.head * self.group + pair % self.group
+        query = self.queries + (token * self.token_stride + head * self.head_stride)
+        return token, query, self.out + (token * self.heads + head) * self.dim
+
+
+class _PrefillAttention(_FloatAttention):
+    """Emits the prefill kernel, in which each vector lane holds a query."""
+
+    def __init__(self, code: KernelCode, vectors: int, dim: int, heads: int, group: int) -> None:
+        super().__init__(code, dim, heads, group)
+        self.width = vectors * code.lanes
+        self.columns = range(0, self.width, code.lanes)
+        self.height = 8 if vectors == 1 else 6
+        self.transposed, self.totals = code.stack(F32, dim * self.width), code.stack(F32, dim * self.width)
         self.scores = code.stack(F32, _KEYS * self.width)
-        self.peak, self.mass, self.fade = (code.stack(F32, self.width) for _ in range(3))
+        self.peak, self.mass, self.rescale = (code.stack(F32, self.width) for _ in range(3))
         self.lane_first, self.lane_stop = code.stack(I32, self.width), code.stack(I32, self.width)
 
-    def write(self, heads: int, scale: float, softcap: float) -> None:
+    def write(self, scale: float, softcap: float) -> None:
         code = self.code
         first, stop, all_first, all_stop = self.load_queries(scale)
         with code.loop(first // _KEYS * _KEYS, stop, _KEYS) as block:
             count = code.minimum(stop - block, _KEYS)
             self.score(block, count, stop, softcap)
             with code.when(code.select(block < all_first, code.value(0), all_stop) < block + count):
-                self.hide(block, count)
+                self.mask(block, count)
             self.weigh(count)
             self.gather(block, count)
         with code.loop(0, self.used) as lane:
-            token, head = self.place(lane)
-            out, inverse = self.out + (token * heads + head) * self.dim, 1.0 / self.mass[lane]
+            out, inverse = self.locate(lane)[2], 1.0 / self.mass[lane]
             with code.loop(0, self.dim) as index:
                 out[index] = self.totals[index * self.width + lane] * inverse
 
-    def place(self, lane: Value) -> tuple[Value, Value]:
-        pair = self.start + lane
-        return pair // self.group, self.head * self.group + pair % self.group
-
     def load_queries(self, scale: float) -> list[Value]:
-        """Lays the queries across the lanes; gives the keys that any of them sees, and that all do."""
+        """Transposes the queries. Returns the range of keys that any of them sees, and that all see."""
         code = self.code
         bounds = [Variable(code.value(start)) for start in (2**31, 0, 0, 2**31)]
         with code.loop(0, self.dim * self.width, code.lanes) as at:
-            self.across.store(at, code.vector(0.0))
+            self.transposed.store(at, code.vector(0.0))
             self.totals.store(at, code.vector(0.0))
         for column in self.columns:
-            self.peak.store(column, code.vector(HIDDEN / 2))
+            self.peak.store(column, code.vector(MASKED / 2))
             self.mass.store(column, code.vector(0.0))
             self.lane_first.store(column, code.vector(0, I32))
             self.lane_stop.store(column, code.vector(0, I32))
         with code.loop(0, self.used) as lane:
-            token, head = self.place(lane)
+            token, query, _ = self.locate(lane)
             self.lane_first[lane], self.lane_stop[lane] = self.first[token], self.stop[token]
             seen = [edge[token].convert("sext", I64) for edge in (self.first, self.stop)] * 2
             picks = (code.minimum, code.maximum, code.maximum, code.minimum)
             for bound, pick, edge in zip(bounds, picks, seen, strict=True):
                 bound.set(pick(bound.get(), edge))
-            query = self.queries + (token * self.token_stride + head * self.head_stride)
             with code.loop(0, self.dim) as index:
-                self.across[index * self.width + lane] = query[index] * scale
+                self.transposed[index * self.width + lane] = query[index] * scale
         return [bound.get() for bound in bounds]
 
     def multiply(
         self, height: int, depth: Value | int, numbers: Callable[[Value], list[Value]], panel: Pointer
     ) -> list[list[Value]]:
-        """The sum over `depth` steps of `height` numbers times a row of the panel."""
-        code = self.code
-        totals = [[Variable(code.vector(0.0)) for _ in self.columns] for _ in range(height)]
-        with code.loop(0, depth) as step:
-            vectors = [panel.load(step * self.width + column) for column in self.columns]
-            for row, number in zip(totals, numbers(step), strict=True):
-                spread = number.spread(code.lanes)
-                for total, vector in zip(row, vectors, strict=True):
-                    total.set(code.fma(spread, vector, total.get()))
-        return [[total.get() for total in row] for row in totals]
+        zeros = [[self.code.vector(0.0)] * len(self.columns)] * height
+        return tile_product(zeros, depth, numbers, panel, self.code.fma)
 
     def score(self, block: Value, count: Value, stop: Value, softcap: float) -> None:
         code = self.code
@@ -181,22 +181,22 @@ class _Task:
                 for line in range(0, self.dim, 16):
                     self.keys.prefetch(later * self.key_stride + line)
             scores = self.multiply(
-                self.height, self.dim, lambda index: [key[index] for key in keys], self.across
+                self.height, self.dim, lambda index: [key[index] for key in keys], self.transposed
             )
             for row, vectors in enumerate(scores):
                 for column, vector in zip(self.columns, vectors, strict=True):
-                    self.scores.store((first + row) * self.width + column, capped(code, vector, softcap))
+                    self.scores.store((first + row) * self.width + column, soft_capped(code, vector, softcap))
 
-    def hide(self, block: Value, count: Value) -> None:
+    def mask(self, block: Value, count: Value) -> None:
         code = self.code
         with code.loop(0, count) as row:
             key, scores = (block + row).convert("trunc", I32), self.scores + row * self.width
             for column in self.columns:
                 seen = (self.lane_first.load(column) <= key) & (self.lane_stop.load(column) > key)
-                scores.store(column, code.select(seen, scores.load(column), HIDDEN))
+                scores.store(column, code.select(seen, scores.load(column), MASKED))
 
     def weigh(self, count: Value) -> None:
-        """Turns the block's scores into weights, and notes how much the earlier blocks' fade."""
+        """Turns the block's scores into weights, and stores the factor that rescales the earlier blocks."""
         code = self.code
         peaks = [Variable(self.peak.load(column)) for column in self.columns]
         with code.loop(0, count * self.width, self.width) as row:
@@ -204,10 +204,10 @@ class _Task:
                 peak.set(code.maximum(peak.get(), self.scores.load(row + column)))
         masses = []
         for peak, column in zip(peaks, self.columns, strict=True):
-            fade = exp(code, self.peak.load(column) - peak.get())
-            self.fade.store(column, fade)
+            rescale = exp(code, self.peak.load(column) - peak.get())
+            self.rescale.store(column, rescale)
             self.peak.store(column, peak.get())
-            masses.append(Variable(self.mass.load(column) * fade))
+            masses.append(Variable(self.mass.load(column) * rescale))
         with code.loop(0, count * self.width, self.width) as row:
             for peak, mass, column in zip(peaks, masses, self.columns, strict=True):
                 weight = exp(code, self.scores.load(row + column) - peak.get())
@@ -218,26 +218,99 @@ class _Task:
 
     def gather(self, block: Value, count: Value) -> None:
         code = self.code
-
-        def add(first: Value | int, height: int) -> None:
-            def numbers(key: Value) -> list[Value]:
-                value = self.values + first + self.slots[block + key] * self.value_stride
-                return [value[row] for row in range(height)]
-
-            for row, vectors in enumerate(self.multiply(height, count, numbers, self.scores)):
+        for first, height in code.strips(self.dim, self.height):
+            channels = partial(self.channels, block, first, height)
+            for row, vectors in enumerate(self.multiply(height, count, channels, self.scores)):
                 totals = self.totals + (first + row) * self.width
                 for column, vector in zip(self.columns, vectors, strict=True):
-                    totals.store(column, code.fma(totals.load(column), self.fade.load(column), vector))
+                    totals.store(column, code.fma(totals.load(column), self.rescale.load(column), vector))
 
-        whole = self.dim - self.dim % self.height
-        with code.loop(0, whole, self.height) as first:
-            add(first, self.height)
-        if whole < self.dim:
-            add(whole, self.dim - whole)
+    def channels(self, block: Value, first: Value | int, height: int, key: Value) -> list[Value]:
+        value = self.values + first + self.slots[block + key] * self.value_stride
+        return [value[row] for row in range(height)]
+
+
+class _DecodeAttention(_FloatAttention):
+    """Emits the decode kernel. One query would fill few lanes, so the lanes hold a head's channels."""
+
+    def __init__(self, code: KernelCode, dim: int, heads: int, group: int) -> None:
+        super().__init__(code, dim, heads, group)
+        token, self.queries, self.out = self.locate(0)
+        self.first_key, self.stop_key = (edge[token].convert("sext", I64) for edge in (self.first, self.stop))
+        self.pieces = code.pieces(dim)
+        self.peaks, self.masses = (code.stack(F32, group * code.lanes) for _ in range(2))
+        self.weights = code.stack(F32, code.lanes)
+
+    def write(self, scale: float, softcap: float) -> None:
+        code, lanes = self.code, self.code.lanes
+        with code.loop(0, self.group) as query:
+            self.peaks.store(query * lanes, code.vector(MASKED / 2))
+            self.masses.store(query * lanes, code.vector(0.0))
+            for at, mask in self.pieces:
+                self.out.store(query * self.dim + at, code.vector(0.0), mask)
+        with code.loop(self.first_key, self.stop_key, lanes) as block, code.loop(0, self.group) as query:
+            scores = soft_capped(code, self.score(block, query) * scale, softcap)
+            seen = code.first_lanes(self.stop_key - block)
+            self.gather(block, query, self.weigh(query, code.select(seen, scores, MASKED)))
+        with code.loop(0, self.group) as query:
+            out = self.out + query * self.dim
+            inverse = 1.0 / code.reduce(self.masses.load(query * lanes), Value.__add__)
+            for at, mask in self.pieces:
+                out.store(at, out.load(at, mask) * inverse, mask)
+
+    def slot(self, key: Value) -> Value:
+        """Returns a key's slot. Keys past the end repeat the last one."""
+        return self.slots[self.code.minimum(key, self.stop_key - 1)]
+
+    def score(self, block: Value, query: Value) -> Value:
+        code, sums = self.code, []
+        own = (self.queries + query * self.head_stride).load_pieces(self.pieces)
+        for lane in range(code.lanes):
+            key, total = self.keys + self.slot(block + lane) * self.key_stride, code.vector(0.0)
+            for left, right in zip(own, key.load_pieces(self.pieces), strict=True):
+                total = code.fma(left, right, total)
+            sums.append(total)
+        even, odd = (list(range(half, 2 * code.lanes, 2)) for half in range(2))
+        while len(sums) > 1:  # in the end, lane n holds the sum of vector n
+            pairs = zip(sums[::2], sums[1::2], strict=True)
+            sums = [left.shuffle(even, right) + left.shuffle(odd, right) for left, right in pairs]
+        return sums[0]
+
+    def weigh(self, query: Value, scores: Value) -> Value:
+        """Stores the block's weights, and returns the factor that rescales the earlier blocks."""
+        code, place = self.code, query * self.code.lanes
+        peak = code.maximum(code.reduce(scores, code.maximum), self.peaks.load(place))
+        rescale, weights = exp(code, self.peaks.load(place) - peak), exp(code, scores - peak)
+        self.peaks.store(place, peak)
+        self.masses.store(place, code.fma(self.masses.load(place), rescale, weights))
+        self.weights.store(0, weights)
+        return rescale
+
+    def gather(self, block: Value, query: Value, rescale: Value) -> None:
+        code, out = self.code, self.out + query * self.dim
+        totals = [Variable(total * rescale) for total in out.load_pieces(self.pieces)]
+        with code.loop(0, code.lanes) as lane:
+            self.prefetch(block + lane + _PREFETCH_KEYS, query)
+            value = self.values + self.slot(block + lane) * self.value_stride
+            for total, vector in zip(totals, value.load_pieces(self.pieces), strict=True):
+                total.set(code.fma(vector, self.weights[lane], total.get()))
+        for total, (at, mask) in zip(totals, self.pieces, strict=True):
+            out.store(at, total.get(), mask)
+
+    def prefetch(self, key: Value, query: Value) -> None:
+        """Prefetches one query's share of the cache lines, so that memory is busy all the time."""
+        lines, slot = -(-self.dim // 16), self.slot(key)
+        for turn in range(0, lines, self.group):
+            at = self.code.minimum(query + turn, lines - 1) * 16
+            self.keys.prefetch(slot * self.key_stride + at)
+            self.values.prefetch(slot * self.value_stride + at)
 
 
 @kernel
 def _attend(
     code: KernelCode, vectors: int, dim: int, heads: int, group: int, scale: float, softcap: float
 ) -> None:
-    _Task(code, vectors, dim, group).write(heads, scale, softcap)
+    if vectors:
+        _PrefillAttention(code, vectors, dim, heads, group).write(scale, softcap)
+    else:
+        _DecodeAttention(code, dim, heads, group).write(scale, softcap)

@@ -12,14 +12,14 @@ _spares: dict[int, np.ndarray] = {}
 
 
 def empty(*shape: int, dtype: Any = np.float32) -> np.ndarray:
-    """An uninitialised array that starts on a cache line."""
+    """Returns an uninitialised array that starts on a cache line."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
-    memory = _lent(size + 64) if _SMALLEST_KEPT <= size < _MOST_KEPT else np.empty(size + 64, np.uint8)
+    memory = _borrow(size + 64) if _SMALLEST_KEPT <= size < _MOST_KEPT else np.empty(size + 64, np.uint8)
     start = -memory.ctypes.data % 64
     return memory[start : start + size].view(dtype).reshape(shape)
 
 
-def _lent(size: int) -> np.ndarray:
+def _borrow(size: int) -> np.ndarray:
     spares = reversed(_spares.copy().items())
     memory = next((one for key, one in spares if len(one) == size and _spares.pop(key, None) is one), None)
     if memory is None:

@@ -1,6 +1,5 @@
 """Turns kernels into machine code in memory, with the LLVM inside llvmlite."""
 
-import functools
 import threading
 from typing import Any
 
@@ -10,6 +9,7 @@ from llvmlite import ir
 from vlmbatch.kernels.target import Target
 
 _lock = threading.Lock()
+_loaded: list[Any] = []
 
 
 def load(module: ir.Module, target: Target) -> Any:
@@ -18,20 +18,15 @@ def load(module: ir.Module, target: Target) -> Any:
         machine = _machine(target)
         engine = llvm.create_mcjit_compiler(_optimised(module, machine), machine)
         engine.finalize_object()
-    _loaded().append(engine)
+    _loaded.append(engine)
     engine.close = lambda: None
     return engine
 
 
 def assembly(module: ir.Module, target: Target) -> str:
-    """The code for any processor, which need not be this one."""
+    """Returns the assembly for any processor, which need not be this one."""
     machine = _machine(target)
     return str(machine.emit_assembly(_optimised(module, machine)))
-
-
-@functools.cache
-def _loaded() -> list[Any]:
-    return []
 
 
 def _machine(target: Target) -> Any:

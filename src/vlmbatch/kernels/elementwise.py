@@ -16,7 +16,7 @@ _VALUES_PER_TASK = 1 << 14
 
 @dataclass(frozen=True)
 class Norm:
-    """Layer norm if centred, else RMS norm, over the last axis."""
+    """Normalises the last axis: layer norm if centred, else RMS norm."""
 
     weight: np.ndarray
     bias: np.ndarray
@@ -89,9 +89,7 @@ def _rotate_and_store(code: KernelCode, heads: int, kv_heads: int, dim: int, pai
                 high.store(at, b * c + a * s, mask)
         for cache, first_head in ((keys, heads - 2 * kv_heads), (values, heads - kv_heads)):
             with code.loop(0, kv_heads) as head:
-                source, place = (
-                    row + (head + first_head) * dim,
-                    cache + (head * head_stride + slots[token] * dim),
-                )
+                source = row + (head + first_head) * dim
+                place = cache + (head * head_stride + slots[token] * dim)
                 for at, mask in code.chunks(dim):
                     place.store(at, source.load(at, mask), mask)

@@ -8,12 +8,12 @@ from vlmbatch.kernels.language import F32, I32, Code, Pointer, Value, Variable
 
 _LN2_HIGH = 0.693359375  # few bits, so that its multiples are exact
 ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
-HIDDEN = -1e30  # the score of a key that is not seen
+MASKED = -1e30  # the score of a masked key
 _EXP_RANGE = 60.0  # keeps products clear of subnormal numbers, which are very slow
 
 
 def exp(code: Code, x: Value) -> Value:
-    """Within two units in the last place; zero below -60, and capped above 60."""
+    """Computes e**x within two units in the last place. It is zero below -60, and capped above 60."""
     clamped = code.minimum(code.maximum(x, -_EXP_RANGE), _EXP_RANGE)
     shifted = code.fma(clamped, 1 / math.log(2), ROUNDER)
     power = shifted - ROUNDER
@@ -23,13 +23,9 @@ def exp(code: Code, x: Value) -> Value:
     return code.select(x < -_EXP_RANGE, 0.0, scaled)
 
 
-def tanh(code: Code, x: Value) -> Value:
-    return 1.0 - 2.0 / (exp(code, x * 2.0) + 1.0)
-
-
-def capped(code: Code, scores: Value, softcap: float) -> Value:
-    """Squeezed smoothly to within the cap; a cap of zero is none."""
-    return tanh(code, scores / softcap) * softcap if softcap else scores
+def soft_capped(code: Code, scores: Value, softcap: float) -> Value:
+    """Computes `softcap * tanh(scores / softcap)`. A cap of zero leaves the scores alone."""
+    return (1.0 - 2.0 / (exp(code, scores / softcap * 2.0) + 1.0)) * softcap if softcap else scores
 
 
 def polynomial(code: Code, x: Value, coefficients: list[float]) -> Any:
@@ -73,3 +69,22 @@ def normaliser(code: Code, row: Pointer, width: int, centred: bool, eps: float) 
     centre = mean(lambda x: x) if centred else 0.0
     scale = 1.0 / code.math("sqrt", mean(lambda x: (x - centre) * (x - centre)) + eps)
     return lambda x: (x - centre) * scale
+
+
+def tile_product(
+    starts: list[list[Value]],
+    depth: Value | int,
+    scalars: Callable[[Value], list[Value]],
+    panel: Pointer,
+    multiply_add: Callable[[Value, Value, Value], Value],
+) -> list[list[Value]]:
+    """Sums a tile [row, vector] in registers. Each step adds a scalar for each row times a panel's row."""
+    code, vectors = panel.code, len(starts[0])
+    totals = [[Variable(start) for start in row] for row in starts]
+    with code.loop(0, depth) as step:
+        loaded = [panel.load((step * vectors + index) * code.lanes) for index in range(vectors)]
+        for row, scalar in zip(totals, scalars(step), strict=True):
+            repeated = scalar.broadcast(code.lanes)
+            for total, vector in zip(row, loaded, strict=True):
+                total.set(multiply_add(repeated, vector, total.get()))
+    return [[total.get() for total in row] for row in totals]

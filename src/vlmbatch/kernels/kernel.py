@@ -15,7 +15,7 @@ from vlmbatch.kernels.threads import KERNEL_TYPE, pool
 
 
 class KernelCode(Code):
-    """A kernel being written. It takes its arguments in the order in which the launch gives them."""
+    """Emits a kernel. It takes its arguments in the order in which the launch gives them."""
 
     def __init__(self, module: ir.Module, target: Target) -> None:
         super().__init__(ir.Function(module, KERNEL_TYPE, "kernel"), target.lanes)
@@ -63,7 +63,7 @@ def kernel(write: Callable[..., None]) -> Callable[..., Kernel]:
 
 
 def rows_of(array: np.ndarray) -> np.ndarray:
-    """The array as float32 whose last axis is contiguous; a copy only if it has to be."""
+    """Returns the array as float32 with a contiguous last axis, and copies it only if it must."""
     if array.dtype == np.float32 and array.strides[-1] == 4:
         return array
     return np.array(array, np.float32, order="C")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -23,9 +23,8 @@ I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
 def _binary(on_integers: str, on_floats: str = "", *, swap: bool = False) -> Any:
     def apply(self: Value, other: Any) -> Value:
         left, right = self.code.alike(self, other)[:: -1 if swap else 1]
-        return Value(
-            self.code, getattr(self.code.ir, on_floats if self.is_float else on_integers)(left, right)
-        )
+        instruction = getattr(self.code.ir, on_floats if self.is_float else on_integers)
+        return Value(self.code, instruction(left, right))
 
     return apply
 
@@ -39,7 +38,7 @@ def _comparison(sign: str) -> Any:
 
 
 class Value:
-    """A scalar or a vector. Operators take numbers too, and spread scalars over vectors."""
+    """A scalar or a vector. Operators take numbers too, and broadcast scalars to vectors."""
 
     def __init__(self, code: Code, raw: Any) -> None:
         self.code, self.raw = code, raw
@@ -69,7 +68,7 @@ class Value:
         order = ir.Constant(ir.VectorType(I32, len(indices)), indices)
         return Value(self.code, self.code.ir.shuffle_vector(self.raw, (more or self).raw, order))
 
-    def spread(self, lanes: int) -> Value:
+    def broadcast(self, lanes: int) -> Value:
         empty = ir.Constant(ir.VectorType(self.element, lanes), ir.Undefined)
         return Value(self.code, self.code.ir.insert_element(empty, self.raw, I32(0))).shuffle([0] * lanes)
 
@@ -81,10 +80,8 @@ class Pointer:
         self.code, self.raw, self.element = code, raw, element
 
     def __add__(self, offset: Any) -> Pointer:
-        index = self.code.value(offset).raw
-        return Pointer(
-            self.code, self.code.ir.gep(self.raw, [index], source_etype=self.element), self.element
-        )
+        address = self.code.ir.gep(self.raw, [self.code.value(offset).raw], source_etype=self.element)
+        return Pointer(self.code, address, self.element)
 
     def of(self, element: Any) -> Pointer:
         return Pointer(self.code, self.raw, element)
@@ -133,7 +130,7 @@ class Variable:
 
 
 class Code:
-    """The function being written."""
+    """Emits the instructions of one function."""
 
     def __init__(self, function: Any, lanes: int) -> None:
         self.lanes, self.function = lanes, function
@@ -145,14 +142,14 @@ class Code:
         return number if isinstance(number, Value) else Value(self, ir.Constant(element, number))
 
     def vector(self, number: Any, element: Any = F32) -> Value:
-        return self.value(number, element).spread(self.lanes)
+        return self.value(number, element).broadcast(self.lanes)
 
     def alike(self, *operands: Any) -> list[Any]:
-        """The operands as IR values of one type."""
+        """Converts the operands to IR values of one type."""
         values = [operand for operand in operands if isinstance(operand, Value)]
         lanes = max(value.lanes for value in values)
         values = [self.value(operand, values[0].element) for operand in operands]
-        return [(value if value.lanes == lanes else value.spread(lanes)).raw for value in values]
+        return [(value if value.lanes == lanes else value.broadcast(lanes)).raw for value in values]
 
     def stack(self, element: Any, count: int) -> Pointer:
         slot = self._entry.alloca(element, count)
@@ -167,7 +164,7 @@ class Code:
         return Value(self, self.ir.call(module.globals[name], raws))
 
     def math(self, name: str, *operands: Any) -> Value:
-        """One of LLVM's elementwise functions, such as `sqrt` or `fmuladd`."""
+        """Calls one of LLVM's elementwise functions, such as `sqrt` or `fmuladd`."""
         raws = self.alike(*operands)
         return self.call(f"llvm.{name}.{_suffix(raws[0].type)}", raws[0].type, *raws)
 
@@ -183,8 +180,8 @@ class Code:
     def maximum(self, left: Value, right: Any) -> Value:
         return self.select(left < right, right, left)
 
-    def reduce(self, vector: Value, combine: Any) -> Value:
-        """All lanes combined in pairs; every lane holds the result."""
+    def reduce(self, vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
+        """Combines all lanes pairwise, and leaves the result in every lane."""
         step = vector.lanes // 2
         while step:
             vector = combine(vector, vector.shuffle([lane ^ step for lane in range(vector.lanes)]))
@@ -192,22 +189,27 @@ class Code:
         return vector
 
     def first_lanes(self, count: Any) -> Value:
-        """A mask of the first `count` lanes."""
+        """Returns a mask of the first `count` lanes."""
         lanes = Value(self, ir.Constant(ir.VectorType(I32, self.lanes), list(range(self.lanes))))
         return lanes < self.value(count).convert("trunc", I32)
 
     def pieces(self, length: int) -> list[tuple[int, Value | None]]:
-        """Like `chunks`, but unrolled."""
+        """Lists the offsets and masks that `chunks` would loop over."""
         starts = range(0, length, self.lanes)
         return [(at, None if at + self.lanes <= length else self.first_lanes(length - at)) for at in starts]
 
     def chunks(self, length: int) -> Iterator[tuple[Any, Value | None]]:
         """Loops over `length` elements by vectors, giving each offset, and a mask for the remainder."""
-        whole = length - length % self.lanes
-        with self.loop(0, whole, self.lanes) as offset:
-            yield offset, None
+        for offset, count in self.strips(length, self.lanes):
+            yield offset, None if count == self.lanes else self.first_lanes(count)
+
+    def strips(self, length: int, height: int) -> Iterator[tuple[Value | int, int]]:
+        """Loops over `length` rows, `height` at a time, giving each strip's first row and its height."""
+        whole = length - length % height
+        with self.loop(0, whole, height) as first:
+            yield first, height
         if whole < length:
-            yield whole, self.first_lanes(length - whole)
+            yield whole, length - whole
 
     @contextmanager
     def loop(self, start: Any, stop: Any, step: Any = 1) -> Iterator[Value]:
@@ -218,7 +220,7 @@ class Code:
             index.set(current + step)
 
     @contextmanager
-    def repeat(self, condition: Any) -> Iterator[None]:
+    def repeat(self, condition: Callable[[], Value]) -> Iterator[None]:
         head, body, after = (self.function.append_basic_block() for _ in range(3))
         self.ir.branch(head)
         self.ir.position_at_end(head)

@@ -4,6 +4,7 @@ A task takes a block of rows and some panels of outputs. It packs its rows, unle
 task did, then for each panel and block of inputs sums strips of rows in registers.
 """
 
+import functools
 import itertools
 from dataclasses import dataclass
 
@@ -26,8 +27,8 @@ _launches = itertools.count(1 << 24, 1 << 24)  # plus a block's number, it names
 
 
 @dataclass(frozen=True)
-class _Shape:
-    """Everything that is compiled into the kernel."""
+class _LinearSpec:
+    """Holds everything that is compiled into the kernel."""
 
     arithmetic: str
     form: str
@@ -39,7 +40,7 @@ class _Shape:
 
 
 class Linear:
-    """`activation(norm(x) @ weights.T + bias)`. If gated, the first half of the outputs gates the second."""
+    """Computes `activation(norm(x) @ weights.T + bias)`. If gated, its first half gates its second."""
 
     def __init__(
         self,
@@ -59,9 +60,8 @@ class Linear:
         per_panel = target.panel // (1 + gated)
         order = np.arange(-(-self.outputs // per_panel) * per_panel).clip(max=self.outputs - 1)
         if gated:
-            order = np.hstack(
-                [order.reshape(-1, per_panel), order.reshape(-1, per_panel) + self.outputs]
-            ).ravel()
+            gates = order.reshape(-1, per_panel)
+            order = np.hstack([gates, gates + self.outputs]).ravel()
         self._words, self._scales = weights.panels(order, target.panel, precision.block)
         self._bias = np.zeros(len(order), np.float32) if bias is None else bias.astype(np.float32)[order]
         self._norm = (norm.weight, norm.bias) if norm else (None, None)
@@ -69,8 +69,8 @@ class Linear:
         self._stride = (-(-len(self._words) * per_panel // 16) | 1) * 16
         self._most_rows = min(_MOST_ROWS, SCRATCH_BYTES // (5 * self.inputs + 1024) - _STRIP)
         settings = (norm.centred, norm.eps) if norm else None
-        shape = _Shape(arithmetic, weights.form, weights.group, self.inputs, settings, activation, gated)
-        self.kernel = _linear(target, shape)
+        spec = _LinearSpec(arithmetic, weights.form, weights.group, self.inputs, settings, activation, gated)
+        self.kernel = _linear(target, spec)
 
     def __call__(self, x: np.ndarray, residual: np.ndarray | None = None) -> np.ndarray:
         x = rows_of(x)
@@ -84,34 +84,40 @@ class Linear:
             blocks = -(-rows // height)
             width = -(-panels // -(-_TASKS_PER_THREAD * pool().size // blocks))
             residual = None if residual is None else rows_of(residual)
-            self.kernel(
-                blocks * -(-panels // width),
-                *(
-                    x,
-                    stride(x),
-                    rows,
-                    height,
-                    panels,
-                    width,
-                    *self._norm,
-                    self._words,
-                    self._scales,
-                    self._bias,
-                ),
-                *(residual, 0 if residual is None else stride(residual), out, self._stride, self.outputs),
-                next(_launches),
-            )
+            inputs = x, stride(x), rows, height, panels, width
+            weights = *self._norm, self._words, self._scales, self._bias
+            outputs = residual, 0 if residual is None else stride(residual), out, self._stride, self.outputs
+            self.kernel(blocks * -(-panels // width), *inputs, *weights, *outputs, next(_launches))
         return out
 
 
-class _Task:
-    """Writes the kernel. The arguments are those of the launch above."""
+@functools.cache
+def is_fast(arithmetic: str) -> bool:
+    """Says whether the processor has instructions for a precision, and they give the right sums."""
+    if arithmetic == "float32":
+        return True
+    if not getattr(host(), arithmetic, None):
+        return False
+    x, weights = np.random.default_rng(0).standard_normal((2, 7, 128), np.float32)
+    found = Linear(Weights.of("float32", weights), arithmetic=arithmetic)(x)
+    return bool(np.abs(found - np.einsum("ik,jk->ij", x, weights)).max() < 1.0)
 
-    def __init__(self, code: KernelCode, shape: _Shape) -> None:
-        self.code, self.shape = code, shape
-        self.arithmetic = arithmetic_for(shape.arithmetic, code.target, shape.inputs)
+
+def precise_arithmetic(arithmetic: str, weights: Weights) -> str:
+    """Chooses the precision of a layer that int8 would harm. Quantised weights keep their size."""
+    if arithmetic != "int8":
+        return arithmetic
+    return "int16" if weights.scales is None and is_fast("int16") else "float32"
+
+
+class _Matmul:
+    """Emits the kernel, and unpacks the launch arguments of `Linear`."""
+
+    def __init__(self, code: KernelCode, spec: _LinearSpec) -> None:
+        self.code, self.spec = code, spec
+        self.arithmetic = arithmetic_for(spec.arithmetic, code.target, spec.inputs)
         self.panel = code.target.panel
-        self.blocks = -(-shape.inputs // self.arithmetic.block)
+        self.blocks = -(-spec.inputs // self.arithmetic.block)
         self.depth = self.arithmetic.block // self.arithmetic.per_word  # words of inputs in a block
         x, self.x_stride = code.pointer(), code.integer()
         rows, self.height, panels, width = (code.integer() for _ in range(4))
@@ -145,33 +151,26 @@ class _Task:
                 self.finish(panel, row)
 
     def pack(self, index: Value) -> None:
-        """Rows past the last repeat it, so that a short strip reads sound numbers."""
-        code, size, inputs = self.code, self.arithmetic.block, self.shape.inputs
+        """Packs one row. Rows past the end repeat the last, so that a short strip reads valid numbers."""
+        code, size, inputs = self.code, self.arithmetic.block, self.spec.inputs
         row = self.x + code.minimum(index, self.rows - 1) * self.x_stride
-        normalise = normaliser(code, row, inputs, *self.shape.norm) if self.shape.norm else None
+        normalise = normaliser(code, row, inputs, *self.spec.norm) if self.spec.norm else None
 
-        def read(at: Value, count: int) -> Value:
+        def read(at: Value | int, count: int) -> Value:
             mask = None if count >= code.lanes else code.first_lanes(count)
             value = row.load(at, mask)
-            if normalise:
-                value = code.fma(
-                    normalise(value), self.norm_weight.load(at, mask), self.norm_bias.load(at, mask)
-                )
-            return value
+            if not normalise:
+                return value
+            return code.fma(normalise(value), self.norm_weight.load(at, mask), self.norm_bias.load(at, mask))
 
-        def pack_block(block: Value, count: int) -> None:
-            values = [read(block * size + at, count - at) for at in range(0, size, code.lanes)]
-            place = block * self.height + index
+        for first, count in code.strips(inputs, size):
+            values = [read(first + at, count - at) for at in range(0, size, code.lanes)]
+            place = self.height * (first // size) + index
             self.arithmetic.pack(code, values, self.packed + place * self.depth, self.row_scales + place)
-
-        with code.loop(0, inputs // size) as block:
-            pack_block(block, size)
-        if inputs % size:
-            pack_block(code.value(inputs // size), inputs % size)
 
     def sum_block(self, panel: Value, block: Value) -> None:
         code = self.code
-        per_word = INPUTS_PER_WORD[self.shape.form]
+        per_word = INPUTS_PER_WORD[self.spec.form]
         size = self.arithmetic.block // per_word * self.panel
         words = self.words + (panel * self.blocks + block) * size
         weights = words if per_word == self.arithmetic.per_word else self.widened(words, panel, block)
@@ -182,15 +181,15 @@ class _Task:
         with code.loop(0, strips) as strip:
             first, ahead = strip * _STRIP, words + (strip * pace * (self.depth // 2) + size)
             left = self.rows - first
-            self.fetch_outputs(panel, block, first)
+            self.prefetch_outputs(panel, block, first)
             for height, fits in ((_STRIP, left > 3), (3, (left > 1) & (left <= 3)), (1, left <= 1)):
                 with code.when(fits):
                     self.sum_strip(height, block, first, weights, scales, (ahead, pace))
 
-    def fetch_outputs(self, panel: Value, block: Value, first: Value) -> None:
-        """Each of the first blocks asks for some rows of a strip, so that `finish` waits for no memory."""
+    def prefetch_outputs(self, panel: Value, block: Value, first: Value) -> None:
+        """Each of the first blocks prefetches some rows of a strip, so that `finish` waits for no memory."""
         code, each = self.code, -(-_STRIP // self.blocks)
-        width = self.panel // (1 + self.shape.gated)
+        width = self.panel // (1 + self.spec.gated)
         with code.when(block * each < _STRIP):
             for row in (first + block * each + offset for offset in range(each)):
                 for column in (panel * width + line for line in range(0, width, 16)):
@@ -199,18 +198,18 @@ class _Task:
                         self.residual.prefetch(row * self.residual_stride + column)
 
     def group_scales(self, panel: Value, first_input: Value) -> Pointer:
-        group = self.shape.group or 1
+        group = self.spec.group or 1
         groups = -(-self.blocks * self.arithmetic.block // group)
         return self.scales + (panel * groups + first_input // group) * (2 * self.panel)
 
     def widened(self, words: Pointer, panel: Value, block: Value) -> Pointer:
-        code, per_word = self.code, INPUTS_PER_WORD[self.shape.form]
+        code, per_word = self.code, INPUTS_PER_WORD[self.spec.form]
         floats = code.stack(F32, self.depth * self.panel)
         with code.loop(0, self.depth // per_word) as word:
             scales = self.group_scales(panel, block * self.depth + word * per_word)
             for column in range(0, self.panel, code.lanes):
-                affine = (scales.load(column), scales.load(column + self.panel)) if self.shape.group else ()
-                values = widen(code, self.shape.form, words.load(word * self.panel + column), *affine)
+                affine = (scales.load(column), scales.load(column + self.panel)) if self.spec.group else ()
+                values = widen(code, self.spec.form, words.load(word * self.panel + column), *affine)
                 for index, value in enumerate(values):
                     floats.store((word * per_word + index) * self.panel + column, value)
         return floats.of(I32)
@@ -235,28 +234,26 @@ class _Task:
             for word in (pair * 2, pair * 2 + 1):
                 vectors = [weights.load(word * self.panel + column) for column in columns]
                 for row in range(height):
-                    spread = inputs[word + row * self.depth].spread(code.lanes)
+                    repeated = inputs[word + row * self.depth].broadcast(code.lanes)
                     for total, vector in zip(totals[row], vectors, strict=True):
-                        total.set(arithmetic.multiply_add(code, total.get(), spread, vector))
+                        total.set(arithmetic.multiply_add(code, total.get(), repeated, vector))
         for row in range(height):
             sums, scale = self.sums + (first + row) * self.panel, self.row_scales + (place + row)
             for total, column in zip(totals[row], columns, strict=True):
-                sums.store(
-                    column, arithmetic.finish(code, total.get(), sums.load(column), scale, scales + column)
-                )
+                total_sum = arithmetic.finish(code, total.get(), sums.load(column), scale, scales + column)
+                sums.store(column, total_sum)
 
     def finish(self, panel: Value, row: Value) -> None:
         code, values = self.code, []
+        sums, bias = self.sums + row * self.panel, self.bias + panel * self.panel
         for column in range(0, self.panel, code.lanes):
-            values.append(
-                self.sums.load(row * self.panel + column) + self.bias.load(panel * self.panel + column)
-            )
-            self.sums.store(row * self.panel + column, code.vector(0.0))
-        count = len(values) // (1 + self.shape.gated)
+            values.append(sums.load(column) + bias.load(column))
+            sums.store(column, code.vector(0.0))
+        count = len(values) // (1 + self.spec.gated)
         for index, value in enumerate(values[:count]):
-            if self.shape.activation:
-                value = ACTIVATIONS[self.shape.activation](code, value)
-            result = Variable(value * values[count + index] if self.shape.gated else value)
+            if self.spec.activation:
+                value = ACTIVATIONS[self.spec.activation](code, value)
+            result = Variable(value * values[count + index] if self.spec.gated else value)
             column = (panel * count + index) * code.lanes
             with code.when(self.has_residual):
                 mask = code.first_lanes(self.outputs - column)
@@ -265,5 +262,5 @@ class _Task:
 
 
 @kernel
-def _linear(code: KernelCode, shape: _Shape) -> None:
-    _Task(code, shape).write()
+def _linear(code: KernelCode, spec: _LinearSpec) -> None:
+    _Matmul(code, spec).write()

@@ -14,12 +14,12 @@ class Target:
 
     @property
     def lanes(self) -> int:
-        """Floats in a vector register."""
+        """The number of floats in a vector register."""
         return 16 if "avx512bw" in self.features else 8 if "avx2" in self.features else 4
 
     @property
     def vectors(self) -> int:
-        """Vectors across a tile of sums: as many as leave room in the register file."""
+        """The number of vectors across a tile of sums, which must fit in the registers."""
         return 4 if self.lanes == 16 or self.triple.startswith("aarch64") else 2
 
     @property

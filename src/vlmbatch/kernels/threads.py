@@ -1,7 +1,7 @@
 """The one pool of native threads that runs every kernel's tasks.
 
 The caller works too, and tasks are claimed one at a time, so a core that is busy decoding images
-slows nothing down. An idle thread looks for work for a moment and then sleeps. None yields: on a
+slows nothing down. An idle thread spins for a moment and then sleeps. None yields: on a
 busy machine that gives the core away for a whole time slice.
 """
 
@@ -19,13 +19,13 @@ from vlmbatch.kernels.target import host
 
 SCRATCH_BYTES = 8 << 20
 KERNEL_TYPE = ir.FunctionType(ir.VoidType(), [POINTER, I64, POINTER])  # arguments, task, scratch
-_LOOKS = 500_000  # before sleeping: some hundred microseconds, which covers the gap between launches
-_NAP_MICROSECONDS = 10
+_SPINS = 500_000  # before sleeping: some hundred microseconds, which covers the gap between launches
+_SLEEP_MICROSECONDS = 10
 # Offsets of 64-bit fields in the block that the threads share; a cache line apart where they contend.
 _KERNEL, _ARGUMENTS, _TASKS, _UNCLAIMED, _DONE, _SLEEPERS, _SEMAPHORE, _FIELDS = 0, 1, 2, 8, 16, 24, 32, 48
 
 
-class _Pool:
+class _KernelThreads:
     def __init__(self, size: int) -> None:
         self.size = size
         self._libc = ctypes.CDLL(None)
@@ -50,7 +50,7 @@ class _Pool:
             self._run(kernel, arguments, tasks, self._scratch)
 
     def _allocate(self, size: int) -> int:
-        """Aligned memory that is never freed: the threads outlive the interpreter's objects."""
+        """Allocates aligned memory that is never freed: the threads outlive the interpreter's objects."""
         address = self._libc.calloc(ctypes.c_size_t(size + 64), ctypes.c_size_t(1))
         if not address:
             raise MemoryError
@@ -58,8 +58,8 @@ class _Pool:
 
 
 @functools.cache
-def pool() -> _Pool:
-    return _Pool(machine.cores())
+def pool() -> _KernelThreads:
+    return _KernelThreads(machine.cores())
 
 
 def _begin(module: ir.Module, name: str, parameters: list[Any], address: int) -> tuple[Code, Pointer]:
@@ -95,11 +95,11 @@ def _write_run(module: ir.Module, address: int) -> None:
     with code.when(tasks > 1), code.loop(0, _change(shared + _SLEEPERS, "xchg", 0)):
         code.call("sem_post", I32, (shared + _SEMAPHORE).raw)
     _work(code, shared, code.function.args[3])
-    looks = Variable(code.value(0))
+    spins = Variable(code.value(0))
     with code.repeat(lambda: _read(shared + _DONE) < tasks):
-        looks.set(looks.get() + 1)
-        with code.when(looks.get() > _LOOKS):
-            code.call("usleep", I32, I32(_NAP_MICROSECONDS))
+        spins.set(spins.get() + 1)
+        with code.when(spins.get() > _SPINS):
+            code.call("usleep", I32, I32(_SLEEP_MICROSECONDS))
     code.ir.ret_void()
 
 
@@ -111,7 +111,7 @@ def _write_worker(module: ir.Module, address: int) -> None:
             _work(code, shared, code.function.args[0])
             idle.set(code.value(0))
         idle.set(idle.get() + 1)
-        with code.when(idle.get() > _LOOKS):
+        with code.when(idle.get() > _SPINS):
             _change(shared + _SLEEPERS, "add", 1)
             code.call("sem_wait", I32, (shared + _SEMAPHORE).raw)
             idle.set(code.value(0))

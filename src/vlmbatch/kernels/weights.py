@@ -39,27 +39,26 @@ class Weights:
 
     @classmethod
     def of(cls, form: str, values: np.ndarray) -> "Weights":
-        """From floats, or from the 16-bit patterns of bfloat16."""
-        padded = _pad(values, 1, INPUTS_PER_WORD[form])
+        """Packs floats, or the 16-bit patterns of bfloat16."""
+        padded = _pad(values, INPUTS_PER_WORD[form])
         return cls(form, np.ascontiguousarray(padded).view(np.uint32), values.shape[1])
 
     @classmethod
     def affine(
         cls, words: np.ndarray, bits: int, group: int, scales: np.ndarray, biases: np.ndarray
     ) -> "Weights":
-        """From MLX's quantised form: a stream of codes, with weight = code * scale + bias."""
+        """Reads MLX's quantised form: a stream of codes, with weight = code * scale + bias."""
         if 32 % bits:
-            stream = np.unpackbits(words.view(np.uint8), axis=1, bitorder="little").reshape(
-                len(words), -1, bits
-            )
-            words, bits = np.packbits(stream, axis=2, bitorder="little")[..., 0].copy().view(np.uint32), 8
+            stream = np.unpackbits(words.view(np.uint8), axis=1, bitorder="little")
+            codes = np.packbits(stream.reshape(len(words), -1, bits), axis=2, bitorder="little")
+            words, bits = codes[..., 0].copy().view(np.uint32), 8
         return cls(f"q{bits}", words, scales.shape[1] * group, group, np.stack([scales, biases], axis=2))
 
     @classmethod
     def rounded(
         cls, form: str, blocks: np.ndarray, steps: np.ndarray, inputs: int, input_offset: int
     ) -> "Weights":
-        """In int8 or int16, from `blocks` with a step for each.
+        """Rounds `blocks` to int8 or int16, with a step for each.
 
         The offset, kept as an integer's bits, undoes the inputs' `input_offset`.
         """
@@ -88,27 +87,27 @@ class Weights:
         return Weights.of("bfloat16", ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16))
 
     def parts(self) -> Iterator["Weights"]:
-        """A few outputs at a time: as floats, a vocabulary's would be the peak of a run's memory."""
+        """Yields a few outputs at a time, as a whole vocabulary in floats would set a run's peak memory."""
         count = max(1, _VALUES_IN_A_PART // self.inputs)
         for first in range(0, len(self.words), count):
             scales = None if self.scales is None else self.scales[first : first + count]
             yield replace(self, words=self.words[first : first + count], scales=scales)
 
     def blocks(self, size: int) -> np.ndarray:
-        """As floats [output, block, input], padded with zeros."""
-        return _pad(self.floats(), 1, size).reshape(len(self.words), -1, size)
+        """Returns floats [output, block, input], padded with zeros."""
+        return _pad(self.floats(), size).reshape(len(self.words), -1, size)
 
     def panels(self, order: np.ndarray, width: int, block: int) -> tuple[np.ndarray, np.ndarray | None]:
-        """Words and scales with outputs `order`, in panels of `width`, padded to whole blocks of inputs."""
-        words = _panels(_pad(self.words, 1, block // INPUTS_PER_WORD[self.form]), order, width)
+        """Lays out the words and scales of outputs `order` in panels, padded to whole blocks of inputs."""
+        words = _panels(_pad(self.words, block // INPUTS_PER_WORD[self.form]), order, width)
         if self.scales is None:
             return words, None
-        scales = _pad(self.scales, 1, max(1, block // self.group))
+        scales = _pad(self.scales, max(1, block // self.group))
         return words, _panels(scales.reshape(len(scales), -1), order, width)
 
 
 def stacked(parts: list[Weights]) -> Weights:
-    """One matrix with the outputs of all."""
+    """Joins the outputs of several matrices."""
     if len(parts) == 1:
         return parts[0]
     if len({(part.form, part.group) for part in parts}) > 1:
@@ -118,9 +117,9 @@ def stacked(parts: list[Weights]) -> Weights:
     return replace(parts[0], words=words, scales=np.concatenate(scales) if scales else None)
 
 
-def _pad(array: np.ndarray, axis: int, multiple: int) -> np.ndarray:
-    missing = -array.shape[axis] % multiple
-    return np.pad(array, [(0, missing * (n == axis)) for n in range(array.ndim)]) if missing else array
+def _pad(array: np.ndarray, multiple: int) -> np.ndarray:
+    missing = -array.shape[1] % multiple
+    return np.pad(array, [(0, missing * (n == 1)) for n in range(array.ndim)]) if missing else array
 
 
 def _panels(rows: np.ndarray, order: np.ndarray, width: int) -> np.ndarray:

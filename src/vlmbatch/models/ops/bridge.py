@@ -9,7 +9,7 @@ from vlmbatch.kernels.weights import Weights
 
 
 def host_array(array: Any) -> np.ndarray:
-    """As numpy, with floats as float32. Shares memory where it can."""
+    """Converts to numpy, with floats as float32. It shares memory where it can."""
     if isinstance(array, mx.array) and array.dtype == mx.bfloat16:
         return (np.asarray(array.view(mx.uint16)).astype(np.uint32) << 16).view(np.float32)
     array = np.asarray(array)
@@ -17,7 +17,7 @@ def host_array(array: Any) -> np.ndarray:
 
 
 def weights_of(module: Any, weight: Any | None = None) -> Weights:
-    """The matrix of a linear layer or an embedding, quantised or not."""
+    """Returns the matrix of a linear layer or an embedding, quantised or not."""
     weight = module.weight if weight is None else weight
     if "scales" in module:
         if module.mode == "affine":

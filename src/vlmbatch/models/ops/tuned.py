@@ -8,11 +8,10 @@ from typing import Any
 import numpy as np
 
 from vlmbatch.engine.runner import Span
-from vlmbatch.kernels.attention import Layout, attend, attend_within
+from vlmbatch.kernels.attention import AttentionPlan, attend, attend_within
 from vlmbatch.kernels.elementwise import Norm, activate, rotate_and_store
 from vlmbatch.kernels.kernel import rows_of
-from vlmbatch.kernels.matmul import Linear
-from vlmbatch.kernels.trial import precise_arithmetic
+from vlmbatch.kernels.matmul import Linear, precise_arithmetic
 from vlmbatch.kernels.weights import stacked
 from vlmbatch.models.ops import Heads, NormSpec
 from vlmbatch.models.ops.bridge import host_array, weights_of
@@ -106,7 +105,7 @@ class TunedCache:
 
     def begin(self, spans: Sequence[Span]) -> None:
         self._spans, self._new = spans, new_slots(spans)
-        self._layouts: dict[int | None, Layout] = {}
+        self._plans: dict[int | None, AttentionPlan] = {}
 
     def attend(
         self, layer: int, heads: Heads, qkv: np.ndarray, cos: np.ndarray, sin: np.ndarray
@@ -114,7 +113,7 @@ class TunedCache:
         qkv, (keys, values) = rows_of(qkv), self._memory[layer]
         rotate_and_store(qkv, cos, sin, keys, values, self._new)
         self._queries = qkv[:, : heads.queries]
-        return attend(self._queries, keys, values, self._layout(heads), heads.scale, heads.softcap)
+        return attend(self._queries, keys, values, self._plan(heads), heads.scale, heads.softcap)
 
     def probe(self, layer: int, token: int, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return self._queries[token], self._memory[layer, 0][:, slots]
@@ -125,13 +124,15 @@ class TunedCache:
     def state(self) -> list[np.ndarray]:
         return []
 
-    def _layout(self, heads: Heads) -> Layout:
-        if heads.window not in self._layouts:
+    def _plan(self, heads: Heads) -> AttentionPlan:
+        if heads.window not in self._plans:
             spans = self._spans
             first, stop = map(
                 np.concatenate, zip(*(seen_keys(span, heads.window) for span in spans), strict=True)
             )
             counts, slots = [len(span) for span in spans], [span.context.slots for span in spans]
             group, generating = heads.queries // heads.keys, sum(span.tokens is None for span in spans)
-            self._layouts[heads.window] = Layout(counts, slots, first, stop, group, generating=generating)
-        return self._layouts[heads.window]
+            self._plans[heads.window] = AttentionPlan(
+                counts, slots, first, stop, group, generating=generating
+            )
+        return self._plans[heads.window]
