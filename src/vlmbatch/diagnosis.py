@@ -54,8 +54,8 @@ def _examine_device(found: Diagnosis) -> None:
         found.facts["device"] = f"GPU ({name}), {_gigabytes(devices.free_memory('gpu', None))} usable"
         found.facts["kernels"] = f"MLX's own, on {'Metal' if mx.metal.is_available() else 'CUDA'}"
     elif devices.is_tuned("cpu"):
+        from vlmbatch.kernels.matmul import is_fast
         from vlmbatch.kernels.target import host
-        from vlmbatch.kernels.trial import is_fast
 
         fast = ", ".join(filter(is_fast, ("float32", "bfloat16", "int8")))
         found.facts.update(device="CPU", kernels=f"tuned ({host().describe()}), fast in {fast}")

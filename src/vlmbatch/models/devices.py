@@ -30,7 +30,7 @@ def arithmetic(dtype: Dtype, device: Device) -> str:
     """The precision that `dtype` is run in: itself, or the nearest that this device is fast at."""
     if not is_tuned(device):
         return "bfloat16" if dtype == "int8" else dtype
-    from vlmbatch.kernels.trial import is_fast
+    from vlmbatch.kernels.matmul import is_fast
 
     return dtype if is_fast(dtype) else "float32"
 

@@ -6,7 +6,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from vlmbatch.kernels.attention import Layout, attend, attend_within
+from vlmbatch.kernels.attention import AttentionPlan, attend, attend_within
 from vlmbatch.kernels.kernel import rows_of
 from vlmbatch.models.general.routing.host import LeftToMlxError, floats, values
 
@@ -51,7 +51,7 @@ def softmax(x: np.ndarray, axis: Any = -1) -> np.ndarray:
     return np.asarray(weights)
 
 
-def _layout(mask: Any, batch: int, length: int, count: int, group: int) -> Layout | None:
+def _layout(mask: Any, batch: int, length: int, count: int, group: int) -> AttentionPlan | None:
     if not isinstance(mask, np.ndarray):
         return _plain_layout(mask == "causal", batch, length, count, group)
     if mask.shape[1] > 1:
@@ -69,14 +69,14 @@ def _layout(mask: Any, batch: int, length: int, count: int, group: int) -> Layou
 
 
 @functools.lru_cache(maxsize=4)  # every layer asks for the same
-def _plain_layout(is_causal: bool, batch: int, length: int, count: int, group: int) -> Layout:
+def _plain_layout(is_causal: bool, batch: int, length: int, count: int, group: int) -> AttentionPlan:
     return _runs(0, np.arange(count - length, count) + 1 if is_causal else count, batch, length, count, group)
 
 
-def _runs(first: Any, stop: Any, batch: int, length: int, count: int, group: int) -> Layout:
+def _runs(first: Any, stop: Any, batch: int, length: int, count: int, group: int) -> AttentionPlan:
     first, stop = (np.broadcast_to(edge, (batch, length)).ravel() for edge in (first, stop))
     slots = list(np.arange(batch * count).reshape(batch, count))
-    return Layout([length] * batch, slots, first, stop, group, generating=batch * (length == 1))
+    return AttentionPlan([length] * batch, slots, first, stop, group, generating=batch * (length == 1))
 
 
 def _by_scores(

@@ -12,8 +12,7 @@ import mlx.nn as nn
 import numpy as np
 from mlx_vlm.models.switch_layers import QuantizedSwitchLinear, SwitchLinear
 
-from vlmbatch.kernels.matmul import Linear
-from vlmbatch.kernels.trial import precise_arithmetic
+from vlmbatch.kernels.matmul import Linear, precise_arithmetic
 from vlmbatch.models.adapters import is_adapted
 from vlmbatch.models.general.routing.compiled import source_of
 from vlmbatch.models.general.routing.host import floats, or_mlx, values
