@@ -1,8 +1,8 @@
 import pytest
 
 from vlmbatch.errors import UsageError, VlmbatchError
-from vlmbatch.tasks.ask import read_questions
 from vlmbatch.tasks.labels import Label, as_labels, read_labels
+from vlmbatch.tasks.lists import read_questions
 
 PLAIN = [Label("café"), Label("cat toy")]
 DESCRIBED = [Label("café", "tables, cups"), Label("cat toy")]

@@ -55,7 +55,9 @@ class PerInput:
 
 
 class Inputs:
-    def __init__(self, given: Any, options: InputOptions, per_input: PerInput | None = None) -> None:
+    def __init__(
+        self, given: Any, options: InputOptions, per_input: PerInput | None = None, fingerprint: bool = False
+    ) -> None:
         self.notes = Notes()
         self.carried: dict[str, pa.DataType | None] = {}
         self.names: list[str] | None = None  # of the columns, where they are known before the rows
@@ -64,7 +66,7 @@ class Inputs:
         self.size = len(given) if isinstance(given, Sized) and getattr(given, "shape", None) != () else None
         self.dataset: Dataset | None = None
         self._options, self._per_input, self._stack = options, per_input, ExitStack()
-        self._maker = Items(options, self.notes)
+        self._maker = Items(options, self.notes, fingerprint)
         self.place = _place_in(given)
         self._has_rows = True  # and not items to make rows of
         if self.place is not None:

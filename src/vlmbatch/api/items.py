@@ -1,5 +1,6 @@
 """Python objects as rows. A dict is read as a manifest's row is."""
 
+import hashlib
 import math
 import os
 import sys
@@ -23,6 +24,7 @@ from vlmbatch.rows import Media, Record, Row
 
 _BYTES = (bytes, bytearray, memoryview)
 _MOST_CARRIED_NUMBERS = 1024  # in an array of several axes: a list of boxes is carried, and a mask is not
+_ORIENTATION = 0x0112  # the EXIF tag
 _BARE = Layout(["path"], InputOptions())
 
 
@@ -57,7 +59,7 @@ def _as_numpy(array: Any) -> np.ndarray:
     return np.asarray(array).copy()
 
 
-def _media_cell(value: Any) -> Any:
+def _media_cell(value: Any, fingerprint: bool) -> Any:
     """A copy, as a camera's loop refills its buffer, and a generator closes its file, before a row's turn."""
     if isinstance(value, os.PathLike):
         return os.fsdecode(value)
@@ -67,19 +69,33 @@ def _media_cell(value: Any) -> Any:
         return bytes(memoryview(value.read()))
     if isinstance(value, Image.Image):
         limits.check_pixels(*value.size)
-        return _stand_in(value.copy())
+        return _stand_in(value.copy(), fingerprint)
     if _is_array(value) and value.ndim:
         array = _as_numpy(value)
-        return [_stand_in(one) for one in array] if array.ndim == 4 else _stand_in(array)
+        return (
+            [_stand_in(one, fingerprint) for one in array]
+            if array.ndim == 4
+            else _stand_in(array, fingerprint)
+        )
     if isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim):
-        return [_media_cell(one) for one in value]
+        return [_media_cell(one, fingerprint) for one in value]
     return _plain_cell(value)
 
 
-def _stand_in(data: Any) -> _Pixels:
-    pixels = _Pixels(b"pixels")
+def _stand_in(data: Image.Image | np.ndarray, fingerprint: bool) -> _Pixels:
+    pixels = _Pixels(_content_hash(data) if fingerprint else b"pixels")
     pixels.data = data
     return pixels
+
+
+def _content_hash(data: Image.Image | np.ndarray) -> bytes:
+    """A hash of everything that decides how the image looks."""
+    if isinstance(data, Image.Image):
+        colours = data.getpalette(None), data.info.get("transparency"), data.info.get("icc_profile")
+        about: tuple[object, ...] = (data.mode, data.size, data.getexif().get(_ORIENTATION), colours)
+    else:
+        about = (data.dtype.str, data.shape)
+    return repr(about).encode() + hashlib.sha256(data.tobytes()).digest()
 
 
 def _plain_cell(value: Any) -> Any:
@@ -104,7 +120,8 @@ def holds_pixels(value: Any) -> bool:
 class Items(Table):
     """Makes the row of each item. It runs on the caller's thread, to which MLX ties a lazy array."""
 
-    def __init__(self, options: InputOptions, notes: Notes) -> None:
+    def __init__(self, options: InputOptions, notes: Notes, fingerprint: bool = False) -> None:
+        self._fingerprint = fingerprint
         root = absolute(os.fspath(options.root or "."))
         super().__init__(Manifest("inputs", "", root, lambda: iter(())), options, notes)
         self.layout: Layout | None = None  # a table's, which holds for all its rows
@@ -147,7 +164,7 @@ class Items(Table):
         for name, value in record.items():
             try:
                 if name in media:
-                    cells[name] = _media_cell(value)
+                    cells[name] = _media_cell(value, self._fingerprint)
                 elif not holds_pixels(value):
                     cells[name] = _plain_cell(value)
             except Exception as error:  # the caller's objects fail in ways of their own

@@ -31,7 +31,8 @@ def ask(
       vlmbatch ask questions.jsonl -o answers.jsonl
       vlmbatch ask receipts/ --schema receipt.json -o receipts.parquet
     """
-    from vlmbatch.tasks.ask import Ask, read_questions
+    from vlmbatch.tasks.ask import Ask
+    from vlmbatch.tasks.lists import read_questions
     from vlmbatch.tasks.schema import read_schema
 
     asked = list(unless_beaten(context, "question", question) or ())

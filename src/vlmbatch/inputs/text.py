@@ -17,12 +17,12 @@ _BOMS = (
 _WINDOWS_1252 = "".join(bytes([byte]).decode("cp1252", "ignore") or chr(byte) for byte in range(256))
 
 
-def read_text(path: str | os.PathLike[str]) -> str:
+def read_text(path: str | os.PathLike[str], encoding: str | None = None) -> str:
     """A whole small file, without a byte order mark and with `\\n` line endings."""
     try:
         with open(path, "rb") as file:
             data = file.read()
-        encoding, start = detect_encoding(data)
+        encoding, start = (encoding, 0) if encoding else detect_encoding(data)
         text = data[start:].decode(encoding)
     except OSError as error:
         raise unreadable(os.fspath(path), error) from error

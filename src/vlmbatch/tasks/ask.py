@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -10,12 +9,10 @@ import pyarrow as pa
 
 from vlmbatch.engine.requests import Text
 from vlmbatch.errors import RowError, UsageError
-from vlmbatch.inputs.text import read_text
 from vlmbatch.options import GenerationOptions
 from vlmbatch.rows import Row
 from vlmbatch.tasks.base import Sample, Steps, Task
 from vlmbatch.tasks.generating import Writer
-from vlmbatch.tasks.lists import parse_list
 from vlmbatch.tasks.schema import Schema
 from vlmbatch.tasks.templates import cell_items, cell_text, message, named_cells
 
@@ -24,14 +21,6 @@ if TYPE_CHECKING:
 
 _ANSWERS = pa.list_(pa.struct([(name, pa.string()) for name in ("question", "answer", "finish_reason")]))
 _ANSWER_TOKENS, _DATA_TOKENS = 128, 512
-
-
-def read_questions(path: str | os.PathLike[str]) -> list[str]:
-    entries = parse_list(read_text(path), os.fspath(path), ("question", "questions"))
-    questions = [entry.text for entry in entries if entry.text]
-    if not questions:
-        raise UsageError(f"{path} has no questions.")
-    return questions
 
 
 class Ask(Task):

@@ -21,10 +21,10 @@ class Label(NamedTuple):
     description: str = ""
 
 
-def read_labels(value: str) -> list[Label]:
+def read_labels(value: str, encoding: str | None = None) -> list[Label]:
     """`value` is a file, a file's lines, or `a,b,c`."""
     if os.path.exists(path := os.path.expanduser(value)):
-        entries = parse_list(read_text(path), value, _HEADINGS)
+        entries = parse_list(read_text(path, encoding), value, _HEADINGS)
         if len(entries) == 1 and entries[0].is_bare and not _DESCRIBED.search(entries[0].text):
             entries = [Entry(entries[0].place, cell) for cell in _cells(entries[0].text)]
         elif extension(value) == "csv":
@@ -40,10 +40,10 @@ def read_labels(value: str) -> list[Label]:
     return _distinct(entries)
 
 
-def as_labels(labels: Iterable[Any]) -> list[Label]:
+def as_labels(labels: Iterable[Any], encoding: str | None = None) -> list[Label]:
     """From `name: description` texts or bare names, a mapping of the two, or what `read_labels` takes."""
     if isinstance(labels, str | os.PathLike):
-        return read_labels(os.fspath(labels))
+        return read_labels(os.fspath(labels), encoding)
     items = labels.items() if isinstance(labels, Mapping) else labels
     pairs = (item if isinstance(item, tuple) else (item, "") for item in items)
     return _distinct(Entry("The labels", str(name), str(description or "")) for name, description in pairs)

@@ -3,12 +3,14 @@
 import csv
 import json
 import logging
+import os
 import re
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 from vlmbatch.errors import UsageError
 from vlmbatch.inputs.names import extension
+from vlmbatch.inputs.text import read_text
 from vlmbatch.rows import column_key
 
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\x1a")) | {0xA0: " "}
@@ -26,6 +28,14 @@ class Entry(NamedTuple):
     text: str
     description: str = ""
     is_bare: bool = False  # a line without quotes, so that it may hold several cells
+
+
+def read_questions(path: str | os.PathLike[str], encoding: str | None = None) -> list[str]:
+    entries = parse_list(read_text(path, encoding), os.fspath(path), ("question", "questions"))
+    questions = [entry.text for entry in entries if entry.text]
+    if not questions:
+        raise UsageError(f"{path} has no questions.")
+    return questions
 
 
 def parse_json(text: str, name: str) -> Any:
