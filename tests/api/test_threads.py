@@ -12,7 +12,7 @@ import pytest
 
 import vlmbatch
 from vlmbatch import VlmbatchError
-from vlmbatch.media.sources import Sources
+from vlmbatch.media import MediaLoader
 
 
 def texts(results):
@@ -83,14 +83,14 @@ def test_closing_results_from_another_thread_cancels_their_rows(model, paths, ca
 @pytest.mark.parametrize("how", ["with", "drop"])
 def test_leaving_results_cancels_their_rows(how, model, paths, hold):
     """The first row is a file that fails to open only once others are in the engine."""
-    gate, open_file = hold(model), Sources.open
+    gate, open_file = hold(model), MediaLoader.open
 
-    def slow(sources, media):
+    def slow(loader, media):
         if media.location.endswith("gone.png"):
             gate.wait_for(3)
-        return open_file(sources, media)
+        return open_file(loader, media)
 
-    with mock.patch.object(Sources, "open", slow):
+    with mock.patch.object(MediaLoader, "open", slow):
         results = model.caption(["gone.png", *paths])
         assert not next(results).ok and gate.rows >= 3
     if how == "with":

@@ -8,7 +8,7 @@ from PIL import Image
 
 from vlmbatch.errors import RowError
 from vlmbatch.media import MediaLoader, images
-from vlmbatch.media.budget import MemoryBudget
+from vlmbatch.media.limits import MemoryBudget
 from vlmbatch.options import MediaOptions
 from vlmbatch.rows import Media
 
@@ -19,7 +19,7 @@ def test_an_image_that_cannot_fit_alone(failure, encode):
 
 
 def test_a_progressive_jpeg_counts_its_coefficients(load, failure, encode):
-    image, small = Image.new("RGB", (3000, 2000)), {"needed": lambda w, h: (64, 64), "memory": 10**7}
+    image, small = Image.new("RGB", (3000, 2000)), {"min_size": lambda w, h: (64, 64), "memory": 10**7}
     assert load(encode(image, "JPEG"), **small).width == 3000
     assert failure(encode(image, "JPEG", progressive=True), **small).kind == "out_of_memory"
 

@@ -61,7 +61,7 @@ def test_retry_after_then_backoff(server, red_png, monkeypatch, headers):
     pauses = []
     with closing(Downloader()) as downloader:
         downloader._closed.wait = pauses.append
-        with downloader.fetch(server.url, 1000, is_http=True) as file:
+        with downloader.fetch(server.url, 1000) as file:
             assert file.read() == red_png
     assert pauses[0] == 7 and 0.5 <= pauses[1] <= 1 <= pauses[2] <= 2
 

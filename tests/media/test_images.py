@@ -40,15 +40,15 @@ def blank_png(width, height, rows=None):
     return b"\x89PNG\r\n\x1a\n" + header + pixels + chunk(b"IEND", b"")
 
 
-@pytest.mark.parametrize("needed", [None, lambda w, h: (8, 8)])
+@pytest.mark.parametrize("min_size", [None, lambda w, h: (8, 8)])
 @pytest.mark.parametrize("mode", ["RGBA", "LA", "P"])
-def test_black_ink_on_transparent_black_shows_on_white(load, encode, mode, needed):
+def test_black_ink_on_transparent_black_shows_on_white(load, encode, mode, min_size):
     image = Image.new(mode, (64, 64), 0)
     image.paste({"RGBA": (0, 0, 0, 255), "LA": (0, 255), "P": 1}[mode], (16, 16, 48, 48))
     if mode == "P":
         image.putpalette([0] * 6)
         image.info["transparency"] = 0
-    shown = load(encode(image), needed=needed).image
+    shown = load(encode(image), min_size=min_size).image
     assert shown.getpixel((0, 0)) == WHITE
     assert shown.getpixel((shown.width // 2, shown.height // 2)) == BLACK
 
@@ -82,7 +82,7 @@ def test_a_deep_ramp_survives(load, encode, format, dtype, low, high):
 def test_deep_levels_hold_across_bands(load):
     values = np.full((2100, 1000), 1028, np.uint16)
     values[-30:] = 65535
-    shown = load(Image.fromarray(values), needed=lambda w, h: (100, 100)).image
+    shown = load(Image.fromarray(values), min_size=lambda w, h: (100, 100)).image
     assert (shown.getpixel((0, 0)), shown.getpixel((0, shown.height - 1))) == ((4, 4, 4), WHITE)
 
 
@@ -127,7 +127,7 @@ def test_orientation(load, encode, format, orientation):
 @pytest.mark.parametrize("size", [(1, 1), (2, 2), (332, 27), (1, 10000), (60000, 3)])
 @pytest.mark.parametrize("format", ["PNG", "JPEG"])
 def test_odd_sizes_pass_unchanged(load, encode, size, format):
-    picture = load(encode(Image.new("RGB", size, "red"), format), needed=lambda w, h: (512, 512))
+    picture = load(encode(Image.new("RGB", size, "red"), format), min_size=lambda w, h: (512, 512))
     assert picture.image.size == (picture.width, picture.height) == size
     assert picture.image.getpixel((0, 0)) == pytest.approx(RED, abs=2)
 
@@ -141,7 +141,7 @@ def test_odd_sizes_pass_unchanged(load, encode, size, format):
 )
 def test_shrinking_stops_at_what_is_needed(load, encode, size, least, orientation, kind):
     picture = load(
-        encode(Image.new(kind[1], size), kind[0], exif=exif(orientation)), needed=lambda w, h: least
+        encode(Image.new(kind[1], size), kind[0], exif=exif(orientation)), min_size=lambda w, h: least
     )
     upright = size[::-1] if orientation == 6 else size
     assert (picture.width, picture.height) == upright
@@ -153,7 +153,7 @@ def test_shrinking_stops_at_what_is_needed(load, encode, size, least, orientatio
 
 def test_a_large_jpeg_is_never_decoded_whole(load, encode):
     data = encode(Image.new("RGB", (4000, 3000), "red"), "JPEG", exif=exif(6))
-    picture = load(data, needed=lambda w, h: (384, 512), memory=30 * 10**6)
+    picture = load(data, min_size=lambda w, h: (384, 512), memory=30 * 10**6)
     assert (picture.image.size, picture.width, picture.height) == ((750, 1000), 3000, 4000)
 
 
@@ -162,7 +162,7 @@ def test_200_megapixels_load_without_a_change_to_pillow(load, encode, format):
     size, before = (16320, 12240), Image.MAX_IMAGE_PIXELS
     data = blank_png(*size) if format == "PNG" else encode(Image.new("L", size), format)
     with warnings.catch_warnings(action="error"):
-        picture = load(data, needed=lambda w, h: (512, 512))
+        picture = load(data, min_size=lambda w, h: (512, 512))
     assert (picture.width, picture.height) == size
     assert picture.image.width < 2100
     assert before == Image.MAX_IMAGE_PIXELS
@@ -248,7 +248,7 @@ def test_the_digest_follows_the_pixels(load, encode):
 def test_a_callers_image_is_turned_but_not_changed(load, encode):
     image = Image.open(io.BytesIO(encode(noise(640, 480), "JPEG", exif=exif(6))))
     with ThreadPoolExecutor(4) as pool:
-        pictures = list(pool.map(lambda _: load(image, needed=lambda w, h: (30, 40)), range(4)))
+        pictures = list(pool.map(lambda _: load(image, min_size=lambda w, h: (30, 40)), range(4)))
     assert {(p.width, p.height, p.digest) for p in pictures} == {(480, 640, pictures[0].digest)}
     assert (image.size, image.getexif()[0x0112]) == ((640, 480), 6)
     plain = Image.new("RGB", (2, 2), "red")

@@ -32,7 +32,7 @@ def test_every_image_has_its_listed_size(load, shared_data):
         listed = [row for row in csv.DictReader(index) if row["width"] and row["mode"]]
     assert len(listed) > 150
     for row in listed:
-        picture = load(shared_data / "formats" / row["file"], needed=lambda w, h: (64, 64))
+        picture = load(shared_data / "formats" / row["file"], min_size=lambda w, h: (64, 64))
         size = int(row["width"]), int(row["height"])
         turned = row["exif_orientation"] in ("5", "6", "7", "8")
         assert (picture.width, picture.height) == (size[::-1] if turned else size), row["file"]
@@ -81,12 +81,12 @@ def test_a_file_cut_short_fails_unless_its_first_picture_is_whole(load, shared_d
     for path in (shared_data / "formats").glob("[hp][ei]*/*"):  # heic and pillow
         data = path.read_bytes()
         try:
-            cut = load(data[: len(data) * 3 // 5], needed=lambda w, h: (64, 64))
+            cut = load(data[: len(data) * 3 // 5], min_size=lambda w, h: (64, 64))
         except RowError as error:
             assert error.kind == "decode", path.name
             refused += 1
         else:
-            assert cut.digest == load(data, needed=lambda w, h: (64, 64)).digest, path.name
+            assert cut.digest == load(data, min_size=lambda w, h: (64, 64)).digest, path.name
     assert refused > 20
 
 
@@ -94,7 +94,7 @@ def test_the_eight_orientations_are_upright(load, shared_data):
     paths = [shared_data / f"formats/exif/Landscape_{n}.jpg" for n in range(1, 9)]
     upright = Image.open(paths[0]).reduce(8)
     for path in paths:
-        assert difference(load(path, needed=lambda w, h: (225, 150)).image, upright).mean() < 4, path.name
+        assert difference(load(path, min_size=lambda w, h: (225, 150)).image, upright).mean() < 4, path.name
 
 
 def test_coco_photos_have_pillows_pixels_unless_their_profile_is_not_srgb(load, shared_data):

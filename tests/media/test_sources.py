@@ -6,8 +6,8 @@ from urllib.parse import quote_from_bytes
 import fsspec
 import pytest
 
+from vlmbatch.inputs.names import printable_location, without_secrets
 from vlmbatch.media import is_remote, limits
-from vlmbatch.media.locations import name_of, without_secrets
 from vlmbatch.rows import Media
 
 
@@ -146,7 +146,7 @@ def test_without_fsspec_the_extra_is_named(failure, monkeypatch):
     ],
 )
 def test_names_hold_no_credentials(url, name):
-    assert name_of(Media("image", url)) == name
+    assert printable_location(url) == name
 
 
 def test_a_librarys_message_loses_the_credentials():

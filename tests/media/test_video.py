@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from vlmbatch.media import Clip, MediaLoader, limits, sampling
-from vlmbatch.media.player import Player
+from vlmbatch.media.video import FrameReader
 from vlmbatch.options import MediaOptions
 from vlmbatch.rows import Media
 
@@ -31,8 +31,8 @@ CONTAINERS = {
 @pytest.fixture
 def steps(monkeypatch):
     """One entry for each frame that is decoded."""
-    taken, step = [], Player._step
-    monkeypatch.setattr(Player, "_step", lambda player: (taken.append(1), step(player)))
+    taken, step = [], FrameReader._step
+    monkeypatch.setattr(FrameReader, "_step", lambda reader: (taken.append(1), step(reader)))
     return taken
 
 
@@ -116,7 +116,7 @@ def test_wide_pixels_are_stretched_and_large_frames_shrunk(load, make_video, tmp
 
     path = make_video(tmp_path / "a.mp4", 1, prepare=widen)
     assert load(path, "video").frames[0].image.size == (192, 64)
-    small = load(path, "video", needed=lambda w, h: (w // 8, h // 8)).frames[0]
+    small = load(path, "video", min_size=lambda w, h: (w // 8, h // 8)).frames[0]
     assert (small.width, small.height, small.image.size) == (192, 64, (36, 12))
     assert small.image.getpixel((4, 10)) == pytest.approx((255, 0, 0), abs=8)
 
@@ -148,7 +148,7 @@ def test_segments_share_out_the_frames(make_video, numbers, tmp_path):
     clips = [loader.load(media, span=span) for span in spans]
     assert [number for clip in clips for number in numbers(clip)] == list(range(25))
     assert all(clip.start <= time < clip.end for clip in clips for time in clip.times)
-    assert sampling.stretches(10.01, 5) == [(0, 5), (5, 10.01)]
+    assert sampling.segments(10.01, 5) == [(0, 5), (5, 10.01)]
 
 
 @settings(derandomize=True, deadline=None, database=None)

@@ -1,8 +1,12 @@
 """What a name says about a file, and how to show a name that is not text."""
 
+import base64
+import binascii
 import os
 import re
+from urllib.parse import unquote, unquote_to_bytes, urlsplit
 
+from vlmbatch.errors import RowError
 from vlmbatch.rows import MediaKind
 
 _EXTENSIONS: dict[MediaKind, str] = {
@@ -14,6 +18,11 @@ _EXTENSIONS: dict[MediaKind, str] = {
 KINDS = {extension: kind for kind, names in _EXTENSIONS.items() for extension in names.split()}
 
 _URL = re.compile(r"[a-z][a-z0-9+.\-]+://|file:/|data:[^,]{0,200},", re.IGNORECASE)
+_SCHEME = re.compile(r"(data|file)(?=:(?!:))|([a-z][a-z0-9+._-]+)(?=://|::.*://)", re.IGNORECASE)
+# The second form is a password with an unescaped slash; digits alone after the colon are a port.
+_USER = re.compile(r"(?<=://)(?:[^/?#]*|[^/:@\[]*:(?!\d*[/?#]|:\w+://)[^@]*)@")
+_QUERY = re.compile(r"[?#].+", re.DOTALL)
+_LONGEST_NAME = 500
 _ESCAPE_LOOKALIKE = re.compile(r"\\(?=x(?:5c|[89a-f][0-9a-f]))")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -80,3 +89,50 @@ def stamp_of(path: str) -> str:
     except (OSError, ValueError):
         return ""
     return f"{status.st_size}:{status.st_mtime_ns}"
+
+
+def scheme_of(location: str) -> str:
+    """Return the URL's scheme in lower case, or "" for a path."""
+    match = _SCHEME.match(location)
+    return match[0].lower() if match else ""
+
+
+def printable_location(name: str, kind: MediaKind = "image") -> str:
+    """Make a path or URL fit for a message: no password, signed query or inline data, and valid UTF-8."""
+    if scheme_of(name) == "data":
+        return f"Inline {kind}"
+    if scheme_of(name):
+        name = _QUERY.sub("?...", _USER.sub("", name))
+    if len(name) > _LONGEST_NAME:
+        name = name[:_LONGEST_NAME] + "..."
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in name)
+
+
+def without_secrets(text: str, url: str) -> str:
+    """Remove from another library's message any credentials of `url` that it repeats."""
+    secrets = [query[1:] for query in _QUERY.findall(url)]
+    secrets += [part for user in _USER.findall(url) for part in user[:-1].split(":", 1)]
+    for secret in sorted({*secrets, *map(unquote, secrets)} - {""}, key=len, reverse=True):
+        text = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", "...", text)
+    return text
+
+
+def file_url_path(url: str) -> str:
+    parts = urlsplit(url)
+    if parts.netloc.lower() not in ("", "localhost"):
+        raise RowError("unsupported", "a file: URL must be on this machine, as in file:///folder/photo.jpg")
+    return unquote(parts.path, errors="surrogateescape") or os.sep
+
+
+def data_url_bytes(url: str) -> bytes:
+    header, comma, body = url.partition(",")
+    if not comma:
+        raise RowError("decode", "its data: URL has no comma before the data")
+    data = unquote_to_bytes(body)
+    if not header.strip().lower().endswith("base64"):
+        return data
+    digits = b"".join(data.split()).rstrip(b"=")
+    try:
+        return base64.b64decode(digits + b"=" * (-len(digits) % 4), altchars=b"-_", validate=True)
+    except binascii.Error as error:
+        raise RowError("decode", "its data: URL is not valid base64") from error

@@ -2,7 +2,6 @@
 
 from vlmbatch.media.audio import resample
 from vlmbatch.media.decoded import Clip, Picture, Sound
-from vlmbatch.media.loader import MediaLoader
-from vlmbatch.media.locations import is_remote
+from vlmbatch.media.loader import MediaLoader, is_remote
 
 __all__ = ["Clip", "MediaLoader", "Picture", "Sound", "is_remote", "resample"]

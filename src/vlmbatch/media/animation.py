@@ -1,16 +1,15 @@
-"""An animated GIF, PNG, WebP or AVIF as a video. A still image is a video of one frame."""
+"""Read an animated GIF, PNG, WebP or AVIF as a video. A still image is a video of one frame."""
 
 import itertools
-from typing import IO, Any
+from typing import IO
 
 from PIL import ImageFile
 
 from vlmbatch.errors import RowError
 from vlmbatch.media import limits, sampling
-from vlmbatch.media.budget import MemoryBudget
-from vlmbatch.media.decoded import Clip, Needed, Span
-from vlmbatch.media.formats import load_pixels, open_image
-from vlmbatch.media.images import decode_image, shaping_cost, to_picture
+from vlmbatch.media.decoded import Clip, MinSize, Span
+from vlmbatch.media.images import conversion_cost, decode_image, load_pixels, open_image, to_picture
+from vlmbatch.media.limits import MemoryBudget
 from vlmbatch.options import MediaOptions
 
 _CANVAS_BYTES = 20  # a pixel: the frame, the one before, and what blending them takes
@@ -31,18 +30,18 @@ class Animation:
             delays = [_delay(image, index) for index in self._frames]
         *self._times, self.duration = (ms / 1000 for ms in itertools.accumulate(delays, initial=0))
 
-    def sample(self, span: Span, options: MediaOptions, needed: Needed | None) -> Clip:
+    def sample(self, span: Span, options: MediaOptions, min_size: MinSize | None) -> Clip:
         if not self._frames:
-            return Clip.still(decode_image(self._image, needed, self._budget))
+            return Clip.still(decode_image(self._image, min_size, self._budget))
         chosen = sampling.choose(self._times, span, options)
         image = open_image(self._file)  # afresh: Pillow's decoders rewind unreliably
         assert image is not None
         pictures = []
-        with self._budget.reserve(self._cost + shaping_cost(image.size, image.size, needed)):
+        with self._budget.reserve(self._cost + conversion_cost(image.size, image.size, min_size)):
             for index in chosen:
                 image.seek(self._frames[index])
                 load_pixels(image)
-                pictures.append(to_picture(image, image.size, needed))
+                pictures.append(to_picture(image, image.size, min_size))
         times = [self._times[index] for index in chosen]
         return Clip(pictures, times, *span, self.duration, len(self._frames) / self.duration)
 
@@ -50,7 +49,7 @@ class Animation:
         self._image.close()
 
 
-def _delay(image: Any, index: int) -> float:
+def _delay(image: ImageFile.ImageFile, index: int) -> float:
     image.seek(index)
     load_pixels(image)
     delay = image.info.get("duration") or 0

@@ -9,15 +9,14 @@ from typing import IO, TYPE_CHECKING, Any
 
 from vlmbatch.errors import RowError
 from vlmbatch.media import limits
-from vlmbatch.media.budget import MemoryBudget
 from vlmbatch.media.decoded import Sound
 
 if TYPE_CHECKING:
     import numpy as np
 
 
-def decode_audio(file: IO[bytes], budget: MemoryBudget) -> Sound:
-    """A sound file, or a video's sound track, at its own rate. The channels are averaged."""
+def decode_audio(file: IO[bytes], budget: limits.MemoryBudget) -> Sound:
+    """Decode a sound file, or a video's sound track, at its own rate. The channels are averaged."""
     import numpy as np
 
     from vlmbatch.media.containers import open_container, require_whole
@@ -44,7 +43,7 @@ def decode_audio(file: IO[bytes], budget: MemoryBudget) -> Sound:
 
 
 def resample(sound: Sound, rate: int) -> np.ndarray:
-    """The samples at another rate, filtered against aliasing."""
+    """Return the samples at another rate, filtered against aliasing."""
     import av
     import numpy as np
 

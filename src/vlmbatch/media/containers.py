@@ -7,7 +7,7 @@ import av
 from av.container import InputContainer
 
 from vlmbatch.media import limits
-from vlmbatch.media.formats import unknown_format
+from vlmbatch.media.images import unknown_format
 
 # No playlist or script formats (hls, dash, concat, sdp, image2), which name other files and URLs.
 _FORMATS = (
@@ -43,7 +43,7 @@ def require_whole(file: IO[bytes], stream: av.stream.Stream) -> None:
 
 
 def _declared_size(head: bytes) -> int:
-    """From a Matroska or AVI header; 0 where it is not given, as in a live recording."""
+    """Read the size in a Matroska or AVI header. It is 0 where none is given, as in a live recording."""
     if head.startswith(b"RIFF") and head[8:12] == b"AVI ":
         size = int.from_bytes(head[4:8], "little")
         return 0 if size == 2**32 - 1 else size

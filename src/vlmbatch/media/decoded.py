@@ -13,13 +13,13 @@ if TYPE_CHECKING:
 
 Size = tuple[int, int]
 Span = tuple[float, float]
-# From the width and height of the upright original, the least size that the model needs.
-Needed = Callable[[int, int], Size]
+# Maps the width and height of the upright original to the smallest size that the model needs.
+MinSize = Callable[[int, int], Size]
 BAND_PIXELS = 2**20
 
 
 def bands(image: Image.Image, multiple: int = 1) -> Iterator[tuple[int, Image.Image]]:
-    """Each band's top row and pixels. All but the last have a multiple of `multiple` rows."""
+    """Yield the top row and pixels of each band. All but the last have a multiple of `multiple` rows."""
     rows = max(1, BAND_PIXELS // (image.width * multiple)) * multiple
     for top in range(0, image.height, rows):
         yield top, image.crop((0, top, image.width, min(top + rows, image.height)))
@@ -42,7 +42,7 @@ class Picture:
 
 @dataclass(frozen=True, slots=True)
 class Clip:
-    """Frames sampled from a stretch of video. All times are seconds from the video's first frame."""
+    """Frames sampled from a segment of video. All times are seconds from the video's first frame."""
 
     frames: list[Picture]
     times: list[float]

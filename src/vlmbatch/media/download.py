@@ -1,5 +1,7 @@
-"""Downloads, bounded in time and size, and tried again where that may help."""
+"""Download a URL within limits of time and size, and retry where that may help."""
 
+import io
+import os
 import random
 import tempfile
 import threading
@@ -8,23 +10,23 @@ import zlib
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import closing
-from datetime import UTC, datetime
-from email.utils import parsedate_to_datetime
+from email.utils import mktime_tz, parsedate_tz
 from http.cookiejar import CookieJar, DefaultCookiePolicy
-from typing import IO
+from typing import IO, Any
 
 import httpx
 
 from vlmbatch.errors import RowError, describe
+from vlmbatch.inputs.names import scheme_of, without_secrets
 from vlmbatch.media import limits
-from vlmbatch.media.locations import scheme_of, without_secrets
 
 _CHUNK = 2**20
+_MAX_KEPT = 64  # a bound for videos whose segments are never all asked for
 _IN_MEMORY = 4 * 2**20
-_PASSING_STATUSES = (408, 425, 429, 500, 502, 503, 504, 520, 521, 522, 523, 524)
+_TRANSIENT_STATUSES = (408, 425, 429, 500, 502, 503, 504, 520, 521, 522, 523, 524)
 
 
-class _PassingError(Exception):
+class _TransientError(Exception):
     """A failure that another attempt may not meet."""
 
     def __init__(self, message: str, retry_after: float = 0.0) -> None:
@@ -32,8 +34,8 @@ class _PassingError(Exception):
         self.retry_after = retry_after
 
 
-class _Sink:
-    """Where one attempt's bytes go. Closing its file ends the attempt at the next write."""
+class _Buffer:
+    """Holds the bytes of one attempt. Closing its file ends the attempt at the next write."""
 
     def __init__(self, limit: int) -> None:
         self.file: IO[bytes] = tempfile.SpooledTemporaryFile(_IN_MEMORY)  # noqa: SIM115
@@ -54,25 +56,47 @@ class Downloader:
         self._closed = threading.Event()
         self._lock = threading.Lock()
         self._client: httpx.Client | None = None
+        self._kept: dict[str, tuple[_SharedFile, int]] = {}  # by URL, with the uses left
 
-    def fetch(self, url: str, limit: int, is_http: bool) -> IO[bytes]:
-        """The content, in a temporary file that is gone once closed."""
-        copy = self._copy_http if is_http else _copy_fsspec
+    def fetch(self, url: str, limit: int) -> IO[bytes]:
+        """Return the content in a temporary file that is gone once closed."""
+        with self._lock:
+            if url in self._kept:
+                return io.BufferedReader(_SharedFile(self._kept[url][0]))
+        copy = self._copy_http if is_http(url) else _copy_fsspec
         attempt = 1
         while True:
             try:
                 return self._attempt(copy, url, limit)
-            except _PassingError as error:
+            except _TransientError as error:
                 self._pause(error, attempt)
             attempt += 1
+
+    def keep(self, url: str, file: IO[bytes], uses: int) -> None:
+        """Hold on to a download until `release` has been called `uses` times."""
+        with self._lock:
+            shared, left = self._kept.get(url) or (_SharedFile(file), 0)
+            self._kept[url] = shared, left + uses
+            if len(self._kept) > _MAX_KEPT:
+                self._kept.pop(next(iter(self._kept)))[0].close()
+
+    def release(self, url: str) -> None:
+        with self._lock:
+            shared, left = self._kept.pop(url, (None, 0))
+            if shared and left > 1:
+                self._kept[url] = shared, left - 1
+            elif shared:
+                shared.close()
 
     def close(self) -> None:
         self._closed.set()
         with self._lock:
+            while self._kept:
+                self._kept.popitem()[1][0].close()
             if self._client:
                 self._client.close()
 
-    def _pause(self, error: _PassingError, attempt: int) -> None:
+    def _pause(self, error: _TransientError, attempt: int) -> None:
         if error.retry_after > limits.RETRY_AFTER_SECONDS:
             raise RowError("fetch", f"{error}, and asks to wait {error.retry_after:.0f} s") from error
         if attempt >= limits.ATTEMPTS:
@@ -80,16 +104,16 @@ class Downloader:
         backoff = limits.BACKOFF_SECONDS * 2 ** (attempt - 1) * (1 - random.SystemRandom().random() / 2)
         self._closed.wait(max(backoff, error.retry_after))
 
-    def _attempt(self, copy: Callable[[str, _Sink], None], url: str, limit: int) -> IO[bytes]:
+    def _attempt(self, copy: Callable[[str, _Buffer], None], url: str, limit: int) -> IO[bytes]:
         # Socket timeouts start again with each byte, and do not cover name lookup or fsspec.
         # Only watching from another thread puts a bound on all of them.
         self._require_open()
-        sink, started = _Sink(limit), time.monotonic()
+        buffer, started = _Buffer(limit), time.monotonic()
         outcome: Future[None] = Future()
 
         def work() -> None:
             try:
-                copy(url, sink)
+                copy(url, buffer)
                 outcome.set_result(None)
             except Exception as error:
                 outcome.set_exception(error)
@@ -99,37 +123,37 @@ class Downloader:
             while not wait([outcome], timeout=0.1).done:
                 self._require_open()
                 elapsed = time.monotonic() - started
-                if elapsed > limits.DOWNLOAD_SECONDS + sink.size / limits.SLOWEST_RATE:
+                if elapsed > limits.DOWNLOAD_SECONDS + buffer.size / limits.SLOWEST_RATE:
                     raise RowError(
-                        "fetch", f"the download is too slow ({sink.size:,} bytes in {elapsed:.0f} s)"
+                        "fetch", f"the download is too slow ({buffer.size:,} bytes in {elapsed:.0f} s)"
                     )
             outcome.result()
-            sink.file.seek(0)
+            buffer.file.seek(0)
         except BaseException as error:
-            sink.file.close()
-            if isinstance(error, RowError | _PassingError) or not isinstance(error, Exception):
+            buffer.file.close()
+            if isinstance(error, RowError | _TransientError) or not isinstance(error, Exception):
                 raise
             raise RowError("fetch", _failure(error, url)) from None
-        return sink.file
+        return buffer.file
 
     def _require_open(self) -> None:
         if self._closed.is_set():
             raise RowError("fetch", "the download was cancelled")
 
-    def _copy_http(self, url: str, sink: _Sink) -> None:
+    def _copy_http(self, url: str, buffer: _Buffer) -> None:
         try:
             with closing(self._follow(url)) as response:
                 _check_status(response)
                 length = response.headers.get("content-length", "")
-                limits.check_bytes(int(length) if length.isdecimal() else 0, sink.limit)
+                limits.check_bytes(int(length) if length.isdecimal() else 0, buffer.limit)
                 for chunk in _body(response):
-                    sink.write(chunk)
+                    buffer.write(chunk)
         except (httpx.InvalidURL, httpx.UnsupportedProtocol):
             raise RowError("fetch", "it is not a valid URL") from None
         except httpx.TimeoutException:
-            raise _PassingError("the server timed out") from None
+            raise _TransientError("the server timed out") from None
         except httpx.TransportError as error:
-            raise _PassingError(_failure(error, url)) from None
+            raise _TransientError(_failure(error, url)) from None
 
     def _follow(self, url: str) -> httpx.Response:
         # httpx can follow redirects itself, but it reads each one's body, however large, into memory.
@@ -156,6 +180,10 @@ class Downloader:
             return self._client
 
 
+def is_http(url: str) -> bool:
+    return url.lower().startswith(("http://", "https://"))
+
+
 def _failure(error: Exception, url: str) -> str:
     return f"the download failed ({without_secrets(describe(error), url)})"
 
@@ -165,30 +193,22 @@ def _check_status(response: httpx.Response) -> None:
     if response.is_success:
         return
     message = f"the server answered {status} {httpx.codes.get_reason_phrase(status)}".strip()
-    if status in _PASSING_STATUSES:
-        raise _PassingError(message, _retry_after(response.headers))
+    if status in _TRANSIENT_STATUSES:
+        raise _TransientError(message, _retry_after(response.headers))
     raise RowError("not_found" if status in (404, 410) else "fetch", message)
 
 
 def _retry_after(headers: httpx.Headers) -> float:
-    """Seconds to wait. A date counts from the server's own clock, where it shows it."""
+    """Return the seconds to wait. A date counts from the server's own clock, where it shows it."""
     value = headers.get("retry-after", "").strip()
     if value.replace(".", "", 1).isdecimal():
         return float(value)
-    until = _date(value)
-    return (until - (_date(headers.get("date", "")) or datetime.now(UTC))).total_seconds() if until else 0.0
-
-
-def _date(text: str) -> datetime | None:
-    try:
-        date = parsedate_to_datetime(text)
-    except ValueError:
-        return None
-    return date if date.tzinfo else date.replace(tzinfo=UTC)
+    until, now = parsedate_tz(value), parsedate_tz(headers.get("date", ""))
+    return mktime_tz(until) - (mktime_tz(now) if now else time.time()) if until else 0.0
 
 
 def _body(response: httpx.Response) -> Iterator[bytes]:
-    """The content in bounded pieces; httpx would inflate each read whole, before a cap could act."""
+    """Yield the content in bounded pieces; httpx would inflate each read whole, before a cap could act."""
     if response.headers.get("content-encoding", "").strip().lower() not in ("gzip", "x-gzip", "deflate"):
         yield from response.iter_raw()
         return
@@ -202,7 +222,7 @@ def _body(response: httpx.Response) -> Iterator[bytes]:
     yield inflater.flush()
 
 
-def _copy_fsspec(url: str, sink: _Sink) -> None:
+def _copy_fsspec(url: str, buffer: _Buffer) -> None:
     scheme = scheme_of(url)
     try:
         import fsspec
@@ -218,10 +238,43 @@ def _copy_fsspec(url: str, sink: _Sink) -> None:
     try:
         with filesystem.open(path, "rb") as file:
             size = getattr(file, "size", None)
-            limits.check_bytes(size if isinstance(size, int) else 0, sink.limit)
+            limits.check_bytes(size if isinstance(size, int) else 0, buffer.limit)
             while chunk := file.read(_CHUNK):
-                sink.write(chunk)
+                buffer.write(chunk)
     except FileNotFoundError:
         raise RowError("not_found", "there is no such object") from None
     except (ConnectionError, TimeoutError) as error:
-        raise _PassingError(_failure(error, url)) from None
+        raise _TransientError(_failure(error, url)) from None
+
+
+class _SharedFile(io.RawIOBase):
+    """A reader with a position of its own on an open file, which may have no name any more."""
+
+    def __init__(self, file: IO[bytes] | io.RawIOBase) -> None:
+        self._descriptor = os.dup(file.fileno())
+        file.flush()
+        self._position = 0
+
+    def fileno(self) -> int:
+        return self._descriptor
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        data = os.pread(self._descriptor, len(buffer), self._position)
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, os.fstat(self._descriptor).st_size)[whence]
+        return self._position
+
+    def close(self) -> None:
+        if not self.closed and hasattr(self, "_descriptor"):
+            os.close(self._descriptor)
+        super().close()

@@ -1,19 +1,46 @@
-"""Decode an image as a viewer shows it, at no more than the size that is needed."""
+"""Open and decode an image as a viewer shows it, no larger than the model needs."""
 
+import functools
+import importlib
+import io
+import itertools
 import math
+import os
+import re
+import struct
 import threading
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import IO, Any
 
 import numpy as np
-from PIL import ExifTags, Image, ImageFile, JpegImagePlugin
+from PIL import ExifTags, Image, ImageCms, ImageFile, JpegImagePlugin
 
-from vlmbatch.errors import RowError
-from vlmbatch.media import colour, limits
-from vlmbatch.media.budget import MemoryBudget
-from vlmbatch.media.decoded import BAND_PIXELS, Needed, Picture, Size, bands
-from vlmbatch.media.formats import load_pixels
+from vlmbatch.errors import ErrorKind, RowError, describe
+from vlmbatch.media import depth, limits
+from vlmbatch.media.decoded import BAND_PIXELS, MinSize, Picture, Size, bands
+from vlmbatch.media.limits import MemoryBudget
 
-_TURNS = {
+# The Pillow plugins that we use. None starts another program, as EPS does. TGA has no signature, so is last.
+_PLUGINS = "Jpeg Png WebP Gif Tiff Bmp Avif Jpeg2K Ico Ppm Psd Qoi Pcx Dds Sgi Tga"
+_HEIF = re.compile(rb"....ftyp(hei[cxms]|hev[cxms]|mif[12]|msf1)", re.DOTALL)
+_MAX_BOXES = 100  # at the top level of a HEIF file, which usually has three
+_VIDEO = re.compile(
+    rb"....(ftyp(?!avi[fs]|hei[cxms]|hev[cxms]|mif[12]|msf1|crx )|moov|mdat|wide|free|skip)"
+    rb"|\x1a\x45\xdf\xa3|RIFF....AVI |FLV\x01|OggS|\x30\x26\xb2\x75|\0\0\x01[\xba\xb3]"
+    rb"|(?!GIF8)(G.{187}){3}|(....G.{187}){3}",
+    re.DOTALL,
+)
+_OTHER_FILES: tuple[tuple[bytes, ErrorKind, str], ...] = (
+    (rb"%PDF", "unsupported", "a PDF document"),
+    (rb"%!PS|\xc5\xd0\xd3\xc6", "unsupported", "a PostScript file"),
+    (rb"\xff\x0a|\0\0\0\x0cJXL ", "unsupported", "a JPEG XL file"),
+    (rb"#EXTM3U|ffconcat|.*<MPD\b", "unsupported", "a playlist of other files"),
+    (rb".*<(!doctype html|html|head|body)\b", "decode", "a web page"),
+    (rb".*<svg\b", "unsupported", "an SVG drawing"),
+    (rb"version https://git-lfs", "decode", "a Git LFS pointer"),
+)
+_TRANSPOSES = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
     4: Image.Transpose.FLIP_TOP_BOTTOM,
@@ -26,32 +53,156 @@ _PIXEL_BYTES = {"1": 1, "L": 1, "P": 1, "I;16": 2, "I;16B": 2}  # Pillow stores 
 # Bytes a pixel that a decoder holds beside the image that it fills.
 _DECODER_BYTES = {"WEBP": 12, "AVIF": 10, "HEIF": 8, "JPEG2000": 16, "TIFF": 4, "GIF": 1}
 _loading_inline = threading.Lock()  # a caller may put one unread image in several rows
+_pillow_limit = threading.Lock()
 
 
-def decode_image(image: ImageFile.ImageFile, needed: Needed | None, budget: MemoryBudget) -> Picture:
-    """The first frame of a file whose header has been read."""
+def _head(file: IO[bytes]) -> bytes:
+    file.seek(0)
+    head = file.read(1024)
+    file.seek(0)
+    return head
+
+
+def is_video(file: IO[bytes]) -> bool:
+    return bool(_VIDEO.match(_head(file)))
+
+
+def unknown_format(file: IO[bytes], wanted: str) -> RowError:
+    """Build the error for a file that no decoder knows. It names the file's real type where it can."""
+    head = _head(file)
+    if not head:
+        return RowError("decode", "it is empty")
+    for pattern, kind, what in _OTHER_FILES:
+        if re.match(pattern, head, re.DOTALL | re.IGNORECASE):
+            return RowError(kind, f"it is {what}, not {wanted} we can read")
+    return RowError("decode", f"it is damaged, or not {wanted} in a known format")
+
+
+def open_image(file: IO[bytes]) -> ImageFile.ImageFile | None:
+    """Read an image's header, or return None if the file is not an image.
+
+    `Image.open` would refuse a 200-megapixel photo unless its limit were lifted for the whole process.
+    """
+    head, failure = _head(file), None
+    if _VIDEO.match(head):
+        return None
+    if _HEIF.match(head):
+        _require_whole_heif(file)
+    for factory, signed in _candidates(head):
+        if signed:
+            limits.check_bytes(file.seek(0, os.SEEK_END), limits.IMAGE_BYTES)
+        file.seek(0)
+        try:
+            image = factory(file, "")
+        except (MemoryError, Image.DecompressionBombError):
+            raise
+        except Exception as error:
+            failure = error if signed else failure
+        else:
+            limits.check_pixels(*image.size)
+            return image
+    if failure:
+        raise RowError("decode", f"it is damaged or cut short ({describe(failure)})") from failure
+    return None
+
+
+def _require_whole_heif(file: IO[bytes]) -> None:
+    """A phone's photo is a grid of tiles, and libheif leaves those that are missing blank."""
+    size, start = file.seek(0, os.SEEK_END), 0
+    for _ in range(_MAX_BOXES):
+        file.seek(start)
+        length, name, long_length = struct.unpack(">I4sQ", file.read(16).ljust(16, b"\0"))
+        start += long_length if length == 1 else length
+        if name == b"mdat":
+            limits.check_whole(size, start)
+        if not length or start >= size:
+            return
+
+
+def _candidates(head: bytes) -> Iterator[tuple[Callable[..., ImageFile.ImageFile], bool]]:
+    """Yield each decoder that may read the file, and whether the file bears its signature."""
+    for name in _PLUGINS.split():
+        factory, accept = _plugin(name)
+        if accept is None or accept(head[:16]) is True:
+            yield factory, accept is not None
+        if name == "Avif" and _HEIF.match(head):
+            from pillow_heif import HeifImageFile
+
+            yield HeifImageFile, True
+
+
+@functools.cache
+def _plugin(name: str) -> tuple[Any, Any]:
+    importlib.import_module(f"PIL.{name}ImagePlugin")
+    return Image.OPEN["JPEG2000" if name == "Jpeg2K" else name.upper()]
+
+
+def load_pixels(image: ImageFile.ImageFile) -> None:
+    """Decode the current frame, whatever the host program has made of Pillow's global settings."""
+    image.decodermaxblock = 2**20  # fewer turns at the interpreter's lock
+    if ImageFile.LOAD_TRUNCATED_IMAGES and image.format in ("JPEG", "MPO", "PNG", "GIF", "BMP", "TIFF"):
+        _refuse_truncation(image)
+    with _raised_pixel_limit(image):
+        image.load()
+
+
+def _refuse_truncation(image: Any) -> None:
+    own_read = None if isinstance(image, JpegImagePlugin.JpegImageFile) else getattr(image, "load_read", None)
+    read = own_read or image.fp.read
+
+    def strict_read(size: int) -> bytes:
+        try:
+            if data := read(size):
+                return data
+        except (IndexError, struct.error):
+            pass
+        raise OSError("image file is truncated")
+
+    image.load_read = strict_read
+
+
+@contextmanager
+def _raised_pixel_limit(image: Image.Image) -> Iterator[None]:
+    """The TIFF decoder checks Pillow's limit again, so for a larger TIFF it is raised while that loads."""
+    pixels = image.width * image.height
+    if image.format != "TIFF" or (
+        pixels <= (Image.MAX_IMAGE_PIXELS or pixels) and not _pillow_limit.locked()
+    ):
+        yield
+        return
+    with _pillow_limit:
+        before = Image.MAX_IMAGE_PIXELS
+        Image.MAX_IMAGE_PIXELS = before and max(before, pixels)
+        try:
+            yield
+        finally:
+            Image.MAX_IMAGE_PIXELS = before
+
+
+def decode_image(image: ImageFile.ImageFile, min_size: MinSize | None, budget: MemoryBudget) -> Picture:
+    """Decode the first frame of a file whose header has been read."""
     stored = image.size
     is_jpeg = isinstance(image, JpegImagePlugin.JpegImageFile)
     if is_jpeg:
-        image.draft(None, least_size(stored, _orientation(image), needed))
-    with budget.reserve(_decoding_cost(image, stored) + shaping_cost(image.size, stored, needed)):
+        image.draft(None, stored_min_size(stored, _orientation(image), min_size))
+    with budget.reserve(_decoding_cost(image, stored) + conversion_cost(image.size, stored, min_size)):
         try:
             load_pixels(image)
             # A TIFF turns itself upright as it loads.
-            return to_picture(image, stored if is_jpeg else image.size, needed)
+            return to_picture(image, stored if is_jpeg else image.size, min_size)
         finally:
             image.close()
 
 
-def decode_inline(data: Any, needed: Needed | None, budget: MemoryBudget) -> Picture:
-    """A caller's PIL image or array, which is left as it is."""
+def decode_inline(data: Any, min_size: MinSize | None, budget: MemoryBudget) -> Picture:
+    """Convert a caller's PIL image or array, without changing it."""
     if isinstance(data, Image.Image):
         limits.check_pixels(*data.size)
-        with budget.reserve(shaping_cost(data.size, data.size, needed)):
+        with budget.reserve(conversion_cost(data.size, data.size, min_size)):
             with _loading_inline:
                 data.load()
                 _orientation(data)  # parsed once, and from the file
-            return to_picture(data, data.size, needed)
+            return to_picture(data, data.size, min_size)
     if not hasattr(data, "__array__"):
         raise RowError("unsupported", f"a {type(data).__name__} is not bytes, a PIL image or an array")
     array = np.asarray(data)
@@ -60,41 +211,41 @@ def decode_inline(data: Any, needed: Needed | None, budget: MemoryBudget) -> Pic
             "too_large", f"an array of shape {array.shape} is over the limit of {limits.PIXELS:,} pixels"
         )
     with budget.reserve(array.size * (2 if array.dtype == np.uint8 else 12)):
-        image = colour.from_array(array)
-    return decode_inline(image, needed, budget)
+        image = depth.from_array(array)
+    return decode_inline(image, min_size, budget)
 
 
-def to_picture(image: Image.Image, stored: Size, needed: Needed | None) -> Picture:
+def to_picture(image: Image.Image, stored: Size, min_size: MinSize | None) -> Picture:
     """Shrink, convert and turn decoded pixels, in the order that costs least. `image` is not changed."""
     orientation = _orientation(image)
-    shown = _plain(image, _reduction(image.size, least_size(stored, orientation, needed)))
-    shown = turn_upright(colour.to_srgb(shown, image.info.get("icc_profile")), orientation)
-    if shown is image:
-        shown = image.copy()
-    shown.info = {}  # or a model's processor might apply the orientation again
-    return Picture.of(shown, turned_size(stored, orientation))
+    result = _reduce(image, _reduction(image.size, stored_min_size(stored, orientation, min_size)))
+    result = turn_upright(to_srgb(result, image.info.get("icc_profile")), orientation)
+    if result is image:
+        result = image.copy()
+    result.info = {}  # or a model's processor might apply the orientation again
+    return Picture.of(result, turned_size(stored, orientation))
 
 
 def turn_upright(image: Image.Image, orientation: int) -> Image.Image:
-    return image.transpose(_TURNS[orientation]) if orientation in _TURNS else image
+    return image.transpose(_TRANSPOSES[orientation]) if orientation in _TRANSPOSES else image
 
 
 def turned_size(size: Size, orientation: int) -> Size:
     return (size[1], size[0]) if orientation >= 5 else size
 
 
-def least_size(stored: Size, orientation: int, needed: Needed | None) -> Size:
-    """The least that the model needs, along the stored axes."""
-    if needed is None:
+def stored_min_size(stored: Size, orientation: int, min_size: MinSize | None) -> Size:
+    """Return the smallest size that the model needs, along the stored axes."""
+    if min_size is None:
         return stored
-    width, height = needed(*turned_size(stored, orientation))
+    width, height = min_size(*turned_size(stored, orientation))
     return turned_size((max(1, math.ceil(width)), max(1, math.ceil(height))), orientation)
 
 
-def shaping_cost(size: Size, stored: Size, needed: Needed | None) -> int:
-    """Bytes for `to_picture`: three images of the reduced size, and one band's conversion."""
+def conversion_cost(size: Size, stored: Size, min_size: MinSize | None) -> int:
+    """Estimate the bytes that `to_picture` takes: three reduced images, and one band."""
     # A PNG's orientation may follow its pixels, so allow for either.
-    factor = min(_reduction(size, least_size(stored, orientation, needed)) for orientation in (1, 6))
+    factor = min(_reduction(size, stored_min_size(stored, orientation, min_size)) for orientation in (1, 6))
     pixels = size[0] * size[1]
     return 12 * pixels // factor**2 + 16 * min(pixels, BAND_PIXELS)
 
@@ -112,7 +263,7 @@ def _decoding_cost(image: Any, stored: Size) -> int:
 def _orientation(image: Image.Image) -> int:
     try:
         value = image.getexif().get(ExifTags.Base.Orientation)
-        return int(value) if value is not None and value in _TURNS else 1
+        return int(value) if value is not None and value in _TRANSPOSES else 1
     except Exception:  # damaged metadata, which Pillow reports in many ways, does not spoil the picture
         return 1
 
@@ -122,16 +273,59 @@ def _reduction(size: Size, least: Size) -> int:
     return max(1, min(size[0] // least[0], size[1] // least[1]) * 2 // 3)
 
 
-def _plain(image: Image.Image, factor: int) -> Image.Image:
+def _reduce(image: Image.Image, factor: int) -> Image.Image:
     """Convert and reduce band by band, so that no second full-size image is ever held."""
     if image.mode in ("RGB", "L", "CMYK") and not image.has_transparency_data:
         return image.reduce(factor) if factor > 1 else image
-    levels = colour.levels_of(image.mode, (band for _, band in bands(image)))
+    levels = depth.levels_of(image) if image.mode in depth.DEEP_MODES else None
     result = None
     for top, band in bands(image, factor):
-        reduced = colour.to_plain(band, levels).reduce(factor)
+        reduced = (depth.to_grey(band, levels) if levels else _averageable(band)).reduce(factor)
         if result is None:
             result = Image.new(reduced.mode, (reduced.width, math.ceil(image.height / factor)))
         result.paste(reduced, (0, top // factor))
     assert result is not None
     return result
+
+
+def _averageable(image: Image.Image) -> Image.Image:
+    """Convert to a mode whose pixels can be averaged, with any transparency as alpha."""
+    if image.mode in ("LA", "CMYK"):
+        return image
+    mode = "L" if image.mode in ("1", "L", "La") else "RGB"
+    return image.convert(mode + "A" if image.has_transparency_data else mode)
+
+
+def to_srgb(image: Image.Image, profile: object = None) -> Image.Image:
+    """Apply an ICC profile and a white background. An opaque sRGB image is returned as it is."""
+    alpha = image.getchannel("A") if image.mode in ("LA", "RGBA") else None
+    if alpha is not None:
+        image = image.convert(image.mode[:-1])
+    transform = _icc_transform(profile, image.mode) if profile and isinstance(profile, bytes) else None
+    if transform:
+        image = transform.apply(image)
+    elif image.mode != "RGB":
+        image = image.convert("RGB")
+    if alpha is None:
+        return image
+    white = Image.new("RGB", image.size, "white")
+    white.paste(image, mask=alpha)
+    return white
+
+
+@functools.lru_cache(maxsize=16)
+def _icc_transform(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
+    """Return None for a profile that is sRGB in effect, or is unusable, which viewers ignore too."""
+    try:
+        source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
+        transform = ImageCms.buildTransform(source, ImageCms.createProfile("sRGB"), mode, "RGB")
+        named_srgb = "srgb" in (source.profile.profile_description or "").lower()
+    except (OSError, ValueError, ImageCms.PyCMSError):
+        return None
+    if mode == "CMYK":
+        return transform
+    steps = itertools.product(range(0, 256, 51), repeat=len(mode))
+    probe = Image.frombytes(mode, (6 ** len(mode), 1), bytes(itertools.chain.from_iterable(steps)))
+    change = np.abs(np.asarray(transform.apply(probe), np.int16) - np.asarray(probe.convert("RGB"))).max()
+    # The compact sRGB profiles that websites embed are coarse approximations of the curve.
+    return None if change <= (16 if named_srgb else 2) else transform

@@ -1,4 +1,4 @@
-"""Which moments of a video to look at."""
+"""Choose the segments and frames of a video."""
 
 import bisect
 import math
@@ -13,8 +13,8 @@ DEFAULT_FRAMES = 8
 TICK = 0.00051  # Matroska rounds timestamps to milliseconds
 
 
-def stretches(duration: float, length: float | None) -> list[Span]:
-    """Consecutive spans that cover the video. A sliver at the end joins the span before it."""
+def segments(duration: float, length: float | None) -> list[Span]:
+    """Cut a video into consecutive spans. A very short last one joins the span before it."""
     if not length:
         return [(0.0, duration)]
     count = max(1, math.ceil((duration - min(0.1, length / 10)) / length))
@@ -27,12 +27,12 @@ def stretches(duration: float, length: float | None) -> list[Span]:
 def clamp(span: Span | None, duration: float) -> Span:
     start, end = span or (0.0, duration)
     if start > 0 and start >= duration:
-        raise RowError("decode", f"it ends at {duration:g} s, before the stretch at {start:g} s")
+        raise RowError("decode", f"it ends at {duration:g} s, before the segment at {start:g} s")
     return max(0.0, float(start)), min(float(end), duration)
 
 
-def moments(span: Span, options: MediaOptions) -> list[float]:
-    """Steps of 1/fps from the start, or the middles of equal parts."""
+def sample_times(span: Span, options: MediaOptions) -> list[float]:
+    """Return steps of 1/fps from the start, or the middles of equal parts."""
     start, end = span
     count = options.frames or (limits.FRAMES if options.fps else DEFAULT_FRAMES)
     if options.fps and (steps := max(1, math.ceil((end - start - TICK) * options.fps))) <= count:
@@ -41,15 +41,15 @@ def moments(span: Span, options: MediaOptions) -> list[float]:
 
 
 def choose(times: Sequence[float], span: Span, options: MediaOptions) -> list[int]:
-    """Indices into the sorted `times` of all frames: the one on screen at each moment, and none twice.
+    """Pick from the sorted `times` of all frames the index of the one on screen at each sample time.
 
-    A frame count is made up from the frames in between, as far as the span has any.
+    No frame is taken twice. Frames in between make up the count, as far as the span has any.
     """
     first, stop = (bisect.bisect_left(times, edge - TICK) for edge in span)
-    wanted = moments(span, options)
+    wanted = sample_times(span, options)
     if first >= stop:  # one frame stays on screen throughout
         return [max(0, first - 1)]
-    chosen = {min(max(bisect.bisect_right(times, moment + TICK) - 1, first), stop - 1) for moment in wanted}
+    chosen = {min(max(bisect.bisect_right(times, time + TICK) - 1, first), stop - 1) for time in wanted}
     if not options.fps:
         spare = [index for index in range(first, stop) if index not in chosen]
         missing = min(len(wanted) - len(chosen), len(spare))

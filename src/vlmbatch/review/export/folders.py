@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from vlmbatch.errors import RowError
 from vlmbatch.inputs.names import KINDS, extension
-from vlmbatch.media import formats
+from vlmbatch.media.images import open_image
 from vlmbatch.review.export.columns import light_rows, texts_of, value_reader
 from vlmbatch.review.export.folder import Folder, default_folder
 from vlmbatch.review.export.inline import is_manifest
@@ -56,7 +56,7 @@ def _file(row: Record, media: Media, originals: Originals) -> tuple[str, str | b
     ending = os.path.splitext(name)[1] if extension(name) in KINDS else None
     with originals.open(media) as file:
         if ending is None:
-            image = formats.open_image(file)
+            image = open_image(file)
             ending = f".{image.format.lower()}" if image and image.format else ""
         file.seek(0)
         return ending, path_of(row) or file.read()

@@ -9,8 +9,7 @@ from PIL import ExifTags
 
 from vlmbatch.errors import RowError, describe
 from vlmbatch.inputs.names import extension
-from vlmbatch.media import formats
-from vlmbatch.media.images import turned_size
+from vlmbatch.media.images import open_image, turned_size
 from vlmbatch.review.export.folder import Folder
 from vlmbatch.review.export.job import Summary
 from vlmbatch.review.export.names import stem_of
@@ -135,7 +134,7 @@ def _read(file: IO[bytes]) -> bytes:
 def _header(file: IO[bytes]) -> tuple[str, str, tuple[int, int], int]:
     """Format, mode, stored size and EXIF orientation."""
     try:
-        image = formats.open_image(file)
+        image = open_image(file)
         if image is None:
             return "", "", (0, 0), 1
         orientation = image.getexif().get(ExifTags.Base.Orientation, 1)

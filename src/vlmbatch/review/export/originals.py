@@ -16,8 +16,7 @@ from vlmbatch import machine
 from vlmbatch.errors import RowError
 from vlmbatch.inputs.names import extension, is_url, kind_of, url_path
 from vlmbatch.media import Clip, MediaLoader, Picture, is_remote
-from vlmbatch.media.decoded import Needed
-from vlmbatch.media.sources import Sources
+from vlmbatch.media.decoded import MinSize
 from vlmbatch.options import MediaOptions
 from vlmbatch.review.export.inline import InlineMedia, is_manifest
 from vlmbatch.rows import Media, Record
@@ -70,17 +69,11 @@ class Originals:
     def __init__(self, results: ResultFile, no_remote: bool = False) -> None:
         options = MediaOptions(no_remote=no_remote, frames=1)
         self._loader = MediaLoader(options, memory=machine.memory_limit() // 4)
-        self._sources = Sources(options)
         self._inline = InlineMedia(results)
         self._downloading = threading.Lock()
         self._download = functools.lru_cache(maxsize=4)(self._copy)
         self._stack = ExitStack()
-        for close in (
-            self._download.cache_clear,
-            self._inline.close,
-            self._loader.close,
-            self._sources.close,
-        ):
+        for close in (self._download.cache_clear, self._inline.close, self._loader.close):
             self._stack.callback(close)
 
     def __enter__(self) -> Self:
@@ -98,9 +91,9 @@ class Originals:
         return Media("video" if is_video(row) else "image", path_of(row) or source)
 
     def open(self, media: Media) -> IO[bytes]:
-        return self._sources.open(media)
+        return self._loader.open(media)
 
-    def picture(self, media: Media, time: float | None = None, needed: Needed | None = None) -> Picture:
+    def picture(self, media: Media, time: float | None = None, needed: MinSize | None = None) -> Picture:
         """Upright, as the model saw it. Of a video, the frame at `time`, or else the middle one."""
         if time is not None and is_remote(media):
             with self._downloading:  # once for all of a video's frames and segments

@@ -5,12 +5,11 @@ import os
 from collections.abc import Iterable
 from typing import Any
 
-from vlmbatch.inputs.names import extension, is_url
-from vlmbatch.media.locations import name_of
+from vlmbatch.inputs.names import extension, is_url, printable_location
 from vlmbatch.results.schema import COLUMNS
 from vlmbatch.review.export.columns import as_text, early_stop, texts_of
 from vlmbatch.review.export.originals import is_video, path_of
-from vlmbatch.rows import Media, Record
+from vlmbatch.rows import Record
 from vlmbatch.tasks.accuracy import label_names
 
 _SCORES = 10
@@ -59,7 +58,7 @@ def card_of(row: Record, labels: Labels, truth_column: str | None) -> Record:
     given = row.get("labels") if "labels" in row else boxes or row.get("label")
     card = {
         "id": str(row["id"]),
-        "source": name_of(Media("image", source)) if source and is_url(source) else source,
+        "source": printable_location(source) if source and is_url(source) else source,
         "original": _original(row),
         "caption": row.get("caption"),
         "answers": [[each.get("question"), each.get("answer")] for each in answers],
