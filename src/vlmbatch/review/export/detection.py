@@ -1,24 +1,30 @@
-"""What COCO and YOLO share: one entry an image with all its boxes, and a class for each phrase."""
+"""The COCO and YOLO formats, which both have one entry for each image and a class for each phrase."""
 
+import hashlib
 import json
+import os
 from collections.abc import Iterable
 from pathlib import Path
 
 from vlmbatch.errors import UsageError
+from vlmbatch.files import replacing
 from vlmbatch.review.export.class_map import compared, read_class_map
-from vlmbatch.review.export.columns import early_stop, find_column, light_rows, texts_of
-from vlmbatch.review.export.images import Placed, Shot, shots_of
-from vlmbatch.review.export.inline import is_manifest
-from vlmbatch.review.export.job import ExportOptions, Summary
-from vlmbatch.store.reader import ResultFile
+from vlmbatch.review.export.destination import ExportFolder, check_replaceable
+from vlmbatch.review.export.images import TrainingImage, images_of, place_images
+from vlmbatch.review.export.job import ExportJob, ExportOptions, counted
+from vlmbatch.review.export.sidecar import captioned
+from vlmbatch.review.rows import early_stop, find_column, manifest_of, read_rows, texts_of
+from vlmbatch.rows import Record
 from vlmbatch.tasks.templates import cell_items
 
-CLASS_MAP = "class-map.json"
-Corners = tuple[float, float, float, float]
+_CLASS_MAP = "class-map.json"
+_YOLO_FOLDERS = ("images/train", "images/val", "labels/train", "labels/val")
+_Corners = tuple[float, float, float, float]
+_ClassBox = tuple[int, _Corners, float | None]  # class, corners and score
 
 
-class Classes:
-    """Numbered from 0 in order of first appearance. A phrase that has no class becomes one."""
+class _ClassIds:
+    """Numbers classes from 0 in order of first appearance. A phrase that has no class becomes one."""
 
     def __init__(self, known: Iterable[tuple[str, str]]) -> None:
         self.names: list[str] = []
@@ -28,7 +34,7 @@ class Classes:
             self._phrases[compared(phrase)] = phrase, self._number_of(name)
 
     def add(self, phrases: Iterable[str]) -> None:
-        """In sorted order, so that ids do not depend on the order of the rows."""
+        """Adds phrases in sorted order, so that ids do not depend on the order of the rows."""
         for phrase in sorted(phrases, key=lambda phrase: (compared(phrase), phrase)):
             if compared(phrase) not in self._phrases:
                 self._phrases[compared(phrase)] = phrase, self._number_of(phrase.strip())
@@ -48,51 +54,161 @@ class Classes:
         return number
 
 
-def gather(
-    results: ResultFile, root: Path, options: ExportOptions, summary: Summary
-) -> tuple[list[Shot], Classes]:
-    """Rows about one image are merged. If one of them failed, the image's boxes are not all known."""
+def write_coco(job: ExportJob) -> str:
+    results, target = job.results, job.output
+    if target.suffix.lower() == ".json":
+        root = target.with_name(target.stem + "-images")
+    else:
+        root, target = target / "images", target / "annotations.json"
+    images: Iterable[TrainingImage]
+    if "boxes" in results.schema.names:
+        images, classes = _gather(job, root)
+    elif "caption" in results.schema.names:
+        images, classes = captioned(job, results.rows(), lambda row: row["caption"]), None
+    else:
+        raise UsageError(f"{results.path} has neither boxes nor captions, which are what COCO files hold.")
+    check_replaceable(target, job)
+    entries: list[Record] = []
+    annotations: list[Record] = []
+    with ExportFolder(root, job, _CLASS_MAP) as folder:
+        if classes:
+            folder.write(_CLASS_MAP, classes.to_json())
+        for number, image in enumerate(place_images(job, folder, images, TrainingImage.stem), 1):
+            entry = {"id": number, "file_name": image.path, "width": image.size[0], "height": image.size[1]}
+            time = {} if image.time is None else {"time": image.time}
+            entries.append(entry | {"row_id": image.row["id"]} | time)
+            found = _boxes(job, image, classes) if classes else None
+            for annotation in [{"caption": image.text}] if found is None else map(_instance, found):
+                annotations.append({"id": len(annotations) + 1, "image_id": number} | annotation)
+    document = {
+        "info": {"description": f"Model-labelled by {(results.settings or {}).get('model') or 'vlmbatch'}"},
+        "licenses": [],
+        "images": entries,
+        "annotations": annotations,
+    }
+    if classes:
+        document["categories"] = [
+            {"id": number, "name": name, "supercategory": name}
+            for number, name in enumerate(classes.names, 1)
+        ]
+    with replacing(target) as file:
+        file.write(json.dumps(document).encode())  # ASCII, because pycocotools reads in the locale's encoding
+    return (
+        f"Wrote {counted(len(annotations), 'annotation')} to {target}, "
+        f"and {counted(len(entries), 'image')} to {root}."
+    )
+
+
+def _instance(box: _ClassBox) -> Record:
+    number, (x1, y1, x2, y2), score = box
+    bbox = [round(value, 2) for value in (x1, y1, x2 - x1, y2 - y1)]
+    instance = {"category_id": number + 1, "bbox": bbox, "area": round((x2 - x1) * (y2 - y1), 2)}
+    return instance | {"iscrowd": 0} | ({} if score is None else {"score": score})
+
+
+def write_yolo(job: ExportJob) -> str:
+    """Writes the Ultralytics layout: images/ and labels/, each with train/ and val/, and a data.yaml."""
+    root, options = job.output, job.options
+    if not 0 <= options.val_fraction < 1:
+        raise UsageError("--val-fraction must be at least 0 and below 1.")
+    images, classes = _gather(job, root)
+    held_out = _held_out({image.row["id"] for image in images}, options)
+    counts, boxes = {"train": 0, "val": 0}, 0
+
+    def split_of(image: TrainingImage) -> str:
+        return "val" if image.row["id"] in held_out else "train"
+
+    def stem(image: TrainingImage) -> str:
+        return f"images/{split_of(image)}/{image.stem(flat=True)}"
+
+    with ExportFolder(root, job, "data.yaml", _CLASS_MAP) as folder:
+        folder.write(_CLASS_MAP, classes.to_json())
+        for name in _YOLO_FOLDERS:
+            if folder.subfolder(name) != name:
+                raise UsageError(f"{root / name} is taken by a file or a link; name another folder with -o.")
+        for image in place_images(job, folder, images, stem):
+            width, height = image.size
+            lines = [
+                f"{number} {(x1 + x2) / 2 / width:.6f} {(y1 + y2) / 2 / height:.6f} "
+                f"{(x2 - x1) / width:.6f} {(y2 - y1) / height:.6f}\n"
+                for number, (x1, y1, x2, y2), _ in _boxes(job, image, classes)
+            ]
+            name = os.path.splitext(image.path)[0].removeprefix("images/")
+            folder.write(f"labels/{name}.txt", "".join(lines).encode())
+            counts[split_of(image)] += 1
+            boxes += len(lines)
+        folder.write("data.yaml", _data_yaml(classes, "val" if counts["val"] else "train").encode())
+    return (
+        f"Wrote {counted(sum(counts.values()), 'image')} "
+        f"({counts['train']:,} train, {counts['val']:,} val) with "
+        f"{counted(boxes, 'box', 'boxes')} of {counted(len(classes.names), 'class', 'classes')} to {root}."
+    )
+
+
+def _held_out(ids: set[str], options: ExportOptions) -> set[str]:
+    """Splits by a hash of the id, so that new rows move no old one, and a video's frames stay together."""
+    draws = {
+        id: int.from_bytes(hashlib.sha256(f"{options.seed} {id}".encode()).digest()[:6]) / 2**48 for id in ids
+    }
+    held_out = {id for id, draw in draws.items() if draw < options.val_fraction}
+    if options.val_fraction and len(ids) > 1:  # training needs both parts
+        held_out.add(min(draws, key=draws.__getitem__))
+        held_out.discard(max(draws, key=draws.__getitem__))
+    return held_out if len(ids) > 1 else set()
+
+
+def _data_yaml(classes: _ClassIds, validation: str) -> str:
+    """Without a `path`, the folders are found beside the file, so the export can be moved."""
+    names = "".join(f"\n  {number}: {_quoted(name)}" for number, name in enumerate(classes.names))
+    return (
+        f"train: images/train\nval: images/{validation}\nnc: {len(classes.names)}\nnames:{names or ' {}'}\n"
+    )
+
+
+def _quoted(text: str) -> str:
+    return '"' + "".join(c if c.isprintable() and c not in '"\\' else f"\\U{ord(c):08x}" for c in text) + '"'
+
+
+def _gather(job: ExportJob, root: Path) -> tuple[list[TrainingImage], _ClassIds]:
+    """Merges the rows about each image. An image is left out if one of them failed."""
+    results = job.results
     if "boxes" not in results.schema.names:
-        raise UsageError(
-            f"{results.path} has no boxes; this format takes the results of `vlmbatch localize`."
-        )
-    class_map = options.class_map or (root / CLASS_MAP if (root / CLASS_MAP).is_file() else None)
-    classes = Classes(read_class_map(class_map) if class_map else ())
+        raise UsageError(f"{results.path} has no boxes; this format needs the results of `localize`.")
+    class_map = job.options.class_map or (root / _CLASS_MAP if (root / _CLASS_MAP).is_file() else None)
+    classes = _ClassIds(read_class_map(class_map) if class_map else ())
     asked = texts_of((results.settings or {}).get("queries"))
     phrases = {phrase for phrase in asked if "{" not in phrase}  # one with a `{column}` is a template
     query = find_column(results, "query") or find_column(results, "queries") or ""
-    shots: dict[tuple[object, float | None], Shot] = {}
+    images: dict[tuple[object, float | None], TrainingImage] = {}
     failed = set()
-    for number, row in enumerate(light_rows(results)):
+    for number, row in enumerate(read_rows(results)):
         source = row.get("source")
-        image = source if source and not is_manifest(source) else number
+        file = source if source and not manifest_of(source) else number
         phrases.update(texts_of(cell_items(row.get(query))), (box["label"] for box in row.get("boxes") or ()))
-        if not list(summary.succeeded([row])):
-            failed.add((image, row.get("start") or 0))
+        if not list(job.succeeded([row])):
+            failed.add((file, row.get("start") or 0))
             continue
         if early_stop(row):
-            summary.note("Boxes may be missing for", "the answer was cut off or looped", row["id"])
+            job.note("Boxes may be missing for", "the answer was cut off or looped", row["id"])
         kept = ("id", "source", "width", "height", "start", "end", "frame_times", "boxes")
-        for shot in shots_of({name: row.get(name) for name in kept} | {"boxes": row.get("boxes") or []}):
-            known = shots.setdefault((image, shot.time), shot)
-            known.boxes += [box for box in shot.boxes if box not in known.boxes]
+        for image in images_of({name: row.get(name) for name in kept} | {"boxes": row.get("boxes") or []}):
+            known = images.setdefault((file, image.time), image)
+            known.boxes += [box for box in image.boxes if box not in known.boxes]
     classes.add(phrases)
-    for key, shot in list(shots.items()):
-        if (key[0], shot.row["start"] or 0) in failed:
-            summary.skip("another row about the same image failed", shots.pop(key).row["id"])
-    return list(shots.values()), classes
+    for key, image in list(images.items()):
+        if (key[0], image.row["start"] or 0) in failed:
+            job.skip("another row about the same image failed", images.pop(key).row["id"])
+    return list(images.values()), classes
 
 
-def boxes_of(
-    image: Placed, classes: Classes, summary: Summary
-) -> Iterable[tuple[int, Corners, float | None]]:
-    """Class, corners and score. Boxes are cut to the image, and two phrases of one class give a box once."""
-    found: dict[tuple[int, Corners], float | None] = {}
-    for box in image.shot.boxes:
-        x1, x2 = sorted(min(max(box[name], 0), image.width) for name in ("x1", "x2"))
-        y1, y2 = sorted(min(max(box[name], 0), image.height) for name in ("y1", "y2"))
+def _boxes(job: ExportJob, image: TrainingImage, classes: _ClassIds) -> list[_ClassBox]:
+    """Returns the distinct boxes, clipped to the image."""
+    found: dict[tuple[int, _Corners], float | None] = {}
+    for box in image.boxes:
+        x1, x2 = sorted(min(max(box[name], 0), image.size[0]) for name in ("x1", "x2"))
+        y1, y2 = sorted(min(max(box[name], 0), image.size[1]) for name in ("y1", "y2"))
         if x1 < x2 and y1 < y2:
             found.setdefault((classes.id_of(box["label"]), (x1, y1, x2, y2)), box.get("score"))
         else:
-            summary.note("Dropped", "the box has no area", image.shot.row["id"])
+            job.note("Dropped", "the box has no area", image.row["id"])
     return [(*key, score) for key, score in found.items()]

@@ -4,38 +4,34 @@ import re
 import shutil
 import tempfile
 from collections.abc import Iterator
-from typing import Any
 
 from vlmbatch.results.values import json_line
-from vlmbatch.review.export.folder import Folder, default_folder
-from vlmbatch.review.export.images import Shot, place_images, shots_of
-from vlmbatch.review.export.job import ExportOptions, Summary, counted
-from vlmbatch.review.export.originals import Originals
-from vlmbatch.store.reader import ResultFile
+from vlmbatch.review.export.destination import ExportFolder
+from vlmbatch.review.export.images import TrainingImage, images_of, place_images
+from vlmbatch.review.export.job import ExportJob, counted
 
 _METADATA = "metadata.jsonl"
 _LEFT_OUT = ("source", "error", "error_kind", "raw", "logprobs")
-# `datasets` takes these words in a path for splits, and then finds no metadata. It minds their case.
+# `datasets` takes these words in a path for splits, and then finds no metadata. It is case-sensitive.
 _SPLIT_WORD = re.compile(
     r"(?<![^-._ 0-9/])(train(ing)?|valid(ation)?|dev|val|test(ing)?|eval(uation)?)(?![^-._ 0-9/])"
 )
 _TYPED_BYTES = 8 << 20  # `datasets` fixes the columns' types from the first 10 MB
 
 
-def export(results: ResultFile, options: ExportOptions, summary: Summary) -> None:
-    root = options.output or default_folder(results, "imagefolder")
+def write(job: ExportJob) -> str:
+    results, root = job.results, job.output
     names = _column_names(results.schema.names)
-    shots = (shot for row in summary.succeeded(results.rows()) for shot in shots_of(row))
+    images = (image for row in job.succeeded(results.rows()) for image in images_of(row))
     written = 0
     filled: set[tuple[str, ...]] = set()
     with (
-        Folder(root, results, options, _METADATA) as folder,
-        Originals(results, options.no_remote) as originals,
+        ExportFolder(root, job, _METADATA) as folder,
         folder.create(_METADATA) as file,
         tempfile.TemporaryFile(dir=root) as rest,
     ):
-        for image in place_images(shots, _stem, folder, originals, summary, reads_exif=True):
-            row = image.shot.row | {"boxes": image.shot.boxes}
+        for image in place_images(job, folder, images, _stem, reads_exif=True):
+            row = image.row | {"boxes": image.boxes}
             record = {"file_name": image.path} | {new: row.get(old) for old, new in names.items()}
             # A late row that is the first to fill a column moves up to where its type is seen.
             paths = set(_filled(record))
@@ -45,11 +41,11 @@ def export(results: ResultFile, options: ExportOptions, summary: Summary) -> Non
             written += 1
         rest.seek(0)
         shutil.copyfileobj(rest, file)
-    summary.headline = f"Wrote {counted(written, 'image')} and {_METADATA} to {root}."
+    return f"Wrote {counted(written, 'image')} and {_METADATA} to {root}."
 
 
-def _stem(shot: Shot) -> str:
-    return _SPLIT_WORD.sub(lambda match: match[0].capitalize(), shot.stem())
+def _stem(image: TrainingImage) -> str:
+    return _SPLIT_WORD.sub(lambda match: match[0].capitalize(), image.stem())
 
 
 def _column_names(columns: list[str]) -> dict[str, str]:
@@ -64,7 +60,7 @@ def _column_names(columns: list[str]) -> dict[str, str]:
     return names
 
 
-def _filled(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, ...]]:
+def _filled(value: object, path: tuple[str, ...] = ()) -> Iterator[tuple[str, ...]]:
     if isinstance(value, dict):
         for key, item in value.items():
             yield from _filled(item, (*path, key))

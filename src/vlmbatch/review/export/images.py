@@ -1,4 +1,4 @@
-"""The image files of a training set: linked where a trainer will see what the model saw, else rewritten."""
+"""A training set's images. Each is linked if a trainer will see what the model saw, or else converted."""
 
 import io
 from collections.abc import Callable, Iterable, Iterator
@@ -10,10 +10,10 @@ from PIL import ExifTags
 from vlmbatch.errors import RowError, describe
 from vlmbatch.inputs.names import extension
 from vlmbatch.media.images import open_image, turned_size
-from vlmbatch.review.export.folder import Folder
-from vlmbatch.review.export.job import Summary
-from vlmbatch.review.export.names import stem_of
-from vlmbatch.review.export.originals import Originals, has_image, is_video, middle_of, name_of, path_of
+from vlmbatch.review.export.destination import ExportFolder, stem_of
+from vlmbatch.review.export.job import ExportJob
+from vlmbatch.review.originals import Originals
+from vlmbatch.review.rows import file_name, has_image, is_video, middle_time, path_of
 from vlmbatch.rows import Media, Record
 
 _ENDINGS = {"JPEG": ("jpg", "jpeg"), "PNG": ("png",), "WEBP": ("webp",)}  # what every trainer reads
@@ -21,126 +21,115 @@ _PLAIN_MODES = ("1", "L", "LA", "P", "RGB", "RGBA")
 
 
 @dataclass(slots=True)
-class Shot:
-    """One image to export: a row's photo, or one frame of its video."""
+class TrainingImage:
+    """A row's photo, or one frame of its video. `place_images` fills in its path and size."""
 
     row: Record
     time: float | None = None
     boxes: list[Record] = field(default_factory=list)
     text: str = ""
+    path: str = ""  # within the export's folder
+    size: tuple[int, int] = (0, 0)
 
     def stem(self, flat: bool = False) -> str:
         return stem_of(self.row["id"], flat) + ("" if self.time is None else f"_{self.time * 1000:08.0f}ms")
 
 
-class Placed(NamedTuple):
-    shot: Shot
-    path: str  # within the folder
-    width: int
-    height: int
-
-
-class _File(NamedTuple):
+class _ImageFile(NamedTuple):
     content: str | bytes  # a path to link to, or the bytes
     ending: str
     size: tuple[int, int]
-    rewritten: str = ""  # why
+    conversion_reason: str = ""
 
 
-def shots_of(row: Record) -> list[Shot]:
+def images_of(row: Record) -> list[TrainingImage]:
     """A video with boxes gives each frame that the model saw; one without gives its middle frame."""
     boxes = row.get("boxes")
     if not is_video(row):
-        return [Shot(row, None, list(boxes or ()))]
+        return [TrainingImage(row, None, list(boxes or ()))]
     if boxes is None:
-        return [Shot(row, middle_of(row))]
-    shots = {round(time, 3): Shot(row, time) for time in row.get("frame_times") or ()}
+        return [TrainingImage(row, middle_time(row))]
+    images = {round(time, 3): TrainingImage(row, time) for time in row.get("frame_times") or ()}
     for box in boxes:
-        time = middle_of(row) if box.get("time") is None else box["time"]
-        shots.setdefault(round(time or 0, 3), Shot(row, time)).boxes.append(box)
-    return [shots[time] for time in sorted(shots)]
+        time = middle_time(row) if box.get("time") is None else box["time"]
+        images.setdefault(round(time or 0, 3), TrainingImage(row, time)).boxes.append(box)
+    return [images[time] for time in sorted(images)]
 
 
 def place_images(
-    shots: Iterable[Shot],
-    stem: Callable[[Shot], str],
-    folder: Folder,
-    originals: Originals,
-    summary: Summary,
-    *,
+    job: ExportJob,
+    folder: ExportFolder,
+    images: Iterable[TrainingImage],
+    stem: Callable[[TrainingImage], str],
     reads_exif: bool = False,
-    twin: str | None = None,
-) -> Iterator[Placed]:
-    """Put each shot at `stem(shot)`. `reads_exif` says that the consumer turns photos itself."""
+    companion: str | None = None,
+) -> Iterator[TrainingImage]:
+    """Puts each image at `stem(image)`. `reads_exif` says that the trainer rotates photos itself."""
 
-    def prepare(shot: Shot, media: Media) -> _File:
-        file = _prepare(shot, media, originals, reads_exif)
-        seen = shot.row.get("width"), shot.row.get("height")
+    def prepare(image: TrainingImage, media: Media) -> _ImageFile:
+        file = _prepare(image, media, job.originals, reads_exif)
+        seen = image.row.get("width"), image.row.get("height")
         if all(seen) and seen != file.size:
             now = "{}x{}".format(*file.size)
             raise RowError("decode", f"it was {seen[0]}x{seen[1]} in the run, and is now {now}")
         return file
 
-    def jobs() -> Iterator[tuple[Record, Shot]]:
-        for shot in shots:
-            if has_image(shot.row):
-                yield shot.row, shot
+    def with_media() -> Iterator[tuple[Record, TrainingImage]]:
+        for image in images:
+            if has_image(image.row):
+                yield image.row, image
             else:
-                summary.skip("the row names no image", shot.row["id"])
+                job.skip("the row names no image", image.row["id"])
 
-    for shot, file in originals.each(prepare, jobs()):
+    for image, file in job.originals.map(prepare, with_media()):
         if isinstance(file, RowError):
-            summary.fail(shot.row, file)
+            job.fail(image.row, file)
             continue
-        parent, _, name = stem(shot).rpartition("/")
-        path = folder.place(folder.subfolder(parent), name, file.ending, file.content, twin)
-        if file.rewritten:
-            summary.note("Wrote new images for", file.rewritten, shot.row["id"])
+        parent, _, name = stem(image).rpartition("/")
+        path = folder.place(folder.subfolder(parent), name, file.ending, file.content, companion)
+        if file.conversion_reason:
+            job.note("Wrote new images for", file.conversion_reason, image.row["id"])
         if not path.endswith(name + file.ending):
-            summary.note("Renamed", "the name was taken", f"{shot.row['id']} as {path}")
-        yield Placed(shot, path, *file.size)
+            job.note("Renamed", "the name was taken", f"{image.row['id']} as {path}")
+        image.path, image.size = path, file.size
+        yield image
 
 
-def _prepare(shot: Shot, media: Media, originals: Originals, reads_exif: bool) -> _File:
+def _prepare(image: TrainingImage, media: Media, originals: Originals, reads_exif: bool) -> _ImageFile:
     reason, lossless = "they are frames of videos", False
     if media.kind != "video":
         with originals.open(media) as opened:
             kind, mode, size, orientation = _header(opened)
-            path = path_of(shot.row)
-            content = path or _read(opened)
+            opened.seek(0)
+            content = path_of(image.row) or opened.read()
         if kind not in _ENDINGS or mode not in _PLAIN_MODES:
             reason = "many trainers cannot read their format"
         elif orientation != 1 and not reads_exif:
             reason = "many trainers ignore the rotation tag"
         else:
-            own = name_of(shot.row).rpartition(".")[2]
+            own = file_name(image.row).rpartition(".")[2]
             ending = own if extension(f".{own}") in _ENDINGS[kind] else _ENDINGS[kind][0]
-            return _File(content, f".{ending}", turned_size(size, orientation))
+            return _ImageFile(content, f".{ending}", turned_size(size, orientation))
         lossless = kind in ("PNG", "GIF", "BMP")
         if isinstance(content, bytes):
             media = Media(media.kind, media.location, content)
-    picture = originals.picture(media, shot.time)
+    picture = originals.picture(media, image.time)
     buffer = io.BytesIO()
     lossless = lossless or max(picture.image.size) > 65_000  # JPEG's limit
     picture.image.save(buffer, "PNG" if lossless else "JPEG", quality=95)
-    return _File(buffer.getvalue(), ".png" if lossless else ".jpg", picture.image.size, reason)
-
-
-def _read(file: IO[bytes]) -> bytes:
-    file.seek(0)
-    return file.read()
+    return _ImageFile(buffer.getvalue(), ".png" if lossless else ".jpg", picture.image.size, reason)
 
 
 def _header(file: IO[bytes]) -> tuple[str, str, tuple[int, int], int]:
-    """Format, mode, stored size and EXIF orientation."""
+    """Reads the format, mode, stored size and EXIF orientation."""
     try:
-        image = open_image(file)
-        if image is None:
+        header = open_image(file)
+        if header is None:
             return "", "", (0, 0), 1
-        orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
+        orientation = header.getexif().get(ExifTags.Base.Orientation, 1)
     except RowError:
         raise
-    except Exception as error:  # Pillow meets damage with exceptions of every type
+    except Exception as error:  # Pillow raises exceptions of every type for damaged files
         raise RowError("decode", f"it cannot be decoded ({describe(error)})") from error
-    kind = "JPEG" if image.format == "MPO" else image.format or ""
-    return kind, image.mode, image.size, int(orientation) if orientation in range(2, 9) else 1
+    kind = "JPEG" if header.format == "MPO" else header.format or ""
+    return kind, header.mode, header.size, int(orientation) if orientation in range(2, 9) else 1

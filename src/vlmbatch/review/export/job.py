@@ -1,13 +1,16 @@
-"""What an export is asked to do, and its account of what became of each row."""
+"""One export: its options, and a count of the rows that it skipped or could not write."""
 
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 from vlmbatch.results.terminal import printable
+from vlmbatch.review.originals import Originals
 from vlmbatch.rows import Record
+from vlmbatch.store.reader import ResultFile
 
-_EXAMPLES = 3
+_MAX_EXAMPLES = 3
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,49 +29,41 @@ class ExportOptions:
     seed: int = 0
 
 
-@dataclass(slots=True)
-class _Tally:
-    count: int = 0
-    examples: list[str] = field(default_factory=list)
+class ExportJob:
+    def __init__(self, results: ResultFile, format: str, options: ExportOptions) -> None:
+        self.results = results
+        self.options = options
+        self.originals = Originals(results, options.no_remote)
+        self.output = options.output or results.path.with_name(f"{results.path.stem}-{format}")
+        self.headline = ""
+        self.failures = 0  # rows that should have been exported, but could not be read or written
+        self._counts: Counter[tuple[str, str]] = Counter()
+        self._examples: dict[tuple[str, str], list[str]] = defaultdict(list)
 
-
-@dataclass(slots=True)
-class Summary:
-    headline: str = ""
-    failures: int = 0  # what should have been exported, but could not be read or written
-    _tallies: dict[tuple[str, str], _Tally] = field(default_factory=dict)
+    def note(self, verb: str, reason: str, example: str, count: int = 1) -> None:
+        self._counts[verb, reason] += count
+        if len(examples := self._examples[verb, reason]) <= _MAX_EXAMPLES:
+            examples.append(str(example) if len(examples) < _MAX_EXAMPLES else "...")
 
     def skip(self, reason: str, example: str, count: int = 1) -> None:
-        self._add("Skipped", reason, example, count)
+        self.note("Skipped", reason, example, count)
 
     def fail(self, row: Record, cause: object) -> None:
         self.failures += 1
-        self._add("Could not export", "of errors", f"{row['id']} ({cause})", 1)
-
-    def note(self, verb: str, reason: str, example: str) -> None:
-        self._add(verb, reason, example, 1)
+        self.note("Could not export", "of errors", f"{row['id']} ({cause})")
 
     def succeeded(self, rows: Iterable[Record]) -> Iterator[Record]:
-        """The rows without an error. The others are counted."""
+        """Yields the rows without an error, and counts the others."""
         for row in rows:
             if row.get("error") is None:
                 yield row
             else:
                 self.skip("the row failed in the run", row["id"])
 
-    def lines(self) -> list[str]:
-        lines = [self.headline]
-        for (verb, reason), tally in self._tallies.items():
-            more = "; ..." if len(tally.examples) > _EXAMPLES else ""
-            examples = "; ".join(tally.examples[:_EXAMPLES])
-            lines.append(f"{verb} {tally.count:,} because {reason}: {printable(examples)}{more}")
-        return lines
-
-    def _add(self, verb: str, reason: str, example: str, count: int) -> None:
-        tally = self._tallies.setdefault((verb, reason), _Tally())
-        tally.count += count
-        if len(tally.examples) <= _EXAMPLES:
-            tally.examples.append(str(example))
+    def lines(self) -> Iterator[str]:
+        yield self.headline
+        for (verb, reason), count in self._counts.items():
+            yield f"{verb} {count:,} because {reason}: {printable('; '.join(self._examples[verb, reason]))}"
 
 
 def counted(count: int, noun: str, plural: str = "") -> str:

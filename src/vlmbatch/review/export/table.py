@@ -2,99 +2,88 @@
 
 import codecs
 import csv
-import io
 import math
 import re
 import sys
-from collections.abc import Callable
-from typing import IO, Any
+from functools import partial
+from operator import itemgetter
+from typing import IO
 
 import pyarrow as pa
 
 from vlmbatch.files import replacing
-from vlmbatch.review.export.columns import as_text
-from vlmbatch.review.export.folder import check_replaceable
-from vlmbatch.review.export.job import ExportOptions, Summary, counted
+from vlmbatch.review.export.destination import check_replaceable
+from vlmbatch.review.export.job import ExportJob, counted
+from vlmbatch.review.rows import ValueReader, as_text
 from vlmbatch.rows import Record
 from vlmbatch.store.reader import ResultFile
 
 _FORMULA = re.compile(r"[\t\r\n]|[\s\0\ufeff\u200b]*[=+\-@＝＋－＠]")
 _NEGATIVE = re.compile(r"-[0-9]+(\.[0-9]+)?")
-_MOST_QUESTIONS = 100  # beyond that, rows have questions of their own, and the answers stay in one cell
-Column = tuple[str, Callable[[Record], Any]]
+_MAX_QUESTIONS = 100  # beyond that, rows have questions of their own, and the answers stay in one cell
 
 
-def export(results: ResultFile, options: ExportOptions, summary: Summary) -> None:
-    if options.output is None:
-        written = _write(results, sys.stdout.buffer)
+def write_csv(job: ExportJob) -> str:
+    output = job.options.output
+    if output is None:
+        rows, failed = _write(job.results, sys.stdout.buffer)
     else:
-        check_replaceable(options.output, results, options.overwrite)
-        options.output.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(options.output) as file:
-            file.write(codecs.BOM_UTF8)  # or Excel takes the file for the local code page
-            written = _write(results, file)
-    rows, failed = written
-    summary.headline = (
-        f"Wrote {counted(rows, 'row')}, {failed:,} of them failed, to {options.output or 'stdout'}."
-    )
+        check_replaceable(output, job)
+        output.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(output) as file:
+            file.write(codecs.BOM_UTF8)  # without it, Excel reads the file in the local code page
+            rows, failed = _write(job.results, file)
+    return f"Wrote {counted(rows, 'row')}, {failed:,} of them failed, to {output or 'stdout'}."
 
 
 def _write(results: ResultFile, file: IO[bytes]) -> tuple[int, int]:
-    columns = [column for field in results.schema for column in _columns(field, results)]
-    text = io.TextIOWrapper(file, "utf-8", "backslashreplace", newline="")
+    columns = _columns(results)
+    writer = csv.writer(codecs.getwriter("utf-8")(file, "backslashreplace"))
+    writer.writerow(map(_cell, columns))
     rows = failed = 0
-    try:
-        writer = csv.writer(text)
-        writer.writerow(_cell(name) for name in _distinct([name for name, _ in columns]))
-        for row in results.rows():
-            writer.writerow(_cell(read(row)) for _, read in columns)
-            rows += 1
-            failed += row.get("error") is not None
-    finally:
-        text.detach()
+    for row in results.rows():
+        writer.writerow(_cell(read(row)) for read in columns.values())
+        rows += 1
+        failed += row.get("error") is not None
+    file.flush()
     return rows, failed
 
 
-def _columns(field: pa.Field, results: ResultFile) -> list[Column]:
-    """One for each question, and for each field of `data`."""
-    name = field.name
-    if name == "answers" and (questions := _questions(results)):
-        return [(question, _answer_to(question)) for question in questions]
-    if name == "data" and pa.types.is_struct(field.type) and field.type.num_fields:
-        return [(f"data.{part.name}", _field_of_data(part.name)) for part in field.type]
-    return [(name, lambda row: row.get(name))]
+def _columns(results: ResultFile) -> dict[str, ValueReader]:
+    """Spreads `answers` over a column for each question, and `data` over one for each field."""
+    columns: dict[str, ValueReader] = {}
+    for field in results.schema:
+        parts: dict[str, ValueReader] = {field.name: itemgetter(field.name)}
+        if field.name == "answers" and (questions := _questions(results)):
+            parts = {question: partial(_answer, question) for question in questions}
+        elif field.name == "data" and pa.types.is_struct(field.type) and field.type.num_fields:
+            parts = {f"data.{part.name}": partial(_data_field, part.name) for part in field.type}
+        for name, read in parts.items():
+            while name in columns:
+                name += "_"
+            columns[name] = read
+    return columns
 
 
 def _questions(results: ResultFile) -> list[str]:
     questions: dict[str, None] = {}
-    for row in results.rows():
-        asked = [answer["question"] for answer in row.get("answers") or ()]
+    for row in results.rows(["answers"]):
+        asked = [answer["question"] for answer in row["answers"] or ()]
         questions.update(dict.fromkeys(asked))
-        if len(questions) > _MOST_QUESTIONS or len(set(asked)) < len(asked):
+        if len(questions) > _MAX_QUESTIONS or len(set(asked)) < len(asked):
             return []
     return list(questions)
 
 
-def _answer_to(question: str) -> Callable[[Record], Any]:
-    return lambda row: next(
-        (a["answer"] for a in row.get("answers") or () if a["question"] == question), None
-    )
+def _answer(question: str, row: Record) -> object:
+    return next((each["answer"] for each in row["answers"] or () if each["question"] == question), None)
 
 
-def _field_of_data(name: str) -> Callable[[Record], Any]:
-    return lambda row: (row.get("data") or {}).get(name)
+def _data_field(name: str, row: Record) -> object:
+    return (row["data"] or {}).get(name)
 
 
-def _distinct(names: list[str]) -> list[str]:
-    seen: dict[str, None] = {}
-    for name in names:
-        while name in seen:
-            name += "_"
-        seen[name] = None
-    return list(seen)
-
-
-def _cell(value: Any) -> str:
+def _cell(value: object) -> str:
     if value is None or (isinstance(value, float) and not math.isfinite(value)):
         return ""
     if isinstance(value, str) and _FORMULA.match(value) and not _NEGATIVE.fullmatch(value):

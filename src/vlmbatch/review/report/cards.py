@@ -3,55 +3,53 @@
 import math
 import os
 from collections.abc import Iterable
-from typing import Any
 
 from vlmbatch.inputs.names import extension, is_url, printable_location
 from vlmbatch.results.schema import COLUMNS
-from vlmbatch.review.export.columns import as_text, early_stop, texts_of
-from vlmbatch.review.export.originals import is_video, path_of
+from vlmbatch.review.rows import as_text, early_stop, is_video, path_of, texts_of
 from vlmbatch.rows import Record
 from vlmbatch.tasks.accuracy import label_names
 
-_SCORES = 10
-_LONGEST_CELL = 500
+_MAX_SCORES = 10
+_MAX_CELL_LENGTH = 500
 _BROWSER_FORMATS = ("jpg", "jpeg", "jfif", "png", "gif", "bmp", "avif", "webp")
 
 
-class Labels:
-    """Cards name a label by its number here."""
+class LabelNumbers:
+    """Numbers the labels, so that a card need not repeat their text."""
 
     def __init__(self) -> None:
         self._numbers: dict[str, int] = {}
-        self._of_model: set[int] = set()
+        self._predicted: set[int] = set()
 
-    def number(self, label: object, of_model: bool = True) -> int:
+    def number(self, label: object, predicted: bool = True) -> int:
         number = self._numbers.setdefault(str(label), len(self._numbers))
-        if of_model:
-            self._of_model.add(number)
+        if predicted:
+            self._predicted.add(number)
         return number
 
     def names(self) -> list[str]:
         return list(self._numbers)
 
-    def meanings(self) -> list[int]:
-        """For each label, the model's label that it means: the truth `Golf_Ball` is `golf ball`."""
-        own = {_compared(name): number for name, number in self._numbers.items() if number in self._of_model}
+    def canonical(self) -> list[int]:
+        """Maps each label to the predicted label that it matches: the truth `Golf_Ball` is `golf ball`."""
+        own = {_compared(name): number for name, number in self._numbers.items() if number in self._predicted}
         return [
-            number if number in self._of_model else own.setdefault(_compared(name), number)
+            number if number in self._predicted else own.setdefault(_compared(name), number)
             for name, number in self._numbers.items()
         ]
 
-    def is_the_models(self, numbers: Iterable[int]) -> bool:
-        meanings = self.meanings()
-        return any(meanings[number] in self._of_model for number in numbers)
+    def any_predicted(self, numbers: Iterable[int]) -> bool:
+        canonical = self.canonical()
+        return any(canonical[number] in self._predicted for number in numbers)
 
 
 def _compared(label: str) -> tuple[str, ...]:
-    """The form in which `classify --truth-column` compares labels, so that both give one accuracy."""
+    """Normalises a label as `classify --truth-column` does, so that both give the same accuracy."""
     return tuple(label_names([label], False))
 
 
-def card_of(row: Record, labels: Labels, truth_column: str | None) -> Record:
+def card_of(row: Record, labels: LabelNumbers, truth_column: str | None) -> Record:
     source = row.get("source")
     boxes = row.get("boxes") or ()
     answers = () if "data" in row else row.get("answers") or ()  # under a schema, they repeat `data`
@@ -82,51 +80,51 @@ def card_of(row: Record, labels: Labels, truth_column: str | None) -> Record:
         "kind": row.get("error") and (row.get("error_kind") or "unknown"),
         "raw": row.get("raw") if row.get("data") is None else None,
         "cells": [
-            [name, as_text(value)[:_LONGEST_CELL]]
+            [name, as_text(value)[:_MAX_CELL_LENGTH]]
             for name, value in row.items()
             if (name not in COLUMNS or name == "extra") and value is not None
         ],
     }
     card = {name: value for name, value in card.items() if value is not None and value != []}
     if (truths := _truths(row, truth_column)) is not None:
-        card["truth"] = [labels.number(name, of_model=False) for name in truths]
+        card["truth"] = [labels.number(name, predicted=False) for name in truths]
     return card
 
 
 def _original(row: Record) -> str | None:
-    """`shown` if a browser can show the row's file as the model saw it, `there` if it can only link to it."""
+    """Returns `shown` if a browser can show the file as the model saw it, or `linked` if it cannot."""
     path = path_of(row)
     if path is None or path != row["source"] or not os.path.isabs(path) or not os.path.isfile(path):
         return None
     ending = extension(path)
     # Browsers disagree on a WebP's rotation tag, and the boxes must lie right.
     if ending not in _BROWSER_FORMATS or is_video(row) or (ending == "webp" and row.get("boxes")):
-        return "there"
-    return "there" if row.get("error_kind") in ("decode", "too_large", "not_allowed") else "shown"
+        return "linked"
+    return "linked" if row.get("error_kind") in ("decode", "too_large", "not_allowed") else "shown"
 
 
-def _data(data: Any) -> list[list[str]] | None:
+def _data(data: object) -> list[list[str]] | None:
     if data is None:
         return None
     fields = data if isinstance(data, dict) else {"data": data}
     return [[name, "null" if value is None else as_text(value)] for name, value in fields.items()]
 
 
-def _scores(row: Record, labels: Labels) -> list[list[float | None]]:
+def _scores(row: Record, labels: LabelNumbers) -> list[list[float | None]]:
     scores = row.get("scores") or ([row] if row.get("label") is not None else ())
     best = sorted((each for each in scores if each.get("score") is not None), key=lambda each: -each["score"])
-    return [[labels.number(each["label"]), round(each["score"], 4)] for each in best[:_SCORES]]
+    return [[labels.number(each["label"]), round(each["score"], 4)] for each in best[:_MAX_SCORES]]
 
 
 def _truths(row: Record, column: str | None) -> list[str] | None:
-    """None where the truth is not known. For several labels, an empty list says that none is true."""
+    """Returns None if the truth is unknown. For multi-label results, an empty list means no label."""
     cell = row.get(column) if column else None
     names = list(label_names(cell, "labels" in row).values()) if cell is not None else []
     return names if names or ("labels" in row and isinstance(cell, list)) else None
 
 
 def _confidence(row: Record) -> float | None:
-    """The probability of the row's weakest decision."""
+    """Returns the probability of the row's weakest decision."""
     scores = [each["score"] for each in row.get("scores") or () if each.get("score") is not None]
     if "labels" in row and scores:
         return min(max(score, 1 - score) for score in scores)

@@ -1,4 +1,4 @@
-"""Small pictures for the page. Each costs a decode and some 15 kB, so a large report has only so many."""
+"""Small pictures for the page. Each costs a decode and some 15 kB, so a large report embeds only some."""
 
 import base64
 import contextlib
@@ -15,25 +15,25 @@ from PIL import Image
 from vlmbatch.errors import RowError
 from vlmbatch.files import draft_path
 from vlmbatch.inputs.names import stamp_of
-from vlmbatch.review.export.columns import light_rows
-from vlmbatch.review.export.originals import Originals, has_image, is_video, middle_of
+from vlmbatch.review.originals import Originals
+from vlmbatch.review.rows import has_image, is_video, middle_time, read_rows
 from vlmbatch.rows import Media, Record
 from vlmbatch.store.reader import ResultFile
 
 _SIDE = 360
-_FRAMES = 4  # of a video with boxes
+_MAX_FRAMES = 4  # of a video with boxes
 _OUR_FILE = re.compile(r"[0-9a-f]{32}\.jpg")
 _UNREADABLE = ("manifest", "not_found", "not_allowed", "fetch", "decode", "too_large")
-Frames = list[tuple[float | None, str]]  # each picture's time in its video, and its URL
+ThumbnailUrls = list[tuple[float | None, str]]  # each picture's time in its video, and its URL
 
 
 def has_picture(row: Record) -> bool:
-    """Media that the run could not or might not read is not tried again."""
+    """Media that the run could not read, or was not allowed to, is not tried again."""
     return has_image(row) and row.get("error_kind") not in _UNREADABLE
 
 
 def choose(candidates: Sequence[tuple[int, bool, float | None]], count: int) -> set[int]:
-    """From each row's number, whether a browser can show its original, and its confidence.
+    """Picks rows, given each one's number, whether a browser can show its original, and its confidence.
 
     Rows that would have no picture come first, and then those near the top in either order.
     """
@@ -46,32 +46,36 @@ def choose(candidates: Sequence[tuple[int, bool, float | None]], count: int) -> 
 
 
 class Thumbnails:
-    """Those of the `embedded` rows go into the page. With a `folder`, all others go there and are reused."""
+    """Makes thumbnails: in the page for the `embedded` rows, and in `folder`, if given, for all others."""
 
     def __init__(self, originals: Originals, embedded: set[int], folder: Path | None) -> None:
         self._originals = originals
         self._embedded = embedded
         self._folder = folder
         self._used: set[str] = set()
+        self.failures: list[str] = []
 
-    def make(self, results: ResultFile) -> Iterator[tuple[int, Frames | RowError]]:
+    def make(self, results: ResultFile) -> Iterator[tuple[int, ThumbnailUrls | str]]:
+        """Yields each row's number with its thumbnails, or with the kind of error that prevented them."""
         if self._folder:
             self._folder.mkdir(exist_ok=True)
-        jobs = (
+        wanted = (
             (row, (number, row))
-            for number, row in enumerate(light_rows(results) if self._embedded or self._folder else ())
+            for number, row in enumerate(read_rows(results) if self._embedded or self._folder else ())
             if number in self._embedded or (self._folder and has_picture(row))
         )
-        for (number, _), frames in self._originals.each(self._frames, jobs):
-            yield number, frames
+        for (number, _), urls in self._originals.map(self._urls, wanted):
+            if isinstance(urls, RowError):
+                self.failures.append(urls.message)
+            yield number, urls.kind if isinstance(urls, RowError) else urls
 
     def remove_unused(self) -> None:
         for file in self._folder.iterdir() if self._folder else ():
             if _OUR_FILE.fullmatch(file.name) and file.name not in self._used:
                 file.unlink()
 
-    def _frames(self, job: tuple[int, Record], media: Media) -> Frames:
-        number, row = job
+    def _urls(self, item: tuple[int, Record], media: Media) -> ThumbnailUrls:
+        number, row = item
         if self._folder is None or number in self._embedded:
             encoded = ((time, base64.b64encode(self._jpeg(media, time))) for time in _times(row))
             return [(time, f"data:image/jpeg;base64,{data.decode()}") for time, data in encoded]
@@ -103,8 +107,8 @@ def _fitted(width: int, height: int) -> tuple[int, int]:
 
 
 def _times(row: Record) -> list[float | None]:
-    """The frames with the best boxes, or else the middle one."""
+    """Returns the times of the frames with the best boxes, or else of the middle frame."""
     if not is_video(row):
         return [None]
     times = dict.fromkeys(box["time"] for box in row.get("boxes") or () if box.get("time") is not None)
-    return list(times)[:_FRAMES] or [middle_of(row)]
+    return list(times)[:_MAX_FRAMES] or [middle_time(row)]

@@ -22,7 +22,7 @@ const byName = (a, b) => (a === NO_LABEL) - (b === NO_LABEL) || nameOf(a).locale
 
 for (const row of rows) {
   const isJudged = row.truth && about.truthColumn && !row.error;
-  row.truth = isJudged ? [...new Set(row.truth.map((label) => about.meanings[label]))] : undefined;
+  row.truth = isJudged ? [...new Set(row.truth.map((label) => about.canonical[label]))] : undefined;
   if (!isJudged) continue;
   const given = labelsOf(row);
   const allTrue = given.every((label) => row.truth.includes(label));

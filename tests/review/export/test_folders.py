@@ -7,10 +7,10 @@ import tarfile
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from export.samples import FAILED, SIZE, box, export, files_in, photo, row, save, video
+from review.samples import FAILED, SIZE, box, export, files_in, photo, row, save, video
 
 from vlmbatch.errors import UsageError
-from vlmbatch.review.export.names import folded
+from vlmbatch.review.export.destination import folded
 
 AWKWARD = [
     *(

@@ -1,8 +1,8 @@
 import shutil
 
 import pytest
-from export.samples import save
 from playwright.sync_api import sync_playwright
+from review.samples import save
 
 from vlmbatch.review.report import ReportOptions, write_report
 from vlmbatch.store.reader import open_results

@@ -1,8 +1,8 @@
 import os
 
 import pytest
-from export.samples import FAILED, RED, export, files_in, photo, red_patch, row, save, video
 from PIL import Image
+from review.samples import FAILED, RED, export, files_in, photo, red_patch, row, save, video
 
 from vlmbatch.errors import UsageError
 from vlmbatch.inputs.names import shown

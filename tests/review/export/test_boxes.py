@@ -2,10 +2,10 @@ import json
 
 import pytest
 import yaml
-from export.samples import FAILED, RED, SIZE, box, export, files_in, photo, red_patch, row, save, video
 from PIL import Image
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
+from review.samples import FAILED, RED, SIZE, box, export, files_in, photo, red_patch, row, save, video
 
 from vlmbatch.errors import UsageError
 

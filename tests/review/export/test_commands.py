@@ -4,7 +4,7 @@ import logging
 from types import SimpleNamespace
 
 import pytest
-from export.samples import FAILED, photo, row, save
+from review.samples import FAILED, photo, row, save
 
 from vlmbatch.cli.app import run
 

@@ -1,6 +1,6 @@
 import datasets
 import pytest
-from export.samples import FAILED, RED, SIZE, box, export, photo, red_patch, row, save, video
+from review.samples import FAILED, RED, SIZE, box, export, photo, red_patch, row, save, video
 
 
 @pytest.fixture

@@ -2,7 +2,7 @@ import csv
 import json
 
 import pytest
-from export.samples import FAILED, box, export, row, save
+from review.samples import FAILED, box, export, row, save
 
 from vlmbatch.errors import UsageError
 

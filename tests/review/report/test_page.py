@@ -3,8 +3,8 @@
 import io
 
 import pytest
-from export.samples import FAILED, RED, SIZE, box, photo, red_patch, row, video
 from PIL import Image
+from review.samples import FAILED, RED, SIZE, box, photo, red_patch, row, video
 
 MARKUP = '</script><!--<script><img src=x onerror="alert(1)"><b>&amp; /* script */ \u2028\\'
 

@@ -4,7 +4,7 @@ import json
 import re
 
 import pytest
-from export.samples import photo, row, save
+from review.samples import photo, row, save
 
 from vlmbatch.errors import UsageError
 from vlmbatch.review.report import ReportOptions, write_report

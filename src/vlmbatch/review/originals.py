@@ -1,0 +1,133 @@
+"""Finds and decodes the image or video that a row of results is about."""
+
+import functools
+import os
+import shutil
+import tempfile
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
+from typing import IO, TypeVar
+
+from vlmbatch import machine
+from vlmbatch.errors import RowError, VlmbatchError
+from vlmbatch.inputs import open_inputs
+from vlmbatch.media import Clip, MediaLoader, Picture, is_remote
+from vlmbatch.media.decoded import MinSize
+from vlmbatch.options import InputOptions, MediaOptions
+from vlmbatch.ordering import ordered_map
+from vlmbatch.results.schema import carried_names
+from vlmbatch.review.rows import is_video, manifest_of, path_of
+from vlmbatch.rows import Media, Record, Row
+from vlmbatch.store.reader import ResultFile
+
+T = TypeVar("T")
+U = TypeVar("U")
+_INSTANT = 0.0002  # seconds
+
+
+class Originals:
+    """Reads the media of a result file. `open` and `picture` are thread-safe, and raise only RowError."""
+
+    def __init__(self, results: ResultFile, no_remote: bool = False) -> None:
+        options = MediaOptions(no_remote=no_remote, frames=1)
+        self._loader = MediaLoader(options, memory=machine.memory_limit() // 4)
+        self._inline = _InlineMedia(results)
+        self._downloading = threading.Lock()
+        self._download = functools.lru_cache(maxsize=4)(self._copy)
+
+    def close(self) -> None:
+        self._loader.close()
+        self._inline.close()
+        self._download.cache_clear()
+
+    def map(
+        self, function: Callable[[T, Media], U], items: Iterable[tuple[Record, T]]
+    ) -> Iterator[tuple[T, U | RowError]]:
+        """Calls `function` on each item and its row's media, in threads, and yields the results in order."""
+
+        def attempt(found: tuple[T, Media | RowError]) -> tuple[T, U | RowError]:
+            item, media = found
+            try:
+                return item, media if isinstance(media, RowError) else function(item, media)
+            except RowError as error:
+                return item, error
+
+        workers = machine.cores() + 2  # some wait for the disk or the network
+        return ordered_map(attempt, ((item, self._find(row)) for row, item in items), workers)
+
+    def open(self, media: Media) -> IO[bytes]:
+        return self._loader.open(media)
+
+    def picture(self, media: Media, time: float | None = None, min_size: MinSize | None = None) -> Picture:
+        """Decodes the image upright. For a video, it is the frame at `time`, or else the middle one."""
+        if time is not None and is_remote(media):
+            with self._downloading:  # once for all of a video's frames and segments
+                copy = self._download(media)
+            return self.picture(Media(media.kind, copy.name), time, min_size)
+        decoded = self._loader.load(media, min_size, None if time is None else (time, time + _INSTANT))
+        if isinstance(decoded, Clip):
+            return decoded.frames[0]
+        if not isinstance(decoded, Picture):
+            raise RowError("unsupported", "It is a sound.")
+        return decoded
+
+    def _copy(self, media: Media) -> IO[bytes]:
+        copy = tempfile.NamedTemporaryFile(prefix="vlmbatch-")  # noqa: SIM115 (it lasts while it is cached)
+        with self.open(media) as file:
+            shutil.copyfileobj(file, copy)
+        copy.flush()
+        return copy
+
+    def _find(self, row: Record) -> Media | RowError:
+        if manifest := manifest_of(row["source"]):
+            return self._inline.find(manifest, row)
+        return Media("video" if is_video(row) else "image", path_of(row) or row["source"])
+
+
+class _InlineMedia:
+    """Looks up media stored inside a manifest, fastest in input order. It never guesses between rows."""
+
+    def __init__(self, results: ResultFile) -> None:
+        self._columns = set(results.schema.names)
+        self._written = os.path.getmtime(results.path)
+        self._stack = ExitStack()
+        self._path: str | None = None
+        self._dataset: Iterable[Row] = ()
+        self._positions: dict[tuple[str | None, str], int | None] = {}  # None where two rows look alike
+        self._rows: Iterator[Row] = iter(())
+        self._position = -1
+        self._row = Row("")
+
+    def close(self) -> None:
+        self._stack.close()
+
+    def find(self, path: str, row: Record) -> Media | RowError:
+        if path != self._path:
+            self._open(path)
+        position = self._positions.get((row["source"], row["id"]))
+        if position is None:
+            return RowError("not_found", f"Its inline data cannot be found again in {path}.")
+        if position < self._position:
+            self._rows, self._position = iter(self._dataset), -1
+        while self._position < position:
+            self._row, self._position = next(self._rows), self._position + 1
+        return self._row.media[0]
+
+    def _open(self, path: str) -> None:
+        self.close()
+        self._path, self._positions = path, {}
+        if not os.path.isfile(path) or os.path.getmtime(path) > self._written:
+            return  # rows may have moved since the run
+        try:
+            dataset = self._stack.enter_context(open_inputs([path], InputOptions()))
+            if not self._columns.issuperset(carried_names(dataset.schema.names).values()):
+                return  # the run took its ids or its media from other columns than we would
+            positions: dict[tuple[str | None, str], int | None] = {}
+            for position, row in enumerate(dataset):
+                positions[row.source, row.id] = (
+                    None if (row.source, row.id) in positions or not row.media else position
+                )
+        except VlmbatchError:
+            return
+        self._dataset, self._rows, self._position, self._positions = dataset, iter(dataset), -1, positions
