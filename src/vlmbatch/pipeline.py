@@ -129,15 +129,15 @@ class Pipeline:
     def _steps(self, sample: Sample, span: Span | None) -> Steps[None]:
         if span:
             sample.record["start"], sample.record["end"] = span
-        sample.shown = [self._show(sample, media, span) for media in sample.row.media]
+        sample.media = [self._show(sample, media, span) for media in sample.row.media]
         yield from self._task.work(sample, self._model)
 
     def _show(self, sample: Sample, media: Media, span: Span | None) -> Any:
-        needed = functools.partial(self._task.needed, self._model)
+        needed = functools.partial(self._task.min_size, self._model)
         decoded = self._loader.load(media, needed, span if media.kind == "video" else None)
         if isinstance(decoded, Clip) and "frame_times" not in sample.record:
             sample.record.update(start=decoded.start, end=decoded.end, frame_times=decoded.times)
-        return self._task.show(self._model, decoded)
+        return self._task.preprocess(self._model, decoded)
 
     def _advance(
         self, flight: _Flight, sample: Sample, steps: Steps[None], done: Future[Completion] | None

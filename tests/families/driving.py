@@ -28,7 +28,7 @@ class Driver:
         self.engine.scheduler.plan = replace(self.engine.scheduler.plan, **settings)
 
     def prompt(self, message, **more):
-        shown = [part if isinstance(part, str) else self.model.show(part) for part in message]
+        shown = [part if isinstance(part, str) else self.model.preprocess(part) for part in message]
         return self.model.prompt(shown, **more)
 
     def add(self, *branches, features=()):

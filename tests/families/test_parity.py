@@ -70,7 +70,7 @@ def test_a_mixed_batch_matches_each_row_alone(checkpoint, reference, name, kerne
         driver.write_plainly()
         driver.plan(step_tokens=37 if kernels == "tuned" else 53, step_tiles=100)
         prompts = {row: driver.prompt(message, **more) for row, (_, _, message, more) in rows.items()}
-        shown = driver.model.show(TALL)
+        shown = driver.model.preprocess(TALL)
         *asked, scored, probed = (
             driver.model.prompt([shown, text]) for text in (*QUESTIONS, "Is it?", "So?")
         )

@@ -50,11 +50,11 @@ def test_detail_bounds_the_pixels_of_qwen(checkpoint):
         model = driver.model
         model.processor.image_processor.max_pixels = model.processor.video_processor.max_pixels = 4096**2
         for detail, most in (("low", 512**2), ("medium", 1024**2), ("high", 3000 * 2000)):
-            width, height = model.needed(3000, 2000, detail)
+            width, height = model.min_size(3000, 2000, detail)
             assert 0.95 * most < width * height <= most and width / height == pytest.approx(1.5, 0.02)
-        assert model.needed(320, 240, "medium") == (320, 240)
-        assert math.prod(model.needed(1, 100_000, "low")) <= 512**2
-        assert math.prod(model.show(clip([0.0, 1.0], 0, 2, (1280, 720))).seen_size) <= 512**2
+        assert model.min_size(320, 240, "medium") == (320, 240)
+        assert math.prod(model.min_size(1, 100_000, "low")) <= 512**2
+        assert math.prod(model.preprocess(clip([0.0, 1.0], 0, 2, (1280, 720))).seen_size) <= 512**2
 
 
 def test_repeated_frames_are_encoded_once(checkpoint):
@@ -62,7 +62,7 @@ def test_repeated_frames_are_encoded_once(checkpoint):
     still.frames[:] = still.frames[:1] * 6
     with driving(checkpoint("qwen2_5_vl")) as driver:
         driver.write([still, "What?"])
-        assert driver.engine.encoder.tiles == driver.model.show(still).visuals[0].tiles
+        assert driver.engine.encoder.tiles == driver.model.preprocess(still).visuals[0].tiles
 
 
 @pytest.mark.parametrize(
@@ -70,4 +70,4 @@ def test_repeated_frames_are_encoded_once(checkpoint):
 )
 def test_a_cropped_or_padded_tile_says_where_the_image_lies(checkpoint, name, content):
     with driving(checkpoint(name)) as driver:
-        assert driver.model.show(picture(1, 80, 40)).content == content
+        assert driver.model.preprocess(picture(1, 80, 40)).content == content

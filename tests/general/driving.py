@@ -30,7 +30,7 @@ def noise(seed, size=(96, 64)):
 
 
 def show(session, image, **settings):
-    return session.prompter.show(Picture.of(image, image.size), **settings)
+    return session.prompter.preprocess(Picture.of(image, image.size), **settings)
 
 
 def complete(session, *branches):

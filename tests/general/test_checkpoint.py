@@ -97,7 +97,7 @@ from vlmbatch.options import ModelOptions
 from vlmbatch.session import Session
 for folder in sys.argv[1:]:
     with Session(ModelOptions(folder, dtype="float32")) as session:
-        shown = session.prompter.show(Picture.of(Image.new("RGB", (64, 64)), (64, 64)))
+        shown = session.prompter.preprocess(Picture.of(Image.new("RGB", (64, 64)), (64, 64)))
         session.prompter.prompt([shown, "What?"])
         assert "not batched" in session.notes[0], folder
 """

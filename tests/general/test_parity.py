@@ -92,10 +92,12 @@ def test_sound_is_resampled_and_heard(general, reference):
         return np.sin(np.arange(rate // 2) * (2 * np.pi * pitch / rate)).astype(np.float32)
 
     session = general("gemma4")
-    heard = write(session, ["What?", session.prompter.show(Sound(tone(440, 16000), 16000, "a"))])
+    heard = write(session, ["What?", session.prompter.preprocess(Sound(tone(440, 16000), 16000, "a"))])
     assert_greedy(heard, stock(reference("gemma4"), "What?", audio=[tone(440, 16000)]))
-    assert heard != write(session, ["What?", session.prompter.show(Sound(tone(3000, 16000), 16000, "b"))])
-    samples = session.prompter.show(Sound(tone(440, 44100), 44100, "c")).whole.samples
+    assert heard != write(
+        session, ["What?", session.prompter.preprocess(Sound(tone(3000, 16000), 16000, "b"))]
+    )
+    samples = session.prompter.preprocess(Sound(tone(440, 44100), 44100, "c")).whole.samples
     np.testing.assert_allclose(samples[100:-100], tone(440, 16000)[100:-100], atol=0.01)
 
 
@@ -107,7 +109,7 @@ def test_video_goes_in_natively_with_its_times(general, reference, name):
         "videos": [np.stack(frames).transpose(0, 3, 1, 2)],
         "video_metadata": [VideoMetadata(100, 10.0, [10, 70], 64, 64, 10.0)],
     }
-    written = write(session, [session.prompter.show(clip), "What?"])
+    written = write(session, [session.prompter.preprocess(clip), "What?"])
     assert_greedy(written, stock(reference(name), "What?", **given))
 
 

@@ -68,13 +68,13 @@ def test_detail_bounds_the_tiles(general, detail, tiles):
 
 
 def test_a_model_of_one_fixed_size_is_not_given_a_shrunken_image(general):
-    assert general("florence2").prompter.needed(1024, 768, "low") == (1024, 768)
-    assert general("qwen3_vl_moe").prompter.needed(1024, 768, "low") == (591, 443)
+    assert general("florence2").prompter.min_size(1024, 768, "low") == (1024, 768)
+    assert general("qwen3_vl_moe").prompter.min_size(1024, 768, "low") == (591, 443)
 
 
 def test_without_a_video_template_a_clip_is_its_frames(general):
     session = general("smolvlm")
-    assert text_of(session, session.prompter.show(clip(3)), "?").count("<image>") == 16 * 3
+    assert text_of(session, session.prompter.preprocess(clip(3)), "?").count("<image>") == 16 * 3
 
 
 @pytest.mark.parametrize(
@@ -88,7 +88,7 @@ def test_without_a_video_template_a_clip_is_its_frames(general):
 def test_media_that_the_model_cannot_take(general, name, media, words):
     prompter = general(name).prompter
     with pytest.raises(RowError, match=words) as caught:
-        prompter.prompt([*map(prompter.show, media), "?"])
+        prompter.prompt([*map(prompter.preprocess, media), "?"])
     assert caught.value.kind == "unsupported"
 
 
@@ -100,7 +100,7 @@ def test_a_processor_that_takes_sound_does_not_make_a_model_hear(checkpoint):
         open_session(None, loaded=(model, processor)) as session,
         pytest.raises(RowError, match="cannot hear"),
     ):
-        session.prompter.show(Sound(np.zeros(800, np.float32), 8000, ""))
+        session.prompter.preprocess(Sound(np.zeros(800, np.float32), 8000, ""))
 
 
 def test_embeddings_that_outgrow_the_context_are_the_rows_error(tmp_path):

@@ -9,7 +9,7 @@ from PIL import Image, ImageColor, ImageDraw
 from vlmbatch.engine.requests import Attend, Completion, Prompt, Score, Text, Visual
 from vlmbatch.errors import RowError
 from vlmbatch.media import MediaLoader
-from vlmbatch.models.prompter import Prompter, Shown
+from vlmbatch.models.prompter import PreparedMedia, Prompter
 from vlmbatch.options import MediaOptions
 from vlmbatch.rows import Media, Row
 from vlmbatch.tasks.base import Sample
@@ -82,14 +82,14 @@ class Eye(Prompter):
         )
         self.asked, self.requests = [], 0
 
-    def needed(self, width, height, detail=None):
+    def min_size(self, width, height, detail=None):
         if self._fit == "cap":  # as Qwen does: fewer pixels, and sides of whole tokens
             scale = min(1, (200_000 / (width * height)) ** 0.5)
             return tuple(max(28, int(side * scale // 28 * 28)) for side in (width, height))
         return 320, 320
 
-    def show(self, media, detail=None, patches=False):
-        image, size = media.image, self.needed(media.width, media.height)
+    def preprocess(self, media, detail=None, patches=False):
+        image, size = media.image, self.min_size(media.width, media.height)
         side = {"pad": max, "crop": min}.get(self._fit)
         content = (0, 0, 1, 1)
         if side:
@@ -98,7 +98,7 @@ class Eye(Prompter):
             content = tuple(np.divide((left, top, left + image.width, top + image.height), edge))
             image = image.crop((-left, -top, edge - left, edge - top))
         pixels = {"image": image.resize(size), "digest": media.digest}
-        return Shown(
+        return PreparedMedia(
             "image", (Visual(media.digest, GRID**2, 1, pixels, (GRID, GRID), patches),), "", size, content
         )
 
@@ -162,8 +162,8 @@ def run(task, model, row, complete=None, **media):
         MediaLoader(MediaOptions(**media)),
     )
     try:
-        needed = functools.partial(task.needed, model)
-        sample.shown = [task.show(model, loader.load(one, needed, None)) for one in row.media]
+        needed = functools.partial(task.min_size, model)
+        sample.media = [task.preprocess(model, loader.load(one, needed, None)) for one in row.media]
         finish(task.work(sample, model), complete)
         status = {"error": None, "error_kind": None}
     except RowError as error:

@@ -39,7 +39,7 @@ def believing(noise):
     def classify(task, chances, blank=None):
         prepared = drive(task.prepare(model), lambda _: blank)
         image = Image.new("RGB", (8, 8))
-        sample = Sample(Row("row"), [model.show(Picture.of(image, image.size))], prepared)
+        sample = Sample(Row("row"), [model.preprocess(Picture.of(image, image.size))], prepared)
         drive(task.work(sample, model), chances if callable(chances) else lambda _: chances)
         return sample.record
 

@@ -15,7 +15,7 @@ from vlmbatch.models.chat import Chat
 from vlmbatch.models.checkpoint import Checkpoint
 from vlmbatch.models.decoder import Decoder
 from vlmbatch.models.ops import Ops
-from vlmbatch.models.prompter import Message, Prompter, Shown
+from vlmbatch.models.prompter import Message, PreparedMedia, Prompter
 from vlmbatch.models.rotary import is_known, rope_of
 from vlmbatch.models.vocabulary import Vocabulary
 from vlmbatch.options import Detail, ModelOptions
@@ -63,7 +63,7 @@ class Family(Prompter):
     def least_size(self, width: int, height: int, detail: Detail) -> Size: ...
 
     @abstractmethod
-    def show_picture(self, picture: Picture, detail: Detail) -> Shown: ...
+    def show_picture(self, picture: Picture, detail: Detail) -> PreparedMedia: ...
 
     @abstractmethod
     def tower(self, model: Any, ops: Ops) -> Tower: ...
@@ -71,11 +71,11 @@ class Family(Prompter):
     @abstractmethod
     def decoder(self, model: Any, ops: Ops) -> Decoder: ...
 
-    def show_clip(self, clip: Clip) -> Shown:
+    def show_clip(self, clip: Clip) -> PreparedMedia:
         """With no video template, a clip is its frames as small images."""
         frames = [self.show_picture(frame, "low") for frame in clip.frames]
         visuals = tuple(visual for frame in frames for visual in frame.visuals)
-        return Shown("video", visuals, _NEXT_IMAGE.join(frame.markup for frame in frames))
+        return PreparedMedia("video", visuals, _NEXT_IMAGE.join(frame.markup for frame in frames))
 
     def tokenize(self, parts: list[tuple[bool, str]], system: str | None, answer: str) -> np.ndarray:
         """Each part is media's markup (True) or defused text."""
@@ -88,22 +88,22 @@ class Family(Prompter):
         """Adds positions, or blocks of two-way attention, where the family has them."""
         return prompt
 
-    def needed(self, width: int, height: int, detail: Detail | None = None) -> Size:
+    def min_size(self, width: int, height: int, detail: Detail | None = None) -> Size:
         return self.least_size(width, height, detail or self.detail)
 
-    def show(
+    def preprocess(
         self, media: Picture | Clip | Sound, detail: Detail | None = None, patches: bool = False
-    ) -> Shown:
+    ) -> PreparedMedia:
         if isinstance(media, Sound):
             raise RowError(
                 "unsupported", f"This model ({self.model_type}) cannot hear, and the row has audio."
             )
         if isinstance(media, Clip):
             return self.show_clip(media)
-        shown = self.show_picture(media, detail or self.detail)
-        for visual in shown.visuals if patches else ():
+        prepared = self.show_picture(media, detail or self.detail)
+        for visual in prepared.visuals if patches else ():
             visual.key, visual.keeps_patches = f"{visual.key} patches", True
-        return shown
+        return prepared
 
     def prompt(
         self, message: Message, system: str | None = None, answer: str = "", markup: str = ""
@@ -111,7 +111,7 @@ class Family(Prompter):
         defuse = self.vocabulary.defuse
         parts: list[tuple[bool, str]] = []
         for part in message:
-            if isinstance(part, Shown):
+            if isinstance(part, PreparedMedia):
                 parts += [(True, image) for image in part.markup.split(_NEXT_IMAGE)]
             else:
                 parts.append((False, defuse(part)))
@@ -119,7 +119,9 @@ class Family(Prompter):
             parts[-1] = False, markup.replace("{}", parts[-1][1])
         system = defuse(system) if system else None
         tokens = self.tokenize(parts, system, defuse(answer))
-        visuals = tuple(visual for part in message if isinstance(part, Shown) for visual in part.visuals)
+        visuals = tuple(
+            visual for part in message if isinstance(part, PreparedMedia) for visual in part.visuals
+        )
         filled, ends = (
             np.flatnonzero(np.isin(tokens, self._filler_ids)),
             np.cumsum([0, *(v.tokens for v in visuals)]),

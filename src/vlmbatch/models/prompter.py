@@ -14,8 +14,8 @@ from vlmbatch.rows import MediaKind
 
 
 @dataclass(frozen=True, eq=False, slots=True)
-class Shown:
-    """One image, video or sound, as the model is shown it."""
+class PreparedMedia:
+    """One image, video or sound, resized and cut up for the model."""
 
     kind: MediaKind
     visuals: tuple[Visual, ...]
@@ -25,7 +25,8 @@ class Shown:
     whole: Any = None  # for a model whose processor must be given the media with the text
 
 
-Message = Sequence[str | Shown]  # the user's turn, in order
+Shown = PreparedMedia  # the name by which plug-in families import it
+Message = Sequence[str | PreparedMedia]  # the user's turn, in order
 
 
 class Prompter(ABC):
@@ -37,13 +38,13 @@ class Prompter(ABC):
     gives_attention: bool  # and patches
 
     @abstractmethod
-    def needed(self, width: int, height: int, detail: Detail | None = None) -> Size:
+    def min_size(self, width: int, height: int, detail: Detail | None = None) -> Size:
         """The least size that an image may be decoded at. `detail` overrides the run's own."""
 
     @abstractmethod
-    def show(
+    def preprocess(
         self, media: Picture | Clip | Sound, detail: Detail | None = None, patches: bool = False
-    ) -> Shown:
+    ) -> PreparedMedia:
         """Raises a RowError for a kind of media that the model cannot take."""
 
     @abstractmethod

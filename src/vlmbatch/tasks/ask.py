@@ -64,16 +64,16 @@ class Ask(Task):
         questions, cells = (own, {}) if own else (self._questions, self.used_cells(sample.row))
         if self._schema:  # a row has one value, which answers all its questions
             questions = ["\n".join(questions)]
-        if not questions or not (questions[0] or sample.shown):
+        if not questions or not (questions[0] or sample.media):
             raise RowError("manifest", "The row has no question: give -q, or fill its `question` column.")
         branches = []
         for number, question in enumerate(questions):
-            parts = message(question, sample.shown, cells)
+            parts = message(question, sample.media, cells)
             if self._schema:
                 parts[-1] = f"{parts[-1]}\n{self._schema.instruction()}".lstrip("\n")
             prompt = model.prompt(parts, self._writer.options.system)
             branches.append(self._writer.branch(sample, model, prompt, number, grammar=sample.prepared))
-        texts = yield from self.run(sample, sample.shown, branches)
+        texts = yield from self.run(sample, sample.media, branches)
         sample.record["answers"] = [
             {"question": question, "answer": text.text, "finish_reason": text.finish_reason}
             for question, text in zip(questions, texts, strict=True)

@@ -16,7 +16,7 @@ from vlmbatch.rows import Record, Row
 
 if TYPE_CHECKING:
     from vlmbatch.media.decoded import Clip, Picture, Size, Sound
-    from vlmbatch.models.prompter import Prompter, Shown
+    from vlmbatch.models.prompter import PreparedMedia, Prompter
 
 _T = TypeVar("_T")
 # Work that needs the engine: it yields a request, and is sent its completion or thrown its RowError.
@@ -28,7 +28,7 @@ class Sample:
     """One row, or one stretch of its video, ready for the model."""
 
     row: Row
-    shown: list[Any]  # for each of the row's media, what `Task.show` made of it
+    media: list[Any]  # for each of the row's media, what `Task.preprocess` made of it
     prepared: Any = None  # what `Task.prepare` gave
     record: Record = field(default_factory=dict)  # the columns so far; they are kept if the row then fails
     on_text: Callable[[int, str], None] | None = None  # is given a branch's number and its text so far
@@ -60,12 +60,12 @@ class Task(ABC):
         """Work that is done once for a model, before any row."""
         yield from ()
 
-    def needed(self, model: Prompter, width: int, height: int) -> Size:
-        return model.needed(width, height)
+    def min_size(self, model: Prompter, width: int, height: int) -> Size:
+        return model.min_size(width, height)
 
-    def show(self, model: Prompter, media: Picture | Clip | Sound) -> Any:
+    def preprocess(self, model: Prompter, media: Picture | Clip | Sound) -> Any:
         """The decoded pixels are dropped afterwards, unless the result keeps them."""
-        return model.show(media)
+        return model.preprocess(media)
 
     def fields(self, model: Prompter) -> list[pa.Field]:
         if not self.embeddings:
@@ -74,7 +74,7 @@ class Task(ABC):
             raise UsageError(f"This model ({model.model_type}) gives no embeddings.")
         return [*self.columns(model), pa.field("embedding", pa.list_(pa.float32(), model.vision_width))]
 
-    def run(self, sample: Sample, shown: Iterable[Shown], branches: list[Branch]) -> Steps[list[Any]]:
+    def run(self, sample: Sample, shown: Iterable[PreparedMedia], branches: list[Branch]) -> Steps[list[Any]]:
         """The branches' results, from one look at the media. The embedding is noted if it is wanted."""
         visuals = visuals_of(shown)
         completion = yield Request(branches, visuals, ("pooled",) if self.embeddings else ())
@@ -83,7 +83,7 @@ class Task(ABC):
         return completion.results
 
 
-def visuals_of(shown: Iterable[Shown]) -> tuple[Visual, ...]:
+def visuals_of(shown: Iterable[PreparedMedia]) -> tuple[Visual, ...]:
     return tuple(visual for one in shown for visual in one.visuals)
 
 

@@ -54,15 +54,15 @@ class Caption(Task):
     def work(self, sample: Sample, model: Prompter) -> Steps[None]:
         own, style = self._row_prompt(sample.row), None
         if own:
-            parts = message(own, sample.shown)
+            parts = message(own, sample.media)
         elif self._prompt is not None:
-            parts = message(self._prompt, sample.shown, named_cells(self._prompt, sample.row))
+            parts = message(self._prompt, sample.media, named_cells(self._prompt, sample.row))
         else:
             style = STYLES[self._style]
-            parts = [*sample.shown, style.prompt_for(model.model_type, [one.kind for one in sample.shown])]
+            parts = [*sample.media, style.prompt_for(model.model_type, [one.kind for one in sample.media])]
         writer = self._styled if style else self._own
         branches = [writer.branch(sample, model, model.prompt(parts, writer.options.system))]
-        texts = yield from self.run(sample, sample.shown, branches)
+        texts = yield from self.run(sample, sample.media, branches)
         sample.record["caption"] = style.tidy(texts[0].text) if style else texts[0].text
         sample.record.update(writer.record(model, branches, texts))
 

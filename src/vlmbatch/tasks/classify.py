@@ -85,7 +85,7 @@ class Classify(Task):
 
     def work(self, sample: Sample, model: Prompter) -> Steps[None]:
         text = cell_text(sample.row.cell(self._text_column)).strip() if self._text_column else ""
-        facts = Facts(sample.shown, text, named_cells(self._prompt or "", sample.row))
+        facts = Facts(sample.media, text, named_cells(self._prompt or "", sample.row))
         if not any(facts):
             raise RowError("manifest", "The row has neither media nor text; --text-column names its text.")
         chances = yield from sample.prepared.chances(facts, functools.partial(self.run, sample))

@@ -56,17 +56,17 @@ class Embed(Task):
 
     def work(self, sample: Sample, model: Prompter) -> Steps[None]:
         if self._pool == "vision":
-            yield from self.run(sample, sample.shown, [])
+            yield from self.run(sample, sample.media, [])
             if "embedding" not in sample.record:
                 raise RowError("unsupported", "The row has no image or video; --pool mean embeds text.")
             return
         row, text = sample.row, self._text(sample.row)
         template = (_SUMMING_UP if self._pool == "last" else "") if self._prompt is None else self._prompt
         cells = named_cells(template, row)
-        if not (sample.shown or text or cells):
+        if not (sample.media or text or cells):
             raise RowError("manifest", "The row has neither media nor text.")
-        prompt = model.prompt(message(template, sample.shown, cells, lead=text))
-        results = yield from self.run(sample, sample.shown, [Branch(prompt, Pool(self._pool))])
+        prompt = model.prompt(message(template, sample.media, cells, lead=text))
+        results = yield from self.run(sample, sample.media, [Branch(prompt, Pool(self._pool))])
         sample.record["embedding"] = unit_vector(results[0])
 
     def _text(self, row: Row) -> str:

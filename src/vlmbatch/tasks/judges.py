@@ -17,9 +17,9 @@ from vlmbatch.tasks.polls import Answers, Facts, Wording, prompt_of
 from vlmbatch.tasks.templates import images_named, stand_in_cells
 
 if TYPE_CHECKING:
-    from vlmbatch.models.prompter import Prompter, Shown
+    from vlmbatch.models.prompter import PreparedMedia, Prompter
 
-Run = Callable[[Sequence["Shown"], list[Branch]], Steps[list[Any]]]
+Run = Callable[[Sequence["PreparedMedia"], list[Branch]], Steps[list[Any]]]
 
 _OPEN = Wording("What is this?", "A photo of a")
 _TOPIC = Wording("What is the text about?", "The text is about")
@@ -55,7 +55,7 @@ class BestOf:
         if self._template:
             gains += yield from self._gains(self._of_row, facts, run)
         else:
-            # Shown both at once, small models pass over the text.
+            # PreparedMedia both at once, small models pass over the text.
             if facts.shown:
                 gains += yield from self._gains(self._of_media, Facts(facts.shown), run)
             if facts.text:
@@ -101,9 +101,9 @@ class EachAlone:
         return f"Is there {'an' if thing[0] in 'aeiouAEIOU' else 'a'} {thing} in the image? Answer yes or no."
 
 
-def _grey(model: Prompter) -> Shown:
+def _grey(model: Prompter) -> PreparedMedia:
     image = Image.new("RGB", (512, 512), (128, 128, 128))
-    return model.show(Picture.of(image, image.size), "low")
+    return model.preprocess(Picture.of(image, image.size), "low")
 
 
 def _spoken(name: str) -> str:

@@ -12,7 +12,7 @@ from vlmbatch.errors import RowError
 from vlmbatch.tasks.templates import message
 
 if TYPE_CHECKING:
-    from vlmbatch.models.prompter import Prompter, Shown
+    from vlmbatch.models.prompter import PreparedMedia, Prompter
 
 _LONGEST_ANSWER = 64  # tokens of a description that are scored
 _LEAST_SHARE = 1e-4  # of `cat` that is left when the model is sure of `cat toy`
@@ -27,7 +27,7 @@ class Wording(NamedTuple):
 class Facts(NamedTuple):
     """What the model is shown of a row."""
 
-    shown: Sequence[Shown] = ()
+    shown: Sequence[PreparedMedia] = ()
     text: str = ""
     cells: dict[str, Any] | None = None
 

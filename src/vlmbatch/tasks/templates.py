@@ -13,7 +13,7 @@ from vlmbatch.errors import RowError, UsageError
 from vlmbatch.rows import Row, column_key
 
 if TYPE_CHECKING:
-    from vlmbatch.models.prompter import Shown
+    from vlmbatch.models.prompter import PreparedMedia
 
 _NAME = re.compile(r"\{([^{}\n]+)\}")
 _IMAGE = re.compile(r"image([1-9]\d{0,3})")
@@ -64,14 +64,14 @@ def require_column(wanted: str | None, names: Iterable[str]) -> None:
 
 
 def message(
-    text: str, shown: Sequence[Shown], cells: dict[str, Any] | None = None, lead: str = ""
-) -> list[str | Shown]:
+    text: str, shown: Sequence[PreparedMedia], cells: dict[str, Any] | None = None, lead: str = ""
+) -> list[str | PreparedMedia]:
     """The media, then the text. An image that the text names as `{image2}` stands in that place instead.
 
     `lead` is a line before the text, in which braces mean nothing.
     """
     images = [one for one in shown if one.kind == "image"]
-    parts: list[str | Shown] = []
+    parts: list[str | PreparedMedia] = []
     pending, end = f"{lead}\n" if lead and text else lead, 0
     for found in _NAME.finditer(text):
         pending, end = pending + text[end : found.start()], found.end()

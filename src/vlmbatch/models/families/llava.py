@@ -13,7 +13,7 @@ from vlmbatch.models.decoder import Decoder, heads_of, llama
 from vlmbatch.models.families.square import SquareFamily
 from vlmbatch.models.family import Tower
 from vlmbatch.models.ops import Ops
-from vlmbatch.models.prompter import Shown
+from vlmbatch.models.prompter import PreparedMedia
 from vlmbatch.models.rotary import Rotary
 from vlmbatch.models.towers.siglip import tile_features, tiles_of
 from vlmbatch.options import Detail, ModelOptions
@@ -49,7 +49,7 @@ class Llava(SquareFamily):
         measure = max(width, height) if self._pads else min(width, height)
         return max(1, int(shortest * width / measure)), max(1, int(shortest * height / measure))
 
-    def show_picture(self, picture: Picture, detail: Detail) -> Shown:
+    def show_picture(self, picture: Picture, detail: Detail) -> PreparedMedia:
         image, edge = picture.image, self.edge
         if self._pads:
             square, content = self._padded(image)
@@ -60,7 +60,7 @@ class Llava(SquareFamily):
             box = left * across, top * down, (left + edge) * across, (top + edge) * down
             square = image.resize((edge, edge), self.images.resample, box)
             content = -left / edge, -top / edge, (width - left) / edge, (height - top) / edge
-        return Shown("image", (self.tile(picture, square),), self.markup(), (edge, edge), content)
+        return PreparedMedia("image", (self.tile(picture, square),), self.markup(), (edge, edge), content)
 
     def tower(self, model: Any, ops: Ops) -> Tower:
         see = self.seeing(model, ops)

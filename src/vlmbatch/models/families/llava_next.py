@@ -12,7 +12,7 @@ from vlmbatch.media.decoded import Picture, Size
 from vlmbatch.models.families.llava import Llava
 from vlmbatch.models.family import TILE, Tower
 from vlmbatch.models.ops import Ops
-from vlmbatch.models.prompter import Shown
+from vlmbatch.models.prompter import PreparedMedia
 from vlmbatch.models.towers.parts import features_of
 from vlmbatch.models.towers.siglip import tiles_of
 from vlmbatch.options import Detail
@@ -29,11 +29,11 @@ class LlavaNext(Llava):
         inner = _within(width, height, self._canvas(width, height))
         return max(inner[0], self.edge), max(inner[1], self.edge)
 
-    def show_picture(self, picture: Picture, detail: Detail) -> Shown:
+    def show_picture(self, picture: Picture, detail: Detail) -> PreparedMedia:
         size = self.edge, self.edge
         whole = self.tile(picture, picture.image.resize(size, self.images.resample))
         rest = Visual("end of line", 1, 0.0, None) if detail == "low" else self._mosaic(picture)
-        return Shown("image", (whole, rest), self.fillers[0] * (whole.tokens + rest.tokens), size)
+        return PreparedMedia("image", (whole, rest), self.fillers[0] * (whole.tokens + rest.tokens), size)
 
     def tower(self, model: Any, ops: Ops) -> Tower:
         see, xp, newline = self.seeing(model, ops), ops.xp, ops.copy(ops.tensor(model.image_newline))

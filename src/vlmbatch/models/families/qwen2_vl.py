@@ -14,7 +14,7 @@ from vlmbatch.models.checkpoint import Checkpoint
 from vlmbatch.models.decoder import Decoder, heads_of, llama
 from vlmbatch.models.family import TILE, Family, Tower
 from vlmbatch.models.ops import Ops
-from vlmbatch.models.prompter import Shown
+from vlmbatch.models.prompter import PreparedMedia
 from vlmbatch.models.rotary import Rotary
 from vlmbatch.models.towers.qwen import QwenTower
 from vlmbatch.options import Detail, ModelOptions
@@ -47,12 +47,12 @@ class Qwen2Vl(Family):
         images = self.processor.image_processor
         return self._fitted(width, height, images.min_pixels, images.max_pixels, detail)
 
-    def show_picture(self, picture: Picture, detail: Detail) -> Shown:
+    def show_picture(self, picture: Picture, detail: Detail) -> PreparedMedia:
         size = self.least_size(picture.width, picture.height, detail)
         visual = self._visual([picture], size)
-        return Shown("image", (visual,), _MARKUP.format(self.fillers[0] * visual.tokens), size)
+        return PreparedMedia("image", (visual,), _MARKUP.format(self.fillers[0] * visual.tokens), size)
 
-    def show_clip(self, clip: Clip) -> Shown:
+    def show_clip(self, clip: Clip) -> PreparedMedia:
         count, videos = len(clip.frames), self.processor.video_processor
         order = np.arange(count + -count % self._depth).clip(max=count - 1)
         share = len(order) if videos.budget_scope == "video" else 1
@@ -64,7 +64,7 @@ class Qwen2Vl(Family):
         times = [
             max(0.0, np.mean([clip.times[index] for index in moment]) - clip.start) for moment in moments
         ]
-        return Shown("video", tuple(visuals), self.in_time(visuals, times, clip), size)
+        return PreparedMedia("video", tuple(visuals), self.in_time(visuals, times, clip), size)
 
     def in_time(self, visuals: Sequence[Visual], times: Sequence[float], clip: Clip) -> str:
         """Places a video's visuals in time, and gives its markup. `times` count from the clip's start."""

@@ -14,7 +14,7 @@ from vlmbatch.models.checkpoint import Checkpoint
 from vlmbatch.models.decoder import Decoder, heads_of, llama
 from vlmbatch.models.family import Family, Tower
 from vlmbatch.models.ops import Ops
-from vlmbatch.models.prompter import Shown
+from vlmbatch.models.prompter import PreparedMedia
 from vlmbatch.models.rotary import Rotary
 from vlmbatch.models.towers.siglip import Siglip, tile_features, tiles_of
 from vlmbatch.options import Detail, ModelOptions
@@ -46,7 +46,7 @@ class SmolVlm(Family):
     def least_size(self, width: int, height: int, detail: Detail) -> Size:
         return (self._tile, self._tile) if detail == "low" else self._mosaic(width, height, detail)
 
-    def show_picture(self, picture: Picture, detail: Detail) -> Shown:
+    def show_picture(self, picture: Picture, detail: Detail) -> PreparedMedia:
         if detail == "low" or not self._splits:
             return self._whole(picture, self._longest)
         tile, (width, height) = self._tile, self._mosaic(picture.width, picture.height, detail)
@@ -61,7 +61,7 @@ class SmolVlm(Family):
                 markup += self._markup(f"<row_{row + 1}_col_{column + 1}>")
             markup += "\n"
         visuals.append(self._visual(key, image.resize((tile, tile), self._filter)))
-        return Shown("image", tuple(visuals), f"{markup}\n{self._markup()}{_FENCE}", (width, height))
+        return PreparedMedia("image", tuple(visuals), f"{markup}\n{self._markup()}{_FENCE}", (width, height))
 
     def tower(self, model: Any, ops: Ops) -> Tower:
         siglip = Siglip(model.vision_model, ops, self.config.vision_config, self.processor.image_processor)
@@ -83,11 +83,11 @@ class SmolVlm(Family):
         text = self.config.text_config
         return llama(model.language_model, ops, text, Rotary.of(heads_of(text).dim, self.rope))
 
-    def _whole(self, picture: Picture, longest: int) -> Shown:
+    def _whole(self, picture: Picture, longest: int) -> PreparedMedia:
         size = self._tile, self._tile
         key = f"{picture.digest} {'low' if longest == self._longest else longest}"
         visual = self._visual(key, self._resized(picture, size, longest))
-        return Shown("image", (visual,), self._markup() + _FENCE, size)
+        return PreparedMedia("image", (visual,), self._markup() + _FENCE, size)
 
     def _resized(self, picture: Picture, size: Size, longest: int) -> Image.Image:
         """The processor goes by way of another size. Only float32 follows it through a large one."""
@@ -117,7 +117,7 @@ class SmolVlm2(SmolVlm):
     title, model_types, video = "SmolVLM2", ("smolvlm",), "timed"
     has_run_on_real_weights = True
 
-    def show_clip(self, clip: Clip) -> Shown:
+    def show_clip(self, clip: Clip) -> PreparedMedia:
         from num2words import num2words
 
         sampling = getattr(self.processor.image_processor, "video_sampling", {})
@@ -129,7 +129,7 @@ class SmolVlm2(SmolVlm):
             minutes, seconds = divmod(int(max(0, time - clip.start)), 60)
             markup += f"\nFrame from {minutes:02}:{seconds:02}:{frame.markup}"
         # The template leaves out the space after "User:" before an image, but not before a video.
-        return Shown("video", tuple(frame.visuals[0] for frame in frames), f" {markup}\n\n")
+        return PreparedMedia("video", tuple(frame.visuals[0] for frame in frames), f" {markup}\n\n")
 
 
 def _fitted(width: int, height: int, longest: int) -> Size:

@@ -10,7 +10,7 @@ from vlmbatch.media.decoded import Picture, Size
 from vlmbatch.models.checkpoint import Checkpoint
 from vlmbatch.models.family import TILE, Family
 from vlmbatch.models.ops import Ops
-from vlmbatch.models.prompter import Shown
+from vlmbatch.models.prompter import PreparedMedia
 from vlmbatch.models.towers.siglip import Siglip
 from vlmbatch.options import Detail, ModelOptions
 
@@ -27,9 +27,9 @@ class SquareFamily(Family):
     def least_size(self, width: int, height: int, detail: Detail) -> Size:
         return self.edge, self.edge
 
-    def show_picture(self, picture: Picture, detail: Detail) -> Shown:
+    def show_picture(self, picture: Picture, detail: Detail) -> PreparedMedia:
         visual = self.tile(picture, picture.image.resize((self.edge, self.edge), self.images.resample))
-        return Shown("image", (visual,), self.markup(), (self.edge, self.edge))
+        return PreparedMedia("image", (visual,), self.markup(), (self.edge, self.edge))
 
     def markup(self) -> str:
         return self.fillers[0] * self.side**2

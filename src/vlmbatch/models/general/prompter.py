@@ -18,7 +18,7 @@ from vlmbatch.models.general.detail import PIXELS, within
 from vlmbatch.models.general.processing import Parcel, Processing, Whole
 from vlmbatch.models.general.template import Template, Turn
 from vlmbatch.models.grounding import convention_of
-from vlmbatch.models.prompter import Message, Prompter, Shown
+from vlmbatch.models.prompter import Message, PreparedMedia, Prompter
 from vlmbatch.models.vocabulary import Vocabulary
 from vlmbatch.options import Detail
 from vlmbatch.rows import MediaKind
@@ -48,29 +48,29 @@ class GeneralPrompter(Prompter):
         self._answer_start = [checkpoint.tokenizer.bos_token_id] if self.model_type == "florence2" else []
         self._most_pixels = functools.cache(self._find_most_pixels)
 
-    def needed(self, width: int, height: int, detail: Detail | None = None) -> Size:
+    def min_size(self, width: int, height: int, detail: Detail | None = None) -> Size:
         return within((width, height), self._most_pixels(detail or self._detail))
 
-    def show(
+    def preprocess(
         self, media: Picture | Clip | Sound, detail: Detail | None = None, patches: bool = False
-    ) -> Shown:
+    ) -> PreparedMedia:
         if isinstance(media, Clip):
-            return self._show_clip(media)
+            return self._preprocess_clip(media)
         if isinstance(media, Sound):
             if not self._hears:
                 raise self._unsupported("cannot hear, and the row has audio")
             samples = resample(media, self._processing.sampling_rate)
-            return _shown("audio", media.digest, Whole("low", samples=samples))
+            return _prepared("audio", media.digest, Whole("low", samples=samples))
         detail = detail or self._detail
-        image = _resized(media.image, self.needed(*media.image.size, detail))
+        image = _resized(media.image, self.min_size(*media.image.size, detail))
         whole = Whole(detail, [image])
-        return _shown("image", f"{media.digest} {detail}", whole, self._seen_size(whole))
+        return _prepared("image", f"{media.digest} {detail}", whole, self._seen_size(whole))
 
     def prompt(
         self, message: Message, system: str | None = None, answer: str = "", markup: str = ""
     ) -> Prompt:
         defuse = functools.partial(self.vocabulary.defuse, for_processor=True)
-        parts = [part.whole if isinstance(part, Shown) else defuse(part) for part in message]
+        parts = [part.whole if isinstance(part, PreparedMedia) else defuse(part) for part in message]
         if markup:
             parts[-1] = markup.replace("{}", parts[-1])
         text, inputs = self.process(parts, system and defuse(system))
@@ -80,7 +80,9 @@ class GeneralPrompter(Prompter):
             before = "" if begun else text[-1:] if not text[-1:].isspace() else "\n"
             begun += self.vocabulary.continuation(before, " " * bool(before.strip()) + answer)
         tokens = np.array([*inputs["input_ids"].values.ravel(), *begun], np.int64)
-        visuals = tuple(visual for part in message if isinstance(part, Shown) for visual in part.visuals)
+        visuals = tuple(
+            visual for part in message if isinstance(part, PreparedMedia) for visual in part.visuals
+        )
         prompt = Prompt(tokens, visuals, inputs=inputs)
         self.room_after(prompt)
         return prompt
@@ -99,8 +101,8 @@ class GeneralPrompter(Prompter):
         text = self._template.text(Turn(stills, sum(bool(one.video) for one in media), sounds), system)
         return text, self._processing.inputs(text, media)
 
-    def _show_clip(self, clip: Clip) -> Shown:
-        size = self.needed(*clip.frames[0].image.size, "low")
+    def _preprocess_clip(self, clip: Clip) -> PreparedMedia:
+        size = self.min_size(*clip.frames[0].image.size, "low")
         frames, metadata = [_resized(frame.image, size) for frame in clip.frames], None
         if self._template.takes_video and len(frames) > 1:
             length = clip.end - clip.start
@@ -108,7 +110,7 @@ class GeneralPrompter(Prompter):
             total = max(round(length * clip.fps), indices[-1] + 1)
             metadata = VideoMetadata(total, clip.fps, indices, *size, length)
         key = f"{' '.join(frame.digest for frame in clip.frames)} {metadata}"
-        return _shown("video", key, Whole("low", frames, metadata))
+        return _prepared("video", key, Whole("low", frames, metadata))
 
     def _seen_size(self, whole: Whole) -> Size | None:
         """It takes a run of the processor, so it is found only for a model that writes boxes in pixels."""
@@ -145,9 +147,9 @@ def _hears(checkpoint: Checkpoint) -> bool:
     )
 
 
-def _shown(kind: MediaKind, key: str, whole: Whole, size: Size | None = None) -> Shown:
+def _prepared(kind: MediaKind, key: str, whole: Whole, size: Size | None = None) -> PreparedMedia:
     visual = Visual(f"{key} whole", 0, max(1, len(whole.images)), {"whole": whole})
-    return Shown(kind, (visual,), seen_size=size, whole=whole)
+    return PreparedMedia(kind, (visual,), seen_size=size, whole=whole)
 
 
 def _resized(image: Image.Image, size: Size) -> Image.Image:

@@ -10,7 +10,7 @@ from vlmbatch.errors import RowError
 from vlmbatch.models.grounding import syntax
 
 if TYPE_CHECKING:
-    from vlmbatch.models.prompter import Shown
+    from vlmbatch.models.prompter import PreparedMedia
 
 Edges = tuple[float, float, float, float]  # left, top, right and bottom, as shares of the original
 
@@ -25,25 +25,25 @@ class Convention:
     max_tokens: int = 1024
     takes_questions: bool = True  # False for a model that knows only its fixed tasks
 
-    def boxes(self, text: str, phrase: str, shown: Shown) -> list[Edges] | None:
+    def boxes(self, text: str, phrase: str, prepared: PreparedMedia) -> list[Edges] | None:
         """The answer's boxes, clamped, repeats included. None if it neither gives nor denies any."""
         answer = syntax.conclusion(text)
         if found := self.reader(answer):
-            boxes = [self._edges(numbers, shown) for numbers in found]
+            boxes = [self._edges(numbers, prepared) for numbers in found]
             return [box for box in boxes if box[0] < box[2] and box[1] < box[3]]
         return [] if syntax.says_absent(answer, phrase) else None
 
-    def _edges(self, numbers: syntax.Numbers, shown: Shown) -> Edges:
+    def _edges(self, numbers: syntax.Numbers, prepared: PreparedMedia) -> Edges:
         if self.may_use_shares and max(numbers) <= 1:
             width = height = 1
         elif self.scale:
             width = height = self.scale
-        elif shown.seen_size:
-            width, height = shown.seen_size
+        elif prepared.seen_size:
+            width, height = prepared.seen_size
         else:
             raise RowError("model", "The model's processor does not say to what size it resized the image.")
         xs, ys = (numbers[1::2], numbers[::2]) if self.y_first else (numbers[::2], numbers[1::2])
-        left, top, right, bottom = shown.content
+        left, top, right, bottom = prepared.content
         x1, x2 = sorted(_share(x / width, left, right) for x in xs)
         y1, y2 = sorted(_share(y / height, top, bottom) for y in ys)
         return x1, y1, x2, y2

@@ -30,12 +30,12 @@ class ByAttention(Relevance):
             _known[self._model] = yield from Pointers.find(self._model)
 
     @staticmethod
-    def needed(model: Prompter, width: int, height: int) -> Size:
-        return model.needed(width, height, "low")
+    def min_size(model: Prompter, width: int, height: int) -> Size:
+        return model.min_size(width, height, "low")
 
     @staticmethod
     def view(model: Prompter, picture: Picture) -> View:
-        shown = model.show(picture, "low", patches=True)
+        shown = model.preprocess(picture, "low", patches=True)
         small = picture.image.resize((_THUMBNAIL, _THUMBNAIL), Image.Resampling.BOX)
         seen = [edge * _THUMBNAIL for edge in _inverse(shown.content)]
         return View(shown, small.transform(small.size, Image.Transform.EXTENT, seen, fillcolor="grey"))

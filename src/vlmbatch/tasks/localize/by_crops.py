@@ -24,14 +24,15 @@ _MAP_SIDE = 32
 
 class ByCrops(Relevance):
     @staticmethod
-    def needed(model: Prompter, width: int, height: int) -> Size:
+    def min_size(model: Prompter, width: int, height: int) -> Size:
         scale = min(1, _LONGEST_SIDE / max(width, height))
         return max(_CELLS, round(width * scale)), max(_CELLS, round(height * scale))
 
     @staticmethod
     def view(model: Prompter, picture: Picture) -> View:
         return View(
-            model.show(picture, "low"), picture.image.resize(ByCrops.needed(model, *picture.image.size))
+            model.preprocess(picture, "low"),
+            picture.image.resize(ByCrops.min_size(model, *picture.image.size)),
         )
 
     def find(self, view: View, phrases: list[str], features: tuple[str, ...]) -> Steps[Found]:
@@ -51,7 +52,7 @@ class ByCrops(Relevance):
             cells = zip((column, row, column + 2, row + 2), image.size * 2, strict=True)
             left, top, right, bottom = (cell * side // _CELLS for cell, side in cells)
             crop = image.crop((left, top, right, bottom))
-            shown = self._model.show(Picture.of(crop, crop.size), "low")
+            shown = self._model.preprocess(Picture.of(crop, crop.size), "low")
             completion = yield Request(self._presence.branches(shown, phrases), shown.visuals)
             odds = [self._presence.odds(scores) for scores in completion.results]
             totals[:, row : row + 2, column : column + 2] += np.reshape(odds, (-1, 1, 1))

@@ -13,7 +13,7 @@ from vlmbatch.tasks.generating import Writer
 from vlmbatch.tasks.localize.found import Box, Found, pooled_in
 
 if TYPE_CHECKING:
-    from vlmbatch.models.prompter import Prompter, Shown
+    from vlmbatch.models.prompter import PreparedMedia, Prompter
 
 
 class Transcript:
@@ -27,7 +27,7 @@ class Transcript:
         self._unread: list[tuple[str, Text]] = []
 
     def find(
-        self, shown: Shown, phrases: list[str], time: float | None, features: tuple[str, ...]
+        self, shown: PreparedMedia, phrases: list[str], time: float | None, features: tuple[str, ...]
     ) -> Steps[Found]:
         branches = [self._branch(shown, phrase, number) for number, phrase in enumerate(phrases)]
         completion = yield Request(branches, shown.visuals, features)
@@ -63,7 +63,7 @@ class Transcript:
             )
             raise RowError("parse", f"The answer for {subject} {cause}.")
 
-    def _branch(self, shown: Shown, phrase: str, number: int) -> Branch:
+    def _branch(self, shown: PreparedMedia, phrase: str, number: int) -> Branch:
         prompt = self._model.prompt(
             [shown, phrase], self._writer.options.system, markup=self._convention.markup
         )

@@ -15,7 +15,7 @@ from vlmbatch.tasks.localize.presence import Presence, filled
 from vlmbatch.tasks.localize.scenes import scene
 
 if TYPE_CHECKING:
-    from vlmbatch.models.prompter import Prompter, Shown
+    from vlmbatch.models.prompter import PreparedMedia, Prompter
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,7 +25,7 @@ class _Cue:
     question: str
     answer: str
 
-    def branch(self, model: Prompter, shown: Shown, phrase: str) -> Branch:
+    def branch(self, model: Prompter, shown: PreparedMedia, phrase: str) -> Branch:
         prompt = model.prompt([shown, filled(self.question, phrase)], answer=filled(self.answer, phrase))
         return Branch(prompt, Attend())
 
@@ -51,7 +51,7 @@ class Pointers:
         """They are those that put most attention on the named shape in generated scenes."""
         hits: dict[_Cue, list[np.ndarray]] = {cue: [] for cue in (*_CUES, _IDLE_CUE)}
         for picture, places in map(scene, range(_SCENES)):
-            shown = model.show(picture, "low")
+            shown = model.preprocess(picture, "low")
             asked = [(cue, name) for cue in hits for name in places]
             branches = [cue.branch(model, shown, name) for cue, name in asked]
             completion = yield Request(branches, shown.visuals)
@@ -59,11 +59,13 @@ class Pointers:
                 hits[cue].append(_shares(branch, attention) @ _covered(shown, places[name]).ravel())
         return cls({cue: np.argsort(-np.mean(own, axis=0))[:_HEADS] for cue, own in hits.items()})
 
-    def branches(self, model: Prompter, shown: Shown, phrases: list[str]) -> list[Branch]:
+    def branches(self, model: Prompter, shown: PreparedMedia, phrases: list[str]) -> list[Branch]:
         own = [cue.branch(model, shown, phrase) for phrase in phrases for cue in _CUES]
         return [_IDLE_CUE.branch(model, shown, _IDLE_PHRASE), *own]
 
-    def seeds(self, shown: Shown, branches: list[Branch], results: Sequence[np.ndarray]) -> np.ndarray:
+    def seeds(
+        self, shown: PreparedMedia, branches: list[Branch], results: Sequence[np.ndarray]
+    ) -> np.ndarray:
         """From the results of `branches`, each phrase's map of the image's tokens: [phrase, row, column]."""
         cues = [_IDLE_CUE, *_CUES * (len(branches) // len(_CUES))]
         idle, *own = (
@@ -80,7 +82,7 @@ def _shares(branch: Branch, attention: np.ndarray) -> np.ndarray:
     return given / np.maximum(given.sum(axis=1, keepdims=True), 1e-30)
 
 
-def _covered(shown: Shown, box: Edges) -> np.ndarray:
+def _covered(shown: PreparedMedia, box: Edges) -> np.ndarray:
     """The share of each token's square that lies in a box."""
 
     def along(count: int, axis: int) -> np.ndarray:

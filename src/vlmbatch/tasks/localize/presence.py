@@ -10,7 +10,7 @@ import numpy as np
 from vlmbatch.engine.requests import Branch, Score
 
 if TYPE_CHECKING:
-    from vlmbatch.models.prompter import Prompter, Shown
+    from vlmbatch.models.prompter import PreparedMedia, Prompter
 
 _ARTICLE = re.compile(r"\A(?:a|an|the)\s+(?=\S)", re.IGNORECASE)
 
@@ -29,7 +29,7 @@ class Presence:
         self._model = model
         self._yes, self._no = (self._spellings(word) for word in ("yes", "no"))
 
-    def branches(self, shown: Shown, phrases: list[str]) -> list[Branch]:
+    def branches(self, shown: PreparedMedia, phrases: list[str]) -> list[Branch]:
         prompts = (self._model.prompt([shown, filled(self.QUESTION, phrase)]) for phrase in phrases)
         return [Branch(prompt, Score((*self._yes, *self._no))) for prompt in prompts]
 

@@ -17,14 +17,14 @@ if TYPE_CHECKING:
     from PIL import Image
 
     from vlmbatch.media.decoded import Picture, Size
-    from vlmbatch.models.prompter import Prompter, Shown
+    from vlmbatch.models.prompter import PreparedMedia, Prompter
 
 _LEAST_CHANCE = 0.5
 
 
 @dataclass(frozen=True, slots=True)
 class View:
-    shown: Shown
+    shown: PreparedMedia
     image: Image.Image  # as much of the pixels as is needed once the model has answered
 
 
@@ -40,7 +40,7 @@ class Relevance(ABC):
 
     @staticmethod
     @abstractmethod
-    def needed(model: Prompter, width: int, height: int) -> Size: ...
+    def min_size(model: Prompter, width: int, height: int) -> Size: ...
 
     @staticmethod
     @abstractmethod

@@ -26,7 +26,7 @@ from vlmbatch.tasks.localize.phrases import Phrases
 from vlmbatch.tasks.localize.relevance import Relevance, View
 
 if TYPE_CHECKING:
-    from vlmbatch.models.prompter import Prompter, Shown
+    from vlmbatch.models.prompter import PreparedMedia, Prompter
 
 Method = Literal["auto", "native", "relevance"]
 Folder = str | os.PathLike[str] | None
@@ -40,7 +40,7 @@ class _Frame:
 
     size: Size
     time: float | None
-    shown: Shown | None  # for the native method
+    shown: PreparedMedia | None  # for the native method
     view: View | None
     canvas: Canvas | None
 
@@ -99,14 +99,14 @@ class Localize(Task):
         yield from relevance.prepare()
         return relevance
 
-    def needed(self, model: Prompter, width: int, height: int) -> Size:
+    def min_size(self, model: Prompter, width: int, height: int) -> Size:
         if self._drawings or self._heatmaps:
             return width, height
         if self._convention(model):
-            return model.needed(width, height)
-        return _relevance(model).needed(model, width, height)
+            return model.min_size(width, height)
+        return _relevance(model).min_size(model, width, height)
 
-    def show(self, model: Prompter, media: Picture | Clip | Sound) -> list[_Frame]:
+    def preprocess(self, model: Prompter, media: Picture | Clip | Sound) -> list[_Frame]:
         if isinstance(media, Sound):
             raise RowError("unsupported", "Boxes are found in an image or a video, and the row has audio.")
         if isinstance(media, Picture):
@@ -114,11 +114,11 @@ class Localize(Task):
         return [self._frame(model, *timed) for timed in zip(media.frames, media.times, strict=True)]
 
     def work(self, sample: Sample, model: Prompter) -> Steps[None]:
-        if len(sample.shown) != 1:
+        if len(sample.media) != 1:
             raise RowError(
-                "unsupported", f"Boxes are found in one image or video, and the row has {len(sample.shown)}."
+                "unsupported", f"Boxes are found in one image or video, and the row has {len(sample.media)}."
             )
-        phrases, frames, record = self._phrases.of(sample.row), sample.shown.pop(), sample.record
+        phrases, frames, record = self._phrases.of(sample.row), sample.media.pop(), sample.record
         record["width"], record["height"] = frames[0].size
         transcript = None
         if convention := self._convention(model):
@@ -156,7 +156,7 @@ class Localize(Task):
         return _Frame(
             (picture.width, picture.height),
             time,
-            model.show(picture) if self._convention(model) else None,
+            model.preprocess(picture) if self._convention(model) else None,
             _relevance(model).view(model, picture) if self._makes_maps(model) else None,
             Canvas(picture, time) if self._drawings or self._heatmaps else None,
         )
