@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol
+from typing import Any, Generic, Literal, Protocol, TypeVar
 
 import numpy as np
 
 Tensor = Any  # a numpy array on the tuned CPU path, else an MLX array
 Features = dict[str, Tensor]  # "tokens" for the language model, "pooled" for embeddings, and a family's own
 FinishReason = Literal["stop", "length", "repetition"]
+ResultT = TypeVar("ResultT")
 
 
 @dataclass(eq=False, slots=True)
@@ -57,8 +58,12 @@ class Grammar(Protocol):
         """Takes the next token, and says whether the text is now complete."""
 
 
+class Goal(Generic[ResultT]):
+    """What a branch asks of the model. Its type parameter is the type of its result."""
+
+
 @dataclass(frozen=True, slots=True)
-class Generate:
+class Generate(Goal["Text"]):
     """Write an answer. The result is a `Text`."""
 
     max_tokens: int
@@ -74,31 +79,28 @@ class Generate:
 
 
 @dataclass(frozen=True, slots=True)
-class Score:
+class Score(Goal[list[np.ndarray]]):
     """Weigh given answers. The result is a list with an array for each: its tokens' log-probabilities."""
 
     answers: tuple[tuple[int, ...], ...]
 
 
 @dataclass(frozen=True, slots=True)
-class Pool:
+class Pool(Goal[np.ndarray]):
     """The result is the language model's last hidden state, or the mean of all the prompt's."""
 
     how: Literal["mean", "last"]
 
 
 @dataclass(frozen=True, slots=True)
-class Attend:
+class Attend(Goal[np.ndarray]):
     """The result is the attention of the prompt's last token: [layer, head, token]."""
 
 
-Goal = Generate | Score | Pool | Attend
-
-
 @dataclass(frozen=True, slots=True)
-class Branch:
+class Branch(Generic[ResultT]):
     prompt: Prompt
-    goal: Goal
+    goal: Goal[ResultT]
 
 
 @dataclass(frozen=True, slots=True)

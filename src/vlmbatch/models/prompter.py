@@ -1,16 +1,25 @@
-"""A model as the tasks see it: what turns media and text into prompts. Safe on any thread."""
+"""A model as the tasks see it: every model preprocesses media, and subclasses add capabilities.
+
+All of it is safe on any thread, and none of it touches the weights.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from vlmbatch.engine.requests import Prompt, Visual
 from vlmbatch.errors import RowError
 from vlmbatch.media.decoded import Clip, Picture, Size, Sound
+from vlmbatch.models.grounding import Convention, convention_of, why_no_boxes
 from vlmbatch.models.vocabulary import Vocabulary
 from vlmbatch.options import Detail
 from vlmbatch.rows import MediaKind
+
+_CAPTION_PROMPTS = {
+    "paligemma": {"brief": "caption en", "long": "describe en"},
+    "florence2": {"brief": "<CAPTION>", "long": "<MORE_DETAILED_CAPTION>"},
+}
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -29,13 +38,12 @@ Shown = PreparedMedia  # the name by which plug-in families import it
 Message = Sequence[str | PreparedMedia]  # the user's turn, in order
 
 
-class Prompter(ABC):
+class Preprocessor(ABC):
+    """Turns media into the inputs of a model's vision tower."""
+
+    kind: ClassVar[str] = "a model"  # what messages call a model that has this class's capabilities
     model_type: str
-    vocabulary: Vocabulary
-    context: int  # the most tokens of a prompt and its answer
     vision_width: int | None  # of the "pooled" features; None if the model gives none
-    language_width: int | None  # of the hidden states; None if they cannot be had
-    gives_attention: bool  # and patches
 
     @abstractmethod
     def min_size(self, width: int, height: int, detail: Detail | None = None) -> Size:
@@ -47,6 +55,16 @@ class Prompter(ABC):
     ) -> PreparedMedia:
         """Raises a RowError for a kind of media that the model cannot take."""
 
+
+class Prompter(Preprocessor):
+    """A model with a decoder: it generates text and scores given answers, from the prompts made here."""
+
+    kind = "a vision-language model"
+    vocabulary: Vocabulary
+    context: int  # the most tokens of a prompt and its answer
+    language_width: int | None  # of the hidden states; None if the model does not give them
+    gives_attention: bool  # and patches
+
     @abstractmethod
     def prompt(
         self, message: Message, system: str | None = None, answer: str = "", markup: str = ""
@@ -55,6 +73,21 @@ class Prompter(ABC):
 
         `markup`, such as `<ref>{}</ref>`, is trusted to hold special tokens, and takes in the last text.
         """
+
+    @property
+    def caption_prompts(self) -> dict[str, str]:
+        """The prompts for a "brief" and a "long" caption, if the model knows only fixed tasks."""
+        return _CAPTION_PROMPTS.get(self.model_type, {})
+
+    @property
+    def box_convention(self) -> Convention | None:
+        """How to ask the model for boxes and read them, if it was trained to write any."""
+        return convention_of(self.model_type)
+
+    @property
+    def why_no_boxes(self) -> str:
+        """Completes a sentence about a model that has no box convention."""
+        return why_no_boxes(self.model_type)
 
     def room_after(self, prompt: Prompt, least: int = 1) -> int:
         """How many tokens can follow a prompt. Too few is the row's error."""
