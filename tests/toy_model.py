@@ -9,7 +9,7 @@ from vlmbatch.engine.engine import Engine
 from vlmbatch.engine.plan import Plan
 from vlmbatch.engine.requests import Branch, Prompt, Request, Visual
 from vlmbatch.engine.runner import Costs
-from vlmbatch.engine.tree import Job
+from vlmbatch.engine.scheduler import SequenceGroup
 
 VOCABULARY, STOP, IMAGE = 26, 0, 100
 CRASH, NAN, HUGE = 101, 102, 103  # tokens that break the model
@@ -44,30 +44,30 @@ class ToyRunner:
     def release(self, context):
         del self.live[id(context)]
 
-    def forward(self, spans, generated):
-        self.steps.append([len(span) for span in spans])
+    def forward(self, chunks, generated):
+        self.steps.append([chunk.length for chunk in chunks])
         if self.most_tokens and sum(self.steps[-1]) > self.most_tokens:
             raise RuntimeError("[metal::malloc] Attempting to allocate too much")
         generated, hidden = iter([] if generated is None else generated), []
-        for span in spans:
-            assert len(span.context) == span.start and id(span.context) in self.live
+        for chunk in chunks:
+            assert len(chunk.context) == chunk.start and id(chunk.context) in self.live
             if (
-                span.tokens is not None
-                and span.prompt.sees is not None
-                and span.start < len(span.prompt.sees)
+                chunk.tokens is not None
+                and chunk.prompt.sees is not None
+                and chunk.start < len(chunk.prompt.sees)
             ):
-                assert span.prompt.sees[span.start + len(span) - 1] <= span.start + len(span), (
+                assert chunk.prompt.sees[chunk.start + chunk.length - 1] <= chunk.start + chunk.length, (
                     "a block was split"
                 )
-            span.context.extend([int(next(generated))] if span.tokens is None else self._embed(span))
-            if CRASH in span.context:
+            chunk.context.extend([int(next(generated))] if chunk.tokens is None else self._embed(chunk))
+            if CRASH in chunk.context:
                 raise ValueError("the toy crashed")
-            if HUGE in span.context:
+            if HUGE in chunk.context:
                 raise MemoryError
-            ends = range(len(span.context) - span.outputs + 1, len(span.context) + 1)
-            hidden += [state(span.context[:end]) for end in ends]
-            if span.attention is not None:
-                span.attention.append(state(span.context)[None])
+            ends = range(len(chunk.context) - chunk.outputs + 1, len(chunk.context) + 1)
+            hidden += [state(chunk.context[:end]) for end in ends]
+            if chunk.attention is not None:
+                chunk.attention.append(state(chunk.context)[None])
         assert sum(len(context) - inherited for context, inherited in self.live.values()) <= self.room
         return np.array(hidden).reshape(-1, VOCABULARY)
 
@@ -83,11 +83,11 @@ class ToyRunner:
 
     from_host = to_host
 
-    def _embed(self, span):
-        values = span.tokens.copy()
-        for visual, places in zip(span.prompt.visuals, span.prompt.places, strict=True):
-            here = (places >= span.start) & (places < span.start + len(span))
-            values[places[here] - span.start] = 1000 + visual.features["tokens"][here]
+    def _embed(self, chunk):
+        values = chunk.tokens.copy()
+        for visual, places in zip(chunk.prompt.visuals, chunk.prompt.places, strict=True):
+            here = (places >= chunk.start) & (places < chunk.start + chunk.length)
+            values[places[here] - chunk.start] = 1000 + visual.features["tokens"][here]
         return values.tolist()
 
 
@@ -96,21 +96,27 @@ def state(seen):
     return numbers * (np.nan if NAN in seen else 1)
 
 
-def request(goals, text=(1, 2, 3), image=None, opening=(), two_way=False):
+def request(goals, text=(1, 2, 3), image=None, shared_prefix=(), two_way=False):
     """One branch for each goal, each with an ending of its own."""
     visuals = () if image is None else (Visual(f"image {image}", 9, 1.0, {"value": image * 10}),)
-    places = tuple(np.arange(9) + len(opening) for _ in visuals)
+    places = tuple(np.arange(9) + len(shared_prefix) for _ in visuals)
     branches = []
     for number, goal in enumerate(goals):
-        tokens = np.array([*opening, *[IMAGE] * 9 * len(visuals), *text, *[number + 1] * (number % 3 + 1)])
-        sees = np.where(tokens == IMAGE, len(opening) + 9, np.arange(len(tokens)) + 1) if two_way else None
-        branches.append(Branch(Prompt(tokens, visuals, places, sees=sees, opening=len(opening)), goal))
+        tokens = np.array(
+            [*shared_prefix, *[IMAGE] * 9 * len(visuals), *text, *[number + 1] * (number % 3 + 1)]
+        )
+        sees = (
+            np.where(tokens == IMAGE, len(shared_prefix) + 9, np.arange(len(tokens)) + 1) if two_way else None
+        )
+        branches.append(
+            Branch(Prompt(tokens, visuals, places, sees=sees, shared_prefix=len(shared_prefix)), goal)
+        )
     return Request(branches, visuals)
 
 
 def submit(engine, one) -> Future:
-    engine.add(job := Job(one))
-    return job.future
+    engine.add(group := SequenceGroup(one))
+    return group.future
 
 
 def drain(engine):

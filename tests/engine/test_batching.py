@@ -12,17 +12,15 @@ from vlmbatch.engine.runner import Costs
 
 
 def random_requests(seed):
-    dice = random.Random(seed)
+    rng = random.Random(seed)
 
     def goal():
-        answers = tuple(
-            tuple(dice.choices(range(26), k=dice.randint(1, 4))) for _ in range(dice.randint(1, 30))
-        )
-        sampled = Generate(dice.randint(1, 30), 0.8, dice.choice([0.7, 1]), dice.randrange(99), logprobs=True)
+        answers = tuple(tuple(rng.choices(range(26), k=rng.randint(1, 4))) for _ in range(rng.randint(1, 30)))
+        sampled = Generate(rng.randint(1, 30), 0.8, rng.choice([0.7, 1]), rng.randrange(99), logprobs=True)
         penalised = Generate(12, repetition_penalty=1.5, stop=("ab", "z"))
-        return dice.choice(
+        return rng.choice(
             [
-                Generate(dice.randint(1, 30)),
+                Generate(rng.randint(1, 30)),
                 sampled,
                 penalised,
                 Score(answers),
@@ -34,10 +32,10 @@ def random_requests(seed):
 
     return [
         request(
-            [goal() for _ in range(dice.choice([1, 1, 2, 6]))],
-            dice.choices(range(1, 26), k=dice.choice([0, 3, 30, 100])),
-            image=dice.choice([None, 1, 2, 3, 4]),
-            opening=dice.choice([(), (5,) * 40, (6,) * 50]),
+            [goal() for _ in range(rng.choice([1, 1, 2, 6]))],
+            rng.choices(range(1, 26), k=rng.choice([0, 3, 30, 100])),
+            image=rng.choice([None, 1, 2, 3, 4]),
+            shared_prefix=rng.choice([(), (5,) * 40, (6,) * 50]),
             two_way=seed % 2,
         )
         for _ in range(12)
@@ -60,21 +58,21 @@ def assert_same(found, wanted):
 
 @pytest.mark.parametrize("seed", range(24))
 def test_every_branch_gets_what_it_would_alone_under_any_plan(seed):
-    dice = random.Random(seed)
+    rng = random.Random(seed)
     alone = [
         [run([Request([branch], one.visuals)])[0][0] for branch in one.branches]
         for one in random_requests(seed)
     ]
     plan = Plan(
-        dice.choice([1, 3, 16]),
-        dice.choice([7, 32, 500]),
-        dice.choice([1, 4]),
-        dice.choice([200, 400, 9000]),
+        rng.choice([1, 3, 16]),
+        rng.choice([7, 32, 500]),
+        rng.choice([1, 4]),
+        rng.choice([200, 400, 9000]),
         5,
     )
     runner = ToyRunner(is_lazy=seed % 3 == 0)
     assert_same(run(random_requests(seed), plan, runner), alone)
-    assert len(runner.live) <= 2, "only the shared openings stay in the cache"
+    assert len(runner.live) <= 2, "only the shared prefixes stay in the cache"
 
 
 def test_scores_are_the_models_log_probabilities():
@@ -87,9 +85,9 @@ def test_scores_are_the_models_log_probabilities():
 
 
 def test_no_work_is_done_twice():
-    runner, opening = ToyRunner(), (5,) * 40
+    runner, shared_prefix = ToyRunner(), (5,) * 40
     run(
-        [request([Score(((1,), (2,)))] * 2, (row + 1,) * 20, row % 2, opening) for row in range(6)],
+        [request([Score(((1,), (2,)))] * 2, (row + 1,) * 20, row % 2, shared_prefix) for row in range(6)],
         runner=runner,
     )
     assert runner.encoded == ["image 0", "image 1"]

@@ -7,14 +7,14 @@ import numpy as np
 import pytest
 from toy_model import ROOMY, ToyRunner, request, run
 
-from vlmbatch.engine.disk_cache import DiskCache
+from vlmbatch.engine.features import DiskCache
 from vlmbatch.engine.requests import Generate
 from vlmbatch.errors import VlmbatchError
 
 WRITER = """
 import itertools, sys, numpy as np
 from pathlib import Path
-from vlmbatch.engine.disk_cache import DiskCache
+from vlmbatch.engine.features import DiskCache
 cache = DiskCache(Path(sys.argv[1]), 2_000_000, "m")
 for n in itertools.count():
     cache.put(str(n % 90), {"tokens": np.full(9000, n % 90)})

@@ -4,9 +4,8 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from vlmbatch.engine.generation import Generation
+from vlmbatch.engine.generation import Generation, choose
 from vlmbatch.engine.requests import Generate
-from vlmbatch.engine.sampling import choose
 
 pytestmark = pytest.mark.filterwarnings("ignore:invalid value")
 
@@ -22,7 +21,7 @@ def write(pieces, **goal):
     return next(filter(None, (generation.add(known.index(piece), 0.0) for piece in pieces)), None)
 
 
-def picks(xp, probabilities, goals, history=()):
+def sampled(xp, probabilities, goals, history=()):
     generations = [Generation(goal, frozenset(), lambda *_: "") for goal in goals]
     for generation in generations:
         generation.tokens += history
@@ -59,7 +58,7 @@ def test_the_token_limit_is_exact():
 @pytest.mark.parametrize("xp", [np, mx])
 class TestChoosing:
     def test_greedy_takes_the_likeliest_and_gives_its_log_probability(self, xp):
-        tokens, logprobs = picks(xp, [0.2, 0.5, 0.3], [Generate(9, logprobs=True)])
+        tokens, logprobs = sampled(xp, [0.2, 0.5, 0.3], [Generate(9, logprobs=True)])
         assert tokens == [1] and logprobs == pytest.approx([np.log(0.5)], abs=1e-6)
 
     @pytest.mark.parametrize(
@@ -73,14 +72,17 @@ class TestChoosing:
     )
     def test_draws_follow_temperature_and_top_p(self, xp, temperature, top_p, shares):
         counts = Counter(
-            picks(xp, [0.2, 0.5, 0.3], [Generate(9, temperature, top_p, seed) for seed in range(10_000)])[0]
+            sampled(xp, [0.2, 0.5, 0.3], [Generate(9, temperature, top_p, seed) for seed in range(10_000)])[0]
         )
         assert [counts[token] / 10_000 for token in range(3)] == pytest.approx(shares, abs=0.02)
 
     def test_the_penalty_falls_on_tokens_that_were_used(self, xp):
-        assert picks(xp, [0.2, 0.5, 0.3], [Generate(9, repetition_penalty=2), Generate(9)], [1])[0] == [2, 1]
+        assert sampled(xp, [0.2, 0.5, 0.3], [Generate(9, repetition_penalty=2), Generate(9)], [1])[0] == [
+            2,
+            1,
+        ]
 
     @pytest.mark.parametrize("broken", [np.nan, np.inf])
     @pytest.mark.parametrize("logprobs", [False, True])
     def test_broken_logits_are_noticed(self, xp, broken, logprobs):
-        assert np.isnan(picks(xp, [0.2, broken, 0.3], [Generate(9, logprobs=logprobs)])[1][0])
+        assert np.isnan(sampled(xp, [0.2, broken, 0.3], [Generate(9, logprobs=logprobs)])[1][0])

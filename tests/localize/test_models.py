@@ -7,8 +7,8 @@ from contextlib import ExitStack
 import numpy as np
 import pytest
 import tiny
-from general.driving import noise, open_session
 from localize.doubles import RECTANGLE, photo, row_of, run, shares
+from models.general.driving import noise, open_session
 from PIL import Image
 
 from vlmbatch.engine.requests import Completion, Text

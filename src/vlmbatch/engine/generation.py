@@ -1,10 +1,17 @@
-"""One answer being written: its tokens, sampler state and grammar, and when it ends."""
+"""Generates answers: samples each next token, in numpy or MLX, and decides when an answer ends."""
 
 import random
 from collections.abc import Callable, Sequence
+from types import ModuleType
 
-from vlmbatch.engine.repetition import LoopDetector
-from vlmbatch.engine.requests import FinishReason, Generate, Text
+import numpy as np
+
+from vlmbatch.engine.requests import FinishReason, Generate, Tensor, Text
+
+_LONGEST_CYCLE = 128
+# (copies, tokens) that make a loop. Tables and data really do repeat, so they are given far longer.
+_PROSE = (4, 48)
+_DATA = (32, 384)
 
 
 class Generation:
@@ -14,7 +21,7 @@ class Generation:
         self.goal = goal
         self.tokens: list[int] = []
         self.grammar = goal.grammar() if goal.grammar else None
-        self.random = random.Random(goal.seed)
+        self.rng = random.Random(goal.seed)
         self._logprobs: list[float] = []
         self._stop_tokens, self._decode = stop_tokens, text
         self._loop = LoopDetector(lambda tokens: text(tokens, True), is_data=self.grammar is not None)
@@ -57,3 +64,78 @@ class Generation:
         if self.goal.on_text:
             self.goal.on_text(text)
         return Text(text, reason, self.tokens, self._logprobs)
+
+
+class LoopDetector:
+    def __init__(self, text: Callable[[list[int]], str], is_data: bool = False) -> None:
+        self._text, self._is_data = text, is_data
+        self._periods = np.arange(1, _LONGEST_CYCLE + 1)
+        self._recent = np.full(_LONGEST_CYCLE, -1)  # the newest token first
+        self._matches = np.zeros(_LONGEST_CYCLE, int)  # for each period, the tokens in a row that kept to it
+
+    def add(self, token: int) -> bool:
+        self._matches = (self._matches + 1) * (self._recent == token)
+        self._recent[1:], self._recent[0] = self._recent[:-1], token
+        period = self._shortest(*_PROSE)
+        if not period:
+            return False
+        is_data = self._is_data or _is_tabular(self._text(self._recent[:period][::-1].tolist()))
+        return not is_data or bool(self._shortest(*_DATA))
+
+    def _shortest(self, copies: int, tokens: int) -> int:
+        looping = self._matches + self._periods >= np.maximum(copies * self._periods, tokens + 1)
+        return int(looping.argmax()) + 1 if looping.any() else 0
+
+
+def _is_tabular(cycle: str) -> bool:
+    if any(mark in cycle for mark in ("|", "\t", "<td", "cel>", "&")):
+        return True
+    is_numbers = not any(map(str.isalpha, cycle)) and any(map(str.isdigit, cycle))
+    is_delimited_line = "\n" in cycle and any(mark in cycle for mark in ",;") and " " not in cycle.strip()
+    return is_numbers or is_delimited_line
+
+
+def log_normalisers(xp: ModuleType, logits: Tensor) -> Tensor:
+    """What to subtract from each row to get log-probabilities; NaN where the row holds one."""
+    peak = logits.max(axis=1, keepdims=True)
+    return peak[:, 0] + xp.log(xp.exp(logits - peak).sum(axis=1))
+
+
+def choose(xp: ModuleType, logits: Tensor, generations: Sequence[Generation]) -> tuple[Tensor, Tensor]:
+    """Each row's next token and the model's own log-probability of it, which is NaN for broken logits."""
+    rows = xp.arange(len(generations))
+    adjusted = logits
+    if any(generation.needs_history for generation in generations):
+        adjusted = xp.stack([_adjust(xp, logits[row], one) for row, one in enumerate(generations)])
+    tokens = xp.argmax(adjusted, axis=1)
+    if drawn := [row for row, generation in enumerate(generations) if generation.goal.temperature > 0]:
+        which = xp.array(drawn)
+        tokens[which] = _draw(xp, adjusted[which], [generations[row] for row in drawn]).astype(tokens.dtype)
+    if any(generation.goal.logprobs for generation in generations):
+        return tokens, logits[rows, tokens] - log_normalisers(xp, logits)
+    # Nobody reads these, so only their soundness is worked out: an infinite peak times 0 is NaN too.
+    return tokens, xp.where(xp.isnan(logits.sum(axis=1)), float("nan"), logits.max(axis=1) * 0)
+
+
+def _adjust(xp: ModuleType, logits: Tensor, generation: Generation) -> Tensor:
+    penalty = generation.goal.repetition_penalty
+    if penalty != 1 and generation.tokens:
+        used = np.zeros(logits.shape[0], bool)
+        used[generation.tokens] = True
+        logits = xp.where(xp.array(used), xp.where(logits > 0, logits / penalty, logits * penalty), logits)
+    if generation.grammar:
+        logits = xp.where(xp.array(generation.grammar.allowed(logits.shape[0])), logits, -float("inf"))
+    return logits
+
+
+def _draw(xp: ModuleType, logits: Tensor, generations: Sequence[Generation]) -> Tensor:
+    settings = [(one.goal.temperature, one.goal.top_p, one.rng.random()) for one in generations]
+    temperature, top_p, draws = (xp.array(column[:, None]) for column in np.array(settings, np.float32).T)
+    weights = xp.exp((logits - logits.max(axis=1, keepdims=True)) / temperature)
+    if any(one.goal.top_p < 1 for one in generations):
+        ranked = -xp.sort(-weights, axis=1)
+        sums = xp.cumsum(ranked, axis=1)
+        kept = (sums < top_p * sums[:, -1:]).sum(axis=1, keepdims=True)
+        weights = xp.where((weights >= xp.take_along_axis(ranked, kept, axis=1)) | (top_p >= 1), weights, 0.0)
+    sums = xp.cumsum(weights, axis=1)
+    return xp.argmax((sums >= draws * sums[:, -1:]) & (weights > 0), axis=1)

@@ -4,17 +4,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from vlmbatch.engine.generation import Generation
+from vlmbatch.engine.generation import Generation, choose, log_normalisers
 from vlmbatch.engine.requests import Attend, Generate, Goal, Pool, Score, Tensor
-from vlmbatch.engine.runner import Runner, Span
-from vlmbatch.engine.sampling import choose, log_normalisers
-from vlmbatch.engine.scheduler import Scheduler
-from vlmbatch.engine.tree import Job, Node
+from vlmbatch.engine.runner import Chunk, Runner
+from vlmbatch.engine.scheduler import Node, Scheduler, SequenceGroup
 from vlmbatch.errors import RowError
 
 
 @dataclass(frozen=True, slots=True)
-class Picks:
+class SampledTokens:
     """The next token of every generating node."""
 
     nodes: list[Node]
@@ -32,7 +30,7 @@ class _Wanted:
 
     row: int
     token: int
-    job: Job
+    group: SequenceGroup
     scores: np.ndarray
     index: int
 
@@ -41,81 +39,82 @@ class Readout:
     def __init__(self, runner: Runner, scheduler: Scheduler) -> None:
         self._runner, self._scheduler = runner, scheduler
 
-    def ask_for_outputs(self, node: Node, span: Span) -> None:
+    def ask_for_outputs(self, node: Node, chunk: Chunk) -> None:
         goal = _goal(node)
         if node.answer is not None or goal == Pool("mean"):
-            span.outputs = len(span)
+            chunk.outputs = chunk.length
         elif isinstance(goal, Attend):
-            span.attention = [] if node.is_fed else None
-        elif goal and node.is_fed:
-            span.outputs = 1
+            chunk.attention = [] if node.is_prefilled else None
+        elif goal and node.is_prefilled:
+            chunk.outputs = 1
 
     def is_last(self, node: Node) -> bool:
         """Whether the token that was chosen last, and is not read yet, reaches the limit."""
         return (
-            node.generation is not None and node.fed - len(node.tokens) + 1 >= node.generation.goal.max_tokens
+            node.generation is not None
+            and node.computed - len(node.tokens) + 1 >= node.generation.goal.max_tokens
         )
 
-    def read(self, nodes: list[Node], spans: list[Span], hidden: Tensor) -> Picks | None:
+    def read(self, nodes: list[Node], chunks: list[Chunk], hidden: Tensor) -> SampledTokens | None:
         generating: dict[Node, int] = {}
         wanted: list[_Wanted] = []
         row = 0
-        for node, span in zip(nodes, spans, strict=True):
+        for node, chunk in zip(nodes, chunks, strict=True):
             goal = _goal(node)
-            if isinstance(goal, Generate) and node.is_fed:
+            if isinstance(goal, Generate) and node.is_prefilled:
                 generating[node] = row
-            elif isinstance(goal, Score) and node.is_fed:
+            elif isinstance(goal, Score) and node.is_prefilled:
                 wanted += _wanted(node, goal, row)
-            elif isinstance(goal, Pool) and span.outputs:
-                self._pool(node, self._runner.to_host(hidden[row : row + span.outputs]))
-            elif span.attention is not None:
-                _store(node, np.stack(span.attention))
-            row += span.outputs
-            if node.is_fed and node.generation is None:
+            elif isinstance(goal, Pool) and chunk.outputs:
+                self._pool(node, self._runner.to_host(hidden[row : row + chunk.outputs]))
+            elif chunk.attention is not None:
+                _store(node, np.stack(chunk.attention))
+            row += chunk.outputs
+            if node.is_prefilled and node.generation is None:
                 self._move_on(node, goal)
         self._score(wanted, hidden)
         return self._pick(generating, hidden) if generating else None
 
-    def settle(self, picks: Picks) -> None:
+    def collect(self, sampled: SampledTokens) -> None:
         tokens, logprobs = (
-            self._runner.to_host(tensor).tolist() for tensor in (picks.tokens, picks.logprobs)
+            self._runner.to_host(tensor).tolist() for tensor in (sampled.tokens, sampled.logprobs)
         )
-        for node, token, logprob in zip(picks.nodes, tokens, logprobs, strict=True):
-            job = node.job
-            if not (job and node.generation and node in job.nodes):
+        for node, token, logprob in zip(sampled.nodes, tokens, logprobs, strict=True):
+            group = node.group
+            if not (group and node.generation and node in group.nodes):
                 continue  # it ended, or was cancelled, after this token was queued
             try:
-                _check(job, logprob)
-                if not job.error and (text := node.generation.add(token, logprob)):
-                    job.results[node.branch or 0] = text
+                _check(group, logprob)
+                if not group.error and (text := node.generation.add(token, logprob)):
+                    group.results[node.branch or 0] = text
                     self._scheduler.finish(node)
             except RowError as error:
-                job.error = error
+                group.error = error
 
     def _move_on(self, node: Node, goal: Goal | None) -> None:
-        self._scheduler.fed(node)
+        self._scheduler.start_children(node)
         if isinstance(goal, Generate):
             node.generation = Generation(goal, self._runner.stop_tokens, self._runner.text)
             self._scheduler.running.append(node)
-        elif node.job:
+        elif node.group:
             self._scheduler.finish(node)
 
     def _pool(self, node: Node, states: np.ndarray) -> None:
-        assert node.job and node.branch is not None
-        before = node.job.results[node.branch]
+        assert node.group and node.branch is not None
+        before = node.group.results[node.branch]
         total = states.sum(axis=0, dtype=np.float64) + (0 if before is None else before)
-        _store(node, total / len(node.tokens) if node.is_fed and _goal(node) == Pool("mean") else total)
+        _store(node, total / len(node.tokens) if node.is_prefilled and _goal(node) == Pool("mean") else total)
 
-    def _pick(self, generating: dict[Node, int], hidden: Tensor) -> Picks:
+    def _pick(self, generating: dict[Node, int], hidden: Tensor) -> SampledTokens:
         xp, nodes, size = self._runner.xp, list(generating), self._scheduler.plan.logits_rows
         parts = []
         for first in range(0, len(nodes), size):
             some = nodes[first : first + size]
             logits = self._runner.logits(hidden[xp.array([generating[node] for node in some])])
             parts.append(choose(xp, logits, [node.generation for node in some if node.generation]))
-        picks = Picks(nodes, *(xp.concatenate(list(column)) for column in zip(*parts, strict=True)))
-        self._runner.launch(picks.tokens, picks.logprobs)
-        return picks
+        sampled = SampledTokens(nodes, *(xp.concatenate(list(column)) for column in zip(*parts, strict=True)))
+        self._runner.launch(sampled.tokens, sampled.logprobs)
+        return sampled
 
     def _score(self, wanted: list[_Wanted], hidden: Tensor) -> None:
         xp, size = self._runner.xp, self._scheduler.plan.logits_rows
@@ -128,33 +127,33 @@ class Readout:
             found = logits[which, xp.array([one.token for one in some])] - log_normalisers(xp, logits)[which]
             for one, logprob in zip(some, self._runner.to_host(found), strict=True):
                 one.scores[one.index] = logprob
-                _check(one.job, logprob)
+                _check(one.group, logprob)
 
 
 def _goal(node: Node) -> Goal | None:
-    return node.job.request.branches[node.branch].goal if node.job and node.branch is not None else None
+    return node.group.request.branches[node.branch].goal if node.group and node.branch is not None else None
 
 
 def _wanted(node: Node, goal: Score, row: int) -> list[_Wanted]:
     """The prompt's last state predicts every answer's first token; an answer's states, its others."""
-    assert node.job and node.branch is not None
-    job, scores = node.job, node.job.results[node.branch]
+    assert node.group and node.branch is not None
+    group, scores = node.group, node.group.results[node.branch]
     if node.answer is None:
         return [
-            _Wanted(row, answer[0], job, own, 0) for answer, own in zip(goal.answers, scores, strict=True)
+            _Wanted(row, answer[0], group, own, 0) for answer, own in zip(goal.answers, scores, strict=True)
         ]
     rest = enumerate(goal.answers[node.answer][1:])
-    return [_Wanted(row + index, token, job, scores[node.answer], index + 1) for index, token in rest]
+    return [_Wanted(row + index, token, group, scores[node.answer], index + 1) for index, token in rest]
 
 
 def _store(node: Node, result: np.ndarray) -> None:
-    assert node.job and node.branch is not None
-    node.job.results[node.branch] = result
-    _check(node.job, result.sum())
+    assert node.group and node.branch is not None
+    node.group.results[node.branch] = result
+    _check(node.group, result.sum())
 
 
-def _check(job: Job, number: float) -> None:
+def _check(group: SequenceGroup, number: float) -> None:
     if number != number:
-        job.error = RowError(
+        group.error = RowError(
             "model", "The model's numbers turned to NaN on this row; another --dtype may help."
         )

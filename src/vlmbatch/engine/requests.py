@@ -1,4 +1,4 @@
-"""What is asked of the engine, and what it answers."""
+"""The requests that the engine takes, and the completions that it returns."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -32,11 +32,11 @@ class Prompt:
     places: tuple[np.ndarray, ...] = ()  # for each visual, the indices of the tokens that it fills
     positions: np.ndarray | None = None  # [axis, token], where they are not 0, 1, 2...
     sees: np.ndarray | None = None  # for each token, the end of what it attends to, where not causal
-    opening: int = 0  # leading tokens that other rows are likely to have too
+    shared_prefix: int = 0  # leading tokens that other rows are likely to have too
     inputs: dict[str, Any] | None = None  # for a model that must be given its processor's output whole
 
     def cut_before(self, index: int) -> int:
-        """The last place at or before `index` that splits no block of two-way attention."""
+        """Gives the last place at or before `index` that splits no block of two-way attention."""
         if self.inputs is not None:
             return 0
         while self.sees is not None and index > 0 and self.sees[index - 1] > index:
@@ -44,15 +44,24 @@ class Prompt:
         return index
 
     def cut_after(self, index: int) -> int:
-        """The first such place at or after `index`."""
+        """Gives the first such place at or after `index`."""
         if self.inputs is not None:
             return len(self.tokens)
         return index if self.sees is None else int(self.sees[index - 1])
 
+    def visible_keys(self, start: int, length: int, window: int | None) -> tuple[np.ndarray, np.ndarray]:
+        """Gives the first key and the end of the keys that each token from `start` on attends to."""
+        stop = np.arange(start + 1, start + length + 1)
+        first = np.zeros_like(stop) if window is None else np.maximum(stop - window, 0)
+        if self.sees is None or start >= len(self.sees):
+            return first, stop
+        # No window hides a token's own block of two-way attention.
+        return np.minimum(first, np.searchsorted(self.sees, self.sees[stop - 1])), self.sees[stop - 1]
+
 
 class Grammar(Protocol):
     def allowed(self, vocabulary: int) -> np.ndarray:
-        """A mask of the tokens that may come next."""
+        """Gives a mask of the tokens that may come next."""
 
     def accept(self, token: int) -> bool:
         """Takes the next token, and says whether the text is now complete."""
@@ -64,7 +73,7 @@ class Goal(Generic[ResultT]):
 
 @dataclass(frozen=True, slots=True)
 class Generate(Goal["Text"]):
-    """Write an answer. The result is a `Text`."""
+    """Generates an answer. The result is a `Text`."""
 
     max_tokens: int
     temperature: float = 0.0
@@ -80,7 +89,7 @@ class Generate(Goal["Text"]):
 
 @dataclass(frozen=True, slots=True)
 class Score(Goal[list[np.ndarray]]):
-    """Weigh given answers. The result is a list with an array for each: its tokens' log-probabilities."""
+    """Scores given answers. The result has an array for each, of its tokens' log-probabilities."""
 
     answers: tuple[tuple[int, ...], ...]
 

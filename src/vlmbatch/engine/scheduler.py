@@ -1,44 +1,169 @@
-"""Decides what each step computes. It holds no tensors."""
+"""Decides what each step computes. It holds no tensors.
+
+A row's work is a tree of token runs: one prefix, its branches, and the answers that they score.
+"""
+
+from __future__ import annotations
 
 import itertools
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Any
 
+import numpy as np
+
+from vlmbatch.engine.generation import Generation
 from vlmbatch.engine.plan import Plan
-from vlmbatch.engine.runner import Context
-from vlmbatch.engine.tree import Job, Node
+from vlmbatch.engine.requests import Branch, Completion, Generate, Pool, Prompt, Request, Score
+from vlmbatch.engine.runner import CacheHandle
+from vlmbatch.errors import RowError
+
+_SHORTEST_SHARED_PREFIX = 32  # a shorter one is not worth a step of its own
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    group: SequenceGroup | None  # None for a prefix that rows share
+    parent: Node | None
+    prompt: Prompt
+    start: int
+    tokens: np.ndarray
+    branch: int | None = None  # the index of the request's branch that it serves
+    answer: int | None = None  # and of that branch's scored answer
+    computed: int = 0  # tokens given to the model so far, generated ones included
+    waiting: list[Node] = field(default_factory=list)  # children that start once it is prefilled
+    users: int = 1  # itself, and its children that are not finished
+    context: CacheHandle | None = None
+    generation: Generation | None = None
+
+    @property
+    def is_prefilled(self) -> bool:
+        return self.computed >= len(self.tokens)
+
+
+class SequenceGroup:
+    """One row's request in the engine, with a sequence for each of its branches."""
+
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self.future: Future[Completion] = Future()
+        self.cohort = 0  # only groups of one cohort run together
+        self.shared_prefix, self.prefix = _shared_tokens(request.branches)
+        tokens = request.branches[0].prompt.tokens if request.branches else np.zeros(0)
+        self.prefix_key = tokens[: self.shared_prefix].tobytes()
+        self.needs = [_branch_tokens(branch) - self.prefix for branch in request.branches]
+        self.prefix_room = self.prefix  # cached tokens that its branches share
+        self.tiles = sum(visual.tiles for visual in request.visuals)
+        arrays = [array for visual in request.visuals for array in (visual.pixels or {}).values()]
+        arrays += [array for branch in request.branches for array in (branch.prompt.inputs or {}).values()]
+        self.bytes = sum(getattr(array, "nbytes", 0) for array in arrays)
+        self.results: list[Any] = []
+        self.error: RowError | None = None
+        self.nodes: set[Node] = set()  # those that are not finished
+        self.reserved = self.room = 0  # cached tokens: all that it may use, and what its branches have left
+
+    @property
+    def least_tokens(self) -> int:
+        """The cache that it needs if its branches take turns."""
+        return self.prefix_room + max(self.needs, default=0)
+
+    def add_to_each_sequence(self, tokens: int) -> None:
+        """Counts the state of recurrent layers as so many more cached tokens."""
+        self.needs = [need + tokens for need in self.needs]
+        self.prefix_room += tokens * ((self.shared_prefix > 0) + (self.prefix > self.shared_prefix))
+
+    def count_prefix_copies(self, room: int) -> None:
+        """On MLX each generating branch copies the prefix. The cost of a cached token allows for one copy."""
+        writers = [n for n, branch in enumerate(self.request.branches) if isinstance(branch.goal, Generate)]
+        for number in writers if len(writers) > 1 else ():
+            self.needs[number] = min(self.needs[number] + self.prefix, room - self.prefix_room)
+
+    def build_tree(self, root: Node | None) -> list[Node]:
+        """Builds the tree afresh under the prefix that rows share, and gives the nodes that come first."""
+        branches = self.request.branches
+        self.results, self.nodes, self.error = [None] * len(branches), set(), None
+        trunk = root
+        if self.prefix > self.shared_prefix:
+            prompt, start = branches[0].prompt, self.shared_prefix
+            trunk = self._add(Node(self, root, prompt, start, prompt.tokens[start : self.prefix]))
+        for index, branch in enumerate(branches):
+            prompt, end = branch.prompt, len(branch.prompt.tokens)
+            node = self._add(Node(self, trunk, prompt, self.prefix, prompt.tokens[self.prefix :], index))
+            if isinstance(branch.goal, Score):
+                self.results[index] = [np.zeros(len(answer), np.float32) for answer in branch.goal.answers]
+                for number, answer in enumerate(branch.goal.answers):
+                    if len(answer) > 1:
+                        self._add(Node(self, node, prompt, end, np.array(answer[:-1]), index, number))
+        return sorted((node for node in self.nodes if node.parent is root), key=lambda node: node.branch or 0)
+
+    def _add(self, node: Node) -> Node:
+        self.nodes.add(node)
+        if node.parent:
+            node.parent.users += 1
+            node.parent.waiting.append(node)
+        return node
+
+
+def _shared_tokens(branches: list[Branch]) -> tuple[int, int]:
+    """How many leading tokens are shared with other rows, and how many among the branches."""
+    # A mean over the prompt needs every token's own state.
+    if not branches or any(branch.goal == Pool("mean") for branch in branches):
+        return 0, 0
+    first = branches[0].prompt
+    prefix = min(len(branch.prompt.tokens) for branch in branches) - 1
+    for branch in branches[1:]:
+        differ = np.flatnonzero(branch.prompt.tokens[:prefix] != first.tokens[:prefix])
+        prefix = int(differ[0]) if len(differ) else prefix
+        # Equal placeholders may stand for different pictures.
+        for mine, theirs, places in zip(branch.prompt.visuals, first.visuals, first.places, strict=False):
+            prefix = prefix if mine.key == theirs.key else min(prefix, int(places[0]))
+    prefix = min(branch.prompt.cut_before(prefix) for branch in branches)
+    shared_prefix = first.cut_before(min(first.shared_prefix, prefix))
+    shared_prefix = shared_prefix if shared_prefix >= _SHORTEST_SHARED_PREFIX else 0
+    return shared_prefix, prefix if len(branches) > 1 else shared_prefix
+
+
+def _branch_tokens(branch: Branch) -> int:
+    length, goal = len(branch.prompt.tokens), branch.goal
+    if isinstance(goal, Generate):
+        return length + goal.max_tokens
+    if isinstance(goal, Score):
+        return length + max((len(answer) - 1 for answer in goal.answers), default=0)
+    return length
 
 
 class Scheduler:
-    """A job waits, is admitted with the cache it needs reserved, and leaves when all its nodes are done."""
+    """A group waits, is admitted with the cache it needs reserved, and leaves when all its nodes are done."""
 
-    def __init__(self, plan: Plan, release: Callable[[Context], None]) -> None:
+    def __init__(self, plan: Plan, release: Callable[[CacheHandle], None]) -> None:
         self.plan = plan
-        self.waiting: deque[Job] = deque()
-        self.active: list[Job] = []
+        self.waiting: deque[SequenceGroup] = deque()
+        self.active: list[SequenceGroup] = []
         self.running: list[Node] = []  # generating
         self._ready: list[Node] = []  # to be prefilled
-        self._openings: dict[bytes, Node] = {}
+        self._shared_prefixes: dict[bytes, Node] = {}
         self._release = release
         self._cohorts = itertools.count(1)
 
-    def admit(self) -> list[Job]:
-        admitted: list[Job] = []
-        tiles, backlog = 0.0, sum(len(node.tokens) - node.fed for node in self._ready)
+    def admit(self) -> list[SequenceGroup]:
+        admitted: list[SequenceGroup] = []
+        tiles, backlog = 0.0, sum(len(node.tokens) - node.computed for node in self._ready)
         while self.waiting and len(self.active) < self.plan.rows and backlog < self.plan.step_tokens:
-            job = self.waiting[0]
-            tiles += job.tiles
-            if (admitted and tiles > self.plan.step_tiles) or not self._reserve(job):
+            group = self.waiting[0]
+            tiles += group.tiles
+            if (admitted and tiles > self.plan.step_tiles) or not self._reserve(group):
                 break
             admitted.append(self.waiting.popleft())
-            self.active.append(job)
-            opening = self._opening(job)
-            first = job.plant(opening)
+            self.active.append(group)
+            shared_prefix = self._prefix_node(group)
+            first = group.build_tree(shared_prefix)
             backlog += sum(len(node.tokens) for node in first)
-            if opening is None:
+            if shared_prefix is None:
                 self._ready += first
-            elif opening.is_fed:
-                self.fed(opening)
+            elif shared_prefix.is_prefilled:
+                self.start_children(shared_prefix)
         return admitted
 
     def prefill(self) -> list[tuple[Node, int]]:
@@ -47,17 +172,17 @@ class Scheduler:
         for node in self._ready:
             if budget <= 0:
                 break
-            if node.fed == 0 and not self._make_room(node):
+            if node.computed == 0 and not self._make_room(node):
                 continue
-            count = len(node.tokens) - node.fed
+            count = len(node.tokens) - node.computed
             if count > budget and node.answer is None:
-                at = node.start + node.fed
+                at = node.start + node.computed
                 count = node.prompt.cut_after(at + budget) - at
             chosen.append((node, count))
             budget -= count
         return chosen
 
-    def fed(self, node: Node) -> None:
+    def start_children(self, node: Node) -> None:
         """All of a node's own tokens are in the cache, so its children can start."""
         if node in self._ready:
             self._ready.remove(node)
@@ -72,84 +197,81 @@ class Scheduler:
         current: Node | None = node
         while current:
             current.users -= 1
-            if current.users or current.job is None:
+            if current.users or current.group is None:
                 return
             self._release(current.context)
-            current.job.nodes.remove(current)
-            current.job.room += self._own_room(current)
+            current.group.nodes.remove(current)
+            current.group.room += self._own_room(current)
             current = current.parent
 
-    def remove(self, job: Job) -> None:
-        """Takes out a job, finished or not."""
-        self.active.remove(job)
-        self._ready = [node for node in self._ready if node.job is not job]
-        self.running = [node for node in self.running if node.job is not job]
-        for node in sorted(job.nodes, key=lambda node: -node.start):
+    def remove(self, group: SequenceGroup) -> None:
+        """Takes out a group, finished or not."""
+        self.active.remove(group)
+        self._ready = [node for node in self._ready if node.group is not group]
+        self.running = [node for node in self.running if node.group is not group]
+        for node in sorted(group.nodes, key=lambda node: -node.start):
             if node.context is not None:
                 self._release(node.context)
-            if node.parent and node.parent.job is None:
+            if node.parent and node.parent.group is None:
                 node.parent.users -= 1
                 node.parent.waiting = [other for other in node.parent.waiting if other is not node]
-        job.nodes = set()
+        group.nodes = set()
 
-    def clear(self) -> list[Job]:
-        """Forgets everything that was begun, and gives the jobs that were active."""
-        jobs, self.active, self.running, self._ready, self._openings = self.active, [], [], [], {}
-        for job in jobs:
-            job.nodes = set()
-        return jobs
+    def clear(self) -> list[SequenceGroup]:
+        """Forgets everything that was begun, and gives the groups that were active."""
+        groups, self.active, self.running, self._ready, self._shared_prefixes = self.active, [], [], [], {}
+        for group in groups:
+            group.nodes = set()
+        return groups
 
-    def retry(self, groups: Iterable[list[Job]]) -> None:
-        """Runs each group again, first and apart from all other jobs."""
-        for group in reversed(list(groups)):
+    def retry(self, *cohorts: list[SequenceGroup]) -> None:
+        """Runs each cohort again, first and apart from all other groups."""
+        for members in reversed(cohorts):
             cohort = next(self._cohorts)
-            for job in reversed(group):
-                job.cohort = cohort
-                self.waiting.appendleft(job)
+            for group in reversed(members):
+                group.cohort = cohort
+                self.waiting.appendleft(group)
 
-    def _reserve(self, job: Job) -> bool:
-        if self.active and self.active[0].cohort != job.cohort:
+    def _reserve(self, group: SequenceGroup) -> bool:
+        if self.active and self.active[0].cohort != group.cohort:
             return False
-        wanted = min(job.common + sum(job.needs), self.plan.cached_tokens)
-        self._drop_unused_openings(keep=self._opening_key(job))
-        # An opening is counted once, and not again for each job that shares it.
-        openings = {key: len(node.tokens) for key, node in self._openings.items()}
-        openings[self._opening_key(job)] = job.opening
-        used = sum(other.reserved for other in self.active) + sum(openings.values())
-        job.reserved, job.room = wanted - job.opening, wanted - job.common
-        return used + job.reserved <= self.plan.cached_tokens
+        wanted = min(group.prefix_room + sum(group.needs), self.plan.cached_tokens)
+        self._drop_unused_prefixes(keep=group.prefix_key)
+        # A shared prefix is counted once, and not again for each group that shares it.
+        prefixes = {key: len(node.tokens) for key, node in self._shared_prefixes.items()}
+        prefixes[group.prefix_key] = group.shared_prefix
+        used = sum(other.reserved for other in self.active) + sum(prefixes.values())
+        group.reserved, group.room = wanted - group.shared_prefix, wanted - group.prefix_room
+        return used + group.reserved <= self.plan.cached_tokens
 
     def _make_room(self, node: Node) -> bool:
-        """Whether a node may start. Only a job too big to run all at once ever has to wait."""
-        job, need = node.job, self._own_room(node)
-        if job is None or need == 0:
+        """Whether a node may start. Only a group too big to run all at once ever has to wait."""
+        group, need = node.group, self._own_room(node)
+        if group is None or need == 0:
             return True
-        if need > job.room:
+        if need > group.room:
             return False
-        job.room -= need
+        group.room -= need
         return True
 
     def _own_room(self, node: Node) -> int:
         """Scored answers need none: they are gone after their step, which the plan allows for."""
-        if node.job is None or node.branch is None or node.answer is not None:
+        if node.group is None or node.branch is None or node.answer is not None:
             return 0
-        return node.job.needs[node.branch]
+        return node.group.needs[node.branch]
 
-    def _opening_key(self, job: Job) -> bytes:
-        return job.request.branches[0].prompt.tokens[: job.opening].tobytes() if job.opening else b""
+    def _prefix_node(self, group: SequenceGroup) -> Node | None:
+        key = group.prefix_key
+        if key and key not in self._shared_prefixes:
+            prompt = group.request.branches[0].prompt
+            self._shared_prefixes[key] = Node(None, None, prompt, 0, prompt.tokens[: group.shared_prefix])
+            self._ready.append(self._shared_prefixes[key])
+        return self._shared_prefixes.get(key)
 
-    def _opening(self, job: Job) -> Node | None:
-        key = self._opening_key(job)
-        if key and key not in self._openings:
-            prompt = job.request.branches[0].prompt
-            self._openings[key] = Node(None, None, prompt, 0, prompt.tokens[: job.opening])
-            self._ready.append(self._openings[key])
-        return self._openings.get(key)
-
-    def _drop_unused_openings(self, keep: bytes) -> None:
-        for key, node in list(self._openings.items()):
+    def _drop_unused_prefixes(self, keep: bytes) -> None:
+        for key, node in list(self._shared_prefixes.items()):
             if key != keep and node.users == 1:
-                del self._openings[key]
+                del self._shared_prefixes[key]
                 self._ready = [other for other in self._ready if other is not node]
                 if node.context is not None:
                     self._release(node.context)

@@ -1,6 +1,8 @@
 """The one thread that owns the model. Any thread may hand it requests, and they share its batches."""
 
 import atexit
+import contextvars
+import functools
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
@@ -8,23 +10,24 @@ from contextlib import AbstractContextManager, suppress
 
 from vlmbatch.engine.engine import Engine
 from vlmbatch.engine.requests import Completion, Request
-from vlmbatch.engine.tree import Job
+from vlmbatch.engine.scheduler import SequenceGroup
 from vlmbatch.errors import VlmbatchError, describe
 
+OpenEngine = Callable[[], AbstractContextManager[Engine]]
 _LEAST_WAITING = 4
 
 
 class Service:
-    def __init__(self, open_engine: Callable[[], AbstractContextManager[Engine]]) -> None:
+    def __init__(self, open_engine: OpenEngine) -> None:
         self._changed = threading.Condition()
-        self._inbox: list[Job] = []
-        self._unfinished: set[Job] = set()
+        self._inbox: list[SequenceGroup] = []
+        self._unfinished: set[SequenceGroup] = set()
         self._waiting = (0, 0.0, 0)  # rows, tiles and bytes that the engine has not begun
         self._ended: VlmbatchError | None = None
         opened: Future[Engine] = Future()
-        self._thread = threading.Thread(
-            target=self._serve, args=(open_engine, opened), name="engine", daemon=True
-        )
+        context = contextvars.copy_context()  # so that messages name options as the creator does
+        serve = functools.partial(self._serve, open_engine, opened)
+        self._thread = threading.Thread(target=context.run, args=[serve], name="engine", daemon=True)
         self._thread.start()
         atexit.register(self.close)
         try:
@@ -35,16 +38,16 @@ class Service:
 
     def submit(self, request: Request) -> Future[Completion]:
         """Cancelling the future takes the row out of the engine."""
-        job = Job(request)
+        group = SequenceGroup(request)
         with self._changed:
             if self._ended:
                 raise self._ended
-            self._inbox.append(job)
-            self._unfinished.add(job)
-            self._count_waiting([job], *self._waiting)
+            self._inbox.append(group)
+            self._unfinished.add(group)
+            self._count_waiting([group], *self._waiting)
             self._changed.notify_all()
-        job.future.add_done_callback(lambda _: self._unfinished.discard(job))
-        return job.future
+        group.future.add_done_callback(lambda _: self._unfinished.discard(group))
+        return group.future
 
     def wait_for_room(self, give_up: Callable[[], bool]) -> None:
         """Holds back a worker while the engine has a few steps' work in hand."""
@@ -59,19 +62,19 @@ class Service:
 
     def _has_room(self) -> bool:
         (rows, tiles, size), plan = self._waiting, self.engine.scheduler.plan
-        is_hungry = rows < _LEAST_WAITING or (rows < plan.rows and tiles < 2 * plan.step_tiles)
-        return rows == 0 or (is_hungry and size < plan.waiting_bytes)
+        needs_work = rows < _LEAST_WAITING or (rows < plan.rows and tiles < 2 * plan.step_tiles)
+        return rows == 0 or (needs_work and size < plan.waiting_bytes)
 
-    def _count_waiting(self, jobs: list[Job], rows: int = 0, tiles: float = 0, size: int = 0) -> None:
+    def _count_waiting(
+        self, groups: list[SequenceGroup], rows: int = 0, tiles: float = 0, size: int = 0
+    ) -> None:
         self._waiting = (
-            rows + len(jobs),
-            tiles + sum(job.tiles for job in jobs),
-            size + sum(job.bytes for job in jobs),
+            rows + len(groups),
+            tiles + sum(group.tiles for group in groups),
+            size + sum(group.bytes for group in groups),
         )
 
-    def _serve(
-        self, open_engine: Callable[[], AbstractContextManager[Engine]], opened: Future[Engine]
-    ) -> None:
+    def _serve(self, open_engine: OpenEngine, opened: Future[Engine]) -> None:
         try:
             with open_engine() as engine:
                 opened.set_result(engine)
@@ -89,15 +92,15 @@ class Service:
             self._count_waiting([*engine.scheduler.waiting, *self._inbox])
             self._changed.notify_all()
             self._changed.wait_for(lambda: self._ended or self._inbox or engine.is_busy)
-            jobs, self._inbox = self._inbox, []
-        for job in jobs:
-            engine.add(job)
+            groups, self._inbox = self._inbox, []
+        for group in groups:
+            engine.add(group)
         return self._ended is None
 
     def _end(self, reason: VlmbatchError) -> None:
         with self._changed:
             self._ended = self._ended or reason
             self._changed.notify_all()
-        for job in list(self._unfinished):
+        for group in list(self._unfinished):
             with suppress(InvalidStateError):
-                job.future.set_exception(self._ended)
+                group.future.set_exception(self._ended)

@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import mlx.core as mx
+import mlx.nn as nn
 from mlx.utils import tree_flatten
 
-from vlmbatch.errors import VlmbatchError, describe
+from vlmbatch.errors import VlmbatchError, describe, option_name
 from vlmbatch.models import hub
-from vlmbatch.models.hush import hushed
-from vlmbatch.models.patches import patched
+from vlmbatch.models.patches import patched, quiet
 from vlmbatch.options import ModelOptions
 
 _DEFAULT_CONTEXT = 8192
@@ -23,13 +23,13 @@ _DEFAULT_CONTEXT = 8192
 
 @dataclass
 class Checkpoint:
-    model: Any
+    model: nn.Module
     processor: Any
     folder: Path | None = None  # None for a model that the caller loaded
 
     @classmethod
     def load(cls, options: ModelOptions) -> "Checkpoint":
-        """The weights are read only as they are used."""
+        """Loads lazily: the weights are read only as they are used."""
         folder = hub.folder_of(options)
         refused: list[bool] = []
 
@@ -38,7 +38,7 @@ class Checkpoint:
             raise ValueError("it has code of its own")
 
         try:
-            with hushed(), ExitStack() as guards:
+            with quiet(), ExitStack() as guards:
                 from mlx_vlm import tokenizer_utils, utils
                 from transformers import dynamic_module_utils as remote
 
@@ -53,15 +53,15 @@ class Checkpoint:
                 )
         except Exception as error:
             if refused or (not options.trust_remote_code and "trust_remote_code" in str(error)):
-                raise VlmbatchError(
-                    f"The model {options.model} has its own code, which runs only with --trust-remote-code."
-                ) from error
+                needed = option_name("trust_remote_code")
+                message = f"The model {options.model} has its own code, which runs only with {needed}."
+                raise VlmbatchError(message) from error
             raise VlmbatchError(f"The model {options.model} cannot be loaded: {describe(error)}.") from error
         return cls(_checked(model, f"The model {options.model}"), processor, folder)
 
     @classmethod
-    def borrow(cls, model: Any, processor: Any) -> "Checkpoint":
-        """A copy that shares the caller's weights, and that we may change. Call it on the caller's thread."""
+    def borrow(cls, model: nn.Module, processor: Any) -> "Checkpoint":
+        """Makes a copy that shares the caller's weights. Call it on the caller's thread."""
         modules = _checked(model, "The model").modules()
         held = [value for module in modules for _, value in tree_flatten([dict(module), vars(module)])]
         # Compiled functions and Metal kernels cannot be copied, and need not be.
@@ -77,13 +77,13 @@ class Checkpoint:
         return cls(model, processor)
 
     def unread_modules(self) -> dict[str, Any]:
-        """The modules once more, by name, with their weights still on disk. Empty where that cannot be."""
+        """Opens the modules again, by name, with their weights still on disk. It gives none on failure."""
         if self.folder is None:
             return {}
         from mlx_vlm.utils import load_model
 
         try:
-            with hushed():
+            with quiet():
                 return dict(load_model(self.folder, lazy=True).named_modules())
         except Exception:
             logging.getLogger("vlmbatch").debug("The weights cannot be opened again.", exc_info=True)
@@ -113,7 +113,7 @@ class Checkpoint:
         return (json.loads((self.folder / "config.json").read_bytes()).get(part) or {}) if self.folder else {}
 
 
-def _checked(model: Any, subject: str) -> Any:
+def _checked(model: nn.Module, subject: str) -> Any:
     if not (hasattr(model, "language_model") and hasattr(model, "get_input_embeddings")):
         raise VlmbatchError(f"{subject} is not a vision-language model.")
     return model

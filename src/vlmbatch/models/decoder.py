@@ -4,13 +4,13 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
+import mlx.nn as nn
 import numpy as np
 
 from vlmbatch.engine.requests import Tensor
-from vlmbatch.engine.runner import Span
+from vlmbatch.engine.runner import Chunk
 from vlmbatch.models.groups import Groups, end_to_end
 from vlmbatch.models.ops import Cache, Heads, NormSpec, Ops
-from vlmbatch.models.ops.slots import seen_keys
 from vlmbatch.models.rotary import Rotary
 
 _MOST_PREFILLED = 64  # sequences whose recurrent states are worked on at once
@@ -19,14 +19,14 @@ _MOST_PREFILLED = 64  # sequences whose recurrent states are worked on at once
 class Step:
     """What the layers of one forward pass share."""
 
-    def __init__(self, ops: Ops, cache: Cache, spans: Sequence[Span], positions: np.ndarray) -> None:
-        self.spans = spans
+    def __init__(self, ops: Ops, cache: Cache, chunks: Sequence[Chunk], positions: np.ndarray) -> None:
+        self.chunks = chunks
         self.states: list[Tensor] = []  # what recurrent layers keep for later steps
         self._ops, self._cache, self._positions, self._layer = ops, cache, positions, 0
         self._turns: dict[Rotary, tuple[Tensor, Tensor]] = {}
-        ends = np.cumsum([len(span) for span in spans])
+        ends = np.cumsum([chunk.length for chunk in chunks])
         self._probed = [
-            (span, int(end) - 1) for span, end in zip(spans, ends, strict=True) if span.attention == []
+            (chunk, int(end) - 1) for chunk, end in zip(chunks, ends, strict=True) if chunk.attention == []
         ]
 
     def attend(self, heads: Heads, rotary: Rotary, qkv: Tensor) -> Tensor:
@@ -35,28 +35,30 @@ class Step:
             angles = rotary.angles(self._positions)
             self._turns[rotary] = self._ops.tensor(np.cos(angles)), self._ops.tensor(np.sin(angles))
         attended = self._cache.attend(self._layer, heads, qkv, *self._turns[rotary])
-        for span, token in self._probed:
-            assert span.attention is not None
-            query, keys = self._cache.probe(self._layer, token, span.context.slots)
-            first = int(seen_keys(span, heads.window)[0][-1])
-            span.attention.append(_weights(self._ops.xp, query, keys, heads, first))
+        for chunk, token in self._probed:
+            assert chunk.attention is not None
+            query, keys = self._cache.probe(self._layer, token, chunk.context.slots)
+            first = int(chunk.prompt.visible_keys(chunk.start, chunk.length, heads.window)[0][-1])
+            chunk.attention.append(_weights(self._ops.xp, query, keys, heads, first))
         self._layer += 1
         return attended
 
     def finish(self) -> None:
         """Brings the attention that was asked for to the host, which waits for the device only once."""
-        for span, _ in self._probed:
-            assert span.attention is not None
-            span.attention[:] = self._ops.to_host(self._ops.xp.stack(span.attention))
+        for chunk, _ in self._probed:
+            assert chunk.attention is not None
+            chunk.attention[:] = self._ops.to_host(self._ops.xp.stack(chunk.attention))
 
     @functools.cached_property
     def groups(self) -> Groups:
-        """The spans that a recurrent layer can take together. All that generate are one group."""
+        """The chunks that a recurrent layer can take together. All that generate are one group."""
         kinds = [
-            None if span.tokens is None else (span.start < len(span.prompt.tokens), number // _MOST_PREFILLED)
-            for number, span in enumerate(self.spans)
+            None
+            if chunk.tokens is None
+            else (chunk.start < len(chunk.prompt.tokens), number // _MOST_PREFILLED)
+            for number, chunk in enumerate(self.chunks)
         ]
-        return Groups(self._ops.xp, end_to_end([len(span) for span in self.spans]), kinds)
+        return Groups(self._ops.xp, end_to_end([chunk.length for chunk in self.chunks]), kinds)
 
 
 class Mixer(Protocol):
@@ -72,7 +74,13 @@ class Attention:
     state_bytes = 0
 
     def __init__(
-        self, layer: Any, ops: Ops, heads: Heads, rotary: Rotary, plus_one: bool = False, gated: bool = False
+        self,
+        layer: nn.Module,
+        ops: Ops,
+        heads: Heads,
+        rotary: Rotary,
+        plus_one: bool = False,
+        gated: bool = False,
     ) -> None:
         """With `gated`, each query head is followed by the gate of its result."""
         module, norm = layer.self_attn, functools.partial(NormSpec.of, plus_one=plus_one)
@@ -99,7 +107,7 @@ class Layer:
     """A mixer and a gated perceptron. From Gemma 2 on, the result of each has a norm of its own."""
 
     def __init__(
-        self, module: Any, ops: Ops, mixer: Mixer, activation: str = "silu", plus_one: bool = False
+        self, module: nn.Module, ops: Ops, mixer: Mixer, activation: str = "silu", plus_one: bool = False
     ) -> None:
         def norm(name: str) -> NormSpec:
             return NormSpec.of(module[f"{name}_layernorm"], plus_one=plus_one)
@@ -122,7 +130,7 @@ class Layer:
 class Decoder:
     def __init__(
         self,
-        language: Any,
+        language: nn.Module,
         ops: Ops,
         config: Any,
         layer: Callable[[int, Any], Layer],
@@ -153,7 +161,7 @@ class Decoder:
         return xp.tanh(logits / self._softcap) * self._softcap if self._softcap else logits
 
 
-def llama(language: Any, ops: Ops, config: Any, rotary: Rotary, window: int | None = None) -> Decoder:
+def llama(language: nn.Module, ops: Ops, config: Any, rotary: Rotary, window: int | None = None) -> Decoder:
     """The decoder of Llama, and of Mistral and Qwen, which differ only in what their modules hold."""
     heads = heads_of(config, window=window)
     return Decoder(language, ops, config, lambda _, own: Layer(own, ops, Attention(own, ops, heads, rotary)))

@@ -6,18 +6,18 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
 
+import mlx.nn as nn
 import numpy as np
 
 from vlmbatch.engine.requests import Features, Prompt, Visual
 from vlmbatch.errors import RowError
 from vlmbatch.media.decoded import Clip, Picture, Size, Sound
-from vlmbatch.models.chat import Chat
 from vlmbatch.models.checkpoint import Checkpoint
 from vlmbatch.models.decoder import Decoder
 from vlmbatch.models.ops import Ops
 from vlmbatch.models.prompter import Message, PreparedMedia, Prompter
 from vlmbatch.models.rotary import is_known, rope_of
-from vlmbatch.models.vocabulary import Vocabulary
+from vlmbatch.models.vocabulary import Chat, Vocabulary
 from vlmbatch.options import Detail, ModelOptions
 
 Tower = Callable[[Sequence[Visual]], list[Features]]
@@ -66,10 +66,10 @@ class Family(Prompter):
     def show_picture(self, picture: Picture, detail: Detail) -> PreparedMedia: ...
 
     @abstractmethod
-    def tower(self, model: Any, ops: Ops) -> Tower: ...
+    def tower(self, model: nn.Module, ops: Ops) -> Tower: ...
 
     @abstractmethod
-    def decoder(self, model: Any, ops: Ops) -> Decoder: ...
+    def decoder(self, model: nn.Module, ops: Ops) -> Decoder: ...
 
     def show_clip(self, clip: Clip) -> PreparedMedia:
         """With no video template, a clip is its frames as small images."""
@@ -78,7 +78,7 @@ class Family(Prompter):
         return PreparedMedia("video", visuals, _NEXT_IMAGE.join(frame.markup for frame in frames))
 
     def tokenize(self, parts: list[tuple[bool, str]], system: str | None, answer: str) -> np.ndarray:
-        """Each part is media's markup (True) or defused text."""
+        """Each part is media's markup (True) or escaped text."""
         text = self._chat.text(parts, system)
         text += (" " if answer and not text[-1].isspace() else "") + answer
         # Some templates leave the start of the text to the tokenizer.
@@ -95,9 +95,7 @@ class Family(Prompter):
         self, media: Picture | Clip | Sound, detail: Detail | None = None, patches: bool = False
     ) -> PreparedMedia:
         if isinstance(media, Sound):
-            raise RowError(
-                "unsupported", f"This model ({self.model_type}) cannot hear, and the row has audio."
-            )
+            raise RowError("unsupported", f"This model ({self.model_type}) does not accept audio.")
         if isinstance(media, Clip):
             return self.show_clip(media)
         prepared = self.show_picture(media, detail or self.detail)
@@ -108,17 +106,17 @@ class Family(Prompter):
     def prompt(
         self, message: Message, system: str | None = None, answer: str = "", markup: str = ""
     ) -> Prompt:
-        defuse = self.vocabulary.defuse
+        escape = self.vocabulary.escape_special_tokens
         parts: list[tuple[bool, str]] = []
         for part in message:
             if isinstance(part, PreparedMedia):
                 parts += [(True, image) for image in part.markup.split(_NEXT_IMAGE)]
             else:
-                parts.append((False, defuse(part)))
+                parts.append((False, escape(part)))
         if markup:
             parts[-1] = False, markup.replace("{}", parts[-1][1])
-        system = defuse(system) if system else None
-        tokens = self.tokenize(parts, system, defuse(answer))
+        system = escape(system) if system else None
+        tokens = self.tokenize(parts, system, escape(answer))
         visuals = tuple(
             visual for part in message if isinstance(part, PreparedMedia) for visual in part.visuals
         )
@@ -131,9 +129,9 @@ class Family(Prompter):
         prompt = Prompt(tokens, visuals, tuple(np.split(filled, ends[1:-1])) if visuals else ())
         self.room_after(prompt)
         answer_tokens = len(tokens) - len(self.tokenize(parts, system, "")) if answer else 0
-        return self.arrange(replace(prompt, opening=self._opening(tokens, system)), answer_tokens)
+        return self.arrange(replace(prompt, shared_prefix=self._shared_prefix(tokens, system)), answer_tokens)
 
-    def _opening(self, tokens: np.ndarray, system: str | None) -> int:
+    def _shared_prefix(self, tokens: np.ndarray, system: str | None) -> int:
         blank = self._blank(system)[: len(tokens)]
         differ = np.flatnonzero(tokens[: len(blank)] != blank)
         return int(differ[0]) if len(differ) else len(blank)

@@ -33,7 +33,7 @@ class _Matcher:
         return self._matcher.is_stopped()
 
 
-def guide_of(tokenizer: Any, stop_tokens: Iterable[int]) -> LLTokenizer:
+def llguidance_tokenizer(tokenizer: Any, stop_tokens: Iterable[int]) -> LLTokenizer:
     """A tokenizer as llguidance needs it. It takes up to a second to make."""
     from tokenizers import Tokenizer
 
@@ -48,8 +48,8 @@ def guide_of(tokenizer: Any, stop_tokens: Iterable[int]) -> LLTokenizer:
 
 
 @functools.lru_cache(maxsize=8)
-def json_grammar(guide: LLTokenizer, schema_text: str) -> Callable[[], Grammar]:
-    start = LLMatcher(guide, _grammar(schema_text), log_level=0, limits=_LIMITS)
+def json_grammar(tokenizer: LLTokenizer, schema_text: str) -> Callable[[], Grammar]:
+    start = LLMatcher(tokenizer, _grammar(schema_text), log_level=0, limits=_LIMITS)
     if start.is_error():
         raise UsageError(f"The schema cannot be used with this model: {_cause(start)}.")
     return functools.partial(_Matcher, start)

@@ -100,7 +100,7 @@ def _explained(model: str, revision: str | None) -> Iterator[None]:
             reason = "it is not in the download cache, and the Hugging Face Hub cannot be reached"
         else:
             reason = describe(error)
-        raise VlmbatchError(f"The model {model} cannot be had: {reason}.") from error
+        raise VlmbatchError(f"Could not download the model {model}: {reason}.") from error
     finally:
         retries.setLevel(level)
         if is_silenced:

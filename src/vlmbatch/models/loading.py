@@ -1,4 +1,4 @@
-"""From options to a running engine. All of it happens on the engine's thread."""
+"""Builds an engine from options. It runs on the engine's thread, and tests replace it to fake a model."""
 
 import gc
 import hashlib
@@ -6,22 +6,23 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import mlx.core as mx
+import mlx.nn as nn
 
 from vlmbatch import machine
-from vlmbatch.engine.disk_cache import DiskCache
 from vlmbatch.engine.engine import Engine
+from vlmbatch.engine.features import DiskCache
 from vlmbatch.engine.plan import make_plan
 from vlmbatch.engine.runner import Runner
-from vlmbatch.errors import UsageError, VlmbatchError
+from vlmbatch.errors import UsageError, VlmbatchError, option_name
 from vlmbatch.models import devices
 from vlmbatch.models.checkpoint import Checkpoint
 from vlmbatch.models.families import family_of
 from vlmbatch.models.ops import Ops
 from vlmbatch.models.packed import PackedRunner
 from vlmbatch.models.prompter import Prompter
+from vlmbatch.models.resolve import resolve, settle
 from vlmbatch.options import ModelOptions
 
 _LEAST_FREE = 128 << 20
@@ -30,6 +31,7 @@ _TIGHT_FOR_A_CORE = 1 << 30
 
 @dataclass(frozen=True)
 class Loaded:
+    options: ModelOptions  # resolved: the model is named, and nothing is `auto`
     engine: Engine
     prompter: Prompter
     notes: list[str]  # for the user
@@ -37,7 +39,8 @@ class Loaded:
 
 @contextmanager
 def load(options: ModelOptions, borrowed: Checkpoint | None = None) -> Iterator[Loaded]:
-    """`options` are resolved."""
+    """Resolves `options` and loads their model, unless the caller has lent one with `Checkpoint.borrow`."""
+    options = settle(options, vars(borrowed.model.config)) if borrowed else resolve(options)
     is_gpu, notes = devices.pick(options.device) == "gpu", []
     arithmetic = devices.arithmetic(options.dtype, options.device)
     if arithmetic != options.dtype:
@@ -66,7 +69,7 @@ def load(options: ModelOptions, borrowed: Checkpoint | None = None) -> Iterator[
         if options.cache:
             identity = _identity(options, arithmetic, borrowed)
             disk = stack.enter_context(closing(DiskCache(options.cache, options.cache_size, identity)))
-        yield Loaded(Engine(runner, plan, disk), prompter, notes)
+        yield Loaded(options, Engine(runner, plan, disk), prompter, notes)
 
 
 def _build(
@@ -91,7 +94,7 @@ def _build(
     return prompter, PackedRunner(prompter, model, _ops(model, arithmetic, is_tuned))
 
 
-def _ops(model: Any, arithmetic: str, is_tuned: bool) -> Ops:
+def _ops(model: nn.Module, arithmetic: str, is_tuned: bool) -> Ops:
     if is_tuned:
         from vlmbatch.models.ops.tuned import TunedOps
 
@@ -103,9 +106,9 @@ def _ops(model: Any, arithmetic: str, is_tuned: bool) -> Ops:
 
 
 def _identity(options: ModelOptions, arithmetic: str, borrowed: Checkpoint | None) -> str:
-    """All that features depend on, beside the pixels and how they are cut up."""
+    """Digests all that features depend on, other than the pixels and how they are tiled."""
     if borrowed:
-        raise UsageError("A cache needs a model that is given by name or folder, to tell its features apart.")
+        raise UsageError(f"{option_name('cache')} needs a model that is given by name or folder.")
     places = [
         Path(place) for place in (None if options.revision else options.model, options.adapter) if place
     ]

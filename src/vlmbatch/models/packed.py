@@ -1,20 +1,57 @@
 """The runner for batched families: all of a step's prefill and decode tokens go through in one pass."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
+import mlx.nn as nn
 import numpy as np
 
 from vlmbatch.engine.requests import Features, Tensor, Visual
-from vlmbatch.engine.runner import Costs, Span
+from vlmbatch.engine.runner import Chunk, Costs
 from vlmbatch.models.decoder import Step
 from vlmbatch.models.family import Family
 from vlmbatch.models.ops import Ops
-from vlmbatch.models.ops.slots import SlotPool, Slots
+
+
+@dataclass(eq=False, slots=True)
+class Slots:
+    """Where a sequence's tokens are in the cache. A branch shares the slots of its prefix."""
+
+    slots: np.ndarray
+    inherited: int
+    states: dict[object, Any] = field(default_factory=dict)  # of recurrent layers, never changed in place
+
+
+class SlotPool:
+    """Hands out used slots before fresh ones, so that only as much memory is touched as was ever needed."""
+
+    def __init__(self, size: int) -> None:
+        self._size, self._fresh = size, 0
+        self._free: list[int] = []
+
+    def fork(self, parent: Slots | None) -> Slots:
+        return (
+            Slots(parent.slots, len(parent.slots), dict(parent.states))
+            if parent
+            else Slots(np.zeros(0, int), 0)
+        )
+
+    def extend(self, context: Slots, count: int) -> None:
+        reused = min(count, len(self._free))
+        fresh = range(self._fresh, self._fresh + count - reused)
+        if fresh.stop > self._size:
+            raise MemoryError("the cache of keys and values is full")
+        taken = sorted(self._free[len(self._free) - reused :])
+        del self._free[len(self._free) - reused :]
+        context.slots, self._fresh = np.concatenate([context.slots, [*taken, *fresh]]), fresh.stop
+
+    def release(self, context: Slots) -> None:
+        self._free += context.slots[context.inherited :].tolist()
 
 
 class PackedRunner:
-    def __init__(self, family: Family, model: Any, ops: Ops) -> None:
+    def __init__(self, family: Family, model: nn.Module, ops: Ops) -> None:
         self._ops, self.xp, self.is_lazy = ops, ops.xp, ops.is_lazy
         self._tower, self._decoder = family.tower(model, ops), family.decoder(model, ops)
         self._vocabulary, self.stop_tokens = family.vocabulary, family.vocabulary.stop_tokens
@@ -50,25 +87,25 @@ class PackedRunner:
         self._slots = SlotPool(cached_tokens)
         self._cache = self._ops.cache(len(self._attending), self._attending[0], cached_tokens)
 
-    def forward(self, spans: Sequence[Span], generated: Tensor | None) -> Tensor:
+    def forward(self, chunks: Sequence[Chunk], generated: Tensor | None) -> Tensor:
         ops, xp = self._ops, self.xp
-        for span in spans:
-            self._slots.extend(span.context, len(span))
-        self._cache.begin(spans)
-        tokens = [xp.array(span.tokens) for span in spans if span.tokens is not None]
+        for chunk in chunks:
+            self._slots.extend(chunk.context, chunk.length)
+        self._cache.begin(chunks)
+        tokens = [xp.array(chunk.tokens) for chunk in chunks if chunk.tokens is not None]
         x = self._decoder.embed(xp.concatenate(tokens if generated is None else [generated, *tokens]))
-        rows, pieces = _media_tokens(spans)
+        rows, pieces = _media_tokens(chunks)
         if pieces:
             x[xp.array(rows)] = xp.concatenate([features["tokens"][part] for features, part in pieces])
-        step = Step(ops, self._cache, spans, _positions(spans))
+        step = Step(ops, self._cache, chunks, _positions(chunks))
         for number, layer in enumerate(self._decoder.layers):
             x = layer(x, step)
             # Some towers feed the first few layers too.
             if pieces and (name := f"after {number}") in pieces[0][0]:
                 x[xp.array(rows)] += xp.concatenate([features[name][part] for features, part in pieces])
-        ends = np.cumsum([len(span) for span in spans])
+        ends = np.cumsum([chunk.length for chunk in chunks])
         wanted = np.concatenate(
-            [np.arange(end - span.outputs, end) for span, end in zip(spans, ends, strict=True)]
+            [np.arange(end - chunk.outputs, end) for chunk, end in zip(chunks, ends, strict=True)]
         )
         hidden = self._decoder.norm(x[xp.array(wanted)]) if len(wanted) else x[:0]
         ops.launch(hidden, *self._cache.state(), *step.states)
@@ -88,28 +125,28 @@ class PackedRunner:
         return self._ops.tensor(array)
 
 
-def _media_tokens(spans: Sequence[Span]) -> tuple[np.ndarray, list[tuple[Features, slice]]]:
+def _media_tokens(chunks: Sequence[Chunk]) -> tuple[np.ndarray, list[tuple[Features, slice]]]:
     """The step's tokens that stand for media, and the parts of the visuals' features that fill them."""
     rows, pieces, first = [np.zeros(0, int)], [], 0
-    for span in spans:
-        if span.tokens is not None:
-            for visual, places in zip(span.prompt.visuals, span.prompt.places, strict=True):
-                start, stop = np.searchsorted(places, [span.start, span.start + len(span)]).tolist()
+    for chunk in chunks:
+        if chunk.tokens is not None:
+            for visual, places in zip(chunk.prompt.visuals, chunk.prompt.places, strict=True):
+                start, stop = np.searchsorted(places, [chunk.start, chunk.start + chunk.length]).tolist()
                 if start < stop and visual.features:
-                    rows.append(places[start:stop] + (first - span.start))
+                    rows.append(places[start:stop] + (first - chunk.start))
                     pieces.append((visual.features, slice(start, stop)))
-        first += len(span)
+        first += chunk.length
     return np.concatenate(rows), pieces
 
 
-def _positions(spans: Sequence[Span]) -> np.ndarray:
+def _positions(chunks: Sequence[Chunk]) -> np.ndarray:
     """[axis, token]. After its prompt, a sequence counts on from the largest position so far."""
     parts = []
-    for span in spans:
-        given, indices = span.prompt.positions, np.arange(span.start, span.start + len(span))[None]
+    for chunk in chunks:
+        given, indices = chunk.prompt.positions, np.arange(chunk.start, chunk.start + chunk.length)[None]
         if given is None:
             parts.append(indices)
-        elif span.start < given.shape[1]:
+        elif chunk.start < given.shape[1]:
             parts.append(given[:, indices[0]])
         else:
             parts.append(indices + (given.max() + 1 - given.shape[1]))

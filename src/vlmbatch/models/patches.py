@@ -1,17 +1,21 @@
-"""Stand-ins for other libraries' functions that act on one thread, and only while it asks for them."""
+"""Replaces other libraries' functions for one thread, and only while it asks for that."""
 
+import builtins
+import logging
+import sys
 import threading
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-# A module or class, a function's name in it, and the stand-in, which is given the original first.
+# A module or class, a function's name in it, and the replacement, which is given the original first.
 Patch = tuple[Any, str, Callable[..., Any]]
 
 
 class _Thread(threading.local):
     def __init__(self) -> None:
-        self.stand_ins: dict[tuple[Any, str], Callable[..., Any]] = {}
+        self.replacements: dict[tuple[Any, str], Callable[..., Any]] = {}
 
 
 _thread, _lock = _Thread(), threading.Lock()
@@ -21,18 +25,18 @@ _originals: dict[tuple[Any, str], tuple[Any, int]] = {}  # each with the number 
 @contextmanager
 def patched(patches: Iterable[Patch]) -> Iterator[None]:
     """Other threads go on reaching the originals, which are put back when the last user leaves."""
-    mine, before = {(owner, name): stand_in for owner, name, stand_in in patches}, _thread.stand_ins
+    mine, before = {(owner, name): replacement for owner, name, replacement in patches}, _thread.replacements
     with _lock:
         for place in mine:
             original, users = _originals.get(place) or (getattr(*place), 0)
             _originals[place] = original, users + 1
             if not users:
                 setattr(*place, _switch(place, original))
-    _thread.stand_ins = before | mine
+    _thread.replacements = before | mine
     try:
         yield
     finally:
-        _thread.stand_ins = before
+        _thread.replacements = before
         with _lock:
             for place in mine:
                 original, users = _originals.pop(place)
@@ -49,9 +53,34 @@ def unpatched(function: Any) -> Any:
 
 def _switch(place: tuple[Any, str], original: Any) -> Callable[..., Any]:
     def call(*arguments: Any, **keywords: Any) -> Any:
-        if stand_in := _thread.stand_ins.get(place):
-            return stand_in(original, *arguments, **keywords)
+        if replacement := _thread.replacements.get(place):
+            return replacement(original, *arguments, **keywords)
         return original(*arguments, **keywords)
 
     vars(call)["_unpatched"] = original
     return call
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Sends what libraries print and log on this thread to our debug log, as stdout may carry results."""
+    lines: list[str] = []
+
+    def print_(original: Callable[..., None], *words: Any, file: Any = None, **settings: Any) -> None:
+        if file in (None, sys.stdout, sys.stderr):
+            lines.append(" ".join(map(str, words)))
+        else:
+            original(*words, file=file, **settings)
+
+    patches: list[Patch] = [
+        (builtins, "print", print_),
+        (logging.Logger, "handle", lambda _, logger, record: lines.append(str(record.msg))),
+        (logging, "basicConfig", lambda *_, **__: None),  # which `logging.error` calls
+        (warnings, "showwarning", lambda _, message, *__, **___: lines.append(str(message))),
+    ]
+    try:
+        with patched(patches):
+            yield
+    finally:
+        for line in lines:
+            logging.getLogger("vlmbatch").debug("While loading: %s", line)

@@ -2,12 +2,12 @@
 
 import itertools
 from dataclasses import dataclass
-from typing import Any
 
+import mlx.nn as nn
 import numpy as np
 
 from vlmbatch.engine.requests import Tensor
-from vlmbatch.engine.runner import Span
+from vlmbatch.engine.runner import Chunk
 from vlmbatch.models.decoder import Step
 from vlmbatch.models.ops import Heads, NormSpec, Ops
 
@@ -23,7 +23,7 @@ class _States:
 class DeltaNet:
     heads: Heads | None = None
 
-    def __init__(self, layer: Any, ops: Ops) -> None:
+    def __init__(self, layer: nn.Module, ops: Ops) -> None:
         own, xp = layer.linear_attn, ops.xp
         self._ops, self._key_heads, self._value_heads = ops, own.num_k_heads, own.num_v_heads
         self._key_width, self._channels, dim = own.key_dim, own.conv_dim, own.head_k_dim
@@ -46,33 +46,33 @@ class DeltaNet:
     def __call__(self, x: Tensor, step: Step, residual: Tensor | None) -> Tensor:
         projected = self._in(x)
         mixed = step.groups.map(
-            lambda rows, own: self._advance(rows, [step.spans[n] for n in own], step), projected
+            lambda rows, own: self._advance(rows, [step.chunks[n] for n in own], step), projected
         )
         gate = self._ops.activate("silu", projected[:, self._channels : -2 * self._value_heads])
         return self._out(self._norm(mixed).reshape(gate.shape) * gate, residual)
 
-    def _advance(self, rows: Tensor, spans: list[Span], step: Step) -> Tensor:
-        """From the projections of equally long spans to [token, head, dim]."""
-        xp, length, heads, width = self._ops.xp, len(spans[0]), self._value_heads, self._key_width
-        rows, before = rows.reshape(len(spans), length, -1), self._recall(spans)
+    def _advance(self, rows: Tensor, chunks: list[Chunk], step: Step) -> Tensor:
+        """From the projections of equally long chunks to [token, head, dim]."""
+        xp, length, heads, width = self._ops.xp, chunks[0].length, self._value_heads, self._key_width
+        rows, before = rows.reshape(len(chunks), length, -1), self._recall(chunks)
         inputs = xp.concatenate([before.recent, rows[..., : self._channels]], axis=1)
         terms = [inputs[:, at : at + length] * tap for at, tap in enumerate(self._taps)]
         qkv = self._ops.activate("silu", sum(terms[1:], terms[0]))
         mixed, memory = self._rule(
-            self._query_norm(qkv[..., :width].reshape(len(spans), length, self._key_heads, -1)),
-            self._key_norm(qkv[..., width : 2 * width].reshape(len(spans), length, self._key_heads, -1)),
-            qkv[..., 2 * width :].reshape(len(spans), length, heads, -1),
+            self._query_norm(qkv[..., :width].reshape(len(chunks), length, self._key_heads, -1)),
+            self._key_norm(qkv[..., width : 2 * width].reshape(len(chunks), length, self._key_heads, -1)),
+            qkv[..., 2 * width :].reshape(len(chunks), length, heads, -1),
             rows[..., -2 * heads : -heads],
             rows[..., -heads:],
             before.memory,
         )
-        self._keep(_States(inputs[:, length:], memory), spans, step)
-        return mixed.reshape(len(spans) * length, heads, -1)
+        self._keep(_States(inputs[:, length:], memory), chunks, step)
+        return mixed.reshape(len(chunks) * length, heads, -1)
 
-    def _recall(self, spans: list[Span]) -> _States:
+    def _recall(self, chunks: list[Chunk]) -> _States:
         """While the same sequences go on generating, this copies nothing."""
         xp, parts = self._ops.xp, []
-        places = (span.context.states.get(self, (self._blank, 0)) for span in spans)
+        places = (chunk.context.states.get(self, (self._blank, 0)) for chunk in chunks)
         for states, run in itertools.groupby(places, key=lambda place: place[0]):
             rows = [row for _, row in run]
             parts.append(states if rows == list(range(len(states.memory))) else self._copy(states, rows))
@@ -82,17 +82,17 @@ class DeltaNet:
             xp.concatenate([one.recent for one in parts]), xp.concatenate([one.memory for one in parts])
         )
 
-    def _keep(self, states: _States, spans: list[Span], step: Step) -> None:
-        if spans[0].tokens is None:
+    def _keep(self, states: _States, chunks: list[Chunk], step: Step) -> None:
+        if chunks[0].tokens is None:
             step.states += [states.recent, states.memory]
-            for row, span in enumerate(spans):
-                span.context.states[self] = states, row
-        elif spans[0].start < len(spans[0].prompt.tokens):  # nothing follows a scored answer
+            for row, chunk in enumerate(chunks):
+                chunk.context.states[self] = states, row
+        elif chunks[0].start < len(chunks[0].prompt.tokens):  # nothing follows a scored answer
             # A prefix may outlive its neighbours by far, and must not hold on to their states.
-            for row, span in enumerate(spans):
+            for row, chunk in enumerate(chunks):
                 own = self._copy(states, [row])
                 step.states += [own.recent, own.memory]
-                span.context.states[self] = own, 0
+                chunk.context.states[self] = own, 0
 
     def _copy(self, states: _States, rows: list[int]) -> _States:
         index = self._ops.xp.array(rows)

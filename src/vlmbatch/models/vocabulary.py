@@ -1,4 +1,4 @@
-"""Text to tokens and back, such that users' text never turns into a special token."""
+"""Turns messages into text and tokens, and back. Users' text never becomes a special token."""
 
 import functools
 import json
@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from vlmbatch.engine.requests import Grammar
+from vlmbatch.errors import RowError, describe
 
 _BREAK = "\ufdd0"  # a noncharacter: it spoils the match of a special token, and is then normalised away
 _SPACE = "\u200b"  # of no width, where the break would be gone before tokens are matched
@@ -41,7 +42,7 @@ class Vocabulary:
         self._special = re.compile(f"(?=({'|'.join(spellings) or '(?!)'})).", re.DOTALL)
         self.encode = functools.lru_cache(maxsize=64)(self._encode)
 
-    def defuse(self, text: str, for_processor: bool = False) -> str:
+    def escape_special_tokens(self, text: str, for_processor: bool = False) -> str:
         """Users' text, safe to put in a template. `for_processor` if it will not go through `encode`."""
         text = text.replace(_BREAK, "").encode(errors="replace").decode()  # lone surrogates cannot be encoded
         return self._special.sub(
@@ -50,9 +51,13 @@ class Vocabulary:
 
     def continuation(self, before: str, text: str) -> tuple[int, ...]:
         """The tokens of plain `text` where it follows `before`, which may change how it begins."""
-        head, both = (self._encode(self.defuse(part)).tolist() for part in (before, before + text))
+        head, both = (
+            self._encode(self.escape_special_tokens(part)).tolist() for part in (before, before + text)
+        )
         return tuple(
-            both[len(head) :] if both[: len(head)] == head else self._encode(self.defuse(text)).tolist()
+            both[len(head) :]
+            if both[: len(head)] == head
+            else self._encode(self.escape_special_tokens(text)).tolist()
         )
 
     def decode(self, tokens: Sequence[int], keep_special: bool = False) -> str:
@@ -65,17 +70,51 @@ class Vocabulary:
         """What makes each answer's own grammar state, for a JSON schema."""
         from vlmbatch.models.grammar import json_grammar
 
-        return json_grammar(self._guide, json.dumps(schema))
+        return json_grammar(self._grammar_tokenizer, json.dumps(schema))
 
     @functools.cached_property
-    def _guide(self) -> Any:
-        from vlmbatch.models.grammar import guide_of
+    def _grammar_tokenizer(self) -> Any:
+        from vlmbatch.models.grammar import llguidance_tokenizer
 
         with self._lock:
-            return guide_of(self._original, self.stop_tokens)
+            return llguidance_tokenizer(self._original, self.stop_tokens)
 
     def _encode(self, text: str, add_special_tokens: bool = False) -> np.ndarray:
         if self._own:
             return np.array(self._own.encode(text, add_special_tokens=add_special_tokens).ids, np.int64)
         with self._lock:
             return np.array(self._original.encode(text, add_special_tokens=add_special_tokens), np.int64)
+
+
+class Chat:
+    def __init__(self, processor: Any, placeholder: str, **variables: Any) -> None:
+        """`placeholder` is what the template writes for an image. `variables` go to the template."""
+        self._renderer = processor if getattr(processor, "chat_template", None) else processor.tokenizer
+        self._placeholder, self._variables = placeholder, variables
+        self._frame = functools.lru_cache(maxsize=256)(self._render)
+
+    def text(self, parts: list[tuple[bool, str]], system: str | None) -> str:
+        """Each part is media's markup (True) or escaped text. The model's turn is left open."""
+        shape = tuple(None if is_media else text for is_media, text in parts)
+        markups = [text for is_media, text in parts if is_media]
+        pieces = self._frame(shape, system)
+        return "".join(piece + markup for piece, markup in zip(pieces, [*markups, ""], strict=True))
+
+    def _render(self, shape: tuple[str | None, ...], system: str | None) -> list[str]:
+        content = [{"type": "image"} if text is None else {"type": "text", "text": text} for text in shape]
+        turns = [("system", [{"type": "text", "text": system}])] if system else []
+        messages = [{"role": role, "content": parts} for role, parts in [*turns, ("user", content)]]
+        try:
+            text = self._renderer.apply_chat_template(
+                messages, tokenize=False, add_generation_prompt=True, **self._variables
+            )
+        except Exception as error:
+            raise RowError(
+                "unsupported", f"The model's chat template refuses it: {describe(error)}."
+            ) from error
+        pieces: list[str] = text.split(self._placeholder)
+        if len(pieces) != shape.count(None) + 1:
+            raise RowError(
+                "unsupported", f"The model's chat template has no place for {shape.count(None)} images."
+            )
+        return pieces

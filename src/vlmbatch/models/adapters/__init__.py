@@ -5,17 +5,18 @@ from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
+import mlx.nn as nn
 
 from vlmbatch.errors import VlmbatchError, describe
 from vlmbatch.models.adapters import mlx_format, peft_format
 from vlmbatch.models.adapters.folding import fold, is_adapted
-from vlmbatch.models.hush import hushed
+from vlmbatch.models.patches import quiet
 
 __all__ = ["fuse_adapters", "is_adapted"]
 _FILES = ("adapters.safetensors", "adapter_model.safetensors", "weights.safetensors")
 
 
-def fuse_adapters(model: Any, adapter: str | None, arithmetic: str = "float32") -> None:
+def fuse_adapters(model: nn.Module, adapter: str | None, arithmetic: str = "float32") -> None:
     """Folds in any adapter that the model was loaded with, and then the one at that path."""
     # Otherwise float32, as a small change would be lost in rounding to 16 bits.
     dtype = getattr(mx, arithmetic) if arithmetic in ("bfloat16", "float16") else mx.float32
@@ -24,7 +25,7 @@ def fuse_adapters(model: Any, adapter: str | None, arithmetic: str = "float32") 
         return
     try:
         weights, config = _read(Path(adapter))
-        with hushed():
+        with quiet():
             changes = (peft_format if "peft_type" in config else mlx_format).changes(model, weights, config)
         if not changes:
             raise ValueError("it has no weights")

@@ -24,12 +24,12 @@ def new_changes() -> defaultdict[str, Change]:
     return defaultdict(Change)
 
 
-def is_adapted(module: Any) -> bool:
+def is_adapted(module: nn.Module) -> bool:
     """Whether its weights now differ from the checkpoint's."""
     return bool(vars(module).get("is_adapted"))
 
 
-def fold(model: Any, changes: dict[str, Change], dtype: Any) -> None:
+def fold(model: nn.Module, changes: dict[str, Change], dtype: Any) -> None:
     modules = dict(model.named_modules())
     for name, change in changes.items():
         if name not in modules:
@@ -72,7 +72,7 @@ def _adapted(name: str, weight: Any, change: Change) -> np.ndarray:
     return np.asarray(delta)
 
 
-def _dequantise(module: Any) -> None:
+def _dequantise(module: nn.Module) -> None:
     """Quantising again would round much of the change away."""
     from mlx_vlm.models.switch_layers import QuantizedSwitchLinear, SwitchLinear
 

@@ -12,7 +12,7 @@ _BASES = ("linear", "embedding", "original_layer")  # what an adapter's layer ca
 _FACTORS = ("lora_a", "lora_b", "m", "A", "B")
 
 
-def changes(model: Any, weights: dict[str, Any], config: dict[str, Any]) -> dict[str, Change]:
+def changes(model: nn.Module, weights: dict[str, Any], config: dict[str, Any]) -> dict[str, Change]:
     if quantisation := config.get("base_quantization"):
         from mlx_vlm.trainer.common.model import _restore_quantization
 
@@ -32,7 +32,7 @@ def changes(model: Any, weights: dict[str, Any], config: dict[str, Any]) -> dict
     return found
 
 
-def detach(model: Any) -> dict[str, Change]:
+def detach(model: nn.Module) -> dict[str, Change]:
     """Takes adapters' layers out of the model, and gives what they stood for."""
     found, bases = new_changes(), []
     for name, layer in model.named_modules():

@@ -7,6 +7,7 @@ from collections import defaultdict
 from typing import Any
 
 import mlx.core as mx
+import mlx.nn as nn
 
 from vlmbatch.models.adapters.folding import Change, new_changes
 
@@ -22,7 +23,7 @@ _WRAPPERS = {"model", "language_model", "text_model", "llm"}
 _TOWERS = {"visual", "vision_model", "vision_tower"}
 
 
-def changes(model: Any, weights: dict[str, Any], config: dict[str, Any]) -> dict[str, Change]:
+def changes(model: nn.Module, weights: dict[str, Any], config: dict[str, Any]) -> dict[str, Change]:
     if config["peft_type"] != "LORA":
         raise ValueError(f"it is of the kind {config['peft_type']}, and only LoRA and DoRA are supported")
     if used := [name for name in _UNSUPPORTED if config.get(name)]:
@@ -64,7 +65,7 @@ def _scale(config: dict[str, Any], name: str, rank: int) -> float:
 
 
 class _Names:
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: nn.Module) -> None:
         self._model, self._modules = model, dict(model.named_modules())
         self._by_gist = defaultdict(list)
         for name in self._modules:

@@ -1,27 +1,20 @@
 """The families that the engine batches: our own, and those that other packages register."""
 
-import importlib
 import inspect
 import logging
 from importlib.metadata import entry_points
 from typing import Any
 
 from vlmbatch.errors import describe
+from vlmbatch.models.families.gemma3 import Gemma3
+from vlmbatch.models.families.llava import Llava, LlavaNext
+from vlmbatch.models.families.paligemma import PaliGemma
+from vlmbatch.models.families.qwen import Qwen2Vl, Qwen3Vl, Qwen25Vl, Qwen35
+from vlmbatch.models.families.smolvlm import SmolVlm, SmolVlm2
 from vlmbatch.models.family import Family
 
 ENTRY_POINTS = "vlmbatch.families"
-_OWN = (
-    "smolvlm:SmolVlm",
-    "smolvlm:SmolVlm2",
-    "qwen2_vl:Qwen2Vl",
-    "qwen2_5_vl:Qwen25Vl",
-    "qwen3_vl:Qwen3Vl",
-    "qwen3_5:Qwen35",
-    "gemma3:Gemma3",
-    "paligemma:PaliGemma",
-    "llava:Llava",
-    "llava_next:LlavaNext",
-)
+_BUILT_IN = (SmolVlm, SmolVlm2, Qwen2Vl, Qwen25Vl, Qwen3Vl, Qwen35, Gemma3, PaliGemma, Llava, LlavaNext)
 
 
 def families() -> list[type[Family]]:
@@ -34,9 +27,7 @@ def families() -> list[type[Family]]:
             logging.getLogger("vlmbatch").warning(
                 "The family %s cannot be loaded: %s.", entry.name, describe(error)
             )
-    for module, name in (own.split(":") for own in _OWN):
-        found.append(getattr(importlib.import_module(f"{__name__}.{module}"), name))
-    return found
+    return [*found, *_BUILT_IN]
 
 
 def family_of(model_type: str) -> type[Family] | None:

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
+import mlx.nn as nn
 import numpy as np
 
 from vlmbatch.engine.requests import Features, Prompt, Visual
@@ -14,8 +14,7 @@ from vlmbatch.models.families.square import SquareFamily
 from vlmbatch.models.family import Tower
 from vlmbatch.models.ops import NormSpec, Ops
 from vlmbatch.models.rotary import Rotary, rope_of
-from vlmbatch.models.towers.parts import as_linear
-from vlmbatch.models.towers.siglip import tile_features, tiles_of
+from vlmbatch.models.towers.siglip import as_linear, tile_features, tiles_of
 from vlmbatch.options import ModelOptions
 
 
@@ -38,7 +37,7 @@ class Gemma3(SquareFamily):
             sees[places] = places[-1] + 1
         return replace(prompt, sees=sees) if prompt.visuals else prompt
 
-    def tower(self, model: Any, ops: Ops) -> Tower:
+    def tower(self, model: nn.Module, ops: Ops) -> Tower:
         siglip, own, side = self.siglip(model, ops), model.multi_modal_projector, self.side
         norm = NormSpec.of(own.mm_soft_emb_norm, plus_one=True)
         project = ops.linear(as_linear(own.mm_input_projection_weight.T), norm=norm)
@@ -52,7 +51,7 @@ class Gemma3(SquareFamily):
 
         return encode
 
-    def decoder(self, model: Any, ops: Ops) -> Decoder:
+    def decoder(self, model: nn.Module, ops: Ops) -> Decoder:
         text, rope = self.config.text_config, rope_of(self.settings, 1_000_000)
         heads = heads_of(text, scale=text.query_pre_attn_scalar**-0.5)
         near = {"rope_theta": text.rope_local_base_freq} | rope.get("sliding_attention", {})
@@ -60,7 +59,7 @@ class Gemma3(SquareFamily):
         sliding = replace(heads, window=text.sliding_window), Rotary.of(heads.dim, near)
         kinds = self.settings.get("layer_types")
 
-        def layer(number: int, module: Any) -> Layer:
+        def layer(number: int, module: nn.Module) -> Layer:
             slides = kinds[number] == "sliding_attention" if kinds else module.self_attn.is_sliding
             attention = Attention(module, ops, *(sliding if slides else wide), plus_one=True)
             return Layer(module, ops, attention, "gelu_tanh", plus_one=True)

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
+import mlx.nn as nn
 import numpy as np
 
 from vlmbatch.engine.requests import Features, Prompt, Visual
@@ -37,7 +37,7 @@ class PaliGemma(SquareFamily):
         length = len(prompt.tokens)
         return replace(prompt, sees=np.maximum(np.arange(1, length + 1), length - answer_tokens))
 
-    def tower(self, model: Any, ops: Ops) -> Tower:
+    def tower(self, model: nn.Module, ops: Ops) -> Tower:
         siglip, project = self.siglip(model, ops), ops.linear(model.multi_modal_projector.linear)
 
         def encode(visuals: Sequence[Visual]) -> list[Features]:
@@ -46,7 +46,7 @@ class PaliGemma(SquareFamily):
 
         return encode
 
-    def decoder(self, model: Any, ops: Ops) -> Decoder:
+    def decoder(self, model: nn.Module, ops: Ops) -> Decoder:
         text, softcap = self.config.text_config, None
         heads = heads_of(text)
         if text.model_type == "gemma2":
@@ -55,7 +55,7 @@ class PaliGemma(SquareFamily):
             heads = replace(heads, scale=scale, softcap=self.settings.get(inner, 50.0) or 0.0)
         rotary = Rotary.of(heads.dim, self.rope)
 
-        def layer(number: int, module: Any) -> Layer:
+        def layer(number: int, module: nn.Module) -> Layer:
             slides = text.layer_types and text.layer_types[number] == "sliding_attention"
             own = replace(heads, window=text.sliding_window) if slides else heads
             attention = Attention(module, ops, own, rotary, plus_one=True)

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Sequence
 from datetime import timedelta
-from typing import Any
 
+import mlx.nn as nn
 import numpy as np
 from PIL import Image
 
@@ -19,9 +19,9 @@ from vlmbatch.models.rotary import Rotary
 from vlmbatch.models.towers.siglip import Siglip, tile_features, tiles_of
 from vlmbatch.options import Detail, ModelOptions
 
-_FENCE = "<fake_token_around_image>"
+_BOUNDARY = "<fake_token_around_image>"
 # SmolVLM2 was trained with these words.
-_VIDEO_OPENING = "You are provided the following series of {count} frames from a {length} [H:MM:SS] video.\n"
+_VIDEO_INTRO = "You are provided the following series of {count} frames from a {length} [H:MM:SS] video.\n"
 
 
 class SmolVlm(Family):
@@ -61,9 +61,11 @@ class SmolVlm(Family):
                 markup += self._markup(f"<row_{row + 1}_col_{column + 1}>")
             markup += "\n"
         visuals.append(self._visual(key, image.resize((tile, tile), self._filter)))
-        return PreparedMedia("image", tuple(visuals), f"{markup}\n{self._markup()}{_FENCE}", (width, height))
+        return PreparedMedia(
+            "image", tuple(visuals), f"{markup}\n{self._markup()}{_BOUNDARY}", (width, height)
+        )
 
-    def tower(self, model: Any, ops: Ops) -> Tower:
+    def tower(self, model: nn.Module, ops: Ops) -> Tower:
         siglip = Siglip(model.vision_model, ops, self.config.vision_config, self.processor.image_processor)
         project, side, scale = (
             ops.linear(model.connector.modality_projection.proj),
@@ -79,7 +81,7 @@ class SmolVlm(Family):
 
         return encode
 
-    def decoder(self, model: Any, ops: Ops) -> Decoder:
+    def decoder(self, model: nn.Module, ops: Ops) -> Decoder:
         text = self.config.text_config
         return llama(model.language_model, ops, text, Rotary.of(heads_of(text).dim, self.rope))
 
@@ -87,7 +89,7 @@ class SmolVlm(Family):
         size = self._tile, self._tile
         key = f"{picture.digest} {'low' if longest == self._longest else longest}"
         visual = self._visual(key, self._resized(picture, size, longest))
-        return PreparedMedia("image", (visual,), self._markup() + _FENCE, size)
+        return PreparedMedia("image", (visual,), self._markup() + _BOUNDARY, size)
 
     def _resized(self, picture: Picture, size: Size, longest: int) -> Image.Image:
         """The processor goes by way of another size. Only float32 follows it through a large one."""
@@ -110,7 +112,7 @@ class SmolVlm(Family):
         return Visual(key, self._side**2, 1.0, {"tiles": np.asarray(tile)[None]}, (self._side, self._side))
 
     def _markup(self, name: str = "<global-img>") -> str:
-        return f"{_FENCE}{name}{self.placeholder * self._side**2}"
+        return f"{_BOUNDARY}{name}{self.placeholder * self._side**2}"
 
 
 class SmolVlm2(SmolVlm):
@@ -124,7 +126,7 @@ class SmolVlm2(SmolVlm):
         longest = sampling.get("video_size", {}).get("longest_edge", self._longest)
         frames = [self._whole(frame, longest) for frame in clip.frames]
         length = timedelta(seconds=int(clip.end - clip.start))
-        markup = _VIDEO_OPENING.format(count=num2words(len(frames)), length=length)
+        markup = _VIDEO_INTRO.format(count=num2words(len(frames)), length=length)
         for frame, time in zip(frames, clip.times, strict=True):
             minutes, seconds = divmod(int(max(0, time - clip.start)), 60)
             markup += f"\nFrame from {minutes:02}:{seconds:02}:{frame.markup}"

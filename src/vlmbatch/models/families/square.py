@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import mlx.nn as nn
 import numpy as np
 from PIL import Image
 
@@ -38,5 +39,5 @@ class SquareFamily(Family):
         pixels = {"tiles": np.asarray(square)[None]}
         return Visual(picture.digest, self.side**2, (self.edge / TILE) ** 2, pixels, (self.side, self.side))
 
-    def siglip(self, model: Any, ops: Ops, **more: Any) -> Siglip:
+    def siglip(self, model: nn.Module, ops: Ops, **more: Any) -> Siglip:
         return Siglip(model.vision_tower.vision_model, ops, self.config.vision_config, self.images, **more)

@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import mlx.core as mx
+import mlx.nn as nn
 import numpy as np
 from mlx_vlm.models.cache import make_prompt_cache
 
+from vlmbatch.models.general.hooks import Changes, HiddenStates, ModuleState, memoize_towers
 from vlmbatch.models.general.processing import unpacked
-from vlmbatch.models.general.state import Baseline, Changes
-from vlmbatch.models.general.taps import HiddenStates, remember_towers
 
 _PLACEHOLDER_IDS = [f"{kind}_token_{id_}" for kind in ("image", "video", "audio") for id_ in ("id", "index")]
 
@@ -36,12 +36,12 @@ class Output:
 
 
 class Network:
-    def __init__(self, model: Any, kernels: Callable[[], AbstractContextManager[Any]]) -> None:
+    def __init__(self, model: nn.Module, kernels: Callable[[], AbstractContextManager[Any]]) -> None:
         """The model runs only inside `kernels()`."""
         self.config, self._model, self._kernels = model.config, model, kernels
-        remember_towers(model)
+        memoize_towers(model)
         self._hidden = HiddenStates.of(model.language_model)
-        self._baseline = Baseline(model)
+        self._state = ModuleState(model)
         self.width = self._find_width()
         self.hidden_width = self.width if self._hidden else None
 
@@ -128,12 +128,12 @@ class Network:
 
     @contextmanager
     def _running(self, sequence: Sequence) -> Iterator[None]:
-        self._baseline.put(sequence.changes)
+        self._state.put(sequence.changes)
         try:
             with self._kernels():
                 yield
         finally:
-            sequence.changes = self._baseline.take()
+            sequence.changes = self._state.take()
 
     def _find_width(self) -> int | None:
         try:

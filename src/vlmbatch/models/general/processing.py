@@ -1,7 +1,9 @@
-"""The model's own processor, for any thread to use."""
+"""Runs the model's own processor for any thread, within the limits that `--detail` sets."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,14 +14,20 @@ from mlx_vlm import utils
 from PIL import Image
 
 from vlmbatch.errors import RowError, describe
-from vlmbatch.models.general.detail import tiling
+from vlmbatch.media.decoded import Size
 from vlmbatch.options import Detail
 
 _TEXT_INPUTS = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
+PIXELS: dict[Detail, int] = {"low": 512 * 512, "medium": 1024 * 1024}
+_TILES: dict[Detail, int] = {"low": 1, "medium": 4}
+# The names that processors give to cutting an image into tiles, and to the most tiles.
+_SWITCHES = ("do_image_splitting", "do_pan_and_scan", "crop_to_patches", "slice_mode")
+_LIMITS = ("max_crops", "max_dynamic_patch", "max_num_tiles", "max_patches", "max_slice_nums", "max_tiles")
+_MOST_TILES = 64  # a larger limit counts something else
 
 
 @dataclass(frozen=True)
-class Whole:
+class RawMedia:
     """One image, video or sound, as the processor is given it."""
 
     detail: Detail
@@ -34,7 +42,7 @@ class Whole:
 
 
 @dataclass(frozen=True)
-class Parcel:
+class HostArray:
     """An MLX array on its way to another thread, which could not compute one of ours."""
 
     values: np.ndarray
@@ -48,7 +56,7 @@ class Parcel:
 def unpacked(inputs: dict[str, Any]) -> dict[str, Any]:
     """The processor's output as new arrays of this thread, which the model may change."""
     return dict(
-        tree_map(lambda one: mx.array(one.values, one.dtype) if isinstance(one, Parcel) else one, inputs)
+        tree_map(lambda one: mx.array(one.values, one.dtype) if isinstance(one, HostArray) else one, inputs)
     )
 
 
@@ -61,8 +69,8 @@ class Processing:
         self.sampling_rate = int(getattr(extractor, "sampling_rate", 16000))
         self.takes_many_sounds = bool(getattr(processor, "supports_multiple_audio", False))
 
-    def inputs(self, text: str, media: Sequence[Whole]) -> dict[str, Any]:
-        """The processor's output, with Parcels for arrays."""
+    def inputs(self, text: str, media: Sequence[RawMedia]) -> dict[str, Any]:
+        """The processor's output, with HostArrays for arrays."""
         try:
             inputs = self._thread.submit(self._process, text, media).result()
         except MemoryError:
@@ -74,7 +82,7 @@ class Processing:
             raise RowError("unsupported", f"This model ({self._config.model_type}) takes only text.")
         return inputs
 
-    def _process(self, text: str, media: Sequence[Whole]) -> dict[str, Any]:
+    def _process(self, text: str, media: Sequence[RawMedia]) -> dict[str, Any]:
         images = [image for one in media if not one.video for image in one.images]
         videos = [one for one in media if one.video]
         # Frames are small already, so it is the stills that decide.
@@ -96,8 +104,42 @@ class Processing:
 def _packed(value: Any) -> Any:
     if not isinstance(value, mx.array):
         return value
-    return Parcel(np.array(value.astype(mx.float32) if value.dtype == mx.bfloat16 else value), value.dtype)
+    return HostArray(np.array(value.astype(mx.float32) if value.dtype == mx.bfloat16 else value), value.dtype)
 
 
 def _channels_first(frames: Sequence[Image.Image]) -> np.ndarray:
     return np.stack([np.asarray(frame) for frame in frames]).transpose(0, 3, 1, 2)
+
+
+def within(size: Size, pixels: int | None) -> Size:
+    """The size, scaled down to so many pixels if it has more."""
+    scale = min(1.0, math.sqrt(pixels / (size[0] * size[1]))) if pixels else 1.0
+    return max(1, round(size[0] * scale)), max(1, round(size[1] * scale))
+
+
+@contextmanager
+def tiling(images: Any, detail: Detail) -> Iterator[None]:
+    """Holds an image processor to the detail's number of tiles."""
+    settings = _settings(images, _TILES[detail]) if detail in _TILES else {}
+    before = {name: getattr(images, name) for name in settings}
+    try:
+        for name, value in settings.items():
+            setattr(images, name, value)
+        yield
+    finally:
+        for name, value in before.items():
+            setattr(images, name, value)
+
+
+def _settings(images: Any, tiles: int) -> dict[str, Any]:
+    switches = [name for name in _SWITCHES if getattr(images, name, None) is True]
+    if switches and tiles == 1:
+        return dict.fromkeys(switches, False)
+    limits = {name: getattr(images, name, None) for name in _LIMITS}
+    settings: dict[str, Any] = {
+        name: tiles for name, most in limits.items() if isinstance(most, int) and tiles < most <= _MOST_TILES
+    }
+    if switches and (tile := getattr(images, "max_image_size", None)):  # Idefics3 scales up, then cuts
+        edge = math.isqrt(tiles) * tile["longest_edge"]
+        settings["size"] = {"longest_edge": min(edge, images.size["longest_edge"])}
+    return settings

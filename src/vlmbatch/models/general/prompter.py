@@ -1,22 +1,23 @@
-"""Prompts for any model, made by mlx-vlm's chat template and the model's processor."""
+"""Builds prompts for any model, with mlx-vlm's chat template and the model's processor."""
 
 import functools
 import inspect
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from mlx.utils import tree_flatten
+from mlx_vlm import prompt_utils
+from mlx_vlm.generate.video import processor_handles_video
 from mlx_vlm.utils import VideoMetadata
 from PIL import Image
 
 from vlmbatch.engine.requests import Prompt, Visual
-from vlmbatch.errors import RowError
+from vlmbatch.errors import RowError, describe
 from vlmbatch.media.audio import resample
 from vlmbatch.media.decoded import Clip, Picture, Size, Sound
 from vlmbatch.models.checkpoint import Checkpoint
-from vlmbatch.models.general.detail import PIXELS, within
-from vlmbatch.models.general.processing import Parcel, Processing, Whole
-from vlmbatch.models.general.template import Template, Turn
+from vlmbatch.models.general.processing import PIXELS, HostArray, Processing, RawMedia, within
 from vlmbatch.models.grounding import convention_of
 from vlmbatch.models.prompter import Message, PreparedMedia, Prompter
 from vlmbatch.models.vocabulary import Vocabulary
@@ -26,6 +27,76 @@ from vlmbatch.rows import MediaKind
 # Processors look for these in the text, though their tokenizers may not count them as special.
 _PLACEHOLDERS = ("<image>", "<video>", "<audio>", "<|image|>", "<|image_", "<|audio_", "<im_patch>")
 _FIXED_SIZE_PIXELS = 2 * PIXELS["medium"]  # more than any model of one fixed size looks at
+
+
+@dataclass(frozen=True)
+class Turn:
+    """The user's turn. Videos and sounds stand where the model's template puts them."""
+
+    parts: list[str | None]  # escaped text, or None for an image
+    videos: int = 0
+    sounds: int = 0
+
+
+class Template:
+    def __init__(self, processor: Any, config: Any) -> None:
+        self._processor, self._config = processor, config
+        model_type = str(config.model_type).lower()
+        self.takes_one_image = model_type in {*prompt_utils.SINGLE_IMAGE_ONLY_MODELS, "florence2"}
+        # mlx-vlm leaves out the media of a model that it does not list, though its template may have places.
+        self._is_unlisted = model_type not in prompt_utils.MODEL_CONFIG
+        holders = (processor, getattr(processor, "tokenizer", None))
+        self._has_turns = any(getattr(holder, "chat_template", None) for holder in holders)
+        self.takes_video = processor_handles_video(processor) and self._has_place(Turn(["."], videos=1))
+
+    def text(self, turn: Turn, system: str | None) -> str:
+        """The model's turn is left open. With no system turn to go in, `system` leads the user's text."""
+        if system:
+            if self._has_turns and system.strip() in (text := self._try(turn, system)):
+                return text
+            first = next((at for at, part in enumerate(turn.parts) if part is not None), len(turn.parts))
+            parts = [*turn.parts[:first], f"{system}\n\n", *turn.parts[first:]]
+            turn = Turn(parts, turn.videos, turn.sounds)
+        try:
+            return self._render(turn, None)
+        except Exception as error:
+            raise RowError(
+                "unsupported", f"The model's chat template refuses it: {describe(error)}."
+            ) from error
+
+    def _has_place(self, turn: Turn) -> bool:
+        return self._try(turn, None) not in ("", self._try(Turn(["."]), None))
+
+    def _try(self, turn: Turn, system: str | None) -> str:
+        try:
+            return self._render(turn, system)
+        except Exception:
+            return ""
+
+    def _render(self, turn: Turn, system: str | None) -> str:
+        content: list[dict[str, str]] = []
+        for part in turn.parts:
+            if part is None:
+                content.append({"type": "image"})
+            elif content and "text" in content[-1]:
+                content[-1]["text"] += part
+            else:
+                content.append({"type": "text", "text": part})
+        messages: list[dict[str, Any]] = [{"role": "system", "content": system}] if system else []
+        messages.append({"role": "user", "content": content})
+        if self._is_unlisted and self._has_turns and None in turn.parts:
+            return str(prompt_utils.get_chat_template(self._processor, messages, True, enable_thinking=False))
+        return str(
+            prompt_utils.apply_chat_template(
+                self._processor,
+                self._config,
+                messages,
+                num_images=turn.parts.count(None),
+                num_audios=turn.sounds,
+                enable_thinking=False,
+                **({"video": ["video"] * turn.videos} if turn.videos else {}),
+            )
+        )
 
 
 class GeneralPrompter(Prompter):
@@ -41,7 +112,7 @@ class GeneralPrompter(Prompter):
         reserved = [*_PLACEHOLDERS, *(token for token in own if isinstance(token, str))]
         self.vocabulary = Vocabulary(checkpoint.tokenizer, checkpoint.stop_tokens, reserved)
         self._template, self._processing = Template(processor, config), Processing(processor, config)
-        self._hears, self._config = _hears(checkpoint), config
+        self._accepts_audio, self._config = _accepts_audio(checkpoint), config
         convention = convention_of(self.model_type)
         self._counts_pixels = convention is not None and convention.scale is None
         # Florence-2 answers in a decoder of its own, and every answer opens with the start of a text.
@@ -57,23 +128,23 @@ class GeneralPrompter(Prompter):
         if isinstance(media, Clip):
             return self._preprocess_clip(media)
         if isinstance(media, Sound):
-            if not self._hears:
-                raise self._unsupported("cannot hear, and the row has audio")
+            if not self._accepts_audio:
+                raise self._unsupported("does not accept audio")
             samples = resample(media, self._processing.sampling_rate)
-            return _prepared("audio", media.digest, Whole("low", samples=samples))
+            return _prepared("audio", media.digest, RawMedia("low", samples=samples))
         detail = detail or self._detail
         image = _resized(media.image, self.min_size(*media.image.size, detail))
-        whole = Whole(detail, [image])
+        whole = RawMedia(detail, [image])
         return _prepared("image", f"{media.digest} {detail}", whole, self._seen_size(whole))
 
     def prompt(
         self, message: Message, system: str | None = None, answer: str = "", markup: str = ""
     ) -> Prompt:
-        defuse = functools.partial(self.vocabulary.defuse, for_processor=True)
-        parts = [part.whole if isinstance(part, PreparedMedia) else defuse(part) for part in message]
+        escape = functools.partial(self.vocabulary.escape_special_tokens, for_processor=True)
+        parts = [part.whole if isinstance(part, PreparedMedia) else escape(part) for part in message]
         if markup:
             parts[-1] = markup.replace("{}", parts[-1])
-        text, inputs = self.process(parts, system and defuse(system))
+        text, inputs = self.process(parts, system and escape(system))
         # Processors add to the end of the text, so a begun answer is fed after what they give.
         begun = list(self._answer_start)
         if answer:
@@ -87,9 +158,9 @@ class GeneralPrompter(Prompter):
         self.room_after(prompt)
         return prompt
 
-    def process(self, parts: list[str | Whole], system: str | None = None) -> tuple[str, dict[str, Any]]:
-        """Media and defused text, as the template writes them and as the processor gives them."""
-        media = [part for part in parts if isinstance(part, Whole)]
+    def process(self, parts: list[str | RawMedia], system: str | None = None) -> tuple[str, dict[str, Any]]:
+        """Media and escaped text, as the template writes them and as the processor gives them."""
+        media = [part for part in parts if isinstance(part, RawMedia)]
         stills: list[str | None] = []
         for part in parts:
             stills += [part] if isinstance(part, str) else [] if part.video else [None] * len(part.images)
@@ -110,9 +181,9 @@ class GeneralPrompter(Prompter):
             total = max(round(length * clip.fps), indices[-1] + 1)
             metadata = VideoMetadata(total, clip.fps, indices, *size, length)
         key = f"{' '.join(frame.digest for frame in clip.frames)} {metadata}"
-        return _prepared("video", key, Whole("low", frames, metadata))
+        return _prepared("video", key, RawMedia("low", frames, metadata))
 
-    def _seen_size(self, whole: Whole) -> Size | None:
+    def _seen_size(self, whole: RawMedia) -> Size | None:
         """It takes a run of the processor, so it is found only for a model that writes boxes in pixels."""
         if not self._counts_pixels:
             return None
@@ -125,20 +196,22 @@ class GeneralPrompter(Prompter):
             return None
         try:
             sizes = [within((4096, 4096), pixels) for pixels in (PIXELS[detail], _FIXED_SIZE_PIXELS)]
-            small, large = (self._shapes(Whole(detail, [Image.new("RGB", size, "grey")])) for size in sizes)
+            small, large = (
+                self._shapes(RawMedia(detail, [Image.new("RGB", size, "grey")])) for size in sizes
+            )
         except RowError:  # the row itself is told
             return PIXELS[detail]
         return _FIXED_SIZE_PIXELS if small == large else PIXELS[detail]
 
-    def _shapes(self, whole: Whole) -> list[tuple[int, ...]]:
+    def _shapes(self, whole: RawMedia) -> list[tuple[int, ...]]:
         inputs = tree_flatten(self.process([whole, "."])[1])
-        return [value.values.shape for _, value in inputs if isinstance(value, Parcel)]
+        return [value.values.shape for _, value in inputs if isinstance(value, HostArray)]
 
     def _unsupported(self, reason: str) -> RowError:
         return RowError("unsupported", f"This model ({self.model_type}) {reason}.")
 
 
-def _hears(checkpoint: Checkpoint) -> bool:
+def _accepts_audio(checkpoint: Checkpoint) -> bool:
     """A processor may take sound although its model has no part that does."""
     process = getattr(checkpoint.processor, "process", checkpoint.processor)
     names = (name for name, _ in checkpoint.model.named_modules())
@@ -147,7 +220,7 @@ def _hears(checkpoint: Checkpoint) -> bool:
     )
 
 
-def _prepared(kind: MediaKind, key: str, whole: Whole, size: Size | None = None) -> PreparedMedia:
+def _prepared(kind: MediaKind, key: str, whole: RawMedia, size: Size | None = None) -> PreparedMedia:
     visual = Visual(f"{key} whole", 0, max(1, len(whole.images)), {"whole": whole})
     return PreparedMedia(kind, (visual,), seen_size=size, whole=whole)
 

@@ -1,4 +1,4 @@
-"""The runner for any model. It takes a step's spans in turn."""
+"""The runner for any model. It takes a step's chunks in turn."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -8,23 +8,23 @@ from typing import Any
 import numpy as np
 
 from vlmbatch.engine.requests import Features, Tensor, Visual
-from vlmbatch.engine.runner import Costs, Span
+from vlmbatch.engine.runner import Chunk, Costs
 from vlmbatch.errors import RowError
 from vlmbatch.models.general import network as networks
-from vlmbatch.models.general.processing import Whole
+from vlmbatch.models.general.processing import RawMedia
 from vlmbatch.models.general.prompter import GeneralPrompter
 
 _TILE_BYTES = 256 << 20  # a guess: nothing tells what a tower needs
 
 
 @dataclass(eq=False)
-class _Context:
-    parent: "_Context | None"
+class _Handle:
+    parent: "_Handle | None"
     sequence: networks.Sequence | None = None
 
 
 @dataclass(frozen=True)
-class _Later:
+class _LazyFeature:
     """Features that are computed only if they are fetched, as most rows do not want them."""
 
     compute: Callable[[], np.ndarray]
@@ -47,33 +47,33 @@ class GeneralRunner:
         """The model looks at its media when it reads the prompt."""
         wholes = [(visual.pixels or {})["whole"] for visual in visuals]
         return [
-            {"pooled": _Later(functools.cache(functools.partial(self._pooled, whole)), whole.nbytes)}
+            {"pooled": _LazyFeature(functools.cache(functools.partial(self._pooled, whole)), whole.nbytes)}
             if self._network.width
             else {}
             for whole in wholes
         ]
 
-    def fork(self, parent: _Context | None) -> _Context:
-        return _Context(parent)
+    def fork(self, parent: _Handle | None) -> _Handle:
+        return _Handle(parent)
 
-    def release(self, context: _Context) -> None:
+    def release(self, context: _Handle) -> None:
         context.sequence = None
 
     def reset(self, cached_tokens: int) -> None:
         """Each context holds its own cache."""
 
-    def forward(self, spans: Sequence[Span], generated: Tensor | None) -> Tensor:
+    def forward(self, chunks: Sequence[Chunk], generated: Tensor | None) -> Tensor:
         tokens, rows = iter([] if generated is None else generated.tolist()), []
-        for span in spans:
-            if span.attention is not None:
+        for chunk in chunks:
+            if chunk.attention is not None:
                 raise RowError("unsupported", "This model's attention cannot be read.")
-            if span.tokens is None:
-                rows += self._network.feed(span.context.sequence, [next(tokens)])
-            elif span.start:
+            if chunk.tokens is None:
+                rows += self._network.feed(chunk.context.sequence, [next(tokens)])
+            elif chunk.start:
                 # Nothing goes on from a scored answer, so one copy of the cache lives at a time.
-                rows += self._network.feed(span.context.parent.sequence.fork(), span.tokens.tolist())
+                rows += self._network.feed(chunk.context.parent.sequence.fork(), chunk.tokens.tolist())
             else:
-                rows += self._read_prompt(span)
+                rows += self._read_prompt(chunk)
         return _Rows(rows)
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -85,27 +85,27 @@ class GeneralRunner:
     def to_host(self, tensor: Tensor) -> np.ndarray:
         if isinstance(tensor, _Rows):
             return np.stack([output.hidden[-1] for output in tensor.outputs])
-        return tensor.compute() if isinstance(tensor, _Later) else tensor
+        return tensor.compute() if isinstance(tensor, _LazyFeature) else tensor
 
     def from_host(self, array: np.ndarray) -> Tensor:
         return array
 
-    def _read_prompt(self, span: Span) -> list[networks.Output]:
-        network, inputs, is_pooled = self._network, span.prompt.inputs or {}, span.outputs > 1
-        sequence = span.context.sequence = network.new()
+    def _read_prompt(self, chunk: Chunk) -> list[networks.Output]:
+        network, inputs, is_pooled = self._network, chunk.prompt.inputs or {}, chunk.outputs > 1
+        sequence = chunk.context.sequence = network.new()
         outputs = [network.prefill(sequence, inputs, is_pooled)]
         if sequence.length >= (context := self._prompter.context):
             raise RowError(
                 "too_large", f"The prompt has {sequence.length} tokens, and the model reads {context}."
             )
-        outputs += network.feed(sequence, span.prompt.tokens[inputs["input_ids"].values.size :].tolist())
+        outputs += network.feed(sequence, chunk.prompt.tokens[inputs["input_ids"].values.size :].tolist())
         if not is_pooled:
-            return outputs[-1:] * span.outputs
+            return outputs[-1:] * chunk.outputs
         # The engine takes the mean over the prompt's ids, and there may be more states than ids.
         mean = np.concatenate([output.hidden for output in outputs]).mean(axis=0, keepdims=True)
-        return [replace(outputs[-1], hidden=mean)] * span.outputs
+        return [replace(outputs[-1], hidden=mean)] * chunk.outputs
 
-    def _pooled(self, whole: Whole) -> np.ndarray:
+    def _pooled(self, whole: RawMedia) -> np.ndarray:
         return self._network.pooled(self._prompter.process([whole, "."])[1])
 
 

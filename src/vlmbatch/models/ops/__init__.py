@@ -4,10 +4,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+import mlx.nn as nn
 import numpy as np
 
 from vlmbatch.engine.requests import Tensor
-from vlmbatch.engine.runner import Span
+from vlmbatch.engine.runner import Chunk
 
 
 @dataclass(frozen=True)
@@ -18,7 +19,7 @@ class NormSpec:
     centred: bool  # layer norm, rather than RMS norm
 
     @classmethod
-    def of(cls, module: Any, *, plus_one: bool = False, eps: float | None = None) -> "NormSpec":
+    def of(cls, module: nn.Module, *, plus_one: bool = False, eps: float | None = None) -> "NormSpec":
         """From an MLX norm. Some families store an RMS norm's weight less one."""
         import mlx.core as mx
         import mlx.nn as nn
@@ -54,10 +55,10 @@ class DeltaRule(Protocol):
 
 
 class Cache(Protocol):
-    """Keys and values of every sequence, in slots. A span's context is a `Slots`."""
+    """Keys and values of every sequence, in slots. A chunk's context is a `Slots`."""
 
-    def begin(self, spans: Sequence[Span]) -> None:
-        """Prepares for one forward pass over spans whose slots are allotted."""
+    def begin(self, chunks: Sequence[Chunk]) -> None:
+        """Prepares for one forward pass over chunks whose slots are allotted."""
 
     def attend(self, layer: int, heads: Heads, qkv: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         """Rotates `qkv` [token, head, dim] by halves, caches it, and attends: [token, head * dim]."""
@@ -78,7 +79,7 @@ class Ops(Protocol):
 
     def linear(
         self,
-        *modules: Any,
+        *modules: nn.Module,
         norm: NormSpec | None = None,
         activation: str | None = None,
         gated: bool = False,
@@ -91,7 +92,7 @@ class Ops(Protocol):
 
     def norm(self, spec: NormSpec) -> Callable[[Tensor], Tensor]: ...
 
-    def embedding(self, module: Any) -> Callable[[Tensor], Tensor]: ...
+    def embedding(self, module: nn.Module) -> Callable[[Tensor], Tensor]: ...
 
     def activate(self, name: str, x: Tensor) -> Tensor: ...
 

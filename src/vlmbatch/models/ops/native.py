@@ -9,8 +9,7 @@ import mlx.nn as nn
 import numpy as np
 
 from vlmbatch.models.ops import DeltaRule, Dense, Heads, NormSpec
-from vlmbatch.models.ops.native_attention import rotated
-from vlmbatch.models.ops.native_cache import NativeCache
+from vlmbatch.models.ops.native_cache import NativeCache, rotated
 
 _ACTIVATIONS = {
     "gelu": nn.gelu,
@@ -29,7 +28,7 @@ class NativeOps:
 
     def linear(
         self,
-        *modules: Any,
+        *modules: nn.Module,
         norm: NormSpec | None = None,
         activation: str | None = None,
         gated: bool = False,
@@ -57,7 +56,7 @@ class NativeOps:
             return lambda x: mx.fast.layer_norm(x, weight, bias, spec.eps)
         return lambda x: mx.fast.rms_norm(x, weight, spec.eps)
 
-    def embedding(self, module: Any) -> Callable[[Any], Any]:
+    def embedding(self, module: nn.Module) -> Callable[[Any], Any]:
         return lambda tokens: module(tokens).astype(self._dtype)
 
     def activate(self, name: str, x: Any) -> Any:

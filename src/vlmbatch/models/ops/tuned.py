@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from vlmbatch.engine.runner import Span
+from vlmbatch.engine.runner import Chunk
 from vlmbatch.kernels.attention import AttentionPlan, attend, attend_within
 from vlmbatch.kernels.elementwise import Norm, activate, rotate_and_store
 from vlmbatch.kernels.kernel import rows_of
@@ -15,7 +15,6 @@ from vlmbatch.kernels.matmul import Linear, precise_arithmetic
 from vlmbatch.kernels.weights import stacked
 from vlmbatch.models.ops import Heads, NormSpec
 from vlmbatch.models.ops.bridge import host_array, weights_of
-from vlmbatch.models.ops.slots import new_slots, seen_keys
 from vlmbatch.models.ops.tuned_delta import TunedDeltaRule
 
 
@@ -103,8 +102,11 @@ class TunedCache:
         memory.madvise(mmap.MADV_NOHUGEPAGE)
         self._memory = np.frombuffer(memory, np.float32).reshape(shape)
 
-    def begin(self, spans: Sequence[Span]) -> None:
-        self._spans, self._new = spans, new_slots(spans)
+    def begin(self, chunks: Sequence[Chunk]) -> None:
+        self._spans, self._new = (
+            chunks,
+            np.concatenate([chunk.context.slots[chunk.start :] for chunk in chunks]),
+        )
         self._plans: dict[int | None, AttentionPlan] = {}
 
     def attend(
@@ -126,12 +128,16 @@ class TunedCache:
 
     def _plan(self, heads: Heads) -> AttentionPlan:
         if heads.window not in self._plans:
-            spans = self._spans
+            chunks = self._spans
             first, stop = map(
-                np.concatenate, zip(*(seen_keys(span, heads.window) for span in spans), strict=True)
+                np.concatenate,
+                zip(
+                    *(chunk.prompt.visible_keys(chunk.start, chunk.length, heads.window) for chunk in chunks),
+                    strict=True,
+                ),
             )
-            counts, slots = [len(span) for span in spans], [span.context.slots for span in spans]
-            group, generating = heads.queries // heads.keys, sum(span.tokens is None for span in spans)
+            counts, slots = [chunk.length for chunk in chunks], [chunk.context.slots for chunk in chunks]
+            group, generating = heads.queries // heads.keys, sum(chunk.tokens is None for chunk in chunks)
             self._plans[heads.window] = AttentionPlan(
                 counts, slots, first, stop, group, generating=generating
             )

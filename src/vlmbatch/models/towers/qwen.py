@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import mlx.nn as nn
 import numpy as np
 
 from vlmbatch.engine.requests import Features, Tensor, Visual
@@ -12,13 +13,13 @@ from vlmbatch.models.decoder import consumed
 from vlmbatch.models.groups import Groups, end_to_end
 from vlmbatch.models.ops import Dense, Heads, NormSpec, Ops
 from vlmbatch.models.rotary import Rotary
-from vlmbatch.models.towers.parts import Normaliser, as_linear, features_of
+from vlmbatch.models.towers.siglip import Normaliser, as_linear, features_of
 
 
 class QwenTower:
     """Patches lie token by token, so that those of one token are neighbours."""
 
-    def __init__(self, module: Any, ops: Ops, processor: Any, has_windows: bool) -> None:
+    def __init__(self, module: nn.Module, ops: Ops, processor: Any, has_windows: bool) -> None:
         config, convolution = module.config, module.patch_embed.proj
         self._ops, self._patch, self._merge = ops, config.patch_size, config.spatial_merge_size
         self._depth, dim = config.temporal_patch_size, convolution.weight.shape[0] // config.num_heads
@@ -108,7 +109,7 @@ class QwenTower:
         ]
 
 
-def _block(module: Any, ops: Ops) -> tuple[Dense, Dense, Dense, Dense]:
+def _block(module: nn.Module, ops: Ops) -> tuple[Dense, Dense, Dense, Dense]:
     mlp, linear = module.mlp, functools.partial(ops.linear, precise=False)
     if "gate_proj" in mlp:  # Qwen2.5-VL
         ups, down, activation = [mlp.gate_proj, mlp.up_proj], mlp.down_proj, "silu"
@@ -124,7 +125,7 @@ def _block(module: Any, ops: Ops) -> tuple[Dense, Dense, Dense, Dense]:
     )
 
 
-def _merger(module: Any, ops: Ops, norm: NormSpec | None = None) -> Callable[[Tensor], Tensor]:
+def _merger(module: nn.Module, ops: Ops, norm: NormSpec | None = None) -> Callable[[Tensor], Tensor]:
     first, second = module.mlp[::2] if "mlp" in module else (module.linear_fc1, module.linear_fc2)
     up, down = ops.linear(first, norm=norm, activation="gelu"), ops.linear(second)
     return lambda x: down(up(x))

@@ -1,20 +1,21 @@
-"""The plain vision transformer of SigLIP and CLIP, over square tiles."""
+"""The plain vision transformer of SigLIP and CLIP, and the parts of it that other towers reuse."""
 
 from collections.abc import Sequence
 from typing import Any
 
+import mlx.core as mx
+import mlx.nn as nn
 import numpy as np
 
 from vlmbatch.engine.requests import Features, Tensor, Visual
 from vlmbatch.models.decoder import consumed
 from vlmbatch.models.ops import Dense, Heads, NormSpec, Ops
-from vlmbatch.models.towers.parts import Normaliser, as_linear, features_of
 
 
 class Siglip:
     def __init__(
         self,
-        module: Any,
+        module: nn.Module,
         ops: Ops,
         config: Any,
         processor: Any,
@@ -67,7 +68,7 @@ def tile_features(visuals: Sequence[Visual], patches: Tensor, tokens: Tensor, op
     return [features_of(one, patches[n], {"tokens": tokens[n]}, ops) for n, one in enumerate(visuals)]
 
 
-def _layer(module: Any, ops: Ops, activation: str) -> tuple[Dense, Dense, Dense, Dense]:
+def _layer(module: nn.Module, ops: Ops, activation: str) -> tuple[Dense, Dense, Dense, Dense]:
     attention, before, between = (
         module.self_attn,
         NormSpec.of(module.layer_norm1),
@@ -79,3 +80,33 @@ def _layer(module: Any, ops: Ops, activation: str) -> tuple[Dense, Dense, Dense,
         ops.linear(module.mlp.fc1, norm=between, activation=activation, precise=False),
         ops.linear(module.mlp.fc2, precise=False),
     )
+
+
+class Normaliser:
+    """From patches of bytes to what a tower takes. On a GPU, only the bytes travel."""
+
+    def __init__(self, ops: Ops, processor: Any, pixels: int) -> None:
+        """`processor` is the image processor, and a patch has so many `pixels`."""
+        self._ops = ops
+        self._mean, self._deviation = (
+            ops.xp.array(np.tile(np.float32(values), pixels))
+            for values in (processor.image_mean, processor.image_std)
+        )
+
+    def __call__(self, patches: np.ndarray) -> Tensor:
+        xp = self._ops.xp
+        return self._ops.tensor((xp.array(patches).astype(xp.float32) / 255 - self._mean) / self._deviation)
+
+
+def features_of(visual: Visual, patches: Tensor, tokens: Features, ops: Ops) -> Features:
+    """One visual's share of a batch's results. `patches` are [row, column, width]."""
+    own = tokens | {"pooled": patches.astype(ops.xp.float32).mean(axis=(0, 1))}
+    own |= {"patches": patches} if visual.keeps_patches else {}
+    return {name: ops.copy(tensor) for name, tensor in own.items()}
+
+
+def as_linear(weight: Any, bias: Any | None = None) -> Any:
+    """A matrix, or the weight of a convolution whose windows do not overlap, as a linear layer."""
+    layer = nn.Linear(1, 1, bias=bias is not None)
+    layer.update({"weight": mx.flatten(weight, 1)} | ({} if bias is None else {"bias": bias}))
+    return layer

@@ -4,9 +4,8 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 
 from vlmbatch.models.checkpoint import Checkpoint
-from vlmbatch.models.general.routing.compiled import uncompiled
 from vlmbatch.models.general.routing.functions import routes
-from vlmbatch.models.general.routing.layers import route_layers
+from vlmbatch.models.general.routing.layers import route_layers, uncompiled
 from vlmbatch.models.patches import patched
 
 

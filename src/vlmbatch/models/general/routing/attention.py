@@ -8,7 +8,7 @@ import numpy as np
 
 from vlmbatch.kernels.attention import AttentionPlan, attend, attend_within
 from vlmbatch.kernels.kernel import rows_of
-from vlmbatch.models.general.routing.host import LeftToMlxError, floats, values
+from vlmbatch.models.general.routing.host import UseMlxError, floats, values
 
 _HIDDEN = np.finfo(np.float32).min
 _FAR_BELOW = 5000  # so much less than the other keys' bias, and a key has no weight
@@ -18,14 +18,14 @@ def attention(
     arithmetic: str, q: Any, k: Any, v: Any, *, scale: float, mask: Any = None, sinks: Any = None
 ) -> np.ndarray:
     if not q.ndim == k.ndim == v.ndim == 4 or not len(q) == len(k) == len(v):
-        raise LeftToMlxError
+        raise UseMlxError
     queries, keys, items = (rows_of(floats(one)) for one in (q, k, v))
     (batch, heads, length, dim), count = q.shape, k.shape[2]
     if isinstance(mask, mx.array):
         mask = values(mask).reshape((1,) * (4 - mask.ndim) + mask.shape)
         mask = np.broadcast_to(mask, (*mask.shape[:3], count))
     elif mask == "causal" and length > count:
-        raise LeftToMlxError
+        raise UseMlxError
     fits = sinks is None and v.shape[3] == dim
     if fits and arithmetic == "int8" and mask is None and q.shape == k.shape:
         qkv = np.concatenate([one.swapaxes(1, 2) for one in (queries, keys, items)], axis=2)

@@ -1,4 +1,4 @@
-"""Routes for MLX's functions. Each takes the arguments of the one that it stands in for."""
+"""Replacements for MLX's functions. Each takes the arguments of the one that it replaces."""
 
 import functools
 import operator
@@ -8,11 +8,11 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from vlmbatch.kernels.elementwise import Norm, activate
 from vlmbatch.models.general.routing.attention import attention, softmax
-from vlmbatch.models.general.routing.convolution import convolve
-from vlmbatch.models.general.routing.host import LeftToMlxError, floats, or_mlx
+from vlmbatch.models.general.routing.host import UseMlxError, floats, or_mlx
 from vlmbatch.models.patches import Patch
 
 _FEW = 2048  # values, which MLX is through with sooner than they can be fetched
@@ -25,7 +25,7 @@ _ELEMENTWISE: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 
 def _many(x: Any) -> np.ndarray:
     if getattr(x, "size", 0) <= _FEW:
-        raise LeftToMlxError
+        raise UseMlxError
     return floats(x)
 
 
@@ -39,7 +39,7 @@ def _softmax(x: Any, axis: Any = None, precise: bool = False) -> np.ndarray:
 
 def _power(x: Any, exponent: Any) -> np.ndarray:
     if exponent not in (2, 3) if isinstance(exponent, int | float) else True:
-        raise LeftToMlxError
+        raise UseMlxError
     return np.asarray(functools.reduce(operator.mul, [_many(x)] * int(exponent)))
 
 
@@ -50,7 +50,7 @@ def _layer_norm(x: Any, weight: Any, bias: Any, eps: float, centred: bool = True
         for one, default in ((weight, 1), (bias, 0))
     )
     if not weight.shape == bias.shape == x.shape[-1:]:
-        raise LeftToMlxError
+        raise UseMlxError
     return Norm(weight, bias, float(eps), centred)(rows)
 
 
@@ -77,7 +77,7 @@ def _rope(
     x: Any, dims: int, *, traditional: bool, base: float | None, scale: float, offset: Any, freqs: Any = None
 ) -> np.ndarray:
     if not isinstance(offset, int):
-        raise LeftToMlxError
+        raise UseMlxError
     rows, half = floats(x), dims // 2
     rates = _rates(half, base) if freqs is None else 1 / floats(freqs)
     angles = (np.arange(offset, offset + x.shape[-2], dtype=np.float32) * np.float32(scale))[:, None] * rates
@@ -114,3 +114,29 @@ def routes(arithmetic: str) -> list[Patch]:
         ),
     ]
     return [(owner, name, or_mlx(route)) for owner, name, route in table]
+
+
+def convolve(
+    input: Any, weight: Any, stride: Any = 1, padding: Any = 0, dilation: Any = 1, groups: int = 1
+) -> np.ndarray:
+    x, kernel = floats(input), floats(weight)
+    rank, channels, outputs = x.ndim - 2, x.shape[-1], len(kernel)
+    if kernel.ndim != x.ndim or kernel.shape[-1] * groups != channels:
+        raise UseMlxError  # which has the words for it
+    stride, padding, dilation = (np.broadcast_to(one, rank).tolist() for one in (stride, padding, dilation))
+    if any(padding):
+        x = np.pad(x, [(0, 0), *((edge, edge) for edge in padding), (0, 0)])
+    reach = [(size - 1) * gap + 1 for size, gap in zip(kernel.shape[1:-1], dilation, strict=True)]
+    windows = sliding_window_view(x, reach, axis=tuple(range(1, rank + 1)))
+    steps = [slice(None, None, step) for step in (1, *stride, 1, *dilation)]
+    windows = np.moveaxis(windows[tuple(steps)], rank + 1, -1)  # [batch, place..., tap..., channel]
+    places = windows.shape[: rank + 1]
+    if groups == channels == outputs:
+        taps = "xyz"[:rank]
+        filters = np.ascontiguousarray(np.moveaxis(kernel[..., 0], 0, -1))
+        return np.asarray(np.einsum(f"...{taps}c,{taps}c->...c", windows, filters))
+    parts = [
+        own.reshape(-1, filters[0].size) @ filters.reshape(len(filters), -1).T
+        for own, filters in zip(np.split(windows, groups, axis=-1), np.split(kernel, groups), strict=True)
+    ]
+    return np.concatenate(parts, axis=1).reshape(*places, outputs)

@@ -1,10 +1,12 @@
-"""Layers with large weights, which are packed for the kernels once."""
+"""Reroutes a model's layers: large weights are packed for the kernels once, and nothing is compiled."""
 
 import functools
+import gc
 import inspect
 import operator
 import re
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import mlx.core as mx
@@ -14,18 +16,18 @@ from mlx_vlm.models.switch_layers import QuantizedSwitchLinear, SwitchLinear
 
 from vlmbatch.kernels.matmul import Linear, precise_arithmetic
 from vlmbatch.models.adapters import is_adapted
-from vlmbatch.models.general.routing.compiled import source_of
 from vlmbatch.models.general.routing.host import floats, or_mlx, values
 from vlmbatch.models.ops.bridge import host_array, weights_of
-from vlmbatch.models.patches import unpatched
+from vlmbatch.models.patches import Patch, unpatched
 
 _MATRIX = ("weight", "scales", "biases")
 _TOWER_BLOCK = re.compile(r"^(vision|visual).*\.\d+\.")  # the only layers that int8 is safe for
 _Pack = Callable[[Any], Linear]
+_COMPILED = type(mx.compile(lambda: None))
 
 
-def route_layers(model: Any, arithmetic: str, unread: dict[str, Any]) -> None:
-    """`unread` are twins of the modules whose weights are still on disk.
+def route_layers(model: nn.Module, arithmetic: str, unread: dict[str, Any]) -> None:
+    """`unread` are duplicates of the modules whose weights are still on disk.
 
     Models look at their layers' weights, mostly for the type or shape. A packed layer is left its twin's,
     which take no memory unless their values are wanted too.
@@ -38,8 +40,8 @@ def route_layers(model: Any, arithmetic: str, unread: dict[str, Any]) -> None:
         if type(module) is nn.SiLU:
             _swap(module, __call__=lambda _, x: nn.silu(x))
         elif route := _ROUTES.get(type(module).__call__):
-            is_hardy = _TOWER_BLOCK.search(name)
-            route(module, functools.partial(_pack, arithmetic=arithmetic, is_precise=not is_hardy))
+            allows_int8 = _TOWER_BLOCK.search(name)
+            route(module, functools.partial(_pack, arithmetic=arithmetic, is_precise=not allows_int8))
             if name in unread and not is_adapted(module):
                 dict.update(
                     module, {key: unread[name][key] for key in _MATRIX if module.get(key) is not None}
@@ -56,7 +58,7 @@ def _by_name(compiled: Any, source: Callable[..., Any]) -> Callable[..., Any]:
     return (lambda *x: getattr(nn, name)(*x)) if unpatched(getattr(nn, name, None)) is compiled else source
 
 
-def _swap(module: Any, **methods: Any) -> None:
+def _swap(module: nn.Module, **methods: Any) -> None:
     module.__class__ = type(type(module).__name__, (type(module),), methods)
 
 
@@ -70,7 +72,7 @@ def _method(original: Callable[..., Any], route: Callable[..., Any]) -> Callable
     return call
 
 
-def _pack(module: Any, arithmetic: str, is_precise: bool) -> Linear:
+def _pack(module: nn.Module, arithmetic: str, is_precise: bool) -> Linear:
     bias = host_array(module["bias"]) if module.get("bias") is not None else None
     weights = weights_of(module)
     return Linear(
@@ -82,12 +84,12 @@ def _project(linear: Linear, x: Any) -> np.ndarray:
     return linear(floats(x).reshape(-1, x.shape[-1])).reshape(*x.shape[:-1], -1)
 
 
-def _route_linear(module: Any, pack: _Pack) -> None:
+def _route_linear(module: nn.Module, pack: _Pack) -> None:
     route = or_mlx(functools.partial(_project, pack(module)))
     _swap(module, __call__=_method(type(module).__call__, route))
 
 
-def _route_embedding(module: Any, pack: _Pack) -> None:
+def _route_embedding(module: nn.Module, pack: _Pack) -> None:
     table = _part(module, lambda array: array)  # in the checkpoint's own type, as it is large
     head = functools.cache(lambda: pack(table))  # only a tied table is ever used as one
     base = type(module)
@@ -98,7 +100,7 @@ def _route_embedding(module: Any, pack: _Pack) -> None:
     )
 
 
-def _route_experts(module: Any, pack: _Pack) -> None:
+def _route_experts(module: nn.Module, pack: _Pack) -> None:
     experts = [pack(_part(module, operator.itemgetter(at))) for at in range(len(module.weight))]
 
     def route(x: Any, indices: Any, sorted_indices: bool = False) -> np.ndarray:
@@ -114,7 +116,7 @@ def _route_experts(module: Any, pack: _Pack) -> None:
     _swap(module, __call__=_method(type(module).__call__, or_mlx(route)))
 
 
-def _part(module: Any, take: Callable[..., Any]) -> Any:
+def _part(module: nn.Module, take: Callable[..., Any]) -> Any:
     """A module with the same settings, and what `take` makes of each array."""
     part = nn.Module()
     vars(part).update(vars(module))
@@ -132,3 +134,25 @@ _ROUTES = {
     ]
     for layer in layers
 }
+
+
+def uncompiled() -> Iterator[Patch]:
+    """Patches that run them as plain Python. `mx.disable_compile` would do so for every thread."""
+    for package, module in list(sys.modules.items()):
+        if package.startswith(("mlx.nn", "mlx_vlm.models")):
+            for name, value in list(vars(module).items()):
+                if source := source_of(unpatched(value) if inspect.isfunction(value) else value):
+                    yield module, name, functools.partial(_call, source)
+
+
+def source_of(function: Any) -> Callable[..., Any] | None:
+    """MLX shows a compiled function's source only to the garbage collector, after its inputs and outputs."""
+    if type(function) is _COMPILED:
+        match gc.get_referents(function):
+            case [_, None, None, source] if callable(source):
+                return source
+    return None
+
+
+def _call(source: Callable[..., Any], _: Any, /, *arguments: Any, **keywords: Any) -> Any:
+    return source(*arguments, **keywords)

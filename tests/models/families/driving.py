@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 from vlmbatch.engine.requests import Branch, Generate, Request
-from vlmbatch.engine.tree import Job
+from vlmbatch.engine.scheduler import SequenceGroup
 from vlmbatch.media.decoded import Clip, Picture
 from vlmbatch.models.loading import load
 from vlmbatch.options import ModelOptions
@@ -33,8 +33,8 @@ class Driver:
 
     def add(self, *branches, features=()):
         visuals = tuple(dict.fromkeys(visual for branch in branches for visual in branch.prompt.visuals))
-        self.engine.add(job := Job(Request(list(branches), visuals, features)))
-        return job.future
+        self.engine.add(group := SequenceGroup(Request(list(branches), visuals, features)))
+        return group.future
 
     def finish(self):
         while self.engine.is_busy:
@@ -50,11 +50,11 @@ class Driver:
         runner, seen = self.runner, defaultdict(list)
         forward, logits = runner.forward, runner.logits
 
-        def recording(spans, generated):
-            hidden = forward(spans, generated)
+        def recording(chunks, generated):
+            hidden = forward(chunks, generated)
             rows = iter(runner.to_host(logits(hidden)) if len(hidden) else ())
-            for span in spans:
-                seen[span.prompt] += [next(rows).copy() for _ in range(span.outputs)]
+            for chunk in chunks:
+                seen[chunk.prompt] += [next(rows).copy() for _ in range(chunk.outputs)]
             return hidden
 
         runner.forward = recording

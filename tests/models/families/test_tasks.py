@@ -5,7 +5,7 @@ import math
 import wave
 
 import pytest
-from families.driving import clip, driving, picture
+from models.families.driving import clip, driving, picture
 
 import vlmbatch
 from vlmbatch.models.families import family_of
@@ -31,7 +31,7 @@ def test_every_task_runs(checkpoint, name):
         (vector,) = model.embed(images[:1])
         (boxes,) = model.localize(images[:1], ["cat"], method="relevance")
     assert [row.error for row in (*captions, label, vector, boxes)] == [None] * 8
-    assert heard.error_kind == "unsupported" and "cannot hear" in heard.error
+    assert heard.error_kind == "unsupported" and "does not accept audio" in heard.error
     assert sum(label.scores.values()) == pytest.approx(1, abs=1e-4)
     assert len(vector.embedding) == 32 and (boxes.width, boxes.height) == (60, 40)
 

@@ -43,7 +43,9 @@ def test_a_refusal_is_one_sentence(use_port, name, cause):
     with HTTPServer(("127.0.0.1", 0), Hub) as server:
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         use_port(server.server_port)
-        with pytest.raises(VlmbatchError, match=f"^The model someone/{name} cannot be had: .*{cause}.*\\.$"):
+        with pytest.raises(
+            VlmbatchError, match=f"^Could not download the model someone/{name}: .*{cause}.*\\.$"
+        ):
             hub.locate(f"someone/{name}", "v2")
         server.shutdown()
 

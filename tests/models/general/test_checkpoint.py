@@ -5,9 +5,9 @@ import mlx_vlm
 import numpy as np
 import pytest
 import tiny
-from general import unbatched
-from general.driving import assert_greedy, noise, open_session, show, stock, write
 from mlx.utils import tree_flatten
+from models.general import unbatched
+from models.general.driving import assert_greedy, noise, open_session, show, stock, write
 
 from vlmbatch.errors import VlmbatchError
 

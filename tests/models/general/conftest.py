@@ -4,8 +4,8 @@ from contextlib import ExitStack
 import mlx.core as mx
 import pytest
 import tiny
-from general import unbatched
-from general.driving import open_session
+from models.general import unbatched
+from models.general.driving import open_session
 
 
 @pytest.fixture(scope="package")

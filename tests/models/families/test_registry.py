@@ -9,12 +9,12 @@ from pathlib import Path
 
 import pytest
 import tiny
-from families.driving import driving, picture
+from models.families.driving import driving, picture
 
 from vlmbatch.cli.models import models
 from vlmbatch.models.families import families, family_of
 
-MANUAL = (Path(__file__).parents[2] / "docs" / "models.md").read_text()
+MANUAL = (Path(__file__).parents[3] / "docs" / "models.md").read_text()
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
-"""Ways into a model that we did not write. Each gives one module of our copy a subclass of its class."""
+"""Hooks into a model that we did not write: its modules' state, its hidden states and its towers."""
 
 import copy
+import operator
 import re
 from collections.abc import Callable
 from typing import Any
@@ -9,10 +10,55 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_flatten, tree_map
 
-from vlmbatch.models.general.state import Baseline
-
+Changes = dict[int, tuple[dict[str, Any], dict[str, Any]]]  # by module: its items and its attributes
 _TOWER = re.compile(r"(vision|visual|audio)(_(tower|model|encoder))?")
 _LAST_NORM = re.compile(r"(model\.|transformer\.)?(norm|ln_f|final_layernorm|embedding_norm)")
+
+
+class ModuleState:
+    """The modules as they were when it was made."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._modules = model.modules()
+        self._first = [(dict(module), dict(vars(module))) for module in self._modules]
+
+    def changed(self) -> list[int]:
+        return [
+            index
+            for index, (module, (items, attributes)) in enumerate(
+                zip(self._modules, self._first, strict=True)
+            )
+            if not (_is_same(module, items) and _is_same(vars(module), attributes))
+        ]
+
+    def take(self) -> Changes:
+        """Gives what has been written since, and undoes it."""
+        changes = {at: (dict(self._modules[at]), dict(vars(self._modules[at]))) for at in self.changed()}
+        for at in changes:
+            _fill(self._modules[at], *self._first[at])
+        return changes
+
+    def put(self, changes: Changes) -> None:
+        for at, (items, attributes) in changes.items():
+            first = self._first[at][0]
+            # `+=` changes an array in place, and forks of a sequence start from the same changes.
+            own = {
+                name: copy.copy(value)
+                if isinstance(value, mx.array) and value is not first.get(name)
+                else value
+                for name, value in items.items()
+            }
+            _fill(self._modules[at], own, attributes)
+
+
+def _is_same(now: dict[str, Any], before: dict[str, Any]) -> bool:
+    return len(now) == len(before) and all(map(operator.is_, dict.values(now), before.values()))
+
+
+def _fill(module: nn.Module, items: dict[str, Any], attributes: dict[str, Any]) -> None:
+    for holder, contents in ((module, items), (vars(module), attributes)):
+        dict.clear(holder)
+        dict.update(holder, contents)  # a module's own `update` means something else
 
 
 class HiddenStates:
@@ -23,7 +69,7 @@ class HiddenStates:
         _wrap(norm, self._note)
 
     @classmethod
-    def of(cls, language_model: Any) -> "HiddenStates | None":
+    def of(cls, language_model: nn.Module) -> "HiddenStates | None":
         norms = [module for name, module in language_model.named_modules() if _LAST_NORM.fullmatch(name)]
         return cls(norms[0]) if len(norms) == 1 else None
 
@@ -37,15 +83,15 @@ class HiddenStates:
         return self._last
 
 
-def remember_towers(model: Any) -> None:
+def memoize_towers(model: nn.Module) -> None:
     """A tower that is given the same input again gives its last output, so a row's questions share it."""
     for name, tower in model.children().items():
         if _TOWER.fullmatch(name) and isinstance(tower, nn.Module) and callable(tower):
-            _wrap(tower, _Memory(tower))
+            _wrap(tower, _LastCall(tower))
 
 
-class _Memory:
-    def __init__(self, tower: Any) -> None:
+class _LastCall:
+    def __init__(self, tower: nn.Module) -> None:
         self._tower = tower
         self._given: list[tuple[str, Any]] | None = None
         self._output: Any = None
@@ -55,7 +101,7 @@ class _Memory:
         if self._given is not None and _are_equal(given, self._given):
             return _copied(self._output)
         self._given = self._output = None
-        before = Baseline(self._tower)
+        before = ModuleState(self._tower)
         output = call(*arguments, **keywords)
         # A call that leaves something on the tower, or in an object that we cannot copy, must be made anew.
         if not before.changed() and all(_is_plain(value) for _, value in [*given, *tree_flatten(output)]):
@@ -63,7 +109,7 @@ class _Memory:
         return output
 
 
-def _wrap(module: Any, around: Callable[..., Any]) -> None:
+def _wrap(module: nn.Module, around: Callable[..., Any]) -> None:
     base = type(module)
 
     def call(self: Any, *arguments: Any, **keywords: Any) -> Any:

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from families.driving import KERNELS, driving, picture, plain, words
+from models.families.driving import KERNELS, driving, picture, plain, words
 
 from vlmbatch.engine.requests import Branch, Generate
 from vlmbatch.errors import RowError

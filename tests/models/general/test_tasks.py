@@ -1,10 +1,10 @@
-"""Whole tasks on the general path."""
+"""RawMedia tasks on the general path."""
 
 import mlx.core as mx
 import mlx_vlm
 import numpy as np
 import pytest
-from general.driving import noise, open_session
+from models.general.driving import noise, open_session
 
 from vlmbatch.options import GenerationOptions, MediaOptions
 from vlmbatch.rows import Media, Row

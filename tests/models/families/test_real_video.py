@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from families.driving import driving
+from models.families.driving import driving
 
 from vlmbatch.engine.requests import Branch, Generate
 from vlmbatch.media.loader import MediaLoader
@@ -12,7 +12,7 @@ from vlmbatch.options import MediaOptions, ModelOptions
 from vlmbatch.rows import Media
 
 pytest.importorskip("torch")
-from families.reference import Reference
+from models.families.reference import Reference
 
 
 @pytest.mark.real_model

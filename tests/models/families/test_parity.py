@@ -7,13 +7,13 @@ import mlx.core as mx
 import numpy as np
 import pytest
 import tiny
-from families.driving import KERNELS, PLAIN_TOKENS, clip, driving, picture, plain, words
+from models.families.driving import KERNELS, PLAIN_TOKENS, clip, driving, picture, plain, words
 from tiny.parts import WEIGHTS
 
 from vlmbatch.engine.requests import Attend, Branch, Generate, Score
 
 pytest.importorskip("torch")
-from families.reference import Reference
+from models.families.reference import Reference
 
 TOLERANCE = 5e-4  # logits have a spread of about one
 WIDE, TALL = picture(1, 150, 50), picture(2, 45, 100)

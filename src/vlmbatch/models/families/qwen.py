@@ -1,20 +1,22 @@
-"""Qwen2-VL: images keep their shape, and each token has a position in time, in rows and in columns."""
+"""The Qwen families: images keep their shape, and each token has a position in time, rows and columns."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
+import mlx.nn as nn
 import numpy as np
 from PIL import Image
 
 from vlmbatch.engine.requests import Prompt, Visual
 from vlmbatch.media.decoded import Clip, Picture, Size
 from vlmbatch.models.checkpoint import Checkpoint
-from vlmbatch.models.decoder import Decoder, heads_of, llama
+from vlmbatch.models.decoder import Attention, Decoder, Layer, heads_of, llama
 from vlmbatch.models.family import TILE, Family, Tower
 from vlmbatch.models.ops import Ops
 from vlmbatch.models.prompter import PreparedMedia
+from vlmbatch.models.recurrent import DeltaNet
 from vlmbatch.models.rotary import Rotary
 from vlmbatch.models.towers.qwen import QwenTower
 from vlmbatch.options import Detail, ModelOptions
@@ -97,10 +99,10 @@ class Qwen2Vl(Family):
         positions[:, done:] = np.arange(len(prompt.tokens) - done) + following
         return replace(prompt, positions=positions)
 
-    def tower(self, model: Any, ops: Ops) -> Tower:
+    def tower(self, model: nn.Module, ops: Ops) -> Tower:
         return QwenTower(model.vision_tower, ops, self.processor.image_processor, self.has_windows)
 
-    def decoder(self, model: Any, ops: Ops) -> Decoder:
+    def decoder(self, model: nn.Module, ops: Ops) -> Decoder:
         text = self.config.text_config
         return llama(model.language_model, ops, text, self.rotary(heads_of(text).dim))
 
@@ -127,3 +129,48 @@ class Qwen2Vl(Family):
         pixels = np.stack([np.asarray(one.image.resize(size, Image.Resampling.BICUBIC)) for one in frames])
         key, grid = " ".join(frame.digest for frame in frames), (size[1] // self._unit, size[0] // self._unit)
         return Visual(f"{key} {size}", math.prod(grid), math.prod(size) / TILE**2, {"frames": pixels}, grid)
+
+
+class Qwen25Vl(Qwen2Vl):
+    """Its tower attends within windows, and a video's positions follow the clock."""
+
+    title, model_types, video = "Qwen2.5-VL", ("qwen2_5_vl",), "timed"
+    has_windows = True
+
+    def interval(self, clip: Clip) -> float:
+        vision, seconds = self.config.vision_config, (clip.end - clip.start) / len(clip.frames)
+        return float(vision.tokens_per_second * vision.temporal_patch_size * seconds)
+
+
+class Qwen3Vl(Qwen2Vl):
+    """A video's times are written out, and the axes of the positions are interleaved along a head."""
+
+    title, model_types, video = "Qwen3-VL", ("qwen3_vl",), "timed"
+
+    def in_time(self, visuals: Sequence[Visual], times: Sequence[float], clip: Clip) -> str:
+        return "".join(f"<{time:.1f} seconds>{self.video_markup(visuals[0].tokens)}" for time in times)
+
+    def rotary(self, dim: int) -> Rotary:
+        axes, sections = np.zeros(dim // 2, int), self.rope.get("mrope_section", (24, 20, 20))
+        for axis in (1, 2):
+            axes[axis : 3 * sections[axis] : 3] = axis
+        return Rotary.of(dim, self.rope, axes)
+
+
+class Qwen35(Qwen3Vl):
+    """It has the tower of Qwen3-VL, and most of its layers are recurrent."""
+
+    title, model_types = "Qwen3.5", ("qwen3_5",)
+    # Tasks read and score the answer from its first token, so no thinking may come before it.
+    template_variables: ClassVar[dict[str, Any]] = {"enable_thinking": False}
+
+    def decoder(self, model: nn.Module, ops: Ops) -> Decoder:
+        heads = heads_of(self.config.text_config)
+        rotary = self.rotary(int(heads.dim * self.rope.get("partial_rotary_factor", 0.25)))
+
+        def layer(_: int, module: nn.Module) -> Layer:
+            if module.is_linear:
+                return Layer(module, ops, DeltaNet(module, ops))
+            return Layer(module, ops, Attention(module, ops, heads, rotary, gated=True))
+
+        return Decoder(model.language_model, ops, self.config.text_config, layer)

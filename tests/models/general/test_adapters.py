@@ -9,8 +9,8 @@ import mlx.nn as nn
 import mlx_vlm
 import numpy as np
 import pytest
-from general.driving import assert_greedy, complete, noise, open_session, show, stock, write
 from mlx_vlm.trainer.peft.utils import get_peft_model, save_adapter
+from models.general.driving import assert_greedy, complete, noise, open_session, show, stock, write
 from safetensors.numpy import load_file, save_file
 
 from vlmbatch.engine.requests import Branch, Score

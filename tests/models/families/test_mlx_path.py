@@ -8,7 +8,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 import tiny
-from families.driving import driving, picture, words
+from models.families.driving import driving, picture, words
 from tiny import parts
 
 from vlmbatch.engine.requests import Branch, Generate, Prompt

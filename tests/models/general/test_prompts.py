@@ -1,8 +1,8 @@
 import mlx_vlm
 import numpy as np
 import pytest
-from general import unbatched
-from general.driving import complete, noise, open_session, show
+from models.general import unbatched
+from models.general.driving import complete, noise, open_session, show
 
 from vlmbatch.engine.requests import Branch, Generate
 from vlmbatch.errors import RowError
@@ -80,7 +80,7 @@ def test_without_a_video_template_a_clip_is_its_frames(general):
 @pytest.mark.parametrize(
     ("name", "media", "words"),
     [
-        ("mllama", [Sound(np.zeros(800, np.float32), 8000, "")], "cannot hear"),
+        ("mllama", [Sound(np.zeros(800, np.float32), 8000, "")], "does not accept audio"),
         ("florence2", [clip(3)], "takes one image at a time, and the row has 3"),
         ("bunny", clip(2).frames, "takes one image at a time, and the row has 2"),
     ],
@@ -98,7 +98,7 @@ def test_a_processor_that_takes_sound_does_not_make_a_model_hear(checkpoint):
     model.audio_tower = model.embed_audio = None  # as in the larger Gemma 4 models
     with (
         open_session(None, loaded=(model, processor)) as session,
-        pytest.raises(RowError, match="cannot hear"),
+        pytest.raises(RowError, match="does not accept audio"),
     ):
         session.prompter.preprocess(Sound(np.zeros(800, np.float32), 8000, ""))
 

@@ -9,10 +9,10 @@ import mlx.nn as nn
 import mlx_vlm
 import numpy as np
 import pytest
-from general import unbatched
-from general.driving import assert_greedy, complete, noise, open_session, show, stock, write
 from mlx.utils import tree_flatten
 from mlx_vlm.utils import VideoMetadata
+from models.general import unbatched
+from models.general.driving import assert_greedy, complete, noise, open_session, show, stock, write
 
 from vlmbatch.engine.requests import Branch, Generate, Score
 from vlmbatch.media.decoded import Clip, Picture, Sound
