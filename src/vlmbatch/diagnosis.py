@@ -1,4 +1,4 @@
-"""What this machine and installation offer, and what would make them faster. It survives a broken MLX."""
+"""Reports what this machine offers and what would make it faster, even if MLX is broken."""
 
 import os
 import platform

@@ -1,4 +1,4 @@
-"""How many cores and how much memory this process may really use, containers included."""
+"""Finds how many cores and how much memory this process may really use, containers included."""
 
 import ctypes
 import math
@@ -33,7 +33,7 @@ def return_free_memory() -> None:
 
 
 def return_large_blocks_at_once() -> None:
-    """Else glibc keeps freed blocks for each thread, up to as much as that thread has ever needed.
+    """Stops glibc from keeping freed blocks for each thread, up to the most that it has ever needed.
 
     It holds for the rest of the process's life, and costs a little time in each large allocation.
     """
@@ -43,7 +43,7 @@ def return_large_blocks_at_once() -> None:
 
 
 def memory_limit() -> int:
-    """The bytes that this process could grow to."""
+    """Gives the bytes that this process could grow to."""
     files = [folder / "memory.max" for folder in _own_cgroups()] + [_CGROUPS / "memory/memory.limit_in_bytes"]
     limits = [limit for file in files for limit in _numbers(file)]
     return int(min([psutil.virtual_memory().available + memory_in_use(), *limits]))

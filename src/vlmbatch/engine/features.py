@@ -18,6 +18,7 @@ from vlmbatch.engine.runner import Runner
 from vlmbatch.errors import VlmbatchError, describe
 
 _log = logging.getLogger("vlmbatch")
+_OLDEST = "SELECT key FROM uses ORDER BY time LIMIT 1"
 _SCHEMA = """
 PRAGMA auto_vacuum = FULL;
 CREATE TABLE IF NOT EXISTS features (key TEXT PRIMARY KEY, arrays BLOB NOT NULL);
@@ -84,16 +85,11 @@ class DiskCache:
                 database.execute("REPLACE INTO uses VALUES (?, ?)", (key, time.time()))
                 if arrays is not None:
                     database.execute("REPLACE INTO features VALUES (?, ?)", (key, arrays))
-                while self._bytes() > self._size and (oldest := self._oldest()):
+                while self._bytes() > self._size and (oldest := database.execute(_OLDEST).fetchone()):
                     database.execute("DELETE FROM features WHERE key = ?", oldest)
                     database.execute("DELETE FROM uses WHERE key = ?", oldest)
         except sqlite3.Error as error:
             self._warn(error)
-
-    def _oldest(self) -> tuple[str] | None:
-        return next(
-            iter(self._database.execute("SELECT key FROM uses ORDER BY time LIMIT 1").fetchall()), None
-        )
 
     def _bytes(self) -> int:
         names = ("page_count", "freelist_count", "page_size")

@@ -28,7 +28,7 @@ class Generation:
 
     @property
     def needs_history(self) -> bool:
-        """Whether a token can only be chosen once the one before it is known on the host."""
+        """Tells whether a token can only be chosen once the one before it is known on the host."""
         return self.grammar is not None or self.goal.repetition_penalty != 1
 
     def add(self, token: int, logprob: float) -> Text | None:
@@ -54,7 +54,7 @@ class Generation:
         return self._decode(self.tokens, self.goal.keep_special)
 
     def _settled(self, text: str) -> str:
-        """The text without an end that may yet prove to be half a character or a stop string."""
+        """Gives the text without an end that may yet prove to be half a character or a stop string."""
         text = text.rstrip("\ufffd")
         begun = [n for stop in self.goal.stop for n in range(len(stop)) if text.endswith(stop[:n])]
         return text[: len(text) - max(begun, default=0)].strip()
@@ -96,13 +96,13 @@ def _is_tabular(cycle: str) -> bool:
 
 
 def log_normalisers(xp: ModuleType, logits: Tensor) -> Tensor:
-    """What to subtract from each row to get log-probabilities; NaN where the row holds one."""
+    """Gives what to subtract from each row to get log-probabilities; NaN where the row holds one."""
     peak = logits.max(axis=1, keepdims=True)
     return peak[:, 0] + xp.log(xp.exp(logits - peak).sum(axis=1))
 
 
 def choose(xp: ModuleType, logits: Tensor, generations: Sequence[Generation]) -> tuple[Tensor, Tensor]:
-    """Each row's next token and the model's own log-probability of it, which is NaN for broken logits."""
+    """Gives each row's next token and its log-probability, which is NaN for broken logits."""
     rows = xp.arange(len(generations))
     adjusted = logits
     if any(generation.needs_history for generation in generations):

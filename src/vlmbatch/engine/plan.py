@@ -1,4 +1,4 @@
-"""How much work fits at once, from the model's costs and the memory that is free."""
+"""Plans how much work fits at once, from the model's costs and the memory that is free."""
 
 from dataclasses import dataclass, replace
 
@@ -20,7 +20,7 @@ class Plan:
     decode_bytes: int | None = None  # for images that are being decoded
 
     def shrunk(self, rows: int) -> "Plan":
-        """The plan to go on with, after `rows` rows ran out of memory together."""
+        """Gives the plan to go on with, after `rows` rows ran out of memory together."""
         return replace(
             self,
             rows=max(1, rows // 2) if rows > 1 else self.rows,

@@ -25,7 +25,7 @@ class SampledTokens:
 
 
 @dataclass(frozen=True, slots=True)
-class _Wanted:
+class _Lookup:
     """One log-probability to look up, and where to put it."""
 
     row: int
@@ -49,7 +49,7 @@ class Readout:
             chunk.outputs = 1
 
     def is_last(self, node: Node) -> bool:
-        """Whether the token that was chosen last, and is not read yet, reaches the limit."""
+        """Tells whether the token that was chosen last, and is not read yet, reaches the limit."""
         return (
             node.generation is not None
             and node.computed - len(node.tokens) + 1 >= node.generation.goal.max_tokens
@@ -57,7 +57,7 @@ class Readout:
 
     def read(self, nodes: list[Node], chunks: list[Chunk], hidden: Tensor) -> SampledTokens | None:
         generating: dict[Node, int] = {}
-        wanted: list[_Wanted] = []
+        wanted: list[_Lookup] = []
         row = 0
         for node, chunk in zip(nodes, chunks, strict=True):
             goal = _goal(node)
@@ -116,7 +116,7 @@ class Readout:
         self._runner.launch(sampled.tokens, sampled.logprobs)
         return sampled
 
-    def _score(self, wanted: list[_Wanted], hidden: Tensor) -> None:
+    def _score(self, wanted: list[_Lookup], hidden: Tensor) -> None:
         xp, size = self._runner.xp, self._scheduler.plan.logits_rows
         rows = sorted({one.row for one in wanted})
         for first in range(0, len(rows), size):
@@ -134,16 +134,16 @@ def _goal(node: Node) -> Goal | None:
     return node.group.request.branches[node.branch].goal if node.group and node.branch is not None else None
 
 
-def _wanted(node: Node, goal: Score, row: int) -> list[_Wanted]:
-    """The prompt's last state predicts every answer's first token; an answer's states, its others."""
+def _wanted(node: Node, goal: Score, row: int) -> list[_Lookup]:
+    """The prompt's last state predicts each answer's first token, and its own states predict the rest."""
     assert node.group and node.branch is not None
     group, scores = node.group, node.group.results[node.branch]
     if node.answer is None:
         return [
-            _Wanted(row, answer[0], group, own, 0) for answer, own in zip(goal.answers, scores, strict=True)
+            _Lookup(row, answer[0], group, own, 0) for answer, own in zip(goal.answers, scores, strict=True)
         ]
     rest = enumerate(goal.answers[node.answer][1:])
-    return [_Wanted(row + index, token, group, scores[node.answer], index + 1) for index, token in rest]
+    return [_Lookup(row + index, token, group, scores[node.answer], index + 1) for index, token in rest]
 
 
 def _store(node: Node, result: np.ndarray) -> None:

@@ -66,7 +66,7 @@ class SequenceGroup:
 
     @property
     def least_tokens(self) -> int:
-        """The cache that it needs if its branches take turns."""
+        """Gives the cache that it needs if its branches take turns."""
         return self.prefix_room + max(self.needs, default=0)
 
     def add_to_each_sequence(self, tokens: int) -> None:
@@ -107,7 +107,7 @@ class SequenceGroup:
 
 
 def _shared_tokens(branches: list[Branch]) -> tuple[int, int]:
-    """How many leading tokens are shared with other rows, and how many among the branches."""
+    """Gives how many leading tokens are shared with other rows, and how many among the branches."""
     # A mean over the prompt needs every token's own state.
     if not branches or any(branch.goal == Pool("mean") for branch in branches):
         return 0, 0
@@ -167,7 +167,7 @@ class Scheduler:
         return admitted
 
     def prefill(self) -> list[tuple[Node, int]]:
-        """The nodes to prefill in this step, each with its number of tokens."""
+        """Gives the nodes to prefill in this step, each with its number of tokens."""
         chosen, budget = [], self.plan.step_tokens
         for node in self._ready:
             if budget <= 0:
@@ -245,7 +245,7 @@ class Scheduler:
         return used + group.reserved <= self.plan.cached_tokens
 
     def _make_room(self, node: Node) -> bool:
-        """Whether a node may start. Only a group too big to run all at once ever has to wait."""
+        """Tells whether a node may start. Only a group too big to run all at once ever has to wait."""
         group, need = node.group, self._own_room(node)
         if group is None or need == 0:
             return True

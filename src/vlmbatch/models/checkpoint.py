@@ -109,7 +109,7 @@ class Checkpoint:
         return int(known or getattr(text, "max_position_embeddings", None) or _DEFAULT_CONTEXT)
 
     def saved(self, part: str) -> dict[str, Any]:
-        """A section of config.json as it was written, for the settings that mlx-vlm does not read."""
+        """Gives a section of config.json as it was written, for the settings that mlx-vlm does not read."""
         return (json.loads((self.folder / "config.json").read_bytes()).get(part) or {}) if self.folder else {}
 
 

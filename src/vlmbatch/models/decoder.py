@@ -51,7 +51,7 @@ class Step:
 
     @functools.cached_property
     def groups(self) -> Groups:
-        """The chunks that a recurrent layer can take together. All that generate are one group."""
+        """Gives the chunks that a recurrent layer can take together. All that generate are one group."""
         kinds = [
             None
             if chunk.tokens is None
@@ -162,7 +162,7 @@ class Decoder:
 
 
 def llama(language: nn.Module, ops: Ops, config: Any, rotary: Rotary, window: int | None = None) -> Decoder:
-    """The decoder of Llama, and of Mistral and Qwen, which differ only in what their modules hold."""
+    """Gives the decoder of Llama, and of Mistral and Qwen, which differ only in what their modules hold."""
     heads = heads_of(config, window=window)
     return Decoder(language, ops, config, lambda _, own: Layer(own, ops, Attention(own, ops, heads, rotary)))
 

@@ -1,4 +1,4 @@
-"""Where the model runs, in which precision, and with how much memory."""
+"""Decides where the model runs, in which precision, and with how much memory."""
 
 import os
 import sys
@@ -22,12 +22,12 @@ def pick(device: Device) -> Literal["cpu", "gpu"]:
 
 
 def is_tuned(device: Device) -> bool:
-    """Whether our kernels do the arithmetic. Elsewhere than on Linux, MLX's own are fast on a CPU too."""
+    """Tells whether our kernels do the arithmetic. MLX's own are slow only on a Linux CPU."""
     return sys.platform == "linux" and pick(device) == "cpu" and os.environ.get("VLMBATCH_KERNELS") != "mlx"
 
 
 def arithmetic(dtype: Dtype, device: Device) -> str:
-    """The precision that `dtype` is run in: itself, or the nearest that this device is fast at."""
+    """Gives the precision that `dtype` is run in: itself, or the nearest that this device is fast at."""
     if not is_tuned(device):
         return "bfloat16" if dtype == "int8" else dtype
     from vlmbatch.kernels.matmul import is_fast
@@ -36,7 +36,7 @@ def arithmetic(dtype: Dtype, device: Device) -> str:
 
 
 def free_memory(device: Device, max_memory: int | None) -> int:
-    """The bytes that are left for work, now that the model is loaded."""
+    """Gives the bytes that are left for work, now that the model is loaded."""
     in_use, limit = machine.memory_in_use(), machine.memory_limit() * 9 // 10
     if pick(device) == "gpu":
         facts, in_use = mx.device_info(), mx.get_active_memory()

@@ -1,4 +1,4 @@
-"""What a family of models must say about itself for the engine to batch it."""
+"""The base class of model families, which describe a model so that the engine can batch it."""
 
 import functools
 from abc import abstractmethod
@@ -13,10 +13,10 @@ from vlmbatch.engine.requests import Features, Prompt, Visual
 from vlmbatch.errors import RowError
 from vlmbatch.media.decoded import Clip, Picture, Size, Sound
 from vlmbatch.models.checkpoint import Checkpoint
-from vlmbatch.models.decoder import Decoder
+from vlmbatch.models.decoder import Decoder, heads_of, llama
 from vlmbatch.models.ops import Ops
 from vlmbatch.models.prompter import Message, PreparedMedia, Prompter
-from vlmbatch.models.rotary import is_known, rope_of
+from vlmbatch.models.rotary import Rotary, is_known, rope_of
 from vlmbatch.models.vocabulary import Chat, Vocabulary
 from vlmbatch.options import Detail, ModelOptions
 
@@ -26,7 +26,7 @@ _NEXT_IMAGE = "\0"  # in a markup: the chat template is to write what follows as
 
 
 class Family(Prompter):
-    """It keeps no weights: `tower` and `decoder` take them from the model, once."""
+    """A family keeps no weights: `tower` and `decoder` take them from the model, once."""
 
     title: ClassVar[str]
     model_types: ClassVar[tuple[str, ...]]  # as in config.json
@@ -36,6 +36,7 @@ class Family(Prompter):
     placeholder: ClassVar[str]  # what the chat template writes for an image
     fillers: ClassVar[tuple[str, ...]]  # the tokens that visuals fill
     template_variables: ClassVar[dict[str, Any]] = {}
+    default_context: ClassVar[int | None] = None  # where the config leaves it out and mlx-vlm guesses wrong
     tile_bytes: int  # the tower's working memory for one tile's worth of pixels
     gives_attention = True
 
@@ -47,6 +48,10 @@ class Family(Prompter):
         self.is_exact = options.dtype == "float32"  # then no short cut is taken in resizing
         self.vocabulary = Vocabulary(checkpoint.tokenizer, checkpoint.stop_tokens, self.fillers)
         self.context, self.language_width = checkpoint.context, self.config.text_config.hidden_size
+        if self.default_context:
+            self.context = checkpoint.saved("text_config").get(
+                "max_position_embeddings", self.default_context
+            )
         self._filler_ids = [self.vocabulary.token(filler) for filler in self.fillers]
         self._chat = Chat(self.processor, self.placeholder, **self.template_variables)
         self._blank = functools.lru_cache(maxsize=4)(lambda system: self.tokenize([(False, ".")], system, ""))
@@ -68,8 +73,12 @@ class Family(Prompter):
     @abstractmethod
     def tower(self, model: nn.Module, ops: Ops) -> Tower: ...
 
-    @abstractmethod
-    def decoder(self, model: nn.Module, ops: Ops) -> Decoder: ...
+    def decoder(self, model: nn.Module, ops: Ops) -> Decoder:
+        text = self.config.text_config
+        return llama(model.language_model, ops, text, self.rotary(heads_of(text).dim))
+
+    def rotary(self, dim: int) -> Rotary:
+        return Rotary.of(dim, self.rope)
 
     def show_clip(self, clip: Clip) -> PreparedMedia:
         """With no video template, a clip is its frames as small images."""
@@ -120,10 +129,8 @@ class Family(Prompter):
         visuals = tuple(
             visual for part in message if isinstance(part, PreparedMedia) for visual in part.visuals
         )
-        filled, ends = (
-            np.flatnonzero(np.isin(tokens, self._filler_ids)),
-            np.cumsum([0, *(v.tokens for v in visuals)]),
-        )
+        filled = np.flatnonzero(np.isin(tokens, self._filler_ids))
+        ends = np.cumsum([0, *(visual.tokens for visual in visuals)])
         if len(filled) != ends[-1]:
             raise RowError("model", f"The prompt has {len(filled)} places for {ends[-1]} tokens of media.")
         prompt = Prompt(tokens, visuals, tuple(np.split(filled, ends[1:-1])) if visuals else ())
@@ -138,5 +145,5 @@ class Family(Prompter):
 
 
 def _settings(checkpoint: Checkpoint) -> dict[str, Any]:
-    """The language model's, as written: mlx-vlm skips some, and fills gaps otherwise than transformers."""
+    """Gives the language model's settings as written, as mlx-vlm skips some and guesses others wrong."""
     return checkpoint.saved("text_config") or vars(checkpoint.model.config.text_config)

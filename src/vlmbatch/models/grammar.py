@@ -34,7 +34,7 @@ class _Matcher:
 
 
 def llguidance_tokenizer(tokenizer: Any, stop_tokens: Iterable[int]) -> LLTokenizer:
-    """A tokenizer as llguidance needs it. It takes up to a second to make."""
+    """Gives a tokenizer as llguidance needs it. It takes up to a second to make."""
     from tokenizers import Tokenizer
 
     try:

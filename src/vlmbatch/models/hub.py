@@ -18,7 +18,7 @@ _OTHER_RUNTIMES = ["onnx/*", "original/*"]
 
 
 def locate(model: str, revision: str | None) -> tuple[str, str | None, dict[str, Any]]:
-    """A model's lasting name, its commit and its config. No weights are fetched."""
+    """Gives a model's lasting name, its commit and its config. No weights are fetched."""
     folder = Path(model).expanduser()
     if folder.is_dir():
         if revision:
@@ -34,7 +34,7 @@ def locate(model: str, revision: str | None) -> tuple[str, str | None, dict[str,
 
 
 def folder_of(options: ModelOptions) -> Path:
-    """The folder of a resolved model. One that is whole in the cache needs no network."""
+    """Gives the folder of a resolved model. One that is whole in the cache needs no network."""
     model = str(options.model)
     if options.revision is None:
         return Path(model)

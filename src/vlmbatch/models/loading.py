@@ -83,7 +83,7 @@ def _build(
         checkpoint.model.set_dtype(getattr(mx, arithmetic))
     family = family_of(checkpoint.model_type)
     if family is None or not family.can_batch(checkpoint):
-        from vlmbatch.models.general import open_general
+        from vlmbatch.models.general.runner import open_general
 
         notes.append(
             f"This model ({checkpoint.model_type}) is not batched: its rows run one by one, more slowly."

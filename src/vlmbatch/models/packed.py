@@ -54,7 +54,8 @@ class PackedRunner:
     def __init__(self, family: Family, model: nn.Module, ops: Ops) -> None:
         self._ops, self.xp, self.is_lazy = ops, ops.xp, ops.is_lazy
         self._tower, self._decoder = family.tower(model, ops), family.decoder(model, ops)
-        self._vocabulary, self.stop_tokens = family.vocabulary, family.vocabulary.stop_tokens
+        self.text, self.stop_tokens = family.vocabulary.decode, family.vocabulary.stop_tokens
+        self.launch, self.to_host, self.from_host = ops.launch, ops.to_host, ops.tensor
         decoder = self._decoder
         self._attending = [layer.mixer.heads for layer in decoder.layers if layer.mixer.heads]
         cached = sum(2 * heads.keys * heads.dim for heads in self._attending) * ops.itemsize
@@ -67,9 +68,6 @@ class PackedRunner:
             # A step makes the new states before the old ones go.
             sequence=2 * sum(layer.mixer.state_bytes for layer in decoder.layers),
         )
-
-    def text(self, tokens: Sequence[int], keep_special: bool) -> str:
-        return self._vocabulary.decode(tokens, keep_special)
 
     def encode(self, visuals: Sequence[Visual]) -> list[Features]:
         features = self._tower(visuals)
@@ -115,18 +113,9 @@ class PackedRunner:
     def logits(self, hidden: Tensor) -> Tensor:
         return self._decoder.logits(hidden)
 
-    def launch(self, *tensors: Tensor) -> None:
-        self._ops.launch(*tensors)
-
-    def to_host(self, tensor: Tensor) -> np.ndarray:
-        return self._ops.to_host(tensor)
-
-    def from_host(self, array: np.ndarray) -> Tensor:
-        return self._ops.tensor(array)
-
 
 def _media_tokens(chunks: Sequence[Chunk]) -> tuple[np.ndarray, list[tuple[Features, slice]]]:
-    """The step's tokens that stand for media, and the parts of the visuals' features that fill them."""
+    """Gives the step's tokens that stand for media, and the parts of the visuals' features that fill them."""
     rows, pieces, first = [np.zeros(0, int)], [], 0
     for chunk in chunks:
         if chunk.tokens is not None:
@@ -140,7 +129,7 @@ def _media_tokens(chunks: Sequence[Chunk]) -> tuple[np.ndarray, list[tuple[Featu
 
 
 def _positions(chunks: Sequence[Chunk]) -> np.ndarray:
-    """[axis, token]. After its prompt, a sequence counts on from the largest position so far."""
+    """Gives positions [axis, token]. After its prompt, a sequence counts on from its largest."""
     parts = []
     for chunk in chunks:
         given, indices = chunk.prompt.positions, np.arange(chunk.start, chunk.start + chunk.length)[None]

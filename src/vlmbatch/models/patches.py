@@ -47,7 +47,7 @@ def patched(patches: Iterable[Patch]) -> Iterator[None]:
 
 
 def unpatched(function: Any) -> Any:
-    """The original of a function, which another thread may have patched just now."""
+    """Gives the original of a function, which another thread may have patched just now."""
     return getattr(function, "_unpatched", function)
 
 

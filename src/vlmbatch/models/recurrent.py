@@ -52,7 +52,7 @@ class DeltaNet:
         return self._out(self._norm(mixed).reshape(gate.shape) * gate, residual)
 
     def _advance(self, rows: Tensor, chunks: list[Chunk], step: Step) -> Tensor:
-        """From the projections of equally long chunks to [token, head, dim]."""
+        """Maps the projections of equally long chunks to [token, head, dim]."""
         xp, length, heads, width = self._ops.xp, chunks[0].length, self._value_heads, self._key_width
         rows, before = rows.reshape(len(chunks), length, -1), self._recall(chunks)
         inputs = xp.concatenate([before.recent, rows[..., : self._channels]], axis=1)

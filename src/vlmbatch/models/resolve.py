@@ -37,10 +37,8 @@ def _best_dtype(device: Device, config: dict[str, Any]) -> Dtype:
 
     if devices.pick(device) == "gpu":
         return "float16" if "float16" in (config.get("dtype"), config.get("torch_dtype")) else "bfloat16"
-    choices: list[Dtype] = (
-        ["int8", "bfloat16"] if config.get("model_type") in _MEASURED_IN_INT8 else ["bfloat16"]
-    )
-    fast = [
-        dtype for dtype in choices if devices.is_tuned(device) and devices.arithmetic(dtype, device) == dtype
-    ]
-    return fast[0] if fast else "float32"
+    if not devices.is_tuned(device):
+        return "float32"
+    if config.get("model_type") in _MEASURED_IN_INT8 and devices.arithmetic("int8", device) == "int8":
+        return "int8"
+    return "bfloat16" if devices.arithmetic("bfloat16", device) == "bfloat16" else "float32"

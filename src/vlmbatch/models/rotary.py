@@ -27,13 +27,13 @@ class Rotary:
         return cls(frequencies.astype(np.float32), axes)
 
     def angles(self, positions: np.ndarray) -> np.ndarray:
-        """From [axis, token] to [token, pair]."""
+        """Maps [axis, token] to [token, pair]."""
         along = positions[:1] if self.axes is None or len(positions) == 1 else positions[self.axes]
         return np.ascontiguousarray(along.T.astype(np.float32) * self.frequencies)
 
 
 def rope_of(settings: dict[str, Any], base: float = 10_000) -> dict[str, Any]:
-    """A language model's rotary settings, whether they are written in the older way or the newer."""
+    """Gives a language model's rotary settings, whether they are written in the older way or the newer."""
     written = (settings.get("rope_scaling") or {}) | (settings.get("rope_parameters") or {})
     return {"rope_theta": settings.get("rope_theta") or base} | written
 

@@ -43,14 +43,14 @@ class Vocabulary:
         self.encode = functools.lru_cache(maxsize=64)(self._encode)
 
     def escape_special_tokens(self, text: str, for_processor: bool = False) -> str:
-        """Users' text, safe to put in a template. `for_processor` if it will not go through `encode`."""
+        """Makes users' text safe in a template. Set `for_processor` if it will not go through `encode`."""
         text = text.replace(_BREAK, "").encode(errors="replace").decode()  # lone surrogates cannot be encoded
         return self._special.sub(
             lambda found: found[0] + (_SPACE if for_processor else self._breaks[found[1]]), text
         )
 
     def continuation(self, before: str, text: str) -> tuple[int, ...]:
-        """The tokens of plain `text` where it follows `before`, which may change how it begins."""
+        """Gives the tokens of plain `text` where it follows `before`, which may change how it begins."""
         head, both = (
             self._encode(self.escape_special_tokens(part)).tolist() for part in (before, before + text)
         )
@@ -67,7 +67,7 @@ class Vocabulary:
         return int(self._original.convert_tokens_to_ids(spelling))
 
     def grammar(self, schema: dict[str, Any]) -> Callable[[], Grammar]:
-        """What makes each answer's own grammar state, for a JSON schema."""
+        """Gives a factory of each answer's own grammar state, for a JSON schema."""
         from vlmbatch.models.grammar import json_grammar
 
         return json_grammar(self._grammar_tokenizer, json.dumps(schema))

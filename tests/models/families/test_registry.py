@@ -9,20 +9,57 @@ from pathlib import Path
 
 import pytest
 import tiny
-from models.families.driving import driving, picture
+from models.families.driving import clip, driving, picture
 
 from vlmbatch.cli.models import models
 from vlmbatch.models.families import families, family_of
 
 MANUAL = (Path(__file__).parents[3] / "docs" / "models.md").read_text()
+EXAMPLE = re.search(r"```python\n(.*?)```", MANUAL, re.DOTALL)[1]
+RELEASED = Path(__file__).with_name("released_plugin.txt").read_text()  # the example of release 0.1
+OVERRIDES = """
+from dataclasses import replace
+import numpy as np
+from vlmbatch.models.prompter import Shown
+
+class Overriding(Stretched):
+    has_template, calls = False, set()
+
+    @classmethod
+    def can_batch(cls, checkpoint):
+        cls.calls.add("can_batch")
+        return super().can_batch(checkpoint)
+
+    def least_size(self, width, height, detail):
+        return 7, 7
+
+    def show_picture(self, picture, detail):
+        self.calls.add("show_picture")
+        tile = self.tile(picture, picture.image.resize((self.edge, self.edge)))
+        return Shown("image", (tile,), self.markup(), (self.edge, self.edge))
+
+    def show_clip(self, clip):
+        self.calls.add("show_clip")
+        first = self.show_picture(clip.frames[0], "low")
+        return Shown("video", first.visuals, first.markup)
+
+    def tokenize(self, parts, system, answer):
+        self.calls.add("tokenize")
+        return self.vocabulary.encode("".join(text for _, text in parts) + answer)
+
+    def arrange(self, prompt, answer_tokens):
+        self.calls.add("arrange")
+        length = len(prompt.tokens)
+        return replace(prompt, positions=np.arange(length)[None] + 3, sees=np.full(length, length))
+"""
 
 
 @pytest.fixture
 def install(tmp_path, monkeypatch):
     """Puts a package with these entry points, and the manual's example as its module, on the path."""
 
-    def put(entries):
-        (tmp_path / "my_package.py").write_text(re.search(r"```python\n(.*?)```", MANUAL, re.DOTALL)[1])
+    def put(entries, source=EXAMPLE):
+        (tmp_path / "my_package.py").write_text(source)
         (about := tmp_path / "my_package-1.dist-info").mkdir()
         (about / "METADATA").write_text("Metadata-Version: 2.1\nName: my-package\nVersion: 1\n")
         (about / "entry_points.txt").write_text(f"[vlmbatch.families]\n{entries}\n")
@@ -37,17 +74,27 @@ def listed(capsys):
     return {name: one for one in json.loads(capsys.readouterr().out) for name in one["model_types"]}
 
 
-def test_a_package_registers_the_manuals_family(install, checkpoint, capsys):
+@pytest.mark.parametrize("source", [EXAMPLE, RELEASED], ids=["manual", "released"])
+def test_a_package_registers_the_manuals_family(install, checkpoint, capsys, source):
     message = [picture(1, 40, 30), "What?"]
     with driving(checkpoint("llava_siglip")) as driver:
         ours = driver.prompt(message)
-    install("mine = my_package:Stretched")
+    install("mine = my_package:Stretched", source)
     with driving(checkpoint("llava_siglip")) as driver:
         assert type(driver.model).__name__ == "Stretched" and not driver.notes
         assert driver.prompt(message).tokens.tolist() == ours.tokens.tolist()
         driver.write_plainly()
         assert len(driver.write(message).tokens) == 4
     assert listed(capsys)["llava"]["family"] == "My LLaVA"
+
+
+def test_the_overrides_of_the_released_manual_are_called(install, checkpoint):
+    install("mine = my_package:Overriding", RELEASED + OVERRIDES)
+    with driving(checkpoint("llava_siglip")) as driver:
+        driver.write_plainly()
+        assert len(driver.write([picture(1, 40, 30), clip([0.0, 1.0], 0.0, 2.0), "What?"]).tokens) == 4
+        assert driver.model.min_size(640, 480) == (7, 7)
+    assert driver.model.calls == {"can_batch", "show_picture", "show_clip", "tokenize", "arrange"}
 
 
 @pytest.mark.parametrize(

@@ -104,8 +104,8 @@ def test_attention_in_integers():
 def test_compiled_functions_reach_the_routes_or_fall_back(general):
     from mlx_vlm.models import base
 
+    from vlmbatch.models.general.routing import uncompiled
     from vlmbatch.models.general.routing.functions import routes
-    from vlmbatch.models.general.routing.layers import uncompiled
 
     q, reached = random(1, 2, 5, 64), []
 

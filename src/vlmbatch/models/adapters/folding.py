@@ -1,6 +1,5 @@
 """An adapter's changes, whatever wrote them, and how they enter a model."""
 
-from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,12 +19,8 @@ class Change:
     replaced: dict[str, Any] = field(default_factory=dict)  # arrays that were trained whole
 
 
-def new_changes() -> defaultdict[str, Change]:
-    return defaultdict(Change)
-
-
 def is_adapted(module: nn.Module) -> bool:
-    """Whether its weights now differ from the checkpoint's."""
+    """Tells whether its weights now differ from the checkpoint's."""
     return bool(vars(module).get("is_adapted"))
 
 
@@ -49,7 +44,7 @@ def fold(model: nn.Module, changes: dict[str, Change], dtype: Any) -> None:
 
 
 def _adapted(name: str, weight: Any, change: Change) -> np.ndarray:
-    """In numpy, as MLX would take minutes over these products on a Linux CPU."""
+    # In numpy, as MLX would take minutes over these products on a Linux CPU.
     if weight is None:
         raise ValueError(f"the model's {name} is not a layer with a weight")
     if (
@@ -89,10 +84,8 @@ def _dequantise(module: nn.Module) -> None:
     if module.mode == "affine":
         scales, biases = scales.astype(mx.float32), biases.astype(mx.float32)
     settings = {name: vars(module).pop(name) for name in ("group_size", "bits", "mode")}
-    module.weight, module.__class__ = (
-        mx.dequantize(module.weight, scales, biases, **settings),
-        plain[type(module)],
-    )
+    module.weight = mx.dequantize(module.weight, scales, biases, **settings)
+    module.__class__ = plain[type(module)]
 
 
 def _require_shape(name: str, found: tuple[int, ...], wanted: tuple[int, ...]) -> None:

@@ -1,12 +1,13 @@
 """Adapters as mlx-vlm's trainer saves them, and as `mlx_vlm.load` attaches them."""
 
 import re
+from collections import defaultdict
 from typing import Any
 
 import mlx.nn as nn
 from mlx.utils import tree_unflatten
 
-from vlmbatch.models.adapters.folding import Change, new_changes
+from vlmbatch.models.adapters.folding import Change
 
 _BASES = ("linear", "embedding", "original_layer")  # what an adapter's layer calls the one that it wraps
 _FACTORS = ("lora_a", "lora_b", "m", "A", "B")
@@ -20,7 +21,7 @@ def changes(model: nn.Module, weights: dict[str, Any], config: dict[str, Any]) -
         for name, module in model.named_modules():
             if name in quantisation:
                 vars(module)["is_adapted"] = True
-    modules, found = dict(model.named_modules()), new_changes()
+    modules, found = dict(model.named_modules()), defaultdict[str, Change](Change)
     for key, array in weights.items():
         name, _, part = key.rpartition(".")
         spellings = [name, re.sub(rf"\.({'|'.join(_BASES)})$", "", name), f"language_model.{name}"]
@@ -34,7 +35,7 @@ def changes(model: nn.Module, weights: dict[str, Any], config: dict[str, Any]) -
 
 def detach(model: nn.Module) -> dict[str, Change]:
     """Takes adapters' layers out of the model, and gives what they stood for."""
-    found, bases = new_changes(), []
+    found, bases = defaultdict[str, Change](Change), []
     for name, layer in model.named_modules():
         if type(layer).__module__.startswith("mlx_vlm.trainer.peft"):
             base = next(layer[key] for key in _BASES if key in layer)

@@ -9,7 +9,7 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
-from vlmbatch.models.adapters.folding import Change, new_changes
+from vlmbatch.models.adapters.folding import Change
 
 _UNSUPPORTED = (
     "alora_invocation_tokens",
@@ -30,7 +30,7 @@ def changes(model: nn.Module, weights: dict[str, Any], config: dict[str, Any]) -
         raise ValueError(f"it uses {used[0]}, so merge it into the model with PEFT")
     if str(start := config.get("init_lora_weights")).startswith(_CHANGE_THE_BASE):
         raise ValueError(f"{start} changes the base model too, so merge it into the model with PEFT")
-    names, found = _Names(model), new_changes()
+    names, found = _Names(model), defaultdict[str, Change](Change)
     for key, array in weights.items():
         theirs, part = _split(key)
         change = found[names.ours(theirs)]
@@ -52,7 +52,7 @@ def changes(model: nn.Module, weights: dict[str, Any], config: dict[str, Any]) -
 
 
 def _split(key: str) -> tuple[str, str]:
-    """A layer's name, and which of its arrays this is."""
+    """Gives a layer's name, and which of its arrays this is."""
     key = re.sub(r"^base_model\.model\.|\.base_layer(?=\.)", "", key)
     name, _, part = re.sub(r"(\.lora_\w+)\.weight$", r"\1", key).rpartition(".")
     return name, part
@@ -67,9 +67,9 @@ def _scale(config: dict[str, Any], name: str, rank: int) -> float:
 class _Names:
     def __init__(self, model: nn.Module) -> None:
         self._model, self._modules = model, dict(model.named_modules())
-        self._by_gist = defaultdict(list)
+        self._by_stem = defaultdict(list)
         for name in self._modules:
-            self._by_gist[_gist(name)].append(name)
+            self._by_stem[_stem(name)].append(name)
 
     def ours(self, theirs: str) -> str:
         """mlx-vlm renames checkpoints' weights. A loaded model of transformers may wrap them otherwise."""
@@ -79,15 +79,13 @@ class _Names:
         for name in [*renamed[:1], theirs]:
             if name in self._modules:
                 return name
-            if (
-                len(alike := [one for one in self._by_gist[_gist(name)] if "weight" in self._modules[one]])
-                == 1
-            ):
+            alike = [one for one in self._by_stem[_stem(name)] if "weight" in self._modules[one]]
+            if len(alike) == 1:
                 return alike[0]
         return theirs
 
     def converted(self, theirs: str, part: str, array: Any) -> Any:
-        """A norm's weight as mlx-vlm stores it, which for some families is one more."""
+        """Gives a norm's weight as mlx-vlm stores it, which for some families is one more."""
         found = self._sanitised(f"{theirs}.{part}", array) if array.ndim == 1 else {}
         return next(iter(found.values()), array)
 
@@ -98,6 +96,6 @@ class _Names:
             return {}
 
 
-def _gist(name: str) -> tuple[str, ...]:
+def _stem(name: str) -> tuple[str, ...]:
     words = ("vision" if word in _TOWERS else word for word in name.split(".") if word not in _WRAPPERS)
     return tuple(word for word, _ in itertools.groupby(words))

@@ -21,12 +21,11 @@ from vlmbatch.options import ModelOptions
 class Gemma3(SquareFamily):
     title, model_types = "Gemma 3", ("gemma3",)
     placeholder, fillers = "<start_of_image>", ("<image_soft_token>",)
+    default_context = 131_072
 
     def __init__(self, checkpoint: Checkpoint, options: ModelOptions) -> None:
         super().__init__(checkpoint, options)
         self.side = math.isqrt(self.processor.image_seq_length)
-        # The published configs leave it out, and mlx-vlm then assumes 4,096.
-        self.context = checkpoint.saved("text_config").get("max_position_embeddings", 131_072)
 
     def markup(self) -> str:
         return f"\n\n{self.placeholder}{super().markup()}<end_of_image>\n\n"

@@ -15,7 +15,6 @@ from vlmbatch.models.families.square import SquareFamily
 from vlmbatch.models.family import TILE, Tower
 from vlmbatch.models.ops import Ops
 from vlmbatch.models.prompter import PreparedMedia
-from vlmbatch.models.rotary import Rotary
 from vlmbatch.models.towers.siglip import features_of, tile_features, tiles_of
 from vlmbatch.options import Detail, ModelOptions
 
@@ -44,7 +43,7 @@ class Llava(SquareFamily):
         )
 
     def least_size(self, width: int, height: int, detail: Detail) -> Size:
-        """The size of the whole image, where the tile is cut from its middle or padded around it."""
+        """Gives the size of the whole image, where the tile is cut from its middle or padded around it."""
         if not (shortest := self.images.size.get("shortest_edge")):
             return self.edge, self.edge
         measure = max(width, height) if self._pads else min(width, height)
@@ -68,7 +67,7 @@ class Llava(SquareFamily):
         return lambda visuals: tile_features(visuals, *see(tiles_of(visuals)), ops)
 
     def seeing(self, model: nn.Module, ops: Ops) -> Callable[[Sequence[np.ndarray]], tuple[Tensor, Tensor]]:
-        """From tiles to their patches and their tokens, each [tile, row, column, width]."""
+        """Maps tiles to their patches and their tokens, each [tile, row, column, width]."""
         depth = self.config.vision_feature_layer % (self.config.vision_config.num_hidden_layers + 1)
         siglip = self.siglip(model, ops, activation=self._activation, depth=depth)
         projector = model.multi_modal_projector
@@ -83,7 +82,7 @@ class Llava(SquareFamily):
     def decoder(self, model: nn.Module, ops: Ops) -> Decoder:
         text = self.config.text_config
         window = self.settings.get("sliding_window") if text.model_type == "mistral" else None
-        return llama(model.language_model, ops, text, Rotary.of(heads_of(text).dim, self.rope), window)
+        return llama(model.language_model, ops, text, self.rotary(heads_of(text).dim), window)
 
     def _padded(self, image: Image.Image) -> tuple[Image.Image, tuple[float, float, float, float]]:
         if max(image.size) > _LARGEST_SQUARE:  # so that the square around a sliver stays small

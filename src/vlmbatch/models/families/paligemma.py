@@ -7,25 +7,19 @@ import mlx.nn as nn
 import numpy as np
 
 from vlmbatch.engine.requests import Features, Prompt, Visual
-from vlmbatch.models.checkpoint import Checkpoint
 from vlmbatch.models.decoder import Attention, Decoder, Layer, heads_of
 from vlmbatch.models.families.square import SquareFamily
 from vlmbatch.models.family import Tower
 from vlmbatch.models.ops import Ops
 from vlmbatch.models.rotary import Rotary
 from vlmbatch.models.towers.siglip import tile_features, tiles_of
-from vlmbatch.options import ModelOptions
 
 
 class PaliGemma(SquareFamily):
     title, model_types = "PaliGemma 1 and 2", ("paligemma",)
     placeholder, fillers = "<image>", ("<image>",)
     has_template = False
-
-    def __init__(self, checkpoint: Checkpoint, options: ModelOptions) -> None:
-        super().__init__(checkpoint, options)
-        # Where the config leaves it out, mlx-vlm assumes 4,096: the tokens of one 896-pixel image.
-        self.context = checkpoint.saved("text_config").get("max_position_embeddings", 8192)
+    default_context = 8192
 
     def tokenize(self, parts: list[tuple[bool, str]], system: str | None, answer: str) -> np.ndarray:
         images, words = ("".join(text for kind, text in parts if kind == media) for media in (True, False))

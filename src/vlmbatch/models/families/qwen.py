@@ -12,7 +12,7 @@ from PIL import Image
 from vlmbatch.engine.requests import Prompt, Visual
 from vlmbatch.media.decoded import Clip, Picture, Size
 from vlmbatch.models.checkpoint import Checkpoint
-from vlmbatch.models.decoder import Attention, Decoder, Layer, heads_of, llama
+from vlmbatch.models.decoder import Attention, Decoder, Layer, heads_of
 from vlmbatch.models.family import TILE, Family, Tower
 from vlmbatch.models.ops import Ops
 from vlmbatch.models.prompter import PreparedMedia
@@ -76,7 +76,7 @@ class Qwen2Vl(Family):
         return self.video_markup(sum(visual.tokens for visual in visuals))
 
     def interval(self, clip: Clip) -> float:
-        """Between the positions of a video's visuals."""
+        """Gives the distance between the positions of a video's visuals."""
         return 1.0
 
     def video_markup(self, tokens: int) -> str:
@@ -102,17 +102,13 @@ class Qwen2Vl(Family):
     def tower(self, model: nn.Module, ops: Ops) -> Tower:
         return QwenTower(model.vision_tower, ops, self.processor.image_processor, self.has_windows)
 
-    def decoder(self, model: nn.Module, ops: Ops) -> Decoder:
-        text = self.config.text_config
-        return llama(model.language_model, ops, text, self.rotary(heads_of(text).dim))
-
     def rotary(self, dim: int) -> Rotary:
         return Rotary.of(
             dim, self.rope, np.repeat(np.arange(3), self.rope.get("mrope_section", (16, 24, 24)))
         )
 
     def _fitted(self, width: int, height: int, least: float, most: float, detail: Detail) -> Size:
-        """The nearest size of whole tokens whose pixels number between `least` and `most`."""
+        """Gives the nearest size of whole tokens whose pixels number between `least` and `most`."""
         unit, most = self._unit, min(most, _MOST_PIXELS.get(detail, most))
         least, sides = min(least, most), [round(side / unit) for side in (width, height)]
         if math.prod(sides) * unit**2 > most:

@@ -11,12 +11,10 @@ from PIL import Image
 from vlmbatch.engine.requests import Features, Visual
 from vlmbatch.media.decoded import Clip, Picture, Size
 from vlmbatch.models.checkpoint import Checkpoint
-from vlmbatch.models.decoder import Decoder, heads_of, llama
 from vlmbatch.models.family import Family, Tower
 from vlmbatch.models.ops import Ops
 from vlmbatch.models.prompter import PreparedMedia
-from vlmbatch.models.rotary import Rotary
-from vlmbatch.models.towers.siglip import Siglip, tile_features, tiles_of
+from vlmbatch.models.towers.siglip import Siglip, tile_features, tiles_of, working_bytes
 from vlmbatch.options import Detail, ModelOptions
 
 _BOUNDARY = "<fake_token_around_image>"
@@ -36,10 +34,8 @@ class SmolVlm(Family):
         self._filter, self._splits = images.resample, images.do_image_splitting
         self._side = self._tile // vision.patch_size // self.config.scale_factor
         self.vision_width = vision.hidden_size
-        self.tile_bytes = (
-            4 * (self._tile // vision.patch_size) ** 2 * (8 * vision.hidden_size + vision.intermediate_size)
-        )
-        # Where the config leaves the heads out, mlx-vlm guesses otherwise than transformers.
+        self.tile_bytes = working_bytes(vision, self._tile)
+        # Where the config leaves the heads out, mlx-vlm and transformers guess differently.
         if checkpoint.folder:
             vision.num_attention_heads = checkpoint.saved("vision_config").get("num_attention_heads", 16)
 
@@ -67,11 +63,8 @@ class SmolVlm(Family):
 
     def tower(self, model: nn.Module, ops: Ops) -> Tower:
         siglip = Siglip(model.vision_model, ops, self.config.vision_config, self.processor.image_processor)
-        project, side, scale = (
-            ops.linear(model.connector.modality_projection.proj),
-            self._side,
-            self.config.scale_factor,
-        )
+        project = ops.linear(model.connector.modality_projection.proj)
+        side, scale = self._side, self.config.scale_factor
 
         def encode(visuals: Sequence[Visual]) -> list[Features]:
             patches = siglip(tiles_of(visuals))
@@ -81,10 +74,6 @@ class SmolVlm(Family):
 
         return encode
 
-    def decoder(self, model: nn.Module, ops: Ops) -> Decoder:
-        text = self.config.text_config
-        return llama(model.language_model, ops, text, Rotary.of(heads_of(text).dim, self.rope))
-
     def _whole(self, picture: Picture, longest: int) -> PreparedMedia:
         size = self._tile, self._tile
         key = f"{picture.digest} {'low' if longest == self._longest else longest}"
@@ -92,7 +81,7 @@ class SmolVlm(Family):
         return PreparedMedia("image", (visual,), self._markup() + _BOUNDARY, size)
 
     def _resized(self, picture: Picture, size: Size, longest: int) -> Image.Image:
-        """The processor goes by way of another size. Only float32 follows it through a large one."""
+        """The processor resizes twice. Where its first size is large, only float32 does so too."""
         image = picture.image
         if longest <= self._tile or (self.is_exact and image.size == (picture.width, picture.height)):
             image = image.resize(_fitted(*image.size, longest), self._filter)
@@ -135,7 +124,7 @@ class SmolVlm2(SmolVlm):
 
 
 def _fitted(width: int, height: int, longest: int) -> Size:
-    """The size with that longest edge, and the other rounded up to an even number."""
+    """Gives the size with that longest edge, and the other rounded up to an even number."""
     short = int(longest / (width / height)) if width >= height else int(longest * (width / height))
     short = max(1, short + short % 2)
     return (longest, short) if width >= height else (short, longest)

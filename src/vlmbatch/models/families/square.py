@@ -1,4 +1,4 @@
-"""What the families that see each image as one square tile share."""
+"""The base class of the families that take each image as one square tile."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ from vlmbatch.models.checkpoint import Checkpoint
 from vlmbatch.models.family import TILE, Family
 from vlmbatch.models.ops import Ops
 from vlmbatch.models.prompter import PreparedMedia
-from vlmbatch.models.towers.siglip import Siglip
+from vlmbatch.models.towers.siglip import Siglip, working_bytes
 from vlmbatch.options import Detail, ModelOptions
 
 
@@ -22,8 +22,7 @@ class SquareFamily(Family):
         vision, self.images = self.config.vision_config, self.processor.image_processor
         self.edge, self.vision_width = vision.image_size, vision.hidden_size
         self.side = self.edge // vision.patch_size  # in tokens
-        patches = (max(TILE, self.edge) // vision.patch_size) ** 2
-        self.tile_bytes = 4 * patches * (8 * vision.hidden_size + vision.intermediate_size)
+        self.tile_bytes = working_bytes(vision, max(TILE, self.edge))
 
     def least_size(self, width: int, height: int, detail: Detail) -> Size:
         return self.edge, self.edge

@@ -16,20 +16,15 @@ _LAST_NORM = re.compile(r"(model\.|transformer\.)?(norm|ln_f|final_layernorm|emb
 
 
 class ModuleState:
-    """The modules as they were when it was made."""
+    """Records a model's modules, so that what a sequence writes on them can be undone and redone."""
 
     def __init__(self, model: nn.Module) -> None:
         self._modules = model.modules()
         self._first = [(dict(module), dict(vars(module))) for module in self._modules]
 
     def changed(self) -> list[int]:
-        return [
-            index
-            for index, (module, (items, attributes)) in enumerate(
-                zip(self._modules, self._first, strict=True)
-            )
-            if not (_is_same(module, items) and _is_same(vars(module), attributes))
-        ]
+        pairs = enumerate(zip(self._modules, self._first, strict=True))
+        return [at for at, (now, first) in pairs if not all(map(_is_same, (now, vars(now)), first))]
 
     def take(self) -> Changes:
         """Gives what has been written since, and undoes it."""
@@ -74,7 +69,7 @@ class HiddenStates:
         return cls(norms[0]) if len(norms) == 1 else None
 
     def take(self) -> Any:
-        """[token, width]. It is empty if the model has gone round its norm."""
+        """Gives the states [token, width], which are empty if the model did not call its norm."""
         last, self._last = self._last, None
         return last.reshape(-1, last.shape[-1]) if isinstance(last, mx.array) else mx.zeros((0, 0))
 

@@ -18,21 +18,21 @@ _PLACEHOLDER_IDS = [f"{kind}_token_{id_}" for kind in ("image", "video", "audio"
 
 
 @dataclass(eq=False)
-class Sequence:
+class SequenceState:
     cache: list[Any]
     length: int = 0  # of the prompt's embeddings, which may be more than its ids
     carried: dict[str, Any] = field(default_factory=dict)  # from each step to the next
     changes: Changes = field(default_factory=dict)
 
-    def fork(self) -> "Sequence":
+    def fork(self) -> "SequenceState":
         """Arrays share their memory until one of them is written."""
-        return Sequence(copy.deepcopy(self.cache), self.length, dict(self.carried), self.changes)
+        return SequenceState(copy.deepcopy(self.cache), self.length, dict(self.carried), self.changes)
 
 
 @dataclass(frozen=True)
 class Output:
     logits: np.ndarray  # of the last token
-    hidden: np.ndarray  # [token, width]; empty if the model's cannot be had
+    hidden: np.ndarray  # [token, width]; empty if the model's cannot be read
 
 
 class Network:
@@ -45,11 +45,11 @@ class Network:
         self.width = self._find_width()
         self.hidden_width = self.width if self._hidden else None
 
-    def new(self) -> Sequence:
-        return Sequence(make_prompt_cache(self._model.language_model))
+    def new(self) -> SequenceState:
+        return SequenceState(make_prompt_cache(self._model.language_model))
 
-    def prefill(self, sequence: Sequence, inputs: dict[str, Any], all_states: bool = False) -> Output:
-        """The whole prompt at once: a model may attend both ways within it."""
+    def prefill(self, sequence: SequenceState, inputs: dict[str, Any], all_states: bool = False) -> Output:
+        """Runs the whole prompt at once, as a model may attend both ways within it."""
         language_model = self._model.language_model
         with self._running(sequence):
             ids, mask, embeddings, extras = self._embed(inputs, sequence.cache)
@@ -66,8 +66,8 @@ class Network:
             output = language_model(ids, inputs_embeds=embeddings, cache=sequence.cache, **extras)
             return self._read(sequence, output, all_states)
 
-    def feed(self, sequence: Sequence, tokens: list[int]) -> list[Output]:
-        """One by one, as in generation: given several, some models drop all but one or attend both ways."""
+    def feed(self, sequence: SequenceState, tokens: list[int]) -> list[Output]:
+        """Feeds tokens one by one: given several, some models drop all but one or attend both ways."""
         outputs = []
         with self._running(sequence):
             for token in tokens:
@@ -82,7 +82,7 @@ class Network:
         return outputs
 
     def pooled(self, inputs: dict[str, Any]) -> np.ndarray:
-        """The mean of the embeddings that the prompt's media became."""
+        """Gives the mean of the embeddings that the prompt's media became."""
         sequence = self.new()
         with self._running(sequence):
             ids, _, embeddings, extras = self._embed(inputs, sequence.cache)
@@ -99,7 +99,7 @@ class Network:
             return np.asarray(rows[is_media].mean(axis=0))
 
     def _embed(self, inputs: dict[str, Any], cache: list[Any]) -> tuple[Any, Any, Any, dict[str, Any]]:
-        """The ids, their mask, their embeddings, and all else that the language model is to be given."""
+        """Gives the ids, their mask, their embeddings, and the language model's other inputs."""
         model, extras = self._model, unpacked(inputs)
         ids, pixels, mask = (
             extras.pop(name, None) for name in ("input_ids", "pixel_values", "attention_mask")
@@ -115,7 +115,7 @@ class Network:
         extras.update({name: value for name, value in found.items() if value is not None}, **given)
         return ids, mask, embeddings, extras
 
-    def _read(self, sequence: Sequence, output: Any, all_states: bool) -> Output:
+    def _read(self, sequence: SequenceState, output: Any, all_states: bool) -> Output:
         carried = {
             name: getattr(output, name, None) for name in ("cross_attention_states", "encoder_outputs")
         }
@@ -127,7 +127,7 @@ class Network:
         return Output(np.array(logits), _host(states if all_states else states[-1:]))
 
     @contextmanager
-    def _running(self, sequence: Sequence) -> Iterator[None]:
+    def _running(self, sequence: SequenceState) -> Iterator[None]:
         self._state.put(sequence.changes)
         try:
             with self._kernels():
@@ -139,7 +139,7 @@ class Network:
         try:
             with self._running(self.new()):
                 return int(self._model.get_input_embeddings(mx.array([[0]]), None).inputs_embeds.shape[-1])
-        except Exception:  # it must have an image, so there is no telling its embeddings from the text's
+        except Exception:  # it must have an image, so its embeddings cannot be told from the text's
             return None
 
 

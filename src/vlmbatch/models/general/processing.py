@@ -54,7 +54,7 @@ class HostArray:
 
 
 def unpacked(inputs: dict[str, Any]) -> dict[str, Any]:
-    """The processor's output as new arrays of this thread, which the model may change."""
+    """Gives the processor's output as new arrays of this thread, which the model may change."""
     return dict(
         tree_map(lambda one: mx.array(one.values, one.dtype) if isinstance(one, HostArray) else one, inputs)
     )
@@ -70,7 +70,7 @@ class Processing:
         self.takes_many_sounds = bool(getattr(processor, "supports_multiple_audio", False))
 
     def inputs(self, text: str, media: Sequence[RawMedia]) -> dict[str, Any]:
-        """The processor's output, with HostArrays for arrays."""
+        """Gives the processor's output, with HostArrays for arrays."""
         try:
             inputs = self._thread.submit(self._process, text, media).result()
         except MemoryError:
@@ -112,7 +112,7 @@ def _channels_first(frames: Sequence[Image.Image]) -> np.ndarray:
 
 
 def within(size: Size, pixels: int | None) -> Size:
-    """The size, scaled down to so many pixels if it has more."""
+    """Gives the size, scaled down to so many pixels if it has more."""
     scale = min(1.0, math.sqrt(pixels / (size[0] * size[1]))) if pixels else 1.0
     return max(1, round(size[0] * scale)), max(1, round(size[1] * scale))
 

@@ -2,25 +2,49 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
+import mlx.core as mx
 import numpy as np
 
 from vlmbatch.engine.requests import Features, Tensor, Visual
 from vlmbatch.engine.runner import Chunk, Costs
-from vlmbatch.errors import RowError
-from vlmbatch.models.general import network as networks
+from vlmbatch.errors import RowError, VlmbatchError
+from vlmbatch.models.checkpoint import Checkpoint
+from vlmbatch.models.general.network import Network, Output, SequenceState
 from vlmbatch.models.general.processing import RawMedia
 from vlmbatch.models.general.prompter import GeneralPrompter
+from vlmbatch.options import ModelOptions
 
 _TILE_BYTES = 256 << 20  # a guess: nothing tells what a tower needs
+
+
+def open_general(
+    checkpoint: Checkpoint, options: ModelOptions, arithmetic: str | None
+) -> tuple[GeneralPrompter, "GeneralRunner"]:
+    """`arithmetic` is that of the tuned CPU kernels; with None, MLX's own run."""
+    from mlx_vlm.generate.diffusion import is_diffusion_model
+
+    if is_diffusion_model(checkpoint.model):
+        raise VlmbatchError(f"The model {options.model} writes by diffusion, which vlmbatch cannot run.")
+    if arithmetic:
+        from vlmbatch.models.general.routing import route
+
+        network = Network(checkpoint.model, route(checkpoint, arithmetic))
+    else:
+        mx.eval(checkpoint.model.parameters())
+        network = Network(checkpoint.model, nullcontext)
+    prompter = GeneralPrompter(checkpoint, options.detail, network.width, network.hidden_width)
+    is_wide = arithmetic is not None or options.dtype == "float32"
+    return prompter, GeneralRunner(network, prompter, itemsize=4 if is_wide else 2)
 
 
 @dataclass(eq=False)
 class _Handle:
     parent: "_Handle | None"
-    sequence: networks.Sequence | None = None
+    sequence: SequenceState | None = None
 
 
 @dataclass(frozen=True)
@@ -35,13 +59,10 @@ class GeneralRunner:
     xp: Any = np
     is_lazy = False
 
-    def __init__(self, network: networks.Network, prompter: GeneralPrompter, itemsize: int) -> None:
+    def __init__(self, network: Network, prompter: GeneralPrompter, itemsize: int) -> None:
         self._network, self._prompter = network, prompter
-        self.stop_tokens = prompter.vocabulary.stop_tokens
+        self.text, self.stop_tokens = prompter.vocabulary.decode, prompter.vocabulary.stop_tokens
         self.costs = _costs(network, itemsize)
-
-    def text(self, tokens: Sequence[int], keep_special: bool) -> str:
-        return self._prompter.vocabulary.decode(tokens, keep_special)
 
     def encode(self, visuals: Sequence[Visual]) -> list[Features]:
         """The model looks at its media when it reads the prompt."""
@@ -90,7 +111,7 @@ class GeneralRunner:
     def from_host(self, array: np.ndarray) -> Tensor:
         return array
 
-    def _read_prompt(self, chunk: Chunk) -> list[networks.Output]:
+    def _read_prompt(self, chunk: Chunk) -> list[Output]:
         network, inputs, is_pooled = self._network, chunk.prompt.inputs or {}, chunk.outputs > 1
         sequence = chunk.context.sequence = network.new()
         outputs = [network.prefill(sequence, inputs, is_pooled)]
@@ -113,13 +134,13 @@ class GeneralRunner:
 class _Rows:
     """Stands for a step's hidden states. The model has made their logits already."""
 
-    outputs: list[networks.Output]
+    outputs: list[Output]
 
     def __getitem__(self, which: slice | np.ndarray) -> "_Rows":
         return _Rows(self.outputs[which] if isinstance(which, slice) else [self.outputs[at] for at in which])
 
 
-def _costs(network: networks.Network, itemsize: int) -> Costs:
+def _costs(network: Network, itemsize: int) -> Costs:
     text = getattr(network.config, "text_config", None) or network.config
 
     def setting(name: str, default: int) -> int:

@@ -20,7 +20,7 @@ class NormSpec:
 
     @classmethod
     def of(cls, module: nn.Module, *, plus_one: bool = False, eps: float | None = None) -> "NormSpec":
-        """From an MLX norm. Some families store an RMS norm's weight less one."""
+        """Reads an MLX norm. Some families store an RMS norm's weight less one."""
         import mlx.core as mx
         import mlx.nn as nn
 
@@ -69,7 +69,7 @@ class Cache(Protocol):
     def release(self, context: Any) -> None: ...
 
     def state(self) -> list[Tensor]:
-        """What must be computed with each step, so that no lazy graph grows."""
+        """Gives what must be computed with each step, so that no lazy graph grows."""
 
 
 class Ops(Protocol):
@@ -85,7 +85,7 @@ class Ops(Protocol):
         gated: bool = False,
         precise: bool = True,
     ) -> Dense:
-        """Linear layers side by side, on rows [token, input]. With `gated`, the first gates the second.
+        """Joins linear layers for rows [token, input]. With `gated`, the first gates the second.
 
         `precise` layers keep at least 16 bits when the model runs in int8.
         """
@@ -100,18 +100,18 @@ class Ops(Protocol):
         """Turns the queries and keys of `qkv` [token, 3 * head, dim] by halves, perhaps in place."""
 
     def delta_rule(self, log_rates: Any, bias: Any) -> DeltaRule:
-        """The recurrence of a gated delta network, whose heads forget at these rates."""
+        """Gives the recurrence of a gated delta network, whose heads forget at these rates."""
 
     def attend_within(self, qkv: Tensor, sequences: int, heads: Heads) -> Tensor:
-        """Two-way attention inside each of some equally long sequences, on `qkv` [token, head, dim]."""
+        """Attends both ways inside each of some equally long sequences, on `qkv` [token, head, dim]."""
 
     def cache(self, layers: int, heads: Heads, slots: int) -> Cache: ...
 
     def tensor(self, array: Any) -> Tensor:
-        """From numpy or MLX; floats take the type of the activations."""
+        """Converts from numpy or MLX. Floats take the type of the activations."""
 
     def copy(self, tensor: Tensor) -> Tensor:
-        """In memory of its own, so that keeping it does not keep what it was cut from."""
+        """Copies a slice, so that keeping it does not keep what it was cut from."""
 
     def to_host(self, tensor: Tensor) -> np.ndarray:
         """Floats come as float32."""

@@ -92,7 +92,7 @@ class NativeCache:
 
 
 def _grouped(chunks: Sequence[Chunk], decoded: list[int], window: int | None) -> tuple[list[_Group], Any]:
-    """The groups, and where each token is among the results, which start with the `decoded` tokens'."""
+    """Gives the groups, and where each token is among the results, which start with the `decoded` tokens'."""
     rows: dict[object, list[tuple[Chunk, np.ndarray]]] = {}
     for chunk, tokens in zip(
         chunks, end_to_end([chunk.length for chunk in chunks]) if chunks else (), strict=True

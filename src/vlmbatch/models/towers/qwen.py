@@ -76,7 +76,7 @@ class QwenTower:
         return self._ops.attend_within(qkv, len(members), self._heads)
 
     def _cut(self, frames: np.ndarray) -> np.ndarray:
-        """From bytes [frame, height, width, 3] to patches. A still stands for each frame of a patch."""
+        """Maps bytes [frame, height, width, 3] to patches. A still stands for each frame of a patch."""
         _, height, width, _ = frames.shape
         merge, patch = self._merge, self._patch
         frames = np.broadcast_to(frames, (self._depth, height, width, 3))
@@ -84,12 +84,12 @@ class QwenTower:
         return frames.reshape(shape).transpose(1, 4, 2, 5, 0, 3, 6).reshape(-1, self._depth * 3 * patch**2)
 
     def _coordinates(self, height: int, width: int) -> np.ndarray:
-        """Each patch's row and column, in an image of so many tokens."""
+        """Gives each patch's row and column, in an image of so many tokens."""
         places = np.indices((height, width, self._merge, self._merge)).reshape(4, -1)
         return places[:2] * self._merge + places[2:]
 
     def _fitted_places(self, height: int, width: int) -> Tensor:
-        """The learnt square of positions, stretched over the image from corner to corner."""
+        """Gives the learnt square of positions, stretched over the image from corner to corner."""
         ops, table = self._ops, self._places
         assert table is not None
         last = table.shape[0] - 1

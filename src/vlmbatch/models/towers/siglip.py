@@ -41,13 +41,12 @@ class Siglip:
         self._norm = ops.norm(last) if depth is None else None
 
     def __call__(self, tiles: Sequence[np.ndarray]) -> Tensor:
-        """From bytes [height, width, 3] to [tile, row, column, width]."""
+        """Maps bytes [height, width, 3] to [tile, row, column, width]."""
         ops, xp, count, side = self._ops, self._ops.xp, len(tiles), len(tiles[0]) // self._patch
         pixels = np.stack(tiles)[:, : side * self._patch, : side * self._patch]
         patches = pixels.reshape(-1, side, self._patch, side, 3 * self._patch).swapaxes(2, 3)
-        x = self._embed(
-            self._normalise(patches.reshape(count * side**2, -1)), xp.tile(self._places, (count, 1))
-        )
+        x = self._normalise(patches.reshape(count * side**2, -1))
+        x = self._embed(x, xp.tile(self._places, (count, 1)))
         if self._lead is not None:
             x = xp.concatenate([xp.tile(self._lead, (count, 1, 1)), x.reshape(count, side**2, -1)], axis=1)
             x = self._lead_norm(x.reshape(-1, x.shape[-1]))
@@ -58,22 +57,23 @@ class Siglip:
         return x[:, -(side**2) :].reshape(count, side, side, -1)
 
 
+def working_bytes(config: Any, edge: int) -> int:
+    return int(4 * (edge // config.patch_size) ** 2 * (8 * config.hidden_size + config.intermediate_size))
+
+
 def tiles_of(visuals: Sequence[Visual]) -> list[np.ndarray]:
     return [tile for visual in visuals if visual.pixels for tile in visual.pixels["tiles"]]
 
 
 def tile_features(visuals: Sequence[Visual], patches: Tensor, tokens: Tensor, ops: Ops) -> list[Features]:
-    """For visuals of one tile each. `tokens` are [token, width], tile after tile."""
+    """Splits results among visuals of one tile each. `tokens` are [token, width], tile after tile."""
     tokens = tokens.reshape(len(visuals), -1, tokens.shape[-1])
     return [features_of(one, patches[n], {"tokens": tokens[n]}, ops) for n, one in enumerate(visuals)]
 
 
 def _layer(module: nn.Module, ops: Ops, activation: str) -> tuple[Dense, Dense, Dense, Dense]:
-    attention, before, between = (
-        module.self_attn,
-        NormSpec.of(module.layer_norm1),
-        NormSpec.of(module.layer_norm2),
-    )
+    attention = module.self_attn
+    before, between = NormSpec.of(module.layer_norm1), NormSpec.of(module.layer_norm2)
     return (
         ops.linear(attention.q_proj, attention.k_proj, attention.v_proj, norm=before, precise=False),
         ops.linear(attention.out_proj, precise=False),
@@ -83,7 +83,7 @@ def _layer(module: nn.Module, ops: Ops, activation: str) -> tuple[Dense, Dense, 
 
 
 class Normaliser:
-    """From patches of bytes to what a tower takes. On a GPU, only the bytes travel."""
+    """Turns patches of bytes into what a tower takes. On a GPU, only the bytes travel."""
 
     def __init__(self, ops: Ops, processor: Any, pixels: int) -> None:
         """`processor` is the image processor, and a patch has so many `pixels`."""
@@ -106,7 +106,7 @@ def features_of(visual: Visual, patches: Tensor, tokens: Features, ops: Ops) -> 
 
 
 def as_linear(weight: Any, bias: Any | None = None) -> Any:
-    """A matrix, or the weight of a convolution whose windows do not overlap, as a linear layer."""
+    """Gives a matrix, or the weight of a convolution whose windows do not overlap, as a linear layer."""
     layer = nn.Linear(1, 1, bias=bias is not None)
     layer.update({"weight": mx.flatten(weight, 1)} | ({} if bias is None else {"bias": bias}))
     return layer

@@ -86,7 +86,7 @@ def _by_scores(
     mask: np.ndarray | None,
     sinks: np.ndarray | None,
 ) -> np.ndarray:
-    """Head by head, so that only one head's scores are held."""
+    """Attends head by head, so that only one head's scores are held."""
     heads, count = queries.shape[1], keys.shape[2]
     out = np.empty((*queries.shape[:3], items.shape[3]), np.float32)
     for head in range(heads):

@@ -15,7 +15,7 @@ class UseMlxError(Exception):
 
 
 def floats(array: Any) -> np.ndarray:
-    """A float32 view, or copy, which must not be written to."""
+    """Gives a float32 view, or copy, which must not be written to."""
     if not isinstance(array, mx.array) or array.dtype not in (mx.float32, mx.bfloat16, mx.float16):
         raise UseMlxError
     return values(array)
@@ -34,7 +34,7 @@ def values(array: Any) -> np.ndarray:
 
 
 def or_mlx(route: Callable[..., np.ndarray]) -> Callable[..., Any]:
-    """A replacement for one of MLX's functions, whose result has the common type of its float arguments."""
+    """Makes a route replace one of MLX's functions. Its result has the common type of its floats."""
 
     @functools.wraps(route)
     def replacement(original: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
