@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -36,10 +37,8 @@ class Row:
 
     def cell(self, name: str) -> Any:
         """The value of a column, found in any letter case and spacing; None if there is none."""
-        if name in self.cells:
-            return self.cells[name]
-        wanted = column_key(name)
-        return next((value for key, value in self.cells.items() if column_key(key) == wanted), None)
+        found = find_column(self.cells, name)
+        return None if found is None else self.cells[found]
 
 
 @dataclass(slots=True)
@@ -57,3 +56,11 @@ class Outcome:
 def column_key(name: str) -> str:
     """The form in which `File Name`, `file_name` and `filename` are the same column."""
     return re.sub(r"[\s_\-]+", "", name).casefold()
+
+
+def find_column(names: Collection[str], wanted: str) -> str | None:
+    """Return the name that is `wanted` in any letter case and spacing. A database's `_id` loses to `ID`."""
+    if wanted in names:
+        return wanted
+    key = column_key(wanted)
+    return min((name for name in names if column_key(name) == key), key=len, default=None)

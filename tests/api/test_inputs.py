@@ -19,6 +19,8 @@ import pytest
 from PIL import Image, ImageSequence
 
 from vlmbatch import UsageError, VlmbatchError
+from vlmbatch.api.inputs import Inputs
+from vlmbatch.options import InputOptions
 
 
 @pytest.fixture
@@ -288,3 +290,23 @@ def test_a_model_that_cannot_hear_fails_only_the_sound(model, paths, captions):
 def test_segments_give_several_results_for_an_input(model, clip, paths):
     results = model.caption([clip, paths[0]], segment=2, frames=1, max_tokens=1)
     assert [(one.index, one.start, one.end) for one in results] == [(0, 0, 2), (0, 2, 3), (1, None, None)]
+
+
+def test_an_image_in_memory_is_stamped_by_its_content():
+    def stamp(item):
+        return Inputs([item], InputOptions(), fingerprint=True).row_of(item, 0).stamp
+
+    def palette(colour):
+        image = Image.new("P", (2, 2))
+        image.putpalette(colour)
+        return image
+
+    def makers():
+        yield from (Image.new("RGB", size, fill) for size in ((2, 3), (3, 2)) for fill in ("red", "blue"))
+        yield from (Image.new(mode, (2, 2)) for mode in ("RGBA", "CMYK"))
+        yield from (palette(colour) for colour in ([255, 0, 0], [0, 0, 255]))
+        yield from (np.full(shape, fill, np.uint8) for shape in ((2, 3, 3), (3, 2, 3)) for fill in (0, 1))
+        yield from (b"one", io.BytesIO(b"two"), {"images": [Image.new("L", (1, 1))] * 2})
+
+    stamps = [stamp(item) for item in makers()]
+    assert len(set(stamps)) == len(stamps) and stamps == [stamp(item) for item in makers()]

@@ -9,7 +9,7 @@ import pytest
 
 from vlmbatch.errors import UsageError, VlmbatchError
 from vlmbatch.inputs import limits
-from vlmbatch.inputs.text import read_text
+from vlmbatch.inputs.text import CHUNK_BYTES, read_text
 
 CLEAN = 'id,image,note\n007,a.jpg,café €5\n008,sub/b.jpg,"x, y"\n'
 SAVED = {
@@ -139,9 +139,9 @@ def test_columns_can_be_named(read, write):
 @pytest.mark.parametrize(
     ("text", "options", "error", "message"),
     [
-        ("sku,pic\n1,a.jpg\n", {}, VlmbatchError, "among sku, pic; name it with --image-column 'pic'"),
-        ("text,pic\nhi,a.jpg\n", {}, VlmbatchError, "--image-column 'pic'"),
-        ("pic\na.jpg\n", {}, VlmbatchError, "--image-column 'pic'"),
+        ("sku,pic\n1,a.jpg\n", {}, VlmbatchError, "among sku, pic; name it with --image-column pic"),
+        ("text,pic\nhi,a.jpg\n", {}, VlmbatchError, "--image-column pic"),
+        ("pic\na.jpg\n", {}, VlmbatchError, "--image-column pic"),
         ("a,b\n1,2\n", {}, VlmbatchError, "no media column among a, b"),
         ("a.jpg,cat\nb.jpg,dog\n", {}, VlmbatchError, "no header"),
         ("image,n\na.jpg,1\n", {"image_column": "pic"}, UsageError, "no column 'pic'.*image, n"),
@@ -218,3 +218,35 @@ def test_read_text_names_the_file_it_cannot_read(write):
     for path in ("missing.txt", os.curdir, write("binary.txt", b"\x89PNG\0\0")):
         with pytest.raises(VlmbatchError, match=str(path)):
             read_text(path)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+@pytest.mark.parametrize("offset", [-2, -1, 0, 200_000])
+def test_the_first_accent_may_come_late_or_at_the_end_of_a_chunk(read, write, encoding, offset):
+    head = "image,note\na.jpg,"
+    data = f"{head}{'x' * (CHUNK_BYTES + offset - len(head) - 10)}\nb.jpg,café\n".encode(encoding)
+    for result in (read(write("m.csv", data)), read("-", stdin=data)):
+        assert result.cells[1]["note"] == "café"
+        assert len(result.dataset.notes) == (encoding != "utf-8")
+
+
+def test_an_encoding_can_be_named(read, write):
+    path = write("m.csv", "image,note\na.jpg,кошка\n".encode("cp1251"))
+    assert "--encoding" in read(path).dataset.notes[0]
+    named = read(path, encoding="cp1251")
+    assert named.cells[0]["note"] == "кошка" and named.dataset.notes == []
+    wrong = read(path, encoding="utf-8")
+    assert wrong.cells[0]["note"].startswith("\\xea") and "not valid utf-8" in wrong.dataset.notes[0]
+    assert read_text(path, "cp1251").endswith("кошка\n")
+    with pytest.raises(VlmbatchError, match=r"m\.csv is not valid utf-8"):
+        read_text(path, "utf-8")
+    with pytest.raises(UsageError, match="--encoding klingon is not"):
+        read(path, encoding="klingon")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a file system that keeps any name")
+def test_a_list_keeps_the_bytes_of_names_in_several_encodings(read, write):
+    names = ["caf\udce9.jpg", "thé.jpg"]
+    for name in names:
+        write(name)
+    assert read("-", stdin=os.fsencode("\n".join(names))).ids == ["caf\\xe9.jpg", "thé.jpg"]

@@ -10,6 +10,14 @@ from vlmbatch.inputs import limits
 ROWS = [{"id": 7, "image": "a.jpg", "tags": ["é"]}, {"id": 8, "image": "b.jpg", "tags": []}]
 
 
+def is_json(text):
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError):
+        return False
+    return True
+
+
 def jsonl(*rows):
     return "".join(json.dumps(row) + "\n" for row in rows)
 
@@ -79,11 +87,16 @@ def test_nan_and_lone_surrogates(read, write):
     ids=lambda value: value[:30],
 )
 @pytest.mark.parametrize(("start", "between", "end"), [("", "\n", ""), ("[", ",\n", "]"), ("[", ", ", "]")])
-def test_a_malformed_row_is_one_error(read, write, bad, kind, start, between, end):
+def test_a_malformed_row_is_one_error_and_broken_syntax_ends_an_array(
+    read, write, bad, kind, start, between, end
+):
     text = start + between.join(['{"image": "a.jpg"}', bad, '{"url": "c.jpg"}', '{"image": "d.jpg"}']) + end
     for result in (read(write("m.json", text)), read("-", stdin=text.encode(), chunk=7 + len(text) // 50)):
-        assert result.errors == [None, kind, None, None]
-        assert result.ids[2:] == ["c.jpg", "d.jpg"]
+        if start and not is_json(bad):
+            assert result.errors == [None, kind] and "nothing after it is read" in str(result.rows[1].error)
+        else:
+            assert result.errors == [None, kind, None, None]
+            assert result.ids[2:] == ["c.jpg", "d.jpg"]
         assert ("line 2" if "\n" in between else "item 2") in str(result.rows[1].error)
 
 
@@ -94,9 +107,9 @@ def test_a_cut_off_array_ends_with_an_error_row(read, write, tail):
 
 def test_array_items_and_columns_have_limits(read, write, monkeypatch):
     monkeypatch.setattr(limits, "LINE_BYTES", 100_000)
-    monkeypatch.setattr(limits, "JSON_COLUMNS", 2)
-    rows = [{"image": "a.jpg", "v": "x" * 400_000}, {"image": "b.jpg", "v": 1}, {"image": "c.jpg", "w": 1}]
-    assert read(write("m.json", json.dumps(rows))).errors == ["too_large", None, "too_large"]
+    monkeypatch.setattr(limits, "COLUMNS", 2)
+    rows = [{"image": "b.jpg", "v": 1}, {"image": "c.jpg", "w": 1}, {"image": "a.jpg", "v": "x" * 400_000}]
+    assert read(write("m.json", json.dumps(rows))).errors == [None, "too_large", "too_large"]
 
 
 def test_arrays_of_paths_and_empty_ones(read, write):

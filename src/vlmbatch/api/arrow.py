@@ -50,13 +50,13 @@ def _settle(name: str, rows: list[dict[str, Any]], declared: set[pa.DataType | N
 
 def _type_of(column: list[Any]) -> pa.DataType | None:
     with suppress(pa.ArrowException, TypeError, ValueError, OverflowError, RecursionError):
-        shape = values.Shape()
+        seen = values.SeenValues()
         for value in column:
-            shape.add(value)
-        kind = shape.arrow_type(pa.null())  # as in a JSON manifest
+            seen.add(value)
+        kind = seen.arrow_type(pa.null())  # as in a JSON manifest
         if kind is not None and (not pa.types.is_nested(kind) or len(pa.array(column, kind))):
             return kind
-        if len(shape.kinds - {type(None)}) == 1:  # dates, decimals, arrays and the like
+        if len(seen.kinds - {type(None)}) == 1:  # dates, decimals, arrays and the like
             return pa.array(column).type
     return None
 

@@ -1,24 +1,29 @@
 """Whatever a caller gives as `inputs`, as one stream of items and the row of each."""
 
 import os
-from collections.abc import AsyncIterable, Iterable, Mapping, Sequence, Sized
-from contextlib import ExitStack
+import sys
+from collections.abc import AsyncIterable, Iterable, Iterator, Mapping, Sequence, Sized
+from contextlib import ExitStack, suppress
+from itertools import chain, islice
 from typing import Any
 
 import pyarrow as pa
 
-from vlmbatch.api.items import Items, is_media
-from vlmbatch.api.tables import Frame, frame_of, is_pandas
-from vlmbatch.errors import UsageError
-from vlmbatch.inputs.arrow_rows import holds_bytes, layout_of_types
+from vlmbatch.api.items import RowMaker, holds_pixels, is_media
+from vlmbatch.errors import RowError, UsageError
 from vlmbatch.inputs.columns import unique_names
 from vlmbatch.inputs.dataset import Dataset, open_inputs
+from vlmbatch.inputs.files import is_pattern
 from vlmbatch.inputs.names import KINDS, extension, is_url
-from vlmbatch.inputs.source import Notes
-from vlmbatch.inputs.walk import is_pattern
+from vlmbatch.inputs.readers.parquet import records_of, roles_of_types
 from vlmbatch.options import InputOptions
-from vlmbatch.rows import Row, column_key
+from vlmbatch.rows import Record, Row, column_key
 
+# The types of a table's columns, with None for Python objects, and its records.
+_TypedRecords = tuple[dict[str, pa.DataType | None], Iterator[Record | RowError]]
+
+_IMAGES = pa.struct([("bytes", pa.binary())])  # the type by which a Parquet manifest's images are known
+_ROWS_AT_ONCE = 64  # their cells may be whole images
 _ENDED = object()
 
 
@@ -55,10 +60,12 @@ class PerInput:
 
 
 class Inputs:
+    """With `fingerprint`, an in-memory image gets a stamp from its pixels, so that resume knows it."""
+
     def __init__(
         self, given: Any, options: InputOptions, per_input: PerInput | None = None, fingerprint: bool = False
     ) -> None:
-        self.notes = Notes()
+        self.notes: list[str] = []
         self.carried: dict[str, pa.DataType | None] = {}
         self.names: list[str] | None = None  # of the columns, where they are known before the rows
         self.items: Iterable[Any] | AsyncIterable[Any] = given
@@ -66,7 +73,7 @@ class Inputs:
         self.size = len(given) if isinstance(given, Sized) and getattr(given, "shape", None) != () else None
         self.dataset: Dataset | None = None
         self._options, self._per_input, self._stack = options, per_input, ExitStack()
-        self._maker = Items(options, self.notes, fingerprint)
+        self._maker = RowMaker(options, self.notes, fingerprint)
         self.place = _place_in(given)
         self._has_rows = True  # and not items to make rows of
         if self.place is not None:
@@ -81,7 +88,7 @@ class Inputs:
             per_input.check(self.size)
 
     def open(self) -> None:
-        """May block: a manifest is scanned for its columns."""
+        """Open a named folder or manifest. This may block, as a manifest is scanned for its columns."""
         if self.place is not None:
             self.items = self.dataset = self._stack.enter_context(open_inputs([self.place], self._options))
             self.notes += self.dataset.notes
@@ -110,8 +117,8 @@ class Inputs:
         self._stack.close()
 
     def _take_many(self, given: Any) -> None:
-        if (frame := frame_of(given)) is not None:
-            self._take_table(frame)
+        if (table := _read_table(given)) is not None:
+            self._take_table(*table)
         elif isinstance(given, list | tuple):
             keys = {key: None for item in given if isinstance(item, Mapping) for key in item}
             self.names = unique_names(map(str, keys)) if given else None
@@ -119,19 +126,18 @@ class Inputs:
             kind = type(given).__name__
             raise UsageError(f"inputs must be a path, an image, a dict, a table or an iterable, not {kind}.")
 
-    def _take_table(self, frame: Frame) -> None:
-        self.names, maker = list(frame.types), self._maker
-        known = {name: pa.null() if kind is None else kind for name, kind in frame.types.items()}
-        layout = layout_of_types(known, self._options)
-        media = (*(column.name for column in layout.media), *layout.rivals)
-        maker.uncarried = [name for name, kind in known.items() if holds_bytes(kind, name in media)]
-        dropped = (layout.id, *maker.uncarried)
-        self.carried = {name: kind for name, kind in frame.types.items() if name not in dropped}
-        self.items, maker.layout = frame.checked(lambda first: maker.check(first, layout)), layout
+    def _take_table(self, types: dict[str, pa.DataType | None], records: Iterator[Record | RowError]) -> None:
+        known = {name: pa.null() if kind is None else kind for name, kind in types.items()}
+        roles, inline = roles_of_types(known, self._options)
+        self._maker.roles, self._maker.dropped = roles, inline
+        first = list(islice(records, 1))
+        self._maker.check(first[0] if first and isinstance(first[0], dict) else dict.fromkeys(types), roles)
+        self.items, self.names = chain(first, records), list(types)
+        self.carried = {name: kind for name, kind in types.items() if name not in (roles.id, *inline)}
 
 
 def _place_in(given: Any) -> str | None:
-    """The folder, glob or manifest that is named. The name of one image is an item, even if it is missing."""
+    """Return the folder, glob or manifest that is named. One image's name is an item, even if missing."""
     if not isinstance(given, str | os.PathLike) or is_url(name := os.fsdecode(given)):
         return None
     if (
@@ -141,3 +147,49 @@ def _place_in(given: Any) -> str | None:
     ):
         return None
     return "./-" if name == "-" else name
+
+
+def is_pandas(value: Any, kind: str) -> bool:
+    pandas = sys.modules.get("pandas")
+    return pandas is not None and isinstance(value, getattr(pandas, kind))
+
+
+def _read_table(value: Any) -> _TypedRecords | None:
+    """Return None for anything but a DataFrame or an Arrow table."""
+    if is_pandas(value, "DataFrame"):
+        return _from_pandas(value)
+    # A single column offers an Arrow stream too.
+    if not hasattr(value, "__arrow_c_stream__") or not any(hasattr(value, n) for n in ("schema", "columns")):
+        return None
+    if type(value).__module__.startswith("polars."):
+        value = value.to_arrow()  # its stream has string views, which few readers know
+    reader = pa.RecordBatchReader.from_stream(value)
+    names = unique_names(reader.schema.names)
+    records = (record for batch in reader for part in _parts(batch) for record in records_of(part, names, {}))
+    return dict(zip(names, reader.schema.types, strict=True)), records
+
+
+def _parts(data: Any) -> Iterator[Any]:
+    return (data.slice(start, _ROWS_AT_ONCE) for start in range(0, len(data), _ROWS_AT_ONCE))
+
+
+def _from_pandas(frame: Any) -> _TypedRecords:
+    columns = list(frame.items())
+    named = [name for name in frame.index.names if name is not None and name not in frame.columns]
+    columns += [(name, frame.index.get_level_values(name).to_series()) for name in named]
+    names = unique_names(str(name) for name, _ in columns)
+    read = [_column(series) for _, series in columns]
+    records = (dict(zip(names, cells, strict=True)) for cells in zip(*(v for _, v in read), strict=True))
+    return {name: kind for name, (kind, _) in zip(names, read, strict=True)}, records
+
+
+def _column(series: Any) -> tuple[pa.DataType | None, Iterator[Any]]:
+    if series.dtype != object:
+        with suppress(pa.ArrowException, TypeError):  # such as complex numbers
+            array = pa.array(series.copy(), from_pandas=True)
+            return array.type, (cell for part in _parts(array) for cell in part.to_pylist())
+    pairs = zip(series.tolist(), series.isna().tolist(), strict=True)
+    cells = [None if is_empty else cell for cell, is_empty in pairs]
+    first = next((cell for cell in cells if cell is not None), None)
+    is_image = holds_pixels(first) or (isinstance(first, dict) and "bytes" in first)
+    return _IMAGES if is_image else None, iter(cells)

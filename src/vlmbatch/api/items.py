@@ -4,20 +4,18 @@ import hashlib
 import math
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from PIL import Image
 
-from vlmbatch.api.keywords import in_python_terms
-from vlmbatch.errors import RowError, VlmbatchError, describe
-from vlmbatch.inputs.columns import Layout, check_columns, unique_names
+from vlmbatch.errors import RowError, VlmbatchError, describe, keyword_names
+from vlmbatch.inputs.columns import ColumnRoles, check_columns, unique_names
 from vlmbatch.inputs.manifest import Manifest
 from vlmbatch.inputs.names import absolute
-from vlmbatch.inputs.source import Notes
-from vlmbatch.inputs.table import Entry, Table
+from vlmbatch.inputs.table import ManifestSource
 from vlmbatch.media import limits
 from vlmbatch.options import InputOptions
 from vlmbatch.rows import Media, Record, Row
@@ -25,7 +23,7 @@ from vlmbatch.rows import Media, Record, Row
 _BYTES = (bytes, bytearray, memoryview)
 _MOST_CARRIED_NUMBERS = 1024  # in an array of several axes: a list of boxes is carried, and a mask is not
 _ORIENTATION = 0x0112  # the EXIF tag
-_BARE = Layout(["path"], InputOptions())
+_BARE = ColumnRoles(["path"], InputOptions())
 
 
 class _Pixels(bytes):
@@ -35,7 +33,7 @@ class _Pixels(bytes):
 
 
 def is_media(value: Any) -> bool:
-    """Whether this is one image, video or sound, and not a collection of them."""
+    """Tell whether this is one image, video or sound, and not a collection of them."""
     if isinstance(value, (str, os.PathLike, Image.Image, *_BYTES)) or _is_file(value):
         return True
     return _is_array(value) and value.ndim in (2, 3)
@@ -46,7 +44,7 @@ def _is_file(value: Any) -> bool:
 
 
 def _is_array(value: Any) -> bool:
-    """Numbers with a shape, from numpy, MLX, torch or the like."""
+    """Tell whether this is numbers with a shape, from numpy, MLX, torch or the like."""
     if isinstance(value, np.ndarray):
         return value.dtype.kind not in "OUS"
     return hasattr(value, "ndim") and hasattr(value, "__dlpack__")
@@ -60,7 +58,7 @@ def _as_numpy(array: Any) -> np.ndarray:
 
 
 def _media_cell(value: Any, fingerprint: bool) -> Any:
-    """A copy, as a camera's loop refills its buffer, and a generator closes its file, before a row's turn."""
+    """Copy it, as a camera refills its buffer, and a generator closes its file, before a row's turn."""
     if isinstance(value, os.PathLike):
         return os.fsdecode(value)
     if isinstance(value, _BYTES):
@@ -89,7 +87,7 @@ def _stand_in(data: Image.Image | np.ndarray, fingerprint: bool) -> _Pixels:
 
 
 def _content_hash(data: Image.Image | np.ndarray) -> bytes:
-    """A hash of everything that decides how the image looks."""
+    """Hash everything that decides how the image looks."""
     if isinstance(data, Image.Image):
         colours = data.getpalette(None), data.info.get("transparency"), data.info.get("icc_profile")
         about: tuple[object, ...] = (data.mode, data.size, data.getexif().get(_ORIENTATION), colours)
@@ -117,26 +115,21 @@ def holds_pixels(value: Any) -> bool:
     return is_large or isinstance(value, Image.Image)
 
 
-class Items(Table):
+class RowMaker(ManifestSource):
     """Makes the row of each item. It runs on the caller's thread, to which MLX ties a lazy array."""
 
-    def __init__(self, options: InputOptions, notes: Notes, fingerprint: bool = False) -> None:
+    def __init__(self, options: InputOptions, notes: list[str], fingerprint: bool) -> None:
+        super().__init__(Manifest("inputs", "", absolute(os.fspath(options.root or ".")), options, notes))
+        self._options = options
         self._fingerprint = fingerprint
-        root = absolute(os.fspath(options.root or "."))
-        super().__init__(Manifest("inputs", "", root, lambda: iter(())), options, notes)
-        self.layout: Layout | None = None  # a table's, which holds for all its rows
-        self.uncarried: list[str] = []
-
-    def entries(self) -> Iterator[Entry]:
-        return iter(())  # the items are pushed, as they may come from an async iterable
 
     def row_of(self, item: Any, number: int) -> Row:
         place = f"row {number}"
         item = item.as_py() if isinstance(item, pa.Scalar) else item
         if isinstance(item, Mapping):
             record = dict(zip(unique_names(map(str, item)), item.values(), strict=True))
-            return self._read(place, record, self.layout or self._layout(record), number)
-        if self.layout and isinstance(item, RowError):
+            return self._read(place, record, self.roles or self._roles_of_dict(record), number)
+        if self.roles and isinstance(item, RowError):
             return self.error_row(place, item)
         if not (is_media(item) or (_is_array(item) and item.ndim)):
             hint = "; several images go in a dict, under 'images'" if isinstance(item, list | tuple) else ""
@@ -148,17 +141,19 @@ class Items(Table):
         row.cells = {}
         return row
 
-    def _layout(self, record: Record) -> Layout:
-        layout = self.layout_of(tuple(record))
-        if layout.media or self.options.image_column is not None:
-            return layout
+    def _roles_of_dict(self, record: Record) -> ColumnRoles:
+        roles = self.roles_of(record)
+        if roles.media or self._options.image_column is not None:
+            return roles
         pictured = [name for name, value in record.items() if holds_pixels(value)]
         if len(pictured) != 1:
-            return layout
-        return Layout(list(record), InputOptions(image_column=pictured[0], id_column=self.options.id_column))
+            return roles
+        return ColumnRoles(
+            list(record), InputOptions(image_column=pictured[0], id_column=self._options.id_column)
+        )
 
-    def _read(self, place: str, record: Record, layout: Layout, number: int) -> Row:
-        media = [column.name for column in layout.media]
+    def _read(self, place: str, record: Record, roles: ColumnRoles, number: int) -> Row:
+        media = [column.name for column in roles.media]
         cells: Record = {}
         failure = None
         for name, value in record.items():
@@ -169,25 +164,27 @@ class Items(Table):
                     cells[name] = _plain_cell(value)
             except Exception as error:  # the caller's objects fail in ways of their own
                 cells[name], failure = None, failure or _unreadable(value, error)
-        failure = failure or self._missing_column(record, layout)
-        row = self.row(place, dict.fromkeys(filter(None, [layout.id, *layout.text])) | cells, layout, number)
+        failure = failure or self._missing_column(record, roles)
+        row = self.row(place, dict.fromkeys(filter(None, [roles.id, *roles.text])) | cells, roles, number)
         row.media = tuple(
             Media(one.kind, data=one.data.data) if isinstance(one.data, _Pixels) else one for one in row.media
         )
-        for name in (*self.uncarried, *(name for name in media if cells[name] is None)):
-            row.cells.pop(name, None)
+        for name in media:
+            if cells[name] is None:
+                row.cells.pop(name, None)
         if failure:
             self.fail(row, failure)
         return row
 
-    def _missing_column(self, record: Record, layout: Layout) -> RowError | None:
-        if self.layout or layout is _BARE:
+    def _missing_column(self, record: Record, roles: ColumnRoles) -> RowError | None:
+        if self.roles or roles is _BARE:
             return None
         try:
-            check_columns("the dict", record, self.options, layout)
+            with keyword_names():
+                check_columns("the dict", record, self._options, roles)
         except VlmbatchError as error:
-            return RowError("manifest", in_python_terms(str(error)).rstrip("."))
-        if not layout.media and any(map(holds_pixels, record.values())):
+            return RowError("manifest", str(error).rstrip("."))
+        if not roles.media and any(map(holds_pixels, record.values())):
             return RowError("manifest", "several keys hold images; name the one to use with image_column")
         return None
 

@@ -7,11 +7,11 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from vlmbatch.errors import UsageError, VlmbatchError
+from vlmbatch.errors import UsageError, VlmbatchError, option_name
 from vlmbatch.inputs.locate import is_inline, name_in
 from vlmbatch.inputs.names import KINDS, extension, is_url, looks_like_media, url_path, valid_text
 from vlmbatch.options import InputOptions
-from vlmbatch.rows import MediaKind, Record, column_key
+from vlmbatch.rows import MediaKind, Record, column_key, find_column
 
 
 def _spellings(*nouns: str) -> list[str]:
@@ -19,23 +19,25 @@ def _spellings(*nouns: str) -> list[str]:
     return [noun + ending for ending in endings for noun in nouns]
 
 
-class _Role(NamedTuple):
+class _MediaNames(NamedTuple):
     kind: MediaKind | None  # None where only the cell can tell
     several: bool
     keys: list[str]  # best first
 
 
 _GENERIC = "path filepath filename file media mediapath mediaurl fullpath relativepath relpath url uri bytes"
-_ROLES = (
-    _Role("image", False, [*_spellings("image", "img", "photo", "picture"), "jpg", "jpeg", "png", "webp"]),
-    _Role("image", True, ["images", "imagepaths", "imagefiles", "imageurls", "photos", "pictures"]),
-    _Role("video", False, _spellings("video")),
-    _Role("video", True, ["videos"]),
-    _Role("audio", False, _spellings("audio")),
-    _Role("audio", True, ["audios"]),
-    _Role(None, False, _GENERIC.split()),
+_MEDIA_NAMES = (
+    _MediaNames(
+        "image", False, [*_spellings("image", "img", "photo", "picture"), "jpg", "jpeg", "png", "webp"]
+    ),
+    _MediaNames("image", True, ["images", "imagepaths", "imagefiles", "imageurls", "photos", "pictures"]),
+    _MediaNames("video", False, _spellings("video")),
+    _MediaNames("video", True, ["videos"]),
+    _MediaNames("audio", False, _spellings("audio")),
+    _MediaNames("audio", True, ["audios"]),
+    _MediaNames(None, False, _GENERIC.split()),
 )
-_MEDIA_KEYS = {key for role in _ROLES for key in role.keys}
+_MEDIA_KEYS = {key for usual in _MEDIA_NAMES for key in usual.keys}
 _TEXT_KEYS = {"prompt", "question", "questions", "text"}
 _NUMBERED = re.compile(r"(?:image|img|photo)\d{1,2}")
 
@@ -48,7 +50,7 @@ class MediaColumn(NamedTuple):
 
 
 def is_known(name: str, options: InputOptions) -> bool:
-    """Whether a header with this name in it has something to run on."""
+    """Tell whether a header with this name in it has something to run on."""
     return names_media(name, options) or (options.image_column is None and column_key(name) in _TEXT_KEYS)
 
 
@@ -60,7 +62,7 @@ def names_media(name: str, options: InputOptions) -> bool:
 
 
 def unique_names(names: Iterable[str]) -> list[str]:
-    """Column names without spaces around them. An empty one is `column_3`, a repeated one `label_2`."""
+    """Strip column names of spaces. An empty one becomes `column_3`, a repeated one `label_2`."""
     wanted = [valid_text(name.strip()) or f"column_{place}" for place, name in enumerate(names, 1)]
     taken, unique = set(wanted), dict[str, None]()
     for name in wanted:
@@ -72,13 +74,13 @@ def unique_names(names: Iterable[str]) -> list[str]:
     return list(unique)
 
 
-class Layout:
+class ColumnRoles:
     """The roles of one set of column names. Columns in `not_media` have a type that cannot be media."""
 
     def __init__(self, names: Sequence[str], options: InputOptions, not_media: Iterable[str] = ()) -> None:
         self.id = find_column(names, options.id_column or "id")
         self.text = [name for name in names if column_key(name) in _TEXT_KEYS]
-        self.rivals: list[str] = []  # columns that could also have been the media
+        self.unused: list[str] = []  # columns that could also have been the media
         candidates = [name for name in names if name not in not_media]
         if options.image_column is None:
             self.media = self._usual_columns(candidates)
@@ -91,21 +93,21 @@ class Layout:
     def _usual_columns(self, names: list[str]) -> list[MediaColumn]:
         keys = {name: column_key(name) for name in names}
         columns: list[MediaColumn] = []
-        for kind, several, usual in _ROLES:
+        for kind, several, usual in _MEDIA_NAMES:
             found = sorted(
                 (name for name in names if keys[name] in usual), key=lambda n: usual.index(keys[n])
             )
             if kind is None and any(column.kind == "image" for column in columns):
-                self.rivals += found
+                self.unused += found
             elif found:
                 columns.append(MediaColumn(found[0], kind, several))
-                self.rivals += found[1:]
+                self.unused += found[1:]
             elif kind == "image" and several and not columns:
                 columns += (MediaColumn(n, kind, False) for n in names if _NUMBERED.fullmatch(keys[n]))
         return sorted(columns, key=lambda column: column.kind == "audio")
 
     def filled(self, record: Record) -> list[tuple[MediaColumn, Any]]:
-        """The media cells of a row that are meant as media."""
+        """Return the media cells of a row that are meant as media."""
         cells = [(column, record[column.name]) for column in self.media if not is_blank(record[column.name])]
         if len(cells) < 2:
             return cells
@@ -118,20 +120,14 @@ def _named_columns(names: Sequence[str], wanted: str) -> list[MediaColumn]:
     if name is None:
         return []
     key = column_key(name)
-    role = next((role for role in _ROLES if key in role.keys), _Role(None, key.endswith("s"), []))
-    columns = [MediaColumn(name, role.kind, role.several, named=True)]
+    usual = next(
+        (usual for usual in _MEDIA_NAMES if key in usual.keys), _MediaNames(None, key.endswith("s"), [])
+    )
+    columns = [MediaColumn(name, usual.kind, usual.several, named=True)]
     audio = find_column(names, "audio")
     if audio is not None and audio != name:
         columns.append(MediaColumn(audio, "audio", False))
     return columns
-
-
-def find_column(names: Sequence[str], wanted: str) -> str | None:
-    if wanted in names:
-        return wanted
-    # `_id` is a database's own key, and loses to `ID`.
-    found = [name for name in names if column_key(name) == column_key(wanted)]
-    return min(found, key=len, default=None)
 
 
 def is_blank(value: Any) -> bool:
@@ -153,7 +149,7 @@ def _is_surely_media(column: MediaColumn, value: Any) -> bool:
 
 
 def items_of(column: MediaColumn, value: Any) -> list[Any]:
-    """A cell's media one by one. In CSV, a list is JSON, a Python list, or has `;`, `|` or `,` in it."""
+    """List a cell's media. In CSV, a list is JSON, a Python list, or has `;`, `|` or `,` in it."""
     if isinstance(value, str) and column.several:
         value = _parse_list(value.strip()) or value
     return [item for item in value if not is_blank(item)] if isinstance(value, list) else [value]
@@ -174,23 +170,24 @@ def _parse_list(text: str) -> list[Any] | None:
     return None
 
 
-def check_columns(manifest: str, sample: Record, options: InputOptions, layout: Layout) -> str | None:
-    """Refuse a manifest whose media column is unknown, given a value of each column. May return a note."""
+def check_columns(manifest: str, sample: Record, options: InputOptions, roles: ColumnRoles) -> str | None:
+    """Refuse a manifest whose media column is unknown, given a value of each column. Return any note."""
     listed = ", ".join(list(sample)[:30])
-    if options.id_column is not None and layout.id is None:
-        raise UsageError(f"{manifest} has no column {options.id_column!r} for --id-column; it has {listed}.")
-    if options.image_column is not None and not layout.media:
-        raise UsageError(
-            f"{manifest} has no column {options.image_column!r} for --image-column; it has {listed}."
-        )
-    if layout.media and layout.rivals:
-        used, unused = layout.media[0].name, ", ".join(layout.rivals)
-        return f"{manifest}: reading media from column {used}, not {unused}; --image-column names another."
-    if layout.media:
+    for option, found in (("id_column", roles.id), ("image_column", roles.media)):
+        if (wanted := getattr(options, option)) is not None and not found:
+            raise UsageError(
+                f"{manifest} has no column {wanted!r} for {option_name(option)}; it has {listed}."
+            )
+    flag = option_name("image_column")
+    if roles.media and roles.unused:
+        used, unused = roles.media[0].name, ", ".join(roles.unused)
+        return f"{manifest}: reading media from column {used}, not {unused}; {flag} names another."
+    if roles.media:
         return None
-    others = (name for name in sample if name not in layout.text and name != layout.id)
+    others = (name for name in sample if name not in roles.text and name != roles.id)
     likely = next((name for name in others if extension(url_path(name_in(sample[name]))) in KINDS), None)
-    if layout.text and likely is None:
-        return f"{manifest} has no media column, so its rows are text only; --image-column names one."
-    hint = f"--image-column {likely!r}" if likely else "--image-column"
-    raise VlmbatchError(f"{manifest} has no media column among {listed}; name it with {hint}.")
+    if roles.text and likely is None:
+        return f"{manifest} has no media column, so its rows are text only; {flag} names one."
+    raise VlmbatchError(
+        f"{manifest} has no media column among {listed}; name it with {option_name('image_column', likely)}."
+    )

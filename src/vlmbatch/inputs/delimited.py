@@ -1,19 +1,59 @@
-"""The rows of CSV text. A broken line is one error, and the lines after it are still read."""
+"""CSV text: which delimiter a line has, and the cells of each row."""
 
 import csv
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
 
 from vlmbatch.errors import RowError
 from vlmbatch.inputs import limits
-from vlmbatch.inputs.lines import Line
+from vlmbatch.inputs.text import Line
+
+DELIMITERS = ",\t;|"
+_EXCEL_HINT = re.compile(r'"?sep=([^" ])"?[,;\t ]*', re.IGNORECASE)
+_LONGEST_HEADER = 100_000
 
 # The module's own limit, which is global, is too small for a data: URL.
 csv.field_size_limit(max(csv.field_size_limit(), limits.LINE_BYTES))
 
 
-class Splitter:
-    """Splits lines into cells. `padded` says that a space after the delimiter is not part of a cell."""
+class CsvLine(NamedTuple):
+    """A line that may be a header."""
+
+    number: int
+    text: str
+    delimiter: str
+
+    @property
+    def cells(self) -> list[str]:
+        return next(csv.reader([self.text], delimiter=self.delimiter, skipinitialspace=True))
+
+    @property
+    def width(self) -> int:
+        return sum(1 for cell in self.cells if cell.strip())
+
+
+def sniff(lines: Iterable[Line], is_name: Callable[[str], bool], delimiters: str) -> Iterator[CsvLine]:
+    """Give each line with text the delimiter that shows a column name on it, or else the most cells.
+
+    `csv.Sniffer` cannot do this: it needs many rows, which a pipe may not have yet, and a title misleads it.
+    """
+    for number, text in lines:
+        if not isinstance(text, str) or not text.strip(" \t\r\n,;"):
+            continue
+        text = text.rstrip("\r\n")[:_LONGEST_HEADER]
+        if hint := _EXCEL_HINT.fullmatch(text):
+            delimiters = hint[1]
+        else:
+            choices = (CsvLine(number, text, delimiter) for delimiter in delimiters)
+            yield max(choices, key=lambda line: (any(map(is_name, line.cells)), len(line.cells)))
+
+
+class CsvRows:
+    """The cells of each row. A line that `csv` refuses is one error, and the lines after it are still read.
+
+    `padded` says that a space after the delimiter is not part of a cell.
+    """
 
     def __init__(self, lines: Iterator[Line], delimiter: str, padded: bool = False) -> None:
         self._lines = lines
@@ -58,7 +98,7 @@ class Splitter:
             return RowError("manifest", 'text follows a closing quote; write a quote inside a cell as ""')
 
     def _continued(self, text: str, borrowed: list[Line]) -> Iterator[str]:
-        """The line, and as many more as a quoted cell asks for."""
+        """Yield the line, and as many more as a quoted cell asks for."""
         yield text
         size = len(text)
         while size <= limits.LINE_BYTES and len(borrowed) < limits.CELL_LINES:

@@ -3,18 +3,23 @@
 import base64
 import hashlib
 import os
-import re
 import unicodedata
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
-from urllib.parse import unquote
 
 from vlmbatch.errors import RowError
-from vlmbatch.inputs.names import absolute, extension, is_data_url, is_url, kind_of, stamp_of, url_path
+from vlmbatch.inputs.names import (
+    absolute,
+    extension,
+    is_data_url,
+    is_url,
+    kind_of,
+    local_path,
+    stamp_of,
+    url_path,
+)
 from vlmbatch.rows import Media, MediaKind
-
-_LOCAL_URL = re.compile(r"file:(?://(?:localhost)?(?=/)|(?!//))", re.IGNORECASE)
 
 
 def digest(data: bytes | str) -> str:
@@ -32,7 +37,7 @@ def is_inline(value: Any) -> bool:
 
 
 def name_in(item: Any) -> str:
-    """The path or URL of a cell, which may be Hugging Face's `{bytes, path}`. Empty if it has none."""
+    """Return the path or URL of a cell, which may be Hugging Face's `{bytes, path}`, or "" for none."""
     if isinstance(item, dict):
         item = item.get("path") or item.get("url")
     return item if isinstance(item, str) else ""
@@ -55,7 +60,7 @@ def kind_in(name: str, column: MediaKind | None, wanted: str) -> MediaKind:
 
 
 def locate(item: Any, kind: MediaKind, root: str) -> tuple[Media, str]:
-    """The media of one path, URL or piece of inline data, and its stamp. `root` ends with a slash."""
+    """Return the media of one path, URL or piece of inline data, and its stamp. `root` ends with a slash."""
     if not isinstance(item, str):
         if is_inline(item) and not isinstance(item, list):
             data = _inline_bytes(item)
@@ -76,12 +81,6 @@ def locate(item: Any, kind: MediaKind, root: str) -> tuple[Media, str]:
     return Media(kind, _joined(root, item.strip())), ""
 
 
-def local_path(url: str) -> str | None:
-    """The path of a `file:` URL on this machine."""
-    local = _LOCAL_URL.match(url)
-    return unquote(url[local.end() :], errors="surrogateescape") if local else None
-
-
 def _inline_bytes(item: bytes | dict[str, Any]) -> bytes:
     data = item["bytes"] if isinstance(item, dict) else item
     if isinstance(data, bytes):
@@ -98,7 +97,7 @@ def _joined(root: str, name: str) -> str:
 
 
 def _other_spellings(root: str, name: str) -> Iterator[str]:
-    """What a path that is not there may have meant. The exact spelling always wins."""
+    """Yield what a missing path may have meant. The exact spelling always wins."""
     name = name.strip().replace("\\", "/")
     path = _joined(root, os.path.expanduser(name) if name.startswith("~/") else name)
     yield path

@@ -1,84 +1,111 @@
-"""Where a manifest's bytes come from: a file, which can be read again, or a pipe, which cannot."""
+"""A manifest file or pipe, as bytes, text or lines."""
 
+import gzip
 import os
 import stat
 import zlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from functools import partial
-from itertools import chain
-from typing import BinaryIO
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from itertools import tee
+from typing import BinaryIO, Self
 
 from vlmbatch.errors import RowError
-from vlmbatch.inputs.names import absolute, extension, shown
-from vlmbatch.inputs.text import unreadable
-
-CHUNK_BYTES = 2**16
-GZIP = b"\x1f\x8b"
-Chunks = Iterator[bytes]
+from vlmbatch.inputs.names import absolute, format_extension, shown, unreadable, valid_text
+from vlmbatch.inputs.text import CHUNK_BYTES, Chunks, Line, TextDecoder, peek, read_chunks, split_lines
+from vlmbatch.options import InputOptions
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass
 class Manifest:
+    """Every read starts at the beginning. A pipe keeps what it gave until `last_read` is set."""
+
     name: str  # for messages
     scope: str
     root: str  # where its relative paths start
-    chunks: Callable[[], Chunks]
+    options: InputOptions
+    notes: list[str] = field(default_factory=list)  # for stderr
     path: str | None = None  # absolute, if it has a lasting one
-    ending: str = ""
-    streamed: bool = False
+    read_file: Callable[[], Chunks] | None = None
+    pipe: Chunks | None = None
+    last_read: bool = False
 
+    @classmethod
+    def from_path(cls, typed: str, options: InputOptions, notes: list[str]) -> Self:
+        path = absolute(typed)
+        # /dev/stdin and a shell's <(...) have no folder of their own, and no lasting real path.
+        nameless = path == "/dev/stdin" or os.path.dirname(path) in ("/dev/fd", "/proc/self/fd")
+        return cls(
+            name=shown(typed),
+            scope=shown(path if nameless else os.path.realpath(path)),
+            root=absolute(os.fspath(options.root or ("." if nameless else os.path.dirname(path)))),
+            options=options,
+            notes=notes,
+            path=None if nameless else path,
+            read_file=partial(read_chunks, path),
+            pipe=None if os.path.isfile(path) else read_chunks(path),
+        )
 
-def from_path(typed: str, root: str | os.PathLike[str] | None) -> Manifest:
-    path = absolute(typed)
-    # /dev/stdin and a shell's <(...) have no folder of their own, and no lasting real path.
-    nameless = path == "/dev/stdin" or os.path.dirname(path) in ("/dev/fd", "/proc/self/fd")
-    return Manifest(
-        name=shown(typed),
-        scope=shown(path if nameless else os.path.realpath(path)),
-        root=absolute(os.fspath(root or ("." if nameless else os.path.dirname(path)))),
-        chunks=partial(_read_path, path),
-        path=None if nameless else path,
-        ending=extension(os.path.basename(path).lower().removesuffix(".gz")),
-        streamed=not os.path.isfile(path),
-    )
+    @classmethod
+    def from_stdin(cls, stdin: BinaryIO, options: InputOptions, notes: list[str]) -> Self:
+        manifest = cls("stdin", "-", absolute(os.fspath(options.root or ".")), options, notes)
+        if stat.S_ISREG(file_mode(stdin)):
+            manifest.read_file = partial(_read_from, stdin.fileno(), stdin.tell())
+        elif file_mode(stdin):
+            # A thread that waits in a buffered read holds a lock, which aborts Python when it exits.
+            manifest.pipe = _read_pipe(partial(os.read, stdin.fileno()))
+        else:
+            manifest.pipe = _read_pipe(getattr(stdin, "read1", stdin.read))
+        return manifest
 
+    @property
+    def extension(self) -> str:
+        return format_extension(self.path or "")
 
-def from_stdin(stdin: BinaryIO, root: str | os.PathLike[str] | None) -> Manifest:
-    chunks: Callable[[], Chunks]
-    streamed = not stat.S_ISREG(file_mode(stdin))
-    if not streamed:
-        chunks = partial(_read_from, stdin.fileno(), stdin.tell())
-    elif file_mode(stdin):
-        # A thread that waits in a buffered read holds a lock, which aborts Python when it exits.
-        chunks = partial(_read_all, partial(os.read, stdin.fileno()), "stdin")
-    else:
-        chunks = partial(_read_all, getattr(stdin, "read1", stdin.read), "stdin")
-    return Manifest("stdin", "-", absolute(os.fspath(root or ".")), chunks, streamed=streamed)
+    @cached_property
+    def decoder(self) -> TextDecoder:
+        return TextDecoder(self.name, self.options.encoding, self.note)
+
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
+
+    def chunks(self) -> Chunks:
+        """Read the bytes, without gzip's compression if they have it."""
+        if self.pipe is None:
+            assert self.read_file
+            chunks = self.read_file()
+        elif self.last_read:
+            chunks, self.pipe = self.pipe, iter(())
+        else:
+            self.pipe, chunks = tee(self.pipe)
+        head, chunks = peek(chunks, lambda head: len(head) >= 2)
+        return _gunzip(chunks) if head.startswith(b"\x1f\x8b") else chunks
+
+    def texts(self) -> Iterator[str]:
+        for text in self.decoder.decode(self.chunks()):
+            if (valid := valid_text(text)) != text:
+                self.note(self.decoder.complaint())
+            yield valid
+
+    def lines(self) -> Iterator[Line]:
+        return split_lines(self.texts())
 
 
 def file_mode(file: BinaryIO) -> int:
-    """The `st_mode` of an open file; 0 for one that lives in memory."""
+    """Return the `st_mode` of an open file, or 0 for one that lives in memory."""
     try:
         return os.fstat(file.fileno()).st_mode
     except (OSError, ValueError, AttributeError):
         return 0
 
 
-def _read_all(read: Callable[[int], bytes], name: str) -> Chunks:
+def _read_pipe(read: Callable[[int], bytes]) -> Chunks:
     try:
         while chunk := read(CHUNK_BYTES):
             yield chunk
     except OSError as error:
-        raise unreadable(name, error) from error
-
-
-def _read_path(path: str) -> Chunks:
-    try:
-        with open(path, "rb", buffering=0) as file:
-            yield from _read_all(file.read, path)
-    except OSError as error:
-        raise unreadable(path, error) from error
+        raise unreadable("stdin", error) from error
 
 
 def _read_from(descriptor: int, offset: int) -> Chunks:
@@ -87,41 +114,25 @@ def _read_from(descriptor: int, offset: int) -> Chunks:
         yield chunk
 
 
-def peek(chunks: Chunks, enough: Callable[[bytes], bool]) -> tuple[bytes, Chunks]:
-    """The first bytes, and all the chunks again. A pipe is not waited for once there is `enough`."""
-    head = b""
+class _ChunkFile:
+    """Gives gzip the bytes that have arrived, without waiting for as many as it asks for."""
+
+    def __init__(self, chunks: Chunks) -> None:
+        self._chunks = chunks
+        self._rest = b""
+
+    def read(self, size: int) -> bytes:
+        data = self._rest or next(self._chunks, b"")
+        self._rest = data[size:]
+        return data[:size]
+
+
+def _gunzip(chunks: Chunks) -> Chunks:
     try:
-        for chunk in chunks:
-            head += chunk
-            if enough(head) or len(head) >= CHUNK_BYTES:
-                break
-    except RowError as error:
-        chunks = _failing(error)
-    return head, chain([head], chunks)
-
-
-def _failing(error: RowError) -> Chunks:
-    yield from ()
-    raise error
-
-
-def unzipped(chunks: Chunks) -> Chunks:
-    """The content of gzip data, as it arrives. Other data passes through."""
-    head, chunks = peek(chunks, lambda head: len(head) >= len(GZIP))
-    return _inflate(chunks) if head.startswith(GZIP) else chunks
-
-
-def _inflate(chunks: Chunks) -> Chunks:
-    inflater = zlib.decompressobj(wbits=31)
-    try:
-        for chunk in chunks:
-            while chunk:
-                if inflater.eof:  # gzip files may be joined end to end
-                    inflater = zlib.decompressobj(wbits=31)
-                yield inflater.decompress(chunk, CHUNK_BYTES)
-                chunk = inflater.unused_data if inflater.eof else inflater.unconsumed_tail
-        yield inflater.flush()
-    except zlib.error as error:
+        with gzip.GzipFile(mode="rb", fileobj=_ChunkFile(chunks)) as file:  # type: ignore[call-overload]
+            while chunk := file.read1(CHUNK_BYTES):
+                yield chunk
+    except EOFError as error:
+        raise RowError("manifest", "the compressed data is cut off here") from error
+    except (gzip.BadGzipFile, zlib.error) as error:
         raise RowError("manifest", "the compressed data is damaged from here on") from error
-    if not inflater.eof:
-        raise RowError("manifest", "the compressed data is cut off here")

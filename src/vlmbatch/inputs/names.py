@@ -1,12 +1,12 @@
-"""What a name says about a file, and how to show a name that is not text."""
+"""What a path or URL says about its file, and how to show it in an id or a message."""
 
 import base64
 import binascii
 import os
 import re
-from urllib.parse import unquote, unquote_to_bytes, urlsplit
+from urllib.parse import unquote, unquote_to_bytes
 
-from vlmbatch.errors import RowError
+from vlmbatch.errors import RowError, VlmbatchError
 from vlmbatch.rows import MediaKind
 
 _EXTENSIONS: dict[MediaKind, str] = {
@@ -17,8 +17,8 @@ _EXTENSIONS: dict[MediaKind, str] = {
 }
 KINDS = {extension: kind for kind, names in _EXTENSIONS.items() for extension in names.split()}
 
-_URL = re.compile(r"[a-z][a-z0-9+.\-]+://|file:/|data:[^,]{0,200},", re.IGNORECASE)
 _SCHEME = re.compile(r"(data|file)(?=:(?!:))|([a-z][a-z0-9+._-]+)(?=://|::.*://)", re.IGNORECASE)
+_LOCAL_URL = re.compile(r"file:(?://(?:localhost)?(?=/)|(?!//))", re.IGNORECASE)
 # The second form is a password with an unescaped slash; digits alone after the colon are a port.
 _USER = re.compile(r"(?<=://)(?:[^/?#]*|[^/:@\[]*:(?!\d*[/?#]|:\w+://)[^@]*)@")
 _QUERY = re.compile(r"[?#].+", re.DOTALL)
@@ -32,8 +32,15 @@ def extension(name: str) -> str:
     return ending.lower() if dot else ""
 
 
+def format_extension(path: str) -> str:
+    """Return the extension that names the format, which is `csv` for `a.csv.gz`."""
+    return extension(os.path.basename(path).lower().removesuffix(".gz"))
+
+
 def is_url(text: str) -> bool:
-    return ":" in text and _URL.match(text) is not None
+    """Tell a URL from a file name that only begins like one, such as `data:1.jpg`."""
+    scheme = scheme_of(text) if ":" in text else ""
+    return "," in text[:206] if scheme == "data" else bool(scheme) and text.startswith(":/", len(scheme))
 
 
 def is_data_url(text: str) -> bool:
@@ -50,19 +57,19 @@ def looks_like_media(text: str) -> bool:
 
 
 def kind_of(ending: str, wanted: str, default: MediaKind = "image") -> MediaKind:
-    """The kind of media with this extension, under `--media wanted`."""
+    """Return the kind of media with this extension, under `--media wanted`."""
     if ending == "gif":
         return "video" if wanted == "video" else default
     return KINDS.get(ending, default)
 
 
 def valid_text(text: str) -> str:
-    """Text that UTF-8 can hold: a stray byte becomes `\\xff`, half a surrogate pair `\\ud83d`."""
+    """Make text that UTF-8 can hold: a stray byte becomes `\\xff`, half a surrogate pair `\\ud83d`."""
     return text if text.isascii() else _SURROGATE.sub(_escape, text)
 
 
 def shown(name: str) -> str:
-    """A file name as valid text. Different names stay different."""
+    """Write a file name as valid text. Different names stay different."""
     if "\\" in name:
         name = _ESCAPE_LOOKALIKE.sub(r"\\x5c", name)
     return valid_text(name)
@@ -74,7 +81,7 @@ def _escape(match: re.Match[str]) -> str:
 
 
 def absolute(path: str) -> str:
-    """Like `abspath`, but `link/..` leads where the system would go."""
+    """Do as `abspath`, except that `link/..` leads where the system would go."""
     if ".." in path.split("/") and "\0" not in path:
         folder, _, rest = (path + "/").rpartition("../")
         if not folder or folder.endswith("/"):
@@ -82,8 +89,12 @@ def absolute(path: str) -> str:
     return os.path.abspath(path)
 
 
+def unreadable(name: str, error: Exception) -> VlmbatchError:
+    return VlmbatchError(f"Cannot read {shown(name)}: {getattr(error, 'strerror', None) or error}.")
+
+
 def stamp_of(path: str) -> str:
-    """Size and modification time; empty if there is no such file."""
+    """Return the size and modification time, or "" if there is no such file."""
     try:
         status = os.stat(path)
     except (OSError, ValueError):
@@ -117,11 +128,17 @@ def without_secrets(text: str, url: str) -> str:
     return text
 
 
+def local_path(url: str) -> str | None:
+    """Return the path of a `file:` URL on this machine, or None for any other URL."""
+    local = _LOCAL_URL.match(url)
+    return unquote(url[local.end() :], errors="surrogateescape") if local else None
+
+
 def file_url_path(url: str) -> str:
-    parts = urlsplit(url)
-    if parts.netloc.lower() not in ("", "localhost"):
+    path = local_path(url_path(url))
+    if path is None:
         raise RowError("unsupported", "a file: URL must be on this machine, as in file:///folder/photo.jpg")
-    return unquote(parts.path, errors="surrogateescape") or os.sep
+    return path
 
 
 def data_url_bytes(url: str) -> bytes:

@@ -1,63 +1,143 @@
-"""Text as people save it: any usual encoding, any line ending."""
+"""Bytes as text and numbered lines, in whatever encoding and with whatever line endings they were saved."""
 
 import codecs
+import io
+import logging
 import os
+import re
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
 
-from vlmbatch.errors import VlmbatchError
-from vlmbatch.inputs.names import shown
+from vlmbatch.errors import RowError, UsageError, VlmbatchError, option_name
+from vlmbatch.inputs import limits
+from vlmbatch.inputs.names import shown, unreadable, valid_text
 
-_BOMS = (
-    (codecs.BOM_UTF32_LE, "utf-32-le"),  # before UTF-16, whose mark it starts with
-    (codecs.BOM_UTF32_BE, "utf-32-be"),
-    (codecs.BOM_UTF8, "utf-8"),
-    (codecs.BOM_UTF16_LE, "utf-16-le"),
-    (codecs.BOM_UTF16_BE, "utf-16-be"),
-)
-# Windows itself reads the five unassigned bytes as the control characters of the same number.
-_WINDOWS_1252 = "".join(bytes([byte]).decode("cp1252", "ignore") or chr(byte) for byte in range(256))
+Chunks = Iterator[bytes]
+Line = tuple[int, str | RowError]
+
+CHUNK_BYTES = 2**16
+FENCE = "```"  # around text that was copied from Markdown
+# With more candidates, short Windows-1252 files are taken for other code pages.
+_LEGACY = {"cp1252": "Windows-1252", "cp932": "Shift-JIS"}
+_CANDIDATES = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", *_LEGACY)
+_WHOLE_SAMPLE = re.compile(rb"^\xff\xfe..|[^\x01-\x7f](?:.*[\r\n]|.{1024})", re.DOTALL)
 
 
 def read_text(path: str | os.PathLike[str], encoding: str | None = None) -> str:
-    """A whole small file, without a byte order mark and with `\\n` line endings."""
-    try:
-        with open(path, "rb") as file:
-            data = file.read()
-        encoding, start = (encoding, 0) if encoding else detect_encoding(data)
-        text = data[start:].decode(encoding)
-    except OSError as error:
-        raise unreadable(os.fspath(path), error) from error
-    except UnicodeDecodeError as error:
-        if encoding != "utf-8":
-            raise VlmbatchError(f"{shown(os.fspath(path))} is not valid {encoding.upper()} text.") from error
-        text = "".join(decode_line(line) for line in data[start:].splitlines(keepends=True))
+    """Read a whole small file, without its byte order mark and with `\\n` line endings."""
+    name = shown(os.fspath(path))
+    decoder = TextDecoder(name, encoding, logging.getLogger("vlmbatch").warning)
+    text = "".join(decoder.decode(read_chunks(os.fspath(path))))
     if "\0" in text:
-        raise VlmbatchError(f"{shown(os.fspath(path))} is not a text file.")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+        raise VlmbatchError(f"{name} is not a text file.")
+    if valid_text(text) != text:
+        raise VlmbatchError(decoder.complaint())
+    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
-def unreadable(name: str, error: Exception) -> VlmbatchError:
-    return VlmbatchError(f"Cannot read {shown(name)}: {getattr(error, 'strerror', None) or error}.")
-
-
-def detect_encoding(head: bytes) -> tuple[str, int]:
-    """The encoding that the first bytes show, and the length of its byte order mark."""
-    for mark, encoding in _BOMS:
-        if head.startswith(mark):
-            return encoding, len(mark)
-    zeros = [byte == 0 for byte in head[:4]]
-    if zeros == [False, True, False, True]:
-        return "utf-16-le", 0
-    if zeros == [True, False, True, False]:
-        return "utf-16-be", 0
-    return "utf-8", 0
-
-
-def decode_line(line: bytes) -> str:
+def read_chunks(path: str) -> Chunks:
     try:
-        return line.decode()
-    except UnicodeDecodeError:
-        return decode_windows(line)
+        with open(path, "rb", buffering=0) as file:
+            while chunk := file.read(CHUNK_BYTES):
+                yield chunk
+    except OSError as error:
+        raise unreadable(path, error) from error
 
 
-def decode_windows(data: bytes) -> str:
-    return codecs.charmap_decode(data, "strict", _WINDOWS_1252)[0]
+def peek(chunks: Chunks, is_enough: Callable[[bytes], object]) -> tuple[bytes, Chunks]:
+    """Return the first bytes, and all the chunks again. A pipe is not waited for once there is enough."""
+    head = b""
+    try:
+        for chunk in chunks:
+            head += chunk
+            if is_enough(head) or len(head) > CHUNK_BYTES:
+                break
+    except RowError as error:
+        chunks = _failing(error)
+    return head, chain([head], chunks)
+
+
+def _failing(error: RowError) -> Chunks:
+    yield from ()
+    raise error
+
+
+class TextDecoder:
+    """Decodes one file. Unless the encoding is given, chardet names it at the first bytes beyond ASCII."""
+
+    def __init__(self, name: str, encoding: str | None, note: Callable[[str], None]) -> None:
+        self.encoding = encoding
+        self._name = name
+        self._note = note
+
+    def decode(self, chunks: Chunks) -> Iterator[str]:
+        """Yield text as it arrives. A byte that the encoding lacks becomes a surrogate, as in a file name."""
+        while self.encoding is None:
+            chunk = next(chunks, None)
+            if chunk is None:
+                return
+            if chunk.isascii() and b"\0" not in chunk:
+                yield chunk.decode()
+            else:
+                sample, chunks = peek(chain([chunk], chunks), _WHOLE_SAMPLE.search)
+                self.encoding = self._detect(sample)
+        try:
+            is_wide = b"\0" in "a".encode(self.encoding)
+            yield from codecs.iterdecode(chunks, self.encoding, "replace" if is_wide else "surrogateescape")
+        except LookupError as error:
+            raise UsageError(f"{option_name('encoding', self.encoding)} is not a known encoding.") from error
+        except UnicodeError as error:
+            raise VlmbatchError(self.complaint()) from error
+
+    def complaint(self) -> str:
+        return (
+            f"{self._name} is not valid {self.encoding} text; {option_name('encoding')} names its encoding."
+        )
+
+    def _detect(self, sample: bytes) -> str:
+        import chardet
+
+        found = chardet.detect(sample.rstrip(b"\x1a"), include_encodings=_CANDIDATES, compat_names=False)
+        encoding = found["encoding"] or "utf-8"
+        if encoding in _LEGACY:
+            advice = f"{option_name('encoding')} names another encoding"
+            self._note(f"{self._name} is not UTF-8; reading it as {_LEGACY[encoding]} ({advice}).")
+        return encoding
+
+
+def split_lines(texts: Iterable[str], nul: bool = False) -> Iterator[Line]:
+    """Yield each line with its ending as soon as it is complete. One past the limit is never held."""
+    endings = ("\0",) if nul else ("\n", "\r")
+    parts: list[str] = []
+    number, size, previous = 0, 0, ""
+    try:
+        for text in filter(None, texts):
+            lines = re.split("(?<=\0)", text) if nul else io.StringIO(text, newline="").readlines()
+            if not nul and previous.endswith("\r") and text.startswith("\n"):
+                yield number, lines.pop(0)  # the second half of a line ending, which a quoted cell keeps
+            previous = text
+            rest = lines.pop() if lines and not lines[-1].endswith(endings) else ""
+            if lines:
+                number += 1
+                yield number, _joined([*parts, lines[0]], size + len(lines[0]))
+                parts, size = [], 0
+            for line in lines[1:]:
+                number += 1
+                yield number, line.removeprefix("\ufeff")  # files joined with `cat` have marks in the middle
+            size += len(rest)
+            parts.append(rest)
+            if size > limits.LINE_BYTES:
+                parts.clear()
+    except RowError as error:
+        yield number + 1, error
+    else:
+        if size:
+            yield number + 1, _joined(parts, size)
+
+
+def _joined(parts: list[str], size: int) -> str | RowError:
+    return too_long() if size > limits.LINE_BYTES else "".join(parts).removeprefix("\ufeff")
+
+
+def too_long() -> RowError:
+    return RowError("too_large", f"the row is longer than the limit of {limits.LINE_BYTES / 2**20:g} MiB")

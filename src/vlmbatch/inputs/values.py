@@ -2,12 +2,16 @@
 
 import base64
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 import pyarrow as pa
 
+from vlmbatch.errors import RowError
+from vlmbatch.inputs import limits
 from vlmbatch.inputs.names import valid_text
+from vlmbatch.rows import Record
 
 _EXACT_IN_FLOAT = 2**53
 _MOST_FIELDS = 500  # an object with more keys than this is a look-up table, not a record
@@ -43,16 +47,6 @@ def _plain_text(value: Any) -> str:
     return value.isoformat() if hasattr(value, "isoformat") else str(value)
 
 
-class Escaped(dict[str, Any]):
-    """A JSON object whose text may hold half a surrogate pair. Only these are searched for one."""
-
-    __slots__ = ()
-
-
-def valid_cells(cells: dict[str, Any]) -> dict[str, Any]:
-    return without_surrogates(cells) if type(cells) is Escaped else cells
-
-
 def without_surrogates(value: Any) -> Any:
     if isinstance(value, str):
         return valid_text(value)
@@ -63,16 +57,16 @@ def without_surrogates(value: Any) -> Any:
     return value
 
 
-class Shape:
-    """All that has been seen at one place in the JSON rows of a manifest."""
+class SeenValues:
+    """A summary of the JSON values of one column, or of one field or list inside it."""
 
     __slots__ = ("fields", "high", "item", "kinds", "low")
 
     def __init__(self) -> None:
         self.kinds: set[type] = set()
         self.low = self.high = 0
-        self.item: Shape | None = None
-        self.fields: dict[str, Shape] = {}
+        self.item: SeenValues | None = None
+        self.fields: dict[str, SeenValues] = {}
 
     def add(self, value: Any) -> None:
         kind = type(value)
@@ -81,7 +75,7 @@ class Shape:
             if not self.low <= value <= self.high:
                 self.low, self.high = min(self.low, value), max(self.high, value)
         elif kind is list:
-            item = self.item = self.item or Shape()
+            item = self.item = self.item or SeenValues()
             for part in value:
                 item.add(part)
         elif kind is dict:
@@ -90,7 +84,7 @@ class Shape:
                 if key not in fields:
                     if len(fields) > _MOST_FIELDS:
                         return
-                    fields[key] = Shape()
+                    fields[key] = SeenValues()
                 fields[key].add(part)
 
     @property
@@ -98,7 +92,7 @@ class Shape:
         return self.low >= -_EXACT_IN_FLOAT and self.high <= _EXACT_IN_FLOAT
 
     def arrow_type(self, nothing: pa.DataType, levels: int = _MOST_LEVELS) -> pa.DataType | None:
-        """The type that holds it all, with `nothing` where all was null. None if only text can."""
+        """Return the type that holds them all, with `nothing` for nulls alone, or None if only text can."""
         kinds = self.kinds - {_NOTHING}
         if not kinds:
             return nothing
@@ -112,13 +106,58 @@ class Shape:
             item = self.item.arrow_type(nothing, levels - 1)
             return None if item is None else pa.list_(item)
         if kinds == {dict} and 0 < len(self.fields) <= _MOST_FIELDS and levels:
-            fields = {key: shape.arrow_type(nothing, levels - 1) for key, shape in self.fields.items()}
+            fields = {key: seen.arrow_type(nothing, levels - 1) for key, seen in self.fields.items()}
             return None if any(field is None for field in fields.values()) else pa.struct(fields)
         return pa.string() if kinds == {str} else pa.bool_() if kinds == {bool} else None
 
 
-def fits(value: Any, arrow_type: pa.DataType) -> bool:
-    """Whether a JSON value goes unchanged into a type that `Shape` chose."""
+class JsonColumns:
+    """The types of JSON records: `add` them all, `settle` the types, then `convert` each record."""
+
+    def __init__(self, limit: float | None = None) -> None:
+        self._limit = limit or limits.COLUMNS
+        self._seen: dict[str, SeenValues] = {}
+        self._types: dict[str, pa.DataType] = {}
+        self._mixed: list[str] = []
+
+    def add(self, cells: Record) -> None:
+        seen = self._seen
+        for name, value in cells.items():
+            if name not in seen:
+                if len(seen) >= self._limit:
+                    continue
+                seen[name] = SeenValues()
+            seen[name].add(value)
+
+    def settle(self, nothing: pa.DataType) -> dict[str, pa.DataType]:
+        found = {name: seen.arrow_type(nothing) for name, seen in self._seen.items()}
+        self._mixed = [name for name, kind in found.items() if kind is None]
+        self._types = {name: pa.string() if kind is None else kind for name, kind in found.items()}
+        return self._types
+
+    def wide_integers(self) -> frozenset[str]:
+        return frozenset(name for name, seen in self._seen.items() if not seen.exact_in_float)
+
+    def convert(self, cells: Record) -> None:
+        for name in self._mixed:
+            if name in cells:
+                cells[name] = as_text(cells[name])
+
+    def misfits(self, cells: Record) -> list[str]:
+        types = self._types
+        return [name for name, value in cells.items() if name not in types or not _fits(value, types[name])]
+
+    def drop_excess(self, cells: Record) -> RowError | None:
+        """Remove the cells of the columns past the limit, and return the row's error if it had any."""
+        if len(self._types) < self._limit or cells.keys() <= self._types.keys():
+            return None
+        for name in cells.keys() - self._types.keys():
+            del cells[name]
+        return RowError("too_large", f"the manifest is past the limit of {self._limit} columns")
+
+
+def _fits(value: Any, arrow_type: pa.DataType) -> bool:
+    """Tell whether a JSON value goes unchanged into a type that `SeenValues` chose."""
     if value is None:
         return True
     if isinstance(value, str):
@@ -126,10 +165,10 @@ def fits(value: Any, arrow_type: pa.DataType) -> bool:
     if isinstance(value, bool):
         return pa.types.is_boolean(arrow_type)
     if isinstance(value, list):
-        return pa.types.is_list(arrow_type) and all(fits(item, arrow_type.value_type) for item in value)
+        return pa.types.is_list(arrow_type) and all(_fits(item, arrow_type.value_type) for item in value)
     if isinstance(value, dict):
         return pa.types.is_struct(arrow_type) and all(
-            arrow_type.get_field_index(key) >= 0 and fits(item, arrow_type.field(key).type)
+            arrow_type.get_field_index(key) >= 0 and _fits(item, arrow_type.field(key).type)
             for key, item in value.items()
         )
     if pa.types.is_floating(arrow_type):
@@ -138,20 +177,60 @@ def fits(value: Any, arrow_type: pa.DataType) -> bool:
     return isinstance(value, int) and pa.types.is_integer(arrow_type) and low <= value < low + 2**64
 
 
-def common_type(types: Sequence[pa.DataType], exact_in_float: bool) -> pa.DataType | None:
-    """The type for a column that several inputs have. None if only text holds them all."""
-    known = [kind for kind in types if not pa.types.is_null(kind)] or [pa.null()]
-    if all(kind == known[0] for kind in known):
-        return known[0]
-    known = [kind.value_type if pa.types.is_dictionary(kind) else kind for kind in known]
-    if all(pa.types.is_integer(kind) and not pa.types.is_uint64(kind) for kind in known):
-        return pa.int64()
-    if all(pa.types.is_floating(kind) or (pa.types.is_integer(kind) and exact_in_float) for kind in known):
-        return pa.float64()
-    # Promotion is safe among these; elsewhere it may round.
-    widens = all(map(pa.types.is_decimal, known))
-    schemas = [pa.schema([("column", kind)]) for kind in known]
-    try:
-        return pa.unify_schemas(schemas, promote_options="permissive" if widens else "default").field(0).type
-    except pa.ArrowException:
-        return None
+def is_text(kind: pa.DataType) -> bool:
+    return kind in (pa.string(), pa.large_string(), pa.string_view())
+
+
+def is_list(kind: pa.DataType) -> bool:
+    return not pa.types.is_map(kind) and isinstance(
+        kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType | pa.ListViewType | pa.LargeListViewType
+    )
+
+
+def merge_fields(*groups: Iterable[pa.Field]) -> list[pa.Field]:
+    """Return the fields of all groups, in order of first appearance, each wide enough for all its values."""
+    merged: dict[str, pa.Field] = {}
+    for group in groups:
+        for field in group:
+            known = merged.setdefault(field.name, field)
+            merged[field.name] = known.with_type(_widen(known.type, field.type)).with_nullable(True)
+    return list(merged.values())
+
+
+def _widen(a: pa.DataType, b: pa.DataType) -> pa.DataType:
+    """Return the type for the values of both, which is text where nothing else holds them."""
+    types = pa.types
+    if a == b or types.is_null(b) or (is_text(a) and is_text(b)):
+        return a
+    if types.is_null(a):
+        return b
+    if types.is_dictionary(a) or types.is_dictionary(b):
+        return _widen(*(kind.value_type if types.is_dictionary(kind) else kind for kind in (a, b)))
+    if is_list(a) and is_list(b):
+        return pa.list_(_widen(a.value_type, b.value_type))
+    if types.is_struct(a) and types.is_struct(b):
+        return pa.struct(merge_fields(a, b))
+    if all(types.is_integer(kind) or types.is_floating(kind) for kind in (a, b)):
+        if types.is_floating(a) or types.is_floating(b):
+            return pa.float64()
+        return pa.decimal128(20) if pa.uint64() in (a, b) else pa.int64()
+    if any(test(a) and test(b) for test in (types.is_timestamp, types.is_decimal, types.is_duration)):
+        with suppress(pa.ArrowException):  # such as two time zones
+            pair = [pa.schema({"": a}), pa.schema({"": b})]
+            return pa.unify_schemas(pair, promote_options="permissive").field(0).type
+    return pa.string()
+
+
+def holds(wide: pa.DataType, kind: pa.DataType, exact_in_float: bool = False) -> bool:
+    """Tell whether Python values of one type go unchanged into the type that it was widened to."""
+    if kind in (wide, pa.null()):
+        return True
+    if pa.types.is_dictionary(kind):
+        return holds(wide, kind.value_type, exact_in_float)
+    if is_text(wide):
+        return is_text(kind)
+    if is_list(wide):
+        return holds(wide.value_type, kind.value_type)
+    if pa.types.is_struct(wide):
+        return all(holds(wide.field(field.name).type, field.type) for field in kind)
+    return exact_in_float or not (pa.types.is_floating(wide) and pa.types.is_integer(kind))

@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterable, Iterator
 from vlmbatch.errors import UsageError
 from vlmbatch.inputs.names import extension, is_url, kind_of, url_path
 from vlmbatch.results.schema import COLUMNS
-from vlmbatch.rows import Record, column_key
+from vlmbatch.rows import Record
+from vlmbatch.rows import find_column as find_name
 from vlmbatch.store.reader import ResultFile
 
 ValueReader = Callable[[Record], object]
@@ -23,9 +24,8 @@ def find_column(results: ResultFile, name: str, prefer_input: bool = False) -> s
     """Finds a column in any letter case and spacing. With `prefer_input`, `label` means `input_label`."""
     names = [each for each in results.schema.names if not (prefer_input and each in COLUMNS)]
     for wanted in (name, f"input_{name}"):
-        alike = [each for each in names if column_key(each) == column_key(wanted)]
-        if alike:
-            return wanted if wanted in alike else alike[0]
+        if found := find_name(names, wanted):
+            return found
     return None
 
 

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import os
 from collections.abc import Iterator, Sequence
 from functools import cached_property
@@ -11,11 +12,10 @@ import pyarrow as pa
 
 from vlmbatch import files
 from vlmbatch.errors import VlmbatchError, describe
-from vlmbatch.inputs.formats import first_bytes, is_parquet
-from vlmbatch.inputs.lines import decoded, split_lines, text_bytes
-from vlmbatch.inputs.manifest import from_path
-from vlmbatch.inputs.text import decode_windows
-from vlmbatch.inputs.values import Shape, without_surrogates
+from vlmbatch.inputs.manifest import Manifest
+from vlmbatch.inputs.readers import first_bytes, is_parquet
+from vlmbatch.inputs.values import JsonColumns, without_surrogates
+from vlmbatch.options import InputOptions
 from vlmbatch.results.formats import METADATA_KEY
 from vlmbatch.results.values import encoder
 from vlmbatch.rows import Record
@@ -37,7 +37,7 @@ _TASK_OF_COLUMN = {
 
 
 class ResultFile:
-    """`settings` is None for a file that has none, such as saved stdout."""
+    """The output of a run. `settings` is None for a file that has none, such as saved stdout."""
 
     def __init__(self, path: Path, settings: Record | None) -> None:
         self.path = path
@@ -54,7 +54,7 @@ class ResultFile:
         raise NotImplementedError
 
     def rows(self, columns: Sequence[str] | None = None) -> Iterator[Record]:
-        """Each row's `columns`, or all, as JSON holds them: ISO 8601 times, bytes as base64."""
+        """Yield each row's `columns`, or all, as JSON holds them: ISO 8601 times, bytes as base64."""
         raise NotImplementedError
 
 
@@ -63,12 +63,12 @@ def open_results(path: str | os.PathLike[str]) -> ResultFile:
     if not path.is_file():
         cause = "is not an ordinary file" if path.exists() else "does not exist"
         raise VlmbatchError(f"{path} {cause}; name the .jsonl or .parquet file of a run.")
-    if is_parquet(first_bytes(from_path(str(path), None))):
-        return _Parquet(path)
-    return _Jsonl(path)
+    if is_parquet(first_bytes(Manifest.from_path(str(path), InputOptions(), []))):
+        return _ParquetResults(path)
+    return _JsonlResults(path)
 
 
-class _Parquet(ResultFile):
+class _ParquetResults(ResultFile):
     def __init__(self, path: Path) -> None:
         import pyarrow.parquet as pq
 
@@ -97,7 +97,7 @@ class _Parquet(ResultFile):
             raise VlmbatchError(f"Cannot read {self.path}: {describe(error)}.") from error
 
 
-class _Jsonl(ResultFile):
+class _JsonlResults(ResultFile):
     def __init__(self, path: Path) -> None:
         self._notes = journal.read_notes(journal.path_for(path))
         self._warned = False
@@ -109,20 +109,17 @@ class _Jsonl(ResultFile):
         written = files.find_signature(self.path, self._notes.outputs)
         if written is not None and "schema" in written:
             return journal.read_schema(written["schema"])
-        shapes: dict[str, Shape] = {}
+        columns = JsonColumns(limit=math.inf)
         for record in self._records():
-            for name, value in record.items():
-                shapes.setdefault(name, Shape()).add(value)
-        types = {name: shape.arrow_type(pa.string()) for name, shape in shapes.items()}
-        return pa.schema([(name, pa.string() if kind is None else kind) for name, kind in types.items()])
+            columns.add(record)
+        return pa.schema(columns.settle(pa.string()))
 
     def rows(self, columns: Sequence[str] | None = None) -> Iterator[Record]:
         names = self.schema.names if columns is None else columns
         return ({name: record.get(name) for name in names} for record in self._records())
 
     def _records(self) -> Iterator[Record]:
-        lines = split_lines(text_bytes(from_path(str(self.path), None)))
-        for number, line in decoded(lines, decode_windows):
+        for number, line in Manifest.from_path(str(self.path), InputOptions(), []).lines():
             place = f"{self.path}, line {number}"
             if not isinstance(line, str):
                 raise VlmbatchError(f"{place}: {line}.")

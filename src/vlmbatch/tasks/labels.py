@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 
 from vlmbatch.errors import UsageError
 from vlmbatch.inputs.names import extension, valid_text
-from vlmbatch.inputs.text import read_text
-from vlmbatch.tasks.lists import Entry, parse_list
+from vlmbatch.tasks.lists import ListItem, read_list
 
 _HEADINGS = ("label", "labels", "name", "names", "class", "classes", "classname", "category", "categories")
 _DESCRIBED = re.compile(r":\s|:$|：|\t")  # any other colon belongs to the name, as in 16:9
@@ -22,31 +21,33 @@ class Label(NamedTuple):
 
 
 def read_labels(value: str, encoding: str | None = None) -> list[Label]:
-    """`value` is a file, a file's lines, or `a,b,c`."""
+    """Read labels from a file, from text with a label on each line, or from `a,b,c`."""
     if os.path.exists(path := os.path.expanduser(value)):
-        entries = parse_list(read_text(path, encoding), value, _HEADINGS)
-        if len(entries) == 1 and entries[0].is_bare and not _DESCRIBED.search(entries[0].text):
-            entries = [Entry(entries[0].place, cell) for cell in _cells(entries[0].text)]
+        items = [item for item in read_list(path, encoding, _HEADINGS) if item.text or not item.details]
+        if len(items) == 1 and items[0].is_bare and not _DESCRIBED.search(items[0].text):
+            items = [ListItem(items[0].place, cell) for cell in _cells(items[0].text)]
         elif extension(value) == "csv":
-            entries = [_as_columns(entry) for entry in entries]
+            items = [_as_columns(item) for item in items]
     elif "\n" in value:
-        entries = [Entry("The labels", line) for line in value.splitlines() if line.strip()]
+        items = [ListItem("The labels", line) for line in value.splitlines() if line.strip()]
     elif any(comma in value for comma in _COMMAS):
-        entries = [Entry("The labels", cell) for cell in _cells(value)]
+        items = [ListItem("The labels", cell) for cell in _cells(value)]
     else:
         raise UsageError(f"There is no label file {value!r}; give a file, or a list such as cat,dog.")
-    if not entries:
+    if not items:
         raise UsageError(f"There are no labels in {value!r}.")
-    return _distinct(entries)
+    return _distinct(items)
 
 
 def as_labels(labels: Iterable[Any], encoding: str | None = None) -> list[Label]:
-    """From `name: description` texts or bare names, a mapping of the two, or what `read_labels` takes."""
+    """Make labels of names, `name: description` texts, a mapping, or what `read_labels` takes."""
     if isinstance(labels, str | os.PathLike):
         return read_labels(os.fspath(labels), encoding)
     items = labels.items() if isinstance(labels, Mapping) else labels
     pairs = (item if isinstance(item, tuple) else (item, "") for item in items)
-    return _distinct(Entry("The labels", str(name), str(description or "")) for name, description in pairs)
+    return _distinct(
+        ListItem("The labels", str(name), (str(description or ""),)) for name, description in pairs
+    )
 
 
 def _cells(line: str) -> list[str]:
@@ -54,19 +55,19 @@ def _cells(line: str) -> list[str]:
     return [cell for cell in next(csv.reader([line], delimiter=comma, skipinitialspace=True)) if cell.strip()]
 
 
-def _as_columns(entry: Entry) -> Entry:
+def _as_columns(item: ListItem) -> ListItem:
     """A spreadsheet without a header has names first, then descriptions."""
-    if not entry.is_bare or _DESCRIBED.search(re.split("[,;]", entry.text)[0]):
-        return entry
-    name, *rest = _cells(entry.text) or [""]
-    return Entry(entry.place, name, ", ".join(rest))
+    if not item.is_bare or _DESCRIBED.search(re.split("[,;]", item.text)[0]):
+        return item
+    name, *rest = _cells(item.text) or [""]
+    return ListItem(item.place, name, (", ".join(rest),))
 
 
-def _distinct(entries: Iterable[Entry]) -> list[Label]:
-    """Sorted, so that nothing can depend on the order in which they were given."""
+def _distinct(items: Iterable[ListItem]) -> list[Label]:
+    """Sort the labels, so that nothing can depend on the order in which they were given."""
     labels: dict[str, Label] = {}
-    for place, text, description, _ in entries:
-        parts = [text, description] if description else _DESCRIBED.split(text.strip(), maxsplit=1)
+    for place, text, details, _ in items:
+        parts = [text, details[0]] if any(details[:1]) else _DESCRIBED.split(text.strip(), maxsplit=1)
         label = Label(*(" ".join(valid_text(part).split()) for part in parts))
         if not label.name:
             raise UsageError(f"{place}: a label has no name.")

@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from vlmbatch.errors import RowError, UsageError
-from vlmbatch.rows import Row, column_key
+from vlmbatch.rows import Row, find_column
 
 if TYPE_CHECKING:
     from vlmbatch.models.prompter import PreparedMedia
@@ -39,9 +39,7 @@ def cell_items(value: Any) -> list[Any]:
 
 def named_cells(template: str, row: Row) -> dict[str, Any]:
     """The cells that a template names, in any letter case and spacing."""
-    names = _NAME.findall(template)
-    keys = {column_key(key) for key in row.cells} if names else set()
-    return {name: row.cell(name) for name in names if column_key(name) in keys}
+    return {name: row.cell(name) for name in _NAME.findall(template) if find_column(row.cells, name)}
 
 
 def stand_in_cells(template: str, value: str) -> dict[str, Any]:
@@ -58,7 +56,7 @@ def images_named(template: str) -> int:
 
 def require_column(wanted: str | None, names: Iterable[str]) -> None:
     names = list(names)
-    if wanted is not None and column_key(wanted) not in map(column_key, names):
+    if wanted is not None and find_column(names, wanted) is None:
         known = f"its columns are {', '.join(names)}" if names else "it has no columns but its media"
         raise UsageError(f"The input has no column {wanted!r}; {known}.")
 

@@ -1,0 +1,110 @@
+"""One reader for each kind of manifest, picked by what is in the file."""
+
+import re
+import tempfile
+from contextlib import ExitStack, suppress
+
+from vlmbatch.errors import RowError, VlmbatchError
+from vlmbatch.inputs.manifest import Manifest
+from vlmbatch.inputs.names import unreadable
+from vlmbatch.inputs.readers.csv import CsvSource, find_header
+from vlmbatch.inputs.readers.json import JsonSource, json_items, json_lines
+from vlmbatch.inputs.readers.paths import PathListSource
+from vlmbatch.inputs.table import ManifestSource
+from vlmbatch.inputs.text import CHUNK_BYTES, TextDecoder, peek
+
+PARQUET = ("parquet", "pq")
+SHARDS = ("tar", "tgz")
+_JSON_LINES = ("jsonl", "ndjson")
+MANIFESTS = {"csv", "tsv", "json", "txt", "lst", "list", *_JSON_LINES, *PARQUET, *SHARDS}
+_CONTROL = re.compile(r"[\x01-\x08\x0e-\x1a\x1c-\x1f]")
+_COMMENTS = re.compile(r"\ufeff?(?:\s*(?:```|# |// )[^\r\n]*)*\s*")
+_ARRAY = re.compile(r'\[\s*(?:[{"]|\]\s*$|$)')
+_OBJECT = re.compile(r'\{\s*(?:["\'}]|$)')
+
+
+def first_bytes(manifest: Manifest) -> bytes:
+    return peek(manifest.chunks(), _shows_format)[0]
+
+
+def _shows_format(head: bytes) -> bool:
+    # A tar file starts with a name and many NULs. Text shows itself by the end of its first row.
+    return len(head) >= 512 or (b"\0\0\0\0" not in head and re.search(rb"(?s)...[\0\r\n}]", head) is not None)
+
+
+def is_parquet(head: bytes) -> bool:
+    return head.startswith(b"PAR1") and not head[4:5].isalnum() and head[4:5] not in b"._- /"
+
+
+def is_tar(head: bytes) -> bool:
+    return head[257:262] == b"ustar" and b"\0" in head[:257]
+
+
+def is_text(head: bytes) -> bool:
+    text = "".join(TextDecoder("", None, lambda _: None).decode(iter([head[:512]])))
+    return len(_CONTROL.findall(text)) < 2
+
+
+def open_manifest(manifest: Manifest, stack: ExitStack) -> ManifestSource:
+    head = first_bytes(manifest)
+    if manifest.extension in PARQUET or is_parquet(head):
+        from vlmbatch.inputs.readers.parquet import ParquetSource
+
+        return ParquetSource(manifest, _seekable(manifest, stack))
+    if manifest.extension in SHARDS or is_tar(head):
+        from vlmbatch.inputs.readers.webdataset import ShardSource
+
+        return ShardSource(manifest, _seekable(manifest, stack))
+    if manifest.options.encoding is None and not is_text(head):
+        raise VlmbatchError(
+            f"{manifest.name} is not a manifest: it holds binary data, not text, Parquet or tar."
+        )
+    if re.match(rb"[^\0\n\xfe\xff]\0?[^\0]{2}", head) and head.count(b"\0") >= max(1, head.count(b"\n")):
+        manifest.decoder.encoding = (
+            manifest.options.encoding or "utf-8"
+        )  # `find -print0` prints names as they are
+    return _open_text(manifest)
+
+
+def _seekable(manifest: Manifest, stack: ExitStack) -> str:
+    """Return the path of the file, or of a temporary copy of a pipe."""
+    if manifest.path is not None and manifest.pipe is None:
+        return manifest.path
+    manifest.last_read = True
+    try:
+        copy = stack.enter_context(tempfile.NamedTemporaryFile(prefix="vlmbatch-"))  # noqa: SIM115
+        copy.writelines(manifest.chunks())
+        copy.flush()
+    except (OSError, RowError) as error:
+        raise unreadable(manifest.name, error) from error
+    manifest.pipe = None
+    return copy.name
+
+
+def _first_text(manifest: Manifest) -> str:
+    """Read past any comments, until the text shows what it is."""
+    head = body = ""
+    with suppress(RowError):  # the reader reports damage where it is
+        for text in manifest.decoder.decode(manifest.chunks()):
+            head += text
+            body = _COMMENTS.sub("", head, count=1)
+            if len(head) >= CHUNK_BYTES or re.search(r"\A\[\s*\S|\A(?!\[).*[\r\n]|\0", body):
+                break
+    return body
+
+
+def _open_text(manifest: Manifest) -> ManifestSource:
+    body, ending = _first_text(manifest), manifest.extension
+    first = body.split("\n", 1)[0].strip()
+    is_array = _ARRAY.match(body) or (ending == "json" and first.startswith("["))
+    is_row_of_values = ending in _JSON_LINES and first.endswith("]") and "{" not in first
+    spans_lines = first == "{" or (ending == "json" and first.startswith("{") and first.endswith((",", "[")))
+    if spans_lines or (is_array and not is_row_of_values):
+        return JsonSource(manifest, json_items)
+    if ending in ("json", *_JSON_LINES) or _OBJECT.match(body):
+        return JsonSource(manifest, json_lines)
+    if "\0" in body and ending not in ("csv", "tsv") and body.count("\n") <= body.count("\0"):
+        return PathListSource(manifest, nul=True)
+    if header := find_header(manifest):
+        return CsvSource(manifest, header)
+    return PathListSource(manifest, nul=False)
