@@ -250,3 +250,9 @@ def test_a_list_keeps_the_bytes_of_names_in_several_encodings(read, write):
     for name in names:
         write(name)
     assert read("-", stdin=os.fsencode("\n".join(names))).ids == ["caf\\xe9.jpg", "thé.jpg"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+@pytest.mark.parametrize("note", ["café\0", "cafés\0", "café\x1a"])
+def test_a_stray_control_byte_does_not_change_the_encoding(read, write, encoding, note):
+    assert read(write("m.csv", f"image,note\na.jpg,{note}".encode(encoding))).cells[0]["note"] == note

@@ -97,7 +97,10 @@ class TextDecoder:
     def _detect(self, sample: bytes) -> str:
         import chardet
 
-        found = chardet.detect(sample.rstrip(b"\x1a"), include_encodings=_CANDIDATES, compat_names=False)
+        # The stray NULs of a database export, or a last Ctrl-Z, would make it UTF-16 or binary data.
+        if sample.count(0) < len(sample) / 8:
+            sample = sample.translate(None, b"\0\x1a")
+        found = chardet.detect(sample, include_encodings=_CANDIDATES, compat_names=False)
         encoding = found["encoding"] or "utf-8"
         if encoding in _LEGACY:
             advice = f"{option_name('encoding')} names another encoding"

@@ -18,6 +18,7 @@ SHARDS = ("tar", "tgz")
 _JSON_LINES = ("jsonl", "ndjson")
 MANIFESTS = {"csv", "tsv", "json", "txt", "lst", "list", *_JSON_LINES, *PARQUET, *SHARDS}
 _CONTROL = re.compile(r"[\x01-\x08\x0e-\x1a\x1c-\x1f]")
+_NUL_SEPARATED = re.compile(rb"[^\0\xfe\xff]\0?[^\0]{2,}\0")  # UTF-16 has a NUL in every other byte
 _COMMENTS = re.compile(r"\ufeff?(?:\s*(?:```|# |// )[^\r\n]*)*\s*")
 _ARRAY = re.compile(r'\[\s*(?:[{"]|\]\s*$|$)')
 _OBJECT = re.compile(r'\{\s*(?:["\'}]|$)')
@@ -59,10 +60,9 @@ def open_manifest(manifest: Manifest, stack: ExitStack) -> ManifestSource:
         raise VlmbatchError(
             f"{manifest.name} is not a manifest: it holds binary data, not text, Parquet or tar."
         )
-    if re.match(rb"[^\0\n\xfe\xff]\0?[^\0]{2}", head) and head.count(b"\0") >= max(1, head.count(b"\n")):
-        manifest.decoder.encoding = (
-            manifest.options.encoding or "utf-8"
-        )  # `find -print0` prints names as they are
+    is_nul_separated = _NUL_SEPARATED.match(head) and head.count(b"\n") <= head.count(b"\0")
+    if is_nul_separated and manifest.extension not in ("csv", "tsv") and not manifest.options.encoding:
+        manifest.decoder.encoding = "utf-8"  # `find -print0` prints the bytes of names as they are
     return _open_text(manifest)
 
 
