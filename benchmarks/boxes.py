@@ -23,7 +23,7 @@ from common import DATA, MODEL, print_table
 
 from vlmbatch.options import MediaOptions, ModelOptions
 from vlmbatch.rows import Media, Record, Row
-from vlmbatch.session import Session
+from vlmbatch.run.session import Session
 from vlmbatch.tasks.localize import Localize
 
 LEAST_AREA, ABSENT = 0.05, 3

@@ -21,15 +21,15 @@ import numpy as np
 from benchmarks import label_sets
 from benchmarks.common import DATA, MODEL, QUESTIONS, records
 from benchmarks.label_sets import LabelSet
-from vlmbatch.options import GenerationOptions, MediaOptions, ModelOptions
-from vlmbatch.session import Session
+from vlmbatch.options import MediaOptions, ModelOptions
+from vlmbatch.run.session import Session
 from vlmbatch.tasks.ask import Ask
 from vlmbatch.tasks.classify import Classify
 from vlmbatch.tasks.schema import read_schema
 
 Lines = Iterator[tuple[str, str]]
 SCHEMA = Path(__file__).resolve().parents[1] / "configs" / "describe.schema.json"
-BRIEF = GenerationOptions(max_tokens=16)
+BRIEF = {"max_tokens": 16}
 
 
 def share(right: list[bool]) -> str:
@@ -65,7 +65,7 @@ def classes(session: Session, settings: argparse.Namespace) -> Lines:
 def baseline(session: Session, settings: argparse.Namespace) -> Lines:
     known = label_sets.classes()
     questions = {"open": "What is this?", "listed": f"Which one is this: {', '.join(known.labels)}?"}
-    found = records(session, Ask(questions.values(), generation=BRIEF), known.rows)
+    found = records(session, Ask(questions.values(), **BRIEF), known.rows)
     for number, name in enumerate(questions):
         named = [first_named(one["answers"][number]["answer"], known.labels) for one in found]
         yield f"Free generation, {name} question", accuracy(named, known)
@@ -102,13 +102,11 @@ def ask(session: Session, settings: argparse.Namespace) -> Lines:
     is_valid = jsonschema.Draft202012Validator(schema).is_valid
     yield "Of those, valid", share([is_valid(json.loads(text)) for text in texts])
     rows = rows[::10]
-    together = records(session, Ask(QUESTIONS, generation=BRIEF), rows)
+    together = records(session, Ask(QUESTIONS, **BRIEF), rows)
     same = [
         alone["answers"][0] == both["answers"][number]
         for number, question in enumerate(QUESTIONS)
-        for alone, both in zip(
-            records(session, Ask([question], generation=BRIEF), rows), together, strict=True
-        )
+        for alone, both in zip(records(session, Ask([question], **BRIEF), rows), together, strict=True)
     ]
     yield "Answers equal to those of each question alone", share(same)
 

@@ -8,7 +8,7 @@ from pycocoevalcap.cider.cider import Cider
 
 from benchmarks.common import DATA, arguments, coco_truth, print_table, records, rows
 from vlmbatch.options import ModelOptions
-from vlmbatch.session import Session
+from vlmbatch.run.session import Session
 from vlmbatch.tasks.caption import Caption
 
 

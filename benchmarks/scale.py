@@ -12,6 +12,7 @@ import csv
 import os
 import sys
 import tempfile
+from concurrent.futures import Future
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -19,32 +20,37 @@ from typing import NamedTuple
 
 from benchmarks.common import print_table
 from vlmbatch import cli
-from vlmbatch.rows import Outcome
+from vlmbatch.run.executors import Capacity
 
 FILES = 1_000
 WITHOUT_MODEL = "from benchmarks.scale import without_model; without_model()"
 
 
 class NoModel:
-    """As a Session."""
+    """Stands for a session and for its executor."""
 
     def __init__(self, options):
-        self.options, self.notes = replace(options, model="no model"), []
+        self.options = self.model = replace(options, model="no model")
+        self.notes, self.capacity = [], Capacity(256, 32, 4)
 
-    def fields(self, task, media, video):
-        return task.columns(None)
+    def pipeline(self, task, media):
+        self.fields = task.columns(None)
+        return self
 
-    def run(self, task, rows, media):
+    def submit(self, row, on_text, on_loaded):
         record = {"caption": "A cup of coffee on a wooden table by a window.", "finish_reason": "stop"}
         record |= {"prompt_tokens": 84, "output_tokens": 12, "error": None, "error_kind": None}
-        yield from (Outcome(row, [record]) for row in rows)
+        on_loaded()
+        future = Future()
+        future.set_result([record])
+        return future
 
     def close(self):
         pass
 
 
 def without_model() -> None:
-    sys.modules["vlmbatch.session"] = SimpleNamespace(Session=NoModel)
+    sys.modules["vlmbatch.run.session"] = SimpleNamespace(Session=NoModel)
     cli.main()
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from benchmarks.common import records
-from vlmbatch.session import Session
+from vlmbatch.run.session import Session
 
 _ENOUGH_SECONDS = 180  # after so long no round begins: long runs even out the drift themselves
 Name, Measured = TypeVar("Name"), TypeVar("Measured")

@@ -20,8 +20,8 @@ from PIL import Image
 from benchmarks.common import DATA, QUESTIONS, arguments, photos, print_table, records, rows
 from benchmarks.matmul_peak import matmul_peak, operations
 from benchmarks.timing import Timing, in_turns, ratio, rounds, timed
-from vlmbatch.options import GenerationOptions, ModelOptions
-from vlmbatch.session import Session
+from vlmbatch.options import ModelOptions
+from vlmbatch.run.session import Session
 from vlmbatch.tasks.ask import Ask
 from vlmbatch.tasks.caption import Caption
 from vlmbatch.tasks.classify import Classify
@@ -29,7 +29,7 @@ from vlmbatch.tasks.classify import Classify
 Ratios = Iterator[tuple[str, str]]
 Work = tuple[str, Any, list[Any]]  # its name, task and rows
 STAGES = ("vision", "language", "logits")
-SHORT_ANSWERS = GenerationOptions(max_tokens=16)
+SHORT_ANSWERS = {"max_tokens": 16}
 UNEVEN_PROMPTS = [
     "Describe this image in detail.",
     "What is shown in this image? Answer in one sentence.",
@@ -72,11 +72,11 @@ def workloads(settings: argparse.Namespace, scratch: Path) -> Iterator[list[Work
             ("Short captions", Caption(), small),
         ],
         [("Long captions", Caption(style="detailed"), small)],
-        [("Uneven captions", Caption(generation=GenerationOptions(384)), lambda: prompted(small()))],
+        [("Uneven captions", Caption(max_tokens=384), lambda: prompted(small()))],
         [("2 labels", Classify(labels[:2]), small), ("100 labels", Classify(labels), small)],
         [
-            ("1 question", Ask(QUESTIONS[:1], generation=SHORT_ANSWERS), small),
-            ("8 questions", Ask(QUESTIONS, generation=SHORT_ANSWERS), small),
+            ("1 question", Ask(QUESTIONS[:1], **SHORT_ANSWERS), small),
+            ("8 questions", Ask(QUESTIONS, **SHORT_ANSWERS), small),
         ],
         [("Video, 8 frames", Caption(), lambda: rows(clips, "video"))],
     ]

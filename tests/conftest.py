@@ -1,7 +1,14 @@
+import logging
+import signal
 from pathlib import Path
 
+import numpy as np
 import pytest
+from PIL import Image
 
+from vlmbatch.cli.app import run
+
+pytest_plugins = ["desk"]
 ROOT = Path(__file__).resolve().parents[1]
 
 
@@ -17,8 +24,37 @@ def shared_data():
 def smolvlm():
     """The real model, loaded once for all tests."""
     from vlmbatch.options import ModelOptions
-    from vlmbatch.session import Session
+    from vlmbatch.run.session import Session
 
     options = ModelOptions("HuggingFaceTB/SmolVLM-256M-Instruct", dtype="float32", detail="low", device="cpu")
     with Session(options) as session:
         yield session
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    import tiny
+
+    return str(tiny.build("smolvlm", tmp_path_factory.mktemp("model")))
+
+
+@pytest.fixture(scope="session")
+def pictures(tmp_path_factory):
+    """Twelve files, each of another size and look."""
+    folder, rng = tmp_path_factory.mktemp("pictures"), np.random.default_rng(0)
+    for number in range(12):
+        blocks = Image.fromarray(rng.integers(0, 256, (3, 3, 3), np.uint8))
+        blocks.resize((20 + 9 * number, 130 - 7 * number)).save(folder / f"{number:02}.png")
+    return sorted(folder.iterdir())
+
+
+@pytest.fixture
+def command(capfd, monkeypatch):
+    """The command line in this process. It gives the exit code, stdout and stderr."""
+    log = logging.getLogger("vlmbatch")
+    for name in ("handlers", "propagate", "level"):
+        monkeypatch.setattr(log, name, getattr(log, name))
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)}
+    yield lambda *arguments: (run(list(map(str, arguments))), *capfd.readouterr())
+    for number, handler in handlers.items():
+        signal.signal(number, handler)

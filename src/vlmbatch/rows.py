@@ -40,16 +40,36 @@ class Row:
         found = find_column(self.cells, name)
         return None if found is None else self.cells[found]
 
+    def status(self, error: RowError | None) -> Record:
+        """The `error` and `error_kind` of a record. A message says where in its manifest the row is."""
+        if error is None:
+            return {"error": None, "error_kind": None}
+        message = error.message if self.origin in error.message else f"{self.origin}: {error.message}"
+        return {"error": message, "error_kind": error.kind}
+
+    def drop_inline_data(self) -> None:
+        """A row may wait long for its turn, and its bytes need not wait with it."""
+        self.media = tuple(Media(media.kind, media.location) for media in self.media)
+
 
 @dataclass(slots=True)
 class Outcome:
-    """What became of one input: one record of task columns, or one for each stretch of a video.
+    """What became of one input: one record of task columns, or one for each segment of a video.
 
     Every record has `error` and `error_kind`. A column that it lacks is null.
     """
 
     row: Row
     records: list[Record]
+    position: int = 0  # among the inputs
+    is_new: bool = True  # False if an earlier run finished it
+
+    @property
+    def failure(self) -> Record | None:
+        for record in self.records:
+            if record["error_kind"]:
+                return record
+        return None
 
 
 @functools.lru_cache(maxsize=4096)

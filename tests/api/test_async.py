@@ -94,7 +94,7 @@ def test_an_async_input_may_wait_for_its_own_results(model, paths, captions):
 
 def test_slow_preparation_and_inline_loading_stay_off_the_loop(load, paths, monkeypatch):
     from vlmbatch.media import MediaLoader
-    from vlmbatch.session import Session
+    from vlmbatch.run.session import Session
 
     threads = []
     for owner, name in ((Session, "pipeline"), (MediaLoader, "load")):

@@ -5,7 +5,7 @@ from collections import defaultdict
 import pytest
 
 from vlmbatch import Result, UsageError
-from vlmbatch.api.deltas import Transcript
+from vlmbatch.api.call import _StreamedText
 
 
 def joined(deltas):
@@ -63,7 +63,7 @@ def test_text_comes_before_the_row_ends_and_dropping_cancels(model, paths, hold)
 
 def test_deltas_add_up_after_the_engine_starts_over(load, paths, captions, monkeypatch):
     with load() as model:
-        runner = model._host.require_open().service.engine.runner
+        runner = next(iter(model._sessions.values())).service.engine.runner
         forward, calls = runner.forward, itertools.count()
 
         def failing(*arguments):
@@ -86,8 +86,8 @@ def test_deltas_add_up_after_the_engine_starts_over(load, paths, captions, monke
 )
 def test_text_that_is_written_again_differently_is_taken_back(heard, final, sent):
     deltas = []
-    transcript = Transcript(0, "a", deltas.append)
+    transcript = _StreamedText(0, "a", deltas.append)
     for text in heard:
-        transcript.hear(0, text)
+        transcript.update(0, text)
     transcript.finish(Result(index=0, id="a", caption=final))
     assert [(delta.offset, delta.text) for delta in deltas] == [*sent, (len(final), "")]

@@ -5,7 +5,6 @@ from pathlib import Path
 import tiny
 
 import vlmbatch
-from vlmbatch.api.keywords import Writing
 
 ROOT = Path(__file__).parents[2]
 PAGE = ROOT / "docs" / "python.md"
@@ -39,4 +38,4 @@ def test_every_public_name_and_keyword_is_documented():
     pinned = Path(__file__).with_name("surface.txt").read_text()
     wanted = re.findall(r"\.([a-z]\w*)[:(\n]|\(\S+, (\w+)", pinned)
     names = {name for pair in wanted for name in pair} - {"", "float32"}
-    assert {*names, *vlmbatch.__all__, *Writing.__annotations__} - words == set()
+    assert {*names, *vlmbatch.__all__} - words == set()

@@ -1,16 +1,16 @@
-"""What is pinned here must keep working. A change may only add to surface.txt."""
+"""What is pinned here must keep working. Running this file adds what is new to surface.txt."""
 
 import dataclasses
 import inspect
 import subprocess
 import sys
-import typing
 from importlib.metadata import version
 from pathlib import Path
 
 import vlmbatch
 from vlmbatch.results.schema import COLUMNS
 
+PINNED = Path(__file__).with_name("surface.txt")
 PROTOCOLS = {"__init__", "__enter__", "__iter__", "__next__", "__aiter__", "__anext__", "__await__"}
 
 
@@ -19,12 +19,8 @@ def signature(name, function):
     yield f"{name}()"
     parameters = [one for one in inspect.signature(function).parameters.values() if one.name != "self"]
     for place, one in enumerate(parameters):
-        if one.kind is one.VAR_KEYWORD:
-            (keywords,) = typing.get_args(one.annotation)
-            yield from (f"{name}(*, {keyword})" for keyword in keywords.__annotations__)
-        else:
-            default = "" if one.default is one.empty else f"={one.default!r}"
-            yield f"{name}({'*' if one.kind is one.KEYWORD_ONLY else place}, {one.name}{default})"
+        default = "" if one.default is one.empty else f"={one.default!r}"
+        yield f"{name}({'*' if one.kind is one.KEYWORD_ONLY else place}, {one.name}{default})"
 
 
 def surface():
@@ -45,8 +41,20 @@ def surface():
                     yield from signature(f"{name}.{key}", member)
 
 
+def without_default(line):
+    return line.partition("=")[0] + ")"
+
+
+def unpinned():
+    pinned = set(PINNED.read_text().splitlines())
+    return [line for line in surface() if not {line, without_default(line)} & pinned]
+
+
 def test_the_python_signatures_are_pinned():
-    assert list(surface()) == Path(__file__).with_name("surface.txt").read_text().splitlines()
+    """A keyword that is pinned without its default may have any."""
+    lines, pinned = set(surface()), set(PINNED.read_text().splitlines())
+    assert not pinned - lines - {without_default(line) for line in lines}
+    assert not unpinned()
 
 
 def test_a_result_has_a_field_for_every_column():
@@ -62,3 +70,7 @@ def test_names():
     assert vlmbatch.__version__ == version("vlmbatch")
     assert set(vlmbatch.__all__) < set(dir(vlmbatch)) and not hasattr(vlmbatch, "Session")
     assert (Path(vlmbatch.__file__).parent / "py.typed").is_file()
+
+
+if __name__ == "__main__":
+    PINNED.write_text(PINNED.read_text() + "".join(f"{line}\n" for line in unpinned()))

@@ -7,11 +7,12 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+import echo_model
 import pytest
-import scripted
 from PIL import Image
 
-from vlmbatch.job import progress
+from vlmbatch.cli import display
+from vlmbatch.run.pipeline import Pipeline
 from vlmbatch.store.reader import open_results
 
 
@@ -90,9 +91,9 @@ def test_a_failure_is_a_sentence_and_an_exit_code(desk, arguments, code, said):
 
 def test_a_bug_shows_its_traceback_only_with_debug_and_keeps_the_finished_rows(desk, monkeypatch):
     desk.photos(3)
-    records = scripted.Pipeline.records
+    spans = Pipeline._spans
     monkeypatch.setattr(
-        scripted.Pipeline, "records", lambda s, row: 1 / 0 if row.id == "02.jpg" else records(s, row)
+        Pipeline, "_spans", lambda self, row: 1 / 0 if row.id == "02.jpg" else spans(self, row)
     )
     plain = desk("caption", "photos", "-o", "out.jsonl")
     assert (plain.code, "Traceback" in plain.err, len(desk.rows("out.jsonl"))) == (1, False, 2)
@@ -154,7 +155,7 @@ def test_a_preview_counts_towards_the_whole_run(desk):
 def test_accuracy_covers_the_rows_of_earlier_runs_too(desk):
     desk.photos(2)
     desk.write("m.csv", "image,label\nphotos/00.jpg,photo 0\nphotos/01.jpg,dog\n")
-    command = "classify", "m.csv", "--labels", "a,b", "-o", "out.parquet"
+    command = "classify", "m.csv", "--labels", "photo 0,photo 1", "--prompt", "What?", "-o", "out.parquet"
     desk(*command, "--limit", 1)
     assert "Accuracy: 50.0% (1 of 2)" in desk(*command, "--truth-column", "Label").err
     assert desk(*command).code == 0
@@ -163,7 +164,7 @@ def test_accuracy_covers_the_rows_of_earlier_runs_too(desk):
 
 def test_a_dry_run_decodes_every_input_without_the_model_and_writes_nothing(desk):
     Image.new("RGB", (8, 8)).save("good.png")
-    desk.write("bad.jpg", "<html>")
+    Path("bad.jpg").write_text("<html>")
     desk.write("list.txt", "good.png\nbad.jpg\ngone.jpg\n")
     checked = desk("caption", "list.txt", "--dry-run")
     assert (checked.code, checked.loads) == (3, [])
@@ -178,9 +179,9 @@ def test_a_dry_run_decodes_every_input_without_the_model_and_writes_nothing(desk
 
 def test_without_a_terminal_progress_is_plain_lines(desk, monkeypatch):
     desk.photos(4)
-    monkeypatch.setattr(progress, "LOG_SECONDS", 0.02)
-    monkeypatch.setenv("SCRIPTED_SECONDS", "0.1")
-    err = desk("caption", "photos").err
+    monkeypatch.setattr(display, "LOG_SECONDS", 0.02)
+    monkeypatch.setenv("ECHO_SECONDS", "0.1")
+    err = desk("caption", "photos", "--batch-size", 1).err
     assert re.search(r"^[1-3] of 4 rows, [\d.]+ rows/s, [\d.]+ s left$", err, re.MULTILINE)
     assert not set(err) & {"\r", "\x1b"}
 
@@ -189,8 +190,8 @@ def test_a_terminal_gets_a_bar_and_readable_lines(desk):
     desk.photos(3)
     desk.write("photos/x.jpg", "\x1b[2Jtricky")
     ours, theirs = pty.openpty()
-    env = {"SCRIPTED_SECONDS": "0.2", "TERM": "xterm"}
-    process = desk.start("caption", "photos", stdout=theirs, stderr=theirs, env=env)
+    env = {"ECHO_SECONDS": "0.2", "TERM": "xterm"}
+    process = desk.start("caption", "photos", "--batch-size", 1, stdout=theirs, stderr=theirs, env=env)
     os.close(theirs)
     shown = ""
     with open(ours, "rb", buffering=0) as screen, suppress(OSError):  # Linux ends a terminal with an error
@@ -220,7 +221,7 @@ def test_a_video_that_comes_late_on_a_pipe_gets_its_columns(desk):
     desk.write("clip.mp4", "film")
     process = desk.start("caption", "-o", "out.parquet", stdin=subprocess.PIPE)
     process.communicate(b"photos/00.jpg\nclip.mp4\n")
-    assert desk.column("out.parquet", "frame_times") == [None, [0.0]]
+    assert desk.column("out.parquet", "frame_times") == [None, [0, 1, 2, 3]]
 
 
 def test_empty_stdin_is_not_the_current_folder(desk):
@@ -237,7 +238,7 @@ def test_a_mac_is_kept_awake_for_the_run(desk, monkeypatch):
         "bin/caffeinate", '#!/bin/sh\necho "$$ $*" > asked.tmp; mv asked.tmp asked; exec sleep 60\n'
     ).chmod(0o755)
     monkeypatch.setenv("PATH", f"{desk.folder / 'bin'}:{os.environ['PATH']}")
-    monkeypatch.setattr(scripted.Session, "close", lambda _: desk.wait_until(Path("asked").exists))
+    monkeypatch.setattr(echo_model.EchoRunner, "look_at", lambda *_: desk.wait_until(Path("asked").exists))
     desk("caption", "photos")
     pid, *arguments = Path("asked").read_text().split()
     assert arguments == ["-i", "-w", str(os.getpid())]

@@ -28,7 +28,7 @@ def test_flag_beats_column_beats_environment_beats_config(desk, monkeypatch):
     assert caption(desk, "photos")["prompt"] == "the environment"
     assert caption(desk, "m.csv")["caption"] == "photo 0 column"
     flagged = caption(desk, "m.csv", "--prompt", "flag")
-    assert (flagged["prompt"], flagged["caption"]) == ("flag", "photo 0")
+    assert (flagged["prompt"], flagged["caption"]) == ("flag", "photo 0 flag")
 
 
 def test_a_higher_layer_also_beats_its_rival(desk, monkeypatch):
@@ -80,7 +80,7 @@ def test_a_config_as_windows_saves_it(desk, encoding):
         ("max-token = 5", "no setting 'max-token'; did you mean max-tokens?"),
         ("[ask]\nstyle = 'tags'", "no setting 'style' in [ask]"),
         ("[captions]", "[captions] is not a task"),
-        ("limit = -1", "c.toml: limit: "),
+        ("limit = -1", "c.toml: limit must be"),
         ("limit = 1.5", "c.toml: limit: "),
         ("limit = true", "needs a value"),
         ("dtype = 'fp32'", "float32"),
@@ -99,7 +99,7 @@ def test_a_wrong_config_names_the_file_and_the_key(desk, text, said):
 
 @pytest.mark.parametrize("preset", sorted(CONFIGS.glob("*.toml")), ids=lambda path: path.name)
 def test_each_preset_runs_as_its_first_lines_say(desk, preset):
-    desk.photos(1)
+    desk.write("photos/00.jpg", '{"subject": "a cat", "setting": "indoors", "has_people": false}')
     shutil.copytree(CONFIGS, "configs")
     (example,) = [
         line.split()[2:] for line in preset.read_text().splitlines() if line.startswith("#   vlmbatch")

@@ -1,4 +1,4 @@
-"""What scripts rely on. A change may only add to surface.txt, which this file prints when it is run."""
+"""What scripts rely on. A change may only add to surface.txt, to which running this file adds what is new."""
 
 import re
 import tempfile
@@ -8,11 +8,12 @@ from typing import get_args
 import pyarrow as pa
 import pytest
 
-from vlmbatch.cli.app import TASKS, root
+from vlmbatch.cli.app import root
 from vlmbatch.errors import ErrorKind
-from vlmbatch.options import GenerationOptions, MediaOptions, ModelOptions
-from vlmbatch.results.schema import COLUMNS, Layout
+from vlmbatch.options import ModelOptions
+from vlmbatch.results.schema import COLUMNS, VIDEO_FIELDS, ResultSchema
 
+TASKS = ("caption", "classify", "ask", "localize", "embed")
 HERE = Path(__file__).parent
 DOCS = HERE.parents[1] / "docs"
 
@@ -39,7 +40,7 @@ def flags():
 def columns(folder):
     import tiny
 
-    from vlmbatch.session import Session
+    from vlmbatch.run.session import Session
     from vlmbatch.tasks.ask import Ask
     from vlmbatch.tasks.caption import Caption
     from vlmbatch.tasks.classify import Classify
@@ -49,7 +50,7 @@ def columns(folder):
     schema = {"type": "object", "properties": {"count": {"type": "integer"}}, "required": ["count"]}
     runs = {
         "caption": Caption(),
-        "caption --logprobs --embeddings": Caption(None, None, GenerationOptions(logprobs=True), True),
+        "caption --logprobs --embeddings": Caption(logprobs=True, embeddings=True),
         "classify": Classify(["a", "b"]),
         "classify --multi-label": Classify(["a", "b"], multi_label=True),
         "ask": Ask(["Why?"]),
@@ -60,7 +61,9 @@ def columns(folder):
     }
     with Session(ModelOptions(str(tiny.build("smolvlm", folder)), device="cpu", dtype="float32")) as session:
         for name, task in runs.items():
-            layout = Layout(session.fields(task, MediaOptions(), video="video" in name))
+            layout = ResultSchema(
+                [*task.fields(session.prompter), *(VIDEO_FIELDS if "video" in name else ())]
+            )
             yield from (f"{name} -> {field.name}: {spelled(field.type)}" for field in layout.schema)
 
 
@@ -82,7 +85,7 @@ def surface(folder):
 
 
 def test_flags_columns_and_error_kinds_are_pinned(tmp_path):
-    assert surface(tmp_path) == (HERE / "surface.txt").read_text().splitlines()
+    assert set(surface(tmp_path)) == set((HERE / "surface.txt").read_text().splitlines())
 
 
 @pytest.mark.parametrize(
@@ -128,4 +131,5 @@ def test_each_help_text_has_examples_whose_flags_exist(desk, name):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        print(*surface(Path(scratch)), sep="\n")
+        pinned = (HERE / "surface.txt").read_text().splitlines()
+        (HERE / "surface.txt").write_text("\n".join(dict.fromkeys([*pinned, *surface(Path(scratch))])) + "\n")

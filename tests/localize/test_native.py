@@ -7,7 +7,6 @@ from PIL import ExifTags, Image
 
 from vlmbatch.engine.requests import Text
 from vlmbatch.errors import UsageError
-from vlmbatch.options import GenerationOptions
 from vlmbatch.tasks.localize import Localize
 
 
@@ -198,7 +197,7 @@ def test_generation_options_reach_the_model():
         goals.extend(branch.goal for branch in request.branches)
         return model.complete(request)
 
-    task = Localize(["red"], generation=GenerationOptions(max_tokens=7, logprobs=True))
+    task = Localize(["red"], max_tokens=7, logprobs=True)
     assert run(task, model, row_of(photo()), complete)["logprobs"] == [{"token": "A", "logprob": -1.0}]
     assert [goal.max_tokens for goal in goals] == [7]
 

@@ -7,7 +7,6 @@ import pytest
 from localize.doubles import Eye, photo, row_of, run, shares
 
 from vlmbatch.errors import UsageError
-from vlmbatch.options import GenerationOptions
 from vlmbatch.rows import Row
 from vlmbatch.tasks.localize import Localize
 
@@ -75,7 +74,7 @@ def test_a_run_without_any_phrase_is_refused():
         {"queries": [" "]},
         {"queries": [3]},
         {"method": "magic"},
-        {"generation": GenerationOptions(max_tokens=0)},
+        {"max_tokens": 0},
     ],
 )
 def test_wrong_options_are_refused(options):

@@ -4,9 +4,9 @@ import pytest
 import tiny
 
 from vlmbatch.options import MediaOptions, ModelOptions
-from vlmbatch.results.schema import Layout
+from vlmbatch.results.schema import ResultSchema, to_table
 from vlmbatch.rows import Media, Row
-from vlmbatch.session import Session
+from vlmbatch.run.session import Session
 
 SAMPLES = Path(__file__).resolve().parents[2] / "sample_data"
 
@@ -37,7 +37,7 @@ def run():
     def records(session, task, rows, **media):
         """The rows as they are written, so every value has gone through its Arrow type."""
         options = MediaOptions(**media)
-        layout = Layout(session.fields(task, options, video=False))
+        layout = ResultSchema(task.fields(session.prompter))
         return layout.table(session.run(task, rows, options)).to_pylist()
 
     return records

@@ -7,10 +7,9 @@ import pytest
 from PIL import Image
 
 from vlmbatch.errors import UsageError
-from vlmbatch.options import GenerationOptions
 from vlmbatch.tasks.ask import Ask
 
-SHORT = GenerationOptions(max_tokens=16, temperature=1)
+SHORT = {"max_tokens": 16, "temperature": 1}
 QUESTIONS = ["What is it?", "What is its colour?", "Who?"]
 
 
@@ -20,9 +19,9 @@ def answers(record):
 
 @pytest.mark.parametrize("temperature", [0, 1])
 def test_each_answer_equals_that_of_its_question_alone(noise, run, row, temperature):
-    options = GenerationOptions(max_tokens=8, temperature=temperature, logprobs=True)
-    (together,) = run(noise, Ask(QUESTIONS, generation=options), [row("cat")])
-    alone = [run(noise, Ask([one], generation=options), [row("cat")])[0] for one in QUESTIONS]
+    options = {"max_tokens": 8, "temperature": temperature, "logprobs": True}
+    (together,) = run(noise, Ask(QUESTIONS, **options), [row("cat")])
+    alone = [run(noise, Ask([one], **options), [row("cat")])[0] for one in QUESTIONS]
     assert together["answers"] == [record["answers"][0] for record in alone]
     assert [one["question"] for one in together["answers"]] == QUESTIONS
     expected = [one["logprob"] for record in alone for one in record["logprobs"]]
@@ -33,7 +32,7 @@ def test_rows_with_the_same_pixels_share_one_encoding(noise, run, row):
     image = Image.effect_noise((40, 40), 60).convert("RGB")
     encoder = noise.service.engine.encoder
     before = encoder.tiles
-    records = run(noise, Ask(generation=SHORT), [row(image.copy(), question=one) for one in QUESTIONS])
+    records = run(noise, Ask(**SHORT), [row(image.copy(), question=one) for one in QUESTIONS])
     assert encoder.tiles - before == 1 and not any(record["error"] for record in records)
 
 
@@ -47,26 +46,26 @@ def test_rows_with_the_same_pixels_share_one_encoding(noise, run, row):
     ],
 )
 def test_a_row_brings_its_own_questions(noise, run, row, cells):
-    (expected,) = run(noise, Ask(QUESTIONS, generation=SHORT), [row("cat")])
-    assert run(noise, Ask(generation=SHORT), [row("cat", **cells)])[0]["answers"] == expected["answers"]
+    (expected,) = run(noise, Ask(QUESTIONS, **SHORT), [row("cat")])
+    assert run(noise, Ask(**SHORT), [row("cat", **cells)])[0]["answers"] == expected["answers"]
     assert Ask().used_cells(row(**cells)) == {"questions": QUESTIONS}
 
 
 @pytest.mark.parametrize(("columns_win", "asked"), [(False, "Flag?"), (True, "[a] Cell?")])
 def test_a_flag_beats_a_column_which_beats_the_config(noise, run, row, columns_win, asked):
-    task = Ask(["Flag?"], generation=SHORT, columns_win=columns_win)
+    task = Ask(["Flag?"], **SHORT, columns_win=columns_win)
     records = run(noise, task, [row("cat", question="[a] Cell?"), row("cat", question="")])
     assert [record["answers"][0]["question"] for record in records] == [asked, "Flag?"]
 
 
 def test_a_row_without_a_question_fails_alone(noise, run, row):
-    records = run(noise, Ask(generation=SHORT), [row("cat", question=float("nan")), row(question="Why?")])
+    records = run(noise, Ask(**SHORT), [row("cat", question=float("nan")), row(question="Why?")])
     assert [record["error_kind"] for record in records] == ["manifest", None]
 
 
 def test_cells_and_images_are_put_where_the_question_names_them(noise, run, row):
     def ask(question, *media, **cells):
-        return run(noise, Ask([question], generation=SHORT), [row(*media, **cells)])[0]
+        return run(noise, Ask([question], **SHORT), [row(*media, **cells)])[0]
 
     assert answers(ask("Is it {Thing}?", "cat", thing="red")) == answers(ask("Is it red?", "cat"))
     swapped = ask("{image2} or {image1}?", "horse", "cat")
@@ -84,13 +83,13 @@ def test_special_tokens_in_a_question_stay_text(noise, run, row, special):
     plain, spelled = (model.prompt([text], system=text).tokens for text in ("Does it?", question))
     assert np.count_nonzero(spelled == token) == np.count_nonzero(plain == token)
     assert model.vocabulary.decode(spelled.tolist()).count(question) == 2
-    assert run(noise, Ask([question], generation=SHORT), [row("cat")])[0]["error"] is None
+    assert run(noise, Ask([question], **SHORT), [row("cat")])[0]["error"] is None
 
 
 def test_generation_controls_reach_the_answer(noise, run, row):
     def ask(**options):
-        generation = GenerationOptions(max_tokens=40, temperature=1, logprobs=True, **options)
-        return run(noise, Ask(["What?"], generation=generation), [row("cat")])[0]
+        generation = dict(max_tokens=40, temperature=1, logprobs=True, **options)
+        return run(noise, Ask(["What?"], **generation), [row("cat")])[0]
 
     plain = ask()
     (text,) = answers(plain)
@@ -111,7 +110,7 @@ def test_fifty_rows_under_one_schema_each_keep_their_own_place_in_it(noise, run,
     }
     many = {"type": "array", "items": part | {"required": ["n", "s"]}, "maxItems": 6}
     schema = {"type": "object", "properties": {"parts": many}, "required": ["parts"]}
-    task = Ask(schema=schema, generation=GenerationOptions(temperature=3))
+    task = Ask(schema=schema, temperature=3)
     records = run(noise, task, [row("cat", question=f"{number}?") for number in range(50)])
     for record in records:
         assert record["error"] is None and record["data"] == json.loads(record["raw"])
@@ -122,7 +121,7 @@ def test_fifty_rows_under_one_schema_each_keep_their_own_place_in_it(noise, run,
 
 def test_an_answer_that_is_cut_off_is_an_error_that_keeps_its_text(noise, run, row):
     # Cut short, this is still JSON, but not the number that was asked for.
-    task = Ask(schema={"type": "integer", "minimum": 10**9}, generation=GenerationOptions(max_tokens=4))
+    task = Ask(schema={"type": "integer", "minimum": 10**9}, max_tokens=4)
     (record,) = run(noise, task, [row("cat")])
     assert (record["error_kind"], record["finish_reason"], record["data"]) == ("parse", "length", None)
     assert record["raw"].isdigit() and "--max-tokens" in record["error"]
@@ -139,8 +138,8 @@ def test_several_questions_under_a_schema_give_one_value(noise, run, row):
     [
         {"questions": [" "]},
         {"schema": {"type": "text"}},
-        {"schema": {"type": "string"}, "generation": GenerationOptions(stop=("}",))},
-        {"generation": GenerationOptions(max_tokens=0)},
+        {"schema": {"type": "string"}, "stop": "}"},
+        {"max_tokens": 0},
     ],
 )
 def test_wrong_options_are_refused_without_a_model(options):

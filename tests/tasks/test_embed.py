@@ -4,7 +4,6 @@ import pytest
 from PIL import Image
 
 from vlmbatch.errors import UsageError
-from vlmbatch.options import GenerationOptions, MediaOptions
 from vlmbatch.tasks.ask import Ask
 from vlmbatch.tasks.caption import Caption
 from vlmbatch.tasks.classify import Classify
@@ -18,7 +17,7 @@ def vectors(records):
 @pytest.mark.parametrize("pool", ["vision", "mean", "last"])
 def test_each_row_gets_a_vector_of_its_own_with_length_one(noise, run, row, pool):
     found = vectors(run(noise, Embed(pool), [row("cat"), row("horse"), row("cat", "horse")]))
-    (field,) = noise.fields(Embed(pool), MediaOptions(), video=False)
+    (field,) = Embed(pool).fields(noise.prompter)
     assert field == pa.field("embedding", pa.list_(pa.float32(), found.shape[1]))
     assert np.linalg.norm(found, axis=1) == pytest.approx(1, abs=1e-6)
     assert len(np.unique(found.round(4), axis=0)) == 3
@@ -44,8 +43,8 @@ def test_a_row_with_nothing_to_embed_is_an_error(noise, run, row):
 @pytest.mark.parametrize(
     "task",
     [
-        Caption(generation=GenerationOptions(max_tokens=2), embeddings=True),
-        Ask(["A?", "B?"], generation=GenerationOptions(max_tokens=2), embeddings=True),
+        Caption(max_tokens=2, embeddings=True),
+        Ask(["A?", "B?"], max_tokens=2, embeddings=True),
         Classify(["a", "b"], text_column="title", embeddings=True),
     ],
     ids=lambda task: task.name,

@@ -3,20 +3,19 @@
 import numpy as np
 import pytest
 
-from vlmbatch.options import GenerationOptions
 from vlmbatch.tasks.ask import Ask
 from vlmbatch.tasks.caption import Caption
 from vlmbatch.tasks.classify import Classify
 from vlmbatch.tasks.embed import Embed
 
-BRIEF = GenerationOptions(max_tokens=4)
+BRIEF = {"max_tokens": 4}
 
 
 @pytest.mark.parametrize(
     ("task", "column"),
     [
-        (Caption("{text}", generation=BRIEF), "caption"),
-        (Ask(["{text}"], generation=BRIEF), "answers"),
+        (Caption("{text}", **BRIEF), "caption"),
+        (Ask(["{text}"], **BRIEF), "answers"),
         (Ask(["{text}"], {"type": "boolean"}), "data"),
         (Classify("a,b", text_column="text"), "label"),
         (Classify("a,b", text_column="text", multi_label=True), "scores"),
@@ -54,7 +53,7 @@ def test_a_loop_is_stopped_and_flagged_but_a_table_is_not(
         return runner.from_host(found)
 
     monkeypatch.setattr(runner, "logits", scripted)
-    (record,) = run(noise, Ask(["Go"], generation=GenerationOptions(max_tokens=500)), [row("cat")])
+    (record,) = run(noise, Ask(["Go"], max_tokens=500), [row("cat")])
     (answer,) = record["answers"]
     assert record["finish_reason"] == answer["finish_reason"] == reason and record["error"] is None
     assert (answer["answer"] == (cycle * copies).strip()) == (reason == "stop")

@@ -6,10 +6,11 @@ from typing import Any
 
 import pyarrow as pa
 
-from vlmbatch.api.records import Result, Shape
+from vlmbatch.api.records import CallColumns, Result
 from vlmbatch.errors import UsageError
 from vlmbatch.inputs import values
-from vlmbatch.results.schema import Layout, merge_fields, to_table
+from vlmbatch.inputs.values import merge_fields
+from vlmbatch.results.schema import VIDEO_FIELDS, ResultSchema, to_table
 
 
 def to_arrow(results: Iterable[Result]) -> pa.Table:
@@ -17,24 +18,29 @@ def to_arrow(results: Iterable[Result]) -> pa.Table:
     return table_of(list(results))
 
 
-def table_of(results: Sequence[Result], shape: Shape | None = None) -> pa.Table:
-    """`shape` gives the columns even where there are no results."""
+def table_of(results: Sequence[Result], columns: CallColumns | None = None) -> pa.Table:
+    """`columns` gives the columns even where there are no results."""
     written = [one._written for one in results if isinstance(one, Result) and one._written]
     if len(written) != len(results):
         raise UsageError("to_arrow takes only results that a model gave.")
-    shapes = [shape] if shape else list({id(one.shape): one.shape for one in written}.values())
+    calls = [columns] if columns else list({id(one.columns): one.columns for one in written}.values())
     has_video = any(one.record.get("start") is not None for one in written)
-    fields = merge_fields(*(one.with_video if has_video else one.fields for one in shapes))
+    fields = merge_fields(*(one.fields for one in calls), VIDEO_FIELDS if has_video else ())
     cells = [dict(one.cells) for one in written]
-    names = dict.fromkeys(name for group in (*(one.carried for one in shapes), *cells) for name in group)
-    carried = [_settle(name, cells, {one.carried.get(name) for one in shapes}) for name in names]
-    layout = Layout(fields, carried, any(one.extra for one in shapes))
+    names = dict.fromkeys(name for group in (*(one.carried for one in calls), *cells) for name in group)
+    carried = [_settle(name, cells, {one.carried.get(name) for one in calls}) for name in names]
+    layout = ResultSchema(fields, carried, any(one.extra for one in calls))
     rows = [
         row
         for result, one, own in zip(results, written, cells, strict=True)
         for row in layout.flatten(result.id, result.source, [one.record], own, one.extra)
     ]
     return to_table(rows, layout.schema)
+
+
+def schema_of_cells(cells: dict[str, Any], declared: dict[str, pa.DataType | None]) -> pa.Schema:
+    """The columns of one row, for an output. Cells that no type holds are turned into text."""
+    return pa.schema([_settle(name, [cells], {declared.get(name)}) for name in cells])
 
 
 def _settle(name: str, rows: list[dict[str, Any]], declared: set[pa.DataType | None]) -> pa.Field:

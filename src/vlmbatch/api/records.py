@@ -10,7 +10,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from vlmbatch.errors import ErrorKind
-from vlmbatch.rows import Record, Row
+from vlmbatch.rows import Outcome, Record
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,12 +35,11 @@ class Box:
     time: float | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class Shape:
+@dataclass(slots=True)
+class CallColumns:
     """What is known of a call's columns before its first row."""
 
     fields: list[pa.Field]
-    with_video: list[pa.Field]
     carried: dict[str, pa.DataType | None]  # None where only the values can tell
     extra: bool
 
@@ -49,7 +48,7 @@ class Shape:
 class Written:
     """A result as the command line would write it."""
 
-    shape: Shape
+    columns: CallColumns
     record: Record
     cells: Record
     extra: str | None
@@ -57,7 +56,7 @@ class Written:
 
 @dataclass(frozen=True, slots=True, kw_only=True, repr=False, eq=False)
 class Result:
-    """What became of one input, or of one stretch of its video. Fields of other tasks are None."""
+    """What became of one input, or of one segment of its video. Fields of other tasks are None."""
 
     index: int  # of the input, from 0
     id: str
@@ -118,7 +117,8 @@ _SHOWN = (
 )
 
 
-def result_of(index: int, row: Row, record: Record, shape: Shape) -> Result:
+def result_of(outcome: Outcome, record: Record, call: CallColumns) -> Result:
+    index, row = outcome.position, outcome.row
     if record.get("embedding") is not None:  # an eighth of the memory of a list
         record["embedding"] = np.asarray(record["embedding"], np.float32)
     values = {name: value for name, value in record.items() if name in _FROM_RECORD and value is not None}
@@ -131,7 +131,7 @@ def result_of(index: int, row: Row, record: Record, shape: Shape) -> Result:
             values[name] = [kind(**one) for one in values[name]]
     # A column of mixed types is text in a table, but `cell` still knows what the manifest held.
     columns = {name: row.cell(name) for name in row.cells}
-    written = Written(shape, record, row.cells, row.extra)
+    written = Written(call, record, row.cells, row.extra)
     return Result(index=index, id=row.id, source=row.source, columns=columns, _written=written, **values)
 
 

@@ -1,20 +1,24 @@
 """The commands, and how their failures are shown."""
 
 import functools
-import importlib
 import logging
+import sys
+import warnings
 from collections.abc import Sequence
 from typing import Annotated, Any
 
 import typer
 
+from vlmbatch.cli import results, system, tasks
 from vlmbatch.cli.command import command
-from vlmbatch.cli.messages import send_log_to_stderr
 from vlmbatch.errors import UsageError, VlmbatchError, describe
+from vlmbatch.results.terminal import printable
 
-TASKS = ("caption", "classify", "ask", "localize", "embed")
-# Each is a function in the module of its name.
-COMMANDS = ("status", "report", "export", "merge", "models", "bench", "doctor")
+COMMANDS = (
+    *(tasks.caption, tasks.classify, tasks.ask, tasks.localize, tasks.embed),
+    *(results.status, results.report, results.export, results.merge),
+    *(system.models, system.bench, system.doctor),
+)
 
 log = logging.getLogger("vlmbatch")
 app = typer.Typer(
@@ -53,8 +57,8 @@ def _about(
     """
 
 
-for _name in (*TASKS, *COMMANDS):
-    app.command(_name)(command(getattr(importlib.import_module(f"vlmbatch.cli.{_name}"), _name)))
+for _function in COMMANDS:
+    app.command()(command(_function))
 
 
 @functools.cache
@@ -64,7 +68,7 @@ def root() -> Any:
 
 def run(arguments: Sequence[str]) -> int:
     """Returns the exit code."""
-    send_log_to_stderr()
+    _send_log_to_stderr()
     try:
         root().main(list(arguments), prog_name="vlmbatch")
     except SystemExit as end:
@@ -80,3 +84,21 @@ def run(arguments: Sequence[str]) -> int:
         log.error(f"Error: {message}", exc_info=error if debug else None)
         return 2 if isinstance(error, UsageError) else 1
     return 0
+
+
+class _PrintableFormatter(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        return printable(record.message)
+
+
+class _StderrHandler(logging.StreamHandler):
+    def handleError(self, record: logging.LogRecord) -> None:
+        """A run outlives its terminal or its log's reader."""
+
+
+def _send_log_to_stderr() -> None:
+    handler = _StderrHandler(sys.stderr)
+    handler.setFormatter(_PrintableFormatter())
+    log.handlers, log.propagate = [handler], False
+    log.setLevel(logging.INFO)
+    warnings.filterwarnings("ignore", module=r"PIL\.")  # such as damaged EXIF, which names no file

@@ -68,7 +68,7 @@ def load(options: ModelOptions, borrowed: Checkpoint | None = None) -> Iterator[
         disk = None
         if options.cache:
             identity = _identity(options, arithmetic, borrowed)
-            disk = stack.enter_context(closing(DiskCache(options.cache, options.cache_size, identity)))
+            disk = stack.enter_context(closing(DiskCache(options.cache, options.cache_bytes, identity)))
         yield Loaded(options, Engine(runner, plan, disk), prompter, notes)
 
 

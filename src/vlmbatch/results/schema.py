@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import pyarrow as pa
 
-from vlmbatch.results.values import arrow_array, is_list, is_text
-from vlmbatch.rows import Outcome, Record
+from vlmbatch.results.values import arrow_array
+from vlmbatch.rows import Record
 
 # Every column that vlmbatch can write, in the order in which it writes them.
 COLUMNS = (
@@ -13,10 +13,13 @@ COLUMNS = (
     *("boxes", "width", "height", "embedding", "start", "end", "frame_times", "raw", "logprobs"),
     *("extra", "finish_reason", "prompt_tokens", "output_tokens", "error", "error_kind"),
 )
+VIDEO_FIELDS = list(
+    pa.schema({"start": pa.float64(), "end": pa.float64(), "frame_times": pa.list_(pa.float64())})
+)
 _RANK = {name: rank for rank, name in enumerate(COLUMNS)}
 
 
-class Layout:
+class ResultSchema:
     """The columns of one output: the task's `fields` in their fixed order, then the `carried` ones."""
 
     def __init__(
@@ -43,13 +46,6 @@ class Layout:
         for record in records:
             yield {name: record.get(name) for name in self._own} | shared
 
-    def rows(self, outcome: Outcome) -> Iterator[Record]:
-        row = outcome.row
-        return self.flatten(row.id, row.source, outcome.records, row.cells, row.extra)
-
-    def table(self, outcomes: Iterable[Outcome]) -> pa.Table:
-        return to_table([row for outcome in outcomes for row in self.rows(outcome)], self.schema)
-
 
 def to_table(rows: Sequence[Record], schema: pa.Schema) -> pa.Table:
     columns = [arrow_array([row.get(field.name) for row in rows], field.type) for field in schema]
@@ -68,38 +64,3 @@ def carried_names(names: Sequence[str]) -> dict[str, str]:
             taken.add(new)
         renamed[name] = new
     return renamed
-
-
-def merge_fields(*groups: Iterable[pa.Field]) -> list[pa.Field]:
-    """The fields of all groups, in order of first appearance, each wide enough for all its values."""
-    merged: dict[str, pa.Field] = {}
-    for group in groups:
-        for field in group:
-            known = merged.setdefault(field.name, field)
-            merged[field.name] = known.with_type(_widen(known.type, field.type)).with_nullable(True)
-    return list(merged.values())
-
-
-def _widen(a: pa.DataType, b: pa.DataType) -> pa.DataType:
-    types = pa.types
-    if a == b or types.is_null(b):
-        return a
-    if types.is_null(a):
-        return b
-    if is_text(a) and is_text(b):
-        return a
-    if is_list(a) and is_list(b):
-        return pa.list_(_widen(a.value_type, b.value_type))
-    if types.is_struct(a) and types.is_struct(b):
-        return pa.struct(merge_fields(a, b))
-    if all(types.is_integer(t) or types.is_floating(t) for t in (a, b)):
-        if types.is_floating(a) or types.is_floating(b):
-            return pa.float64()
-        return pa.decimal128(20) if pa.uint64() in (a, b) else pa.int64()
-    if any(test(a) and test(b) for test in (types.is_timestamp, types.is_decimal, types.is_duration)):
-        try:
-            pair = [pa.schema({"": a}), pa.schema({"": b})]
-            return pa.unify_schemas(pair, promote_options="permissive").field(0).type
-        except pa.ArrowException:
-            pass  # such as two time zones
-    return pa.string()

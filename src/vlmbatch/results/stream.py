@@ -4,14 +4,37 @@ import json
 from collections.abc import Iterator
 from typing import Any, TextIO
 
+import pyarrow as pa
+
 from vlmbatch.errors import VlmbatchError
+from vlmbatch.results.schema import ResultSchema
 from vlmbatch.results.terminal import printable
-from vlmbatch.results.values import json_line
-from vlmbatch.rows import Record
+from vlmbatch.results.values import encoder, json_line
+from vlmbatch.rows import Outcome, Record
 
 
 class ReaderGone(Exception):
     """Whatever read stdout has stopped, as `head` does."""
+
+
+class RowWriter:
+    """Writes outcomes to a stream. `carried` are the input's columns."""
+
+    def __init__(self, stream: TextIO, carried: pa.Schema, has_extra: bool) -> None:
+        self._stream, self._carried, self._has_extra = stream, carried, has_extra
+        self._encode_cells = encoder(carried)
+        self._fields: list[pa.Field] | None = None
+
+    def write(self, outcome: Outcome, fields: list[pa.Field]) -> None:
+        """The task's `fields` grow when a pipe brings its first video."""
+        if fields is not self._fields:
+            self._fields, self._encode = fields, encoder(fields)
+            self._layout = ResultSchema(fields, self._carried, self._has_extra)
+        row, records = outcome.row, map(self._encode, outcome.records)
+        for flat in self._layout.flatten(
+            row.id, row.source, records, self._encode_cells(row.cells), row.extra
+        ):
+            write_row(self._stream, flat)
 
 
 def write_row(stream: TextIO, row: Record) -> None:

@@ -12,6 +12,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from vlmbatch.inputs.values import is_list, is_text
 from vlmbatch.rows import Record
 
 Convert = Callable[[Any], Any]
@@ -23,16 +24,6 @@ _DIGITS = {"s": 0, "ms": 3, "us": 6, "ns": 9}
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _LINE_BREAK = re.compile("[\x85\u2028\u2029]")  # legal in JSON, but some readers split lines at them
 _strict_json = json.JSONEncoder(ensure_ascii=False, allow_nan=False).encode
-
-
-def is_text(kind: pa.DataType) -> bool:
-    return types.is_string(kind) or types.is_large_string(kind) or types.is_string_view(kind)
-
-
-def is_list(kind: pa.DataType) -> bool:
-    return not types.is_map(kind) and isinstance(
-        kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType | pa.ListViewType | pa.LargeListViewType
-    )
 
 
 def _is_binary(kind: pa.DataType) -> bool:

@@ -5,22 +5,22 @@ import sqlite3
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from vlmbatch.store.journal import Head
+from vlmbatch.store.journal import RowHeader
 
 _PAGE = 2_000
-_STORE = f"INSERT OR REPLACE INTO stored VALUES ({', '.join('?' * (len(Head._fields) + 2))})"
+_STORE = f"INSERT OR REPLACE INTO stored VALUES ({', '.join('?' * (len(RowHeader._fields) + 2))})"
 _TABLES = f"""
     PRAGMA journal_mode = OFF;
     PRAGMA temp_store = FILE;
     PRAGMA cache_size = -4000;
-    CREATE TABLE stored (slot INTEGER PRIMARY KEY, {", ".join(Head._fields[1:])}, at, length);
+    CREATE TABLE stored (slot INTEGER PRIMARY KEY, {", ".join(RowHeader._fields[1:])}, at, length);
     CREATE TABLE placed (position INTEGER PRIMARY KEY, slot INTEGER UNIQUE);
 """
 _ABSENT = "slot NOT IN (SELECT slot FROM placed)"
 
 
-class Key(NamedTuple):
-    """What an input is known by: the same fields as follow `slot` in a Head."""
+class RowKey(NamedTuple):
+    """What an input is known by: the same fields as follow `slot` in a RowHeader."""
 
     id: str
     source: str | None
@@ -29,8 +29,8 @@ class Key(NamedTuple):
     prompt: str
 
 
-class Stored(NamedTuple):
-    head: Head
+class StoredRow(NamedTuple):
+    head: RowHeader
     at: int
     length: int
 
@@ -56,7 +56,7 @@ class Index:
             yield from page
             last = page[-1][0]
 
-    def claim(self, key: Key) -> Stored | None:
+    def claim(self, key: RowKey) -> StoredRow | None:
         """The stored row with this input's id, source and prompt, whether or not its file has changed."""
         if not self._unclaimed:
             return None
@@ -84,7 +84,7 @@ class Index:
             CREATE INDEX by_scope ON unclaimed (id, scope);
         """)
 
-    def _search(self, key: Key) -> int | None:
+    def _search(self, key: RowKey) -> int | None:
         same = "id = ?1 AND prompt = ?5 AND source IS ?2"
         if (slot := self._first(f"{same} AND scope = ?3 AND stamp = ?4", key)) is not None:
             return slot
@@ -102,12 +102,12 @@ class Index:
                     return slot
         return None
 
-    def _first(self, condition: str, key: Key) -> int | None:
+    def _first(self, condition: str, key: RowKey) -> int | None:
         query = f"SELECT slot FROM unclaimed WHERE {condition} AND ?5 NOT NULL LIMIT 1"
         found = self._db.execute(query, key).fetchone()
         return found[0] if found else None
 
-    def namesake(self, key: Key) -> int | None:
+    def namesake(self, key: RowKey) -> int | None:
         """An unclaimed row that the same input gave under this id. Standard input is no one input."""
         if not self._unclaimed:
             return None
@@ -128,7 +128,7 @@ class Index:
         if len(self._waiting_places) >= _PAGE:
             self._flush()
 
-    def store(self, head: Head, at: int, length: int) -> None:
+    def store(self, head: RowHeader, at: int, length: int) -> None:
         self._waiting_rows.append((*head, at, length))
         if len(self._waiting_rows) >= _PAGE:
             self._flush()
@@ -149,7 +149,7 @@ class Index:
         last = -1
         while page := self._db.execute(query, (last, _PAGE)).fetchall():
             for last, *key in page:
-                if (slot := self.namesake(Key(*key))) is not None:
+                if (slot := self.namesake(RowKey(*key))) is not None:
                     self._db.execute("DELETE FROM unclaimed WHERE slot = ?", (slot,))
                     self._db.execute("DELETE FROM stored WHERE slot = ?", (slot,))
                 self._db.execute("UPDATE stored SET successor = 0 WHERE slot = ?", (last,))
@@ -182,7 +182,7 @@ class Index:
     def errors(self) -> list[tuple[str, int]]:
         return self._db.execute("SELECT errors, count(*) FROM stored GROUP BY errors").fetchall()
 
-    def in_order(self, inputs: int = 0) -> Iterator[tuple[int, Stored]]:
+    def in_order(self, inputs: int = 0) -> Iterator[tuple[int, StoredRow]]:
         """Each row with its position in the output: this run's `inputs`, then the rest as they were."""
         self._flush()
         present = "SELECT position, stored.* FROM placed CROSS JOIN stored USING (slot) ORDER BY position"
@@ -199,8 +199,8 @@ class Index:
         self._db.close()
 
 
-def _stored(found: tuple) -> Stored:
-    return Stored(Head._make(found[:-2]), found[-2], found[-1])
+def _stored(found: tuple) -> StoredRow:
+    return StoredRow(RowHeader._make(found[:-2]), found[-2], found[-1])
 
 
 def _has_moved(old: str | None, new: str | None) -> bool:

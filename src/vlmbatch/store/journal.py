@@ -1,8 +1,12 @@
-"""What the file beside an output says: a line for each finished input, and notes. See docs/outputs.md."""
+"""The append-only file beside an output: a line for each finished input, and notes. See docs/outputs.md."""
 
 import base64
+import contextlib
+import errno
+import fcntl
 import json
 import os
+import time
 import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -11,8 +15,10 @@ from typing import Any, BinaryIO, NamedTuple
 
 import pyarrow as pa
 
-from vlmbatch.errors import VlmbatchError
-from vlmbatch.results.schema import Layout, merge_fields
+from vlmbatch import files
+from vlmbatch.errors import VlmbatchError, option_name
+from vlmbatch.inputs.values import merge_fields
+from vlmbatch.results.schema import ResultSchema
 from vlmbatch.rows import Record
 from vlmbatch.store.settings import Settings
 
@@ -22,7 +28,7 @@ dumps = json.JSONEncoder(separators=(",", ":")).encode
 _loads = json.JSONDecoder().raw_decode
 
 
-class Head(NamedTuple):
+class RowHeader(NamedTuple):
     """What is known of one input without reading its results."""
 
     slot: int  # its place in the output; a later line with the same slot replaces it
@@ -37,7 +43,7 @@ class Head(NamedTuple):
     successor: int  # 1 while it may turn out to be the new form of another row with its id
 
 
-class Body(NamedTuple):
+class RowBody(NamedTuple):
     """Values are in their JSON form."""
 
     records: list[Record]
@@ -46,7 +52,7 @@ class Body(NamedTuple):
 
 
 @dataclass(slots=True)
-class Notes:
+class JournalNotes:
     """All that a journal says besides its rows."""
 
     settings: Settings | None = None
@@ -72,11 +78,11 @@ class Notes:
         self.closed = note.get("closed", False)
         self.inputs, self.receipt = note.get("inputs"), note.get("receipt", [])
 
-    def layout(self, names: Iterable[str]) -> Layout:
+    def layout(self, names: Iterable[str]) -> ResultSchema:
         """The columns of an output whose rows have the named schemas."""
         used = [self.columns[name] for name in names]
         carried = merge_fields(*(schema for schema, _ in used))
-        return Layout(self.fields, carried, extra=any(extra for _, extra in used))
+        return ResultSchema(self.fields, carried, extra=any(extra for _, extra in used))
 
 
 def path_for(output: Path) -> Path:
@@ -108,7 +114,7 @@ def note_line(note: Record) -> bytes:
     return _seal(dumps(note).encode())
 
 
-def row_line(head: Head, body: Body | bytes) -> bytes:
+def row_line(head: RowHeader, body: RowBody | bytes) -> bytes:
     return _seal(
         b"%b\t%b" % (dumps(head).encode(), body if isinstance(body, bytes) else dumps(body).encode())
     )
@@ -118,10 +124,10 @@ def _seal(content: bytes) -> bytes:
     return b"%08x\t%b\n" % (zlib.crc32(content), content)
 
 
-def scan(file: BinaryIO, path: Path, notes: Notes, rows: bool = True) -> Iterator[list[Any]]:
-    """Each sound row line as the fields of its Head, its offset and its length. Fills `notes` on the way."""
+def scan(file: BinaryIO, path: Path, notes: JournalNotes, rows: bool = True) -> Iterator[list[Any]]:
+    """Gives each intact row line's header fields, offset and length. It fills `notes` on the way."""
     file.seek(0)
-    offset, width = 0, len(Head._fields)
+    offset, width = 0, len(RowHeader._fields)
     for line in file:
         content = line[9:-1]
         if line[:9] != b"%08x\t" % zlib.crc32(content) or line[-1] != 10 or not content:
@@ -141,19 +147,19 @@ def scan(file: BinaryIO, path: Path, notes: Notes, rows: bool = True) -> Iterato
                 yield [*value[:width], offset, len(line)]
         if notes.settings is None:
             raise VlmbatchError(
-                f"{path} is damaged, or is not a vlmbatch journal; --overwrite starts afresh."
+                f"{path} is damaged, or is not a vlmbatch journal; {option_name('overwrite')} starts afresh."
             )
         offset += len(line)
 
 
-def read_notes(path: Path) -> Notes:
+def read_notes(path: Path) -> JournalNotes:
     """Empty notes, where there is no journal that can be read."""
-    notes = Notes()
+    notes = JournalNotes()
     try:
         with open(path, "rb") as file:
             next(scan(file, path, notes, rows=False), None)
     except (OSError, VlmbatchError):
-        return Notes()
+        return JournalNotes()
     return notes
 
 
@@ -166,5 +172,81 @@ def raw_body(file: BinaryIO, offset: int, length: int) -> bytes:
     return os.pread(file.fileno(), length - 1, offset).rpartition(b"\t")[2]
 
 
-def read_body(file: BinaryIO, offset: int, length: int) -> Body:
-    return Body._make(_loads(raw_body(file, offset, length).decode())[0])
+def read_body(file: BinaryIO, offset: int, length: int) -> RowBody:
+    return RowBody._make(_loads(raw_body(file, offset, length).decode())[0])
+
+
+def is_running(path: Path) -> bool:
+    try:
+        with open(path, "rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
+
+
+class JournalFile:
+    """The journal, open for writing. Holding it is what keeps a second run away."""
+
+    def __init__(self, output: Path) -> None:
+        self.path = path_for(output)
+        self.file = self._open(output)
+        self.end = 0
+        self._unsynced = False
+
+    def _open(self, output: Path) -> BinaryIO:
+        for _ in range(5):  # `status` takes the lock for an instant
+            file = open(os.open(self.path, os.O_RDWR | os.O_CREAT, 0o666), "rb")  # noqa: SIM115
+            with contextlib.suppress(BlockingIOError, FileNotFoundError):
+                _lock(file)
+                if os.path.samestat(os.fstat(file.fileno()), self.path.stat()):  # else it was just rewritten
+                    return file
+            file.close()
+            time.sleep(0.03)
+        raise VlmbatchError(f"Another run is already writing {output}; `vlmbatch status` shows its progress.")
+
+    def continue_at(self, end: int) -> None:
+        """Cut off a torn last line."""
+        if os.fstat(self.file.fileno()).st_size != end:
+            os.ftruncate(self.file.fileno(), end)
+        self.end = end
+
+    def append(self, line: bytes) -> int:
+        """Returns the line's offset. What a failed write leaves behind, the next one covers."""
+        offset, written = self.end, 0
+        while written < len(line):
+            written += os.pwrite(self.file.fileno(), line[written:], offset + written)
+        self.end += written
+        self._unsynced = True
+        return offset
+
+    def sync(self) -> None:
+        if self._unsynced:
+            self._unsynced = False  # first, as another thread may append meanwhile
+            files.sync(self.file.fileno())
+
+    def rewrite(self, lines: Iterable[bytes]) -> None:
+        with contextlib.ExitStack() as on_failure:
+            with files.replacing(self.path) as draft:
+                # The duplicate keeps the lock, which must be held before the file takes the journal's name.
+                successor = on_failure.enter_context(open(os.dup(draft.fileno()), "rb"))
+                _lock(successor)
+                draft.writelines(lines)
+                end = draft.tell()
+            on_failure.pop_all()
+        self.file.close()
+        self.file, self.end, self._unsynced = successor, end, False
+
+    def close(self) -> None:
+        with self.file:
+            if not self.file.closed and os.fstat(self.file.fileno()).st_size == 0:
+                self.path.unlink(missing_ok=True)
+
+
+def _lock(file: BinaryIO) -> None:
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        # Some cluster file systems are mounted without locks. A run there goes unguarded.
+        if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP):
+            raise

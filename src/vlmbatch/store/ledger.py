@@ -12,18 +12,18 @@ from vlmbatch.inputs.text import unreadable
 from vlmbatch.results import formats
 from vlmbatch.rows import Record
 from vlmbatch.store import journal
-from vlmbatch.store.index import Index, Stored
-from vlmbatch.store.journal import Body, Notes
+from vlmbatch.store.index import Index, StoredRow
+from vlmbatch.store.journal import JournalNotes, RowBody
 
 
 class Ledger:
     def __init__(self, file: BinaryIO, path: Path | None = None) -> None:
         """Without `path`, it starts empty."""
         self.file = file
-        self.notes = Notes()
+        self.notes = JournalNotes()
         self.index = Index(journal.scan(file, path, self.notes) if path else ())
 
-    def body(self, stored: Stored) -> Body:
+    def body(self, stored: StoredRow) -> RowBody:
         return journal.read_body(self.file, stored.at, stored.length)
 
     def rows(self) -> Iterator[tuple[Record, int]]:

@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from vlmbatch.errors import UsageError, VlmbatchError
-from vlmbatch.results.schema import merge_fields
+from vlmbatch.inputs.values import merge_fields
 from vlmbatch.store import journal
-from vlmbatch.store.index import Key, Stored
-from vlmbatch.store.journal_file import is_running
+from vlmbatch.store.index import RowKey, StoredRow
+from vlmbatch.store.journal import is_running
 from vlmbatch.store.ledger import Ledger, read_ledger
 from vlmbatch.store.settings import Settings
 from vlmbatch.store.store import Store
@@ -21,7 +21,7 @@ from vlmbatch.store.store import Store
 log = logging.getLogger("vlmbatch")
 
 
-class _Part(NamedTuple):
+class _ShardOutput(NamedTuple):
     path: Path
     ledger: Ledger
     settings: Settings
@@ -29,7 +29,7 @@ class _Part(NamedTuple):
     of: int
 
 
-def merge(
+def merge_shards(
     paths: Sequence[Path], output: Path, overwrite: bool = False, force: bool = False
 ) -> tuple[int, int]:
     """Returns how many inputs the parts held, and how many others the output had and kept."""
@@ -67,7 +67,7 @@ def _allow_open_files(count: int) -> None:
             resource.setrlimit(resource.RLIMIT_NOFILE, (count, hard))
 
 
-def _part(path: Path, ledger: Ledger) -> _Part:
+def _part(path: Path, ledger: Ledger) -> _ShardOutput:
     settings = ledger.notes.settings
     if settings is None:
         raise VlmbatchError(f"{path} has no rows yet; let its run finish.")
@@ -75,11 +75,11 @@ def _part(path: Path, ledger: Ledger) -> _Part:
         raise VlmbatchError(f"{path} was not made with --shard.")
     ledger.index.spare_memory()
     number, of = map(int, settings.values["shard"].split("/"))
-    return _Part(path, ledger, settings.without_shard(), number, of)
+    return _ShardOutput(path, ledger, settings.without_shard(), number, of)
 
 
-def _check_set(parts: list[_Part]) -> None:
-    first, seen = parts[0], dict[int, _Part]()
+def _check_set(parts: list[_ShardOutput]) -> None:
+    first, seen = parts[0], dict[int, _ShardOutput]()
     for part in parts:
         if part.of != first.of:
             raise VlmbatchError(
@@ -91,7 +91,7 @@ def _check_set(parts: list[_Part]) -> None:
             raise VlmbatchError(f"{other.path} and {part.path} are both shard {part.number}.")
 
 
-def _problems(parts: list[_Part]) -> Iterator[str]:
+def _problems(parts: list[_ShardOutput]) -> Iterator[str]:
     first = parts[0]
     if missing := sorted(set(range(first.of)) - {part.number for part in parts}):
         yield f"{_shards(missing)} of {first.of} {'is' if len(missing) == 1 else 'are'} missing"
@@ -108,7 +108,7 @@ def _problems(parts: list[_Part]) -> Iterator[str]:
             break
 
 
-def _is_finished(part: _Part) -> bool:
+def _is_finished(part: _ShardOutput) -> bool:
     notes = part.ledger.notes
     return (
         notes.closed
@@ -122,15 +122,15 @@ def _shards(numbers: list[int]) -> str:
     return f"shard{'s' if len(numbers) > 1 else ''} {', '.join(map(str, numbers))}"
 
 
-def _by_position(part: _Part) -> Iterator[tuple[int, int, Stored, Ledger]]:
+def _by_position(part: _ShardOutput) -> Iterator[tuple[int, int, StoredRow, Ledger]]:
     """A shard's slots are positions in the whole input."""
     for _, stored in part.ledger.index.in_order():
         yield stored.head.slot, part.number, stored, part.ledger
 
 
-def _adopt(store: Store, position: int, stored: Stored, part: Ledger) -> None:
+def _adopt(store: Store, position: int, stored: StoredRow, part: Ledger) -> None:
     head, index = stored.head, store.ledger.index
-    key = Key(*head[1:6])
+    key = RowKey(*head[1:6])
     with store.lock, store.writing():
         earlier = index.claim(key)
         slot = index.new_slot(position) if earlier is None else earlier.head.slot

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from vlmbatch import files
-from vlmbatch.errors import VlmbatchError
+from vlmbatch.errors import VlmbatchError, option_name
 from vlmbatch.results import formats
 from vlmbatch.results.values import json_line
 from vlmbatch.store.ledger import Ledger
@@ -22,13 +22,13 @@ def is_current(path: Path, ledger: Ledger) -> bool:
     if notes.settings is None:
         raise VlmbatchError(
             f"{path} already exists, and has no journal beside it to resume from; "
-            "name another output, or replace it with --overwrite."
+            f"name another output, or replace it with {option_name('overwrite')}."
         )
     if _is_torn_parquet(path, ledger) if formats.is_parquet(path) else _is_torn_jsonl(path, ledger):
         return False
     raise VlmbatchError(
         f"{path} has been changed since vlmbatch wrote it; move it away to go on from the journal, "
-        "or start afresh with --overwrite."
+        f"or start afresh with {option_name('overwrite')}."
     )
 
 

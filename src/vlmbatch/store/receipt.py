@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,9 +10,10 @@ import pyarrow as pa
 
 from vlmbatch import files
 from vlmbatch.inputs.names import stamp_of
+from vlmbatch.options import InputOptions, RunOptions
 from vlmbatch.rows import Record, Row
 from vlmbatch.store import journal
-from vlmbatch.store.journal_file import is_running
+from vlmbatch.store.journal import is_running
 from vlmbatch.store.settings import Settings
 
 
@@ -22,10 +23,26 @@ class Receipt(NamedTuple):
     rows: int
     missing: int  # inputs whose file was not there
     absent: int  # rows of the output that no input had
+    inputs: Record  # their count, and a digest of their ids for a shard
+
+    def matches_files(self, output: Path, recipe: str) -> bool:
+        """Whether the manifests and the files that they name are unchanged, without reading the manifests.
+
+        It is False where it cannot tell: for a missing file, or a row of several.
+        """
+        if not recipe or recipe != self.recipe:
+            return False
+        path, count = journal.path_for(output), self.inputs["count"]
+        with open(path, "rb") as file:
+            for slot, _, source, _, stamp, *_ in journal.scan(file, path, journal.JournalNotes()):
+                is_digest = stamp and ":" not in stamp  # of a URL or of data in the manifest
+                if slot < count and source and not is_digest and (not stamp or stamp_of(source) != stamp):
+                    return False
+        return True
 
 
 class Fingerprint:
-    """Of all that resume reads from the inputs."""
+    """A digest of all that resume reads from the inputs."""
 
     def __init__(self, schema: pa.Schema, used_cells: Callable[[Row], Record]) -> None:
         self._hash = hashlib.sha256(journal.spell_schema(schema).encode())
@@ -42,27 +59,20 @@ class Fingerprint:
         return hashlib.sha256(self._hash.digest() + bytes([whole])).hexdigest()
 
 
-def recipe_of(inputs: Sequence[str], options: object) -> str:
+def recipe_of(run: RunOptions, reading: InputOptions, task: object) -> str:
     """A digest of the manifest files and of how they are read. Empty where an input is no plain file."""
+    inputs, options = (
+        run.inputs,
+        (reading, run.limit, run.sample, run.seed, getattr(task, "columns_win", False)),
+    )
     if not inputs or "-" in inputs or not all(map(os.path.isfile, inputs)):
         return ""
     known = [(name, os.path.realpath(name), stamp_of(name), os.stat(name).st_ctime_ns) for name in inputs]
     return hashlib.sha256(repr((known, os.getcwd(), options)).encode()).hexdigest()
 
 
-def files_are_unchanged(output: Path, inputs: int) -> bool:
-    """Of the rows of the last run's `inputs`. False where it cannot tell: a missing file, or several."""
-    path = journal.path_for(output)
-    with open(path, "rb") as file:
-        for slot, _, source, _, stamp, *_ in journal.scan(file, path, journal.Notes()):
-            is_digest = stamp and ":" not in stamp  # of a URL or of data in the manifest
-            if slot < inputs and source and not is_digest and (not stamp or stamp_of(source) != stamp):
-                return False
-    return True
-
-
-def read_receipt(output: Path, wanted: Settings) -> tuple[Receipt, Record] | None:
-    """With the run's note of its inputs. None unless the output is just as that run left it."""
+def read_receipt(output: Path, wanted: Settings) -> Receipt | None:
+    """None unless the output is just as the last run left it."""
     path = journal.path_for(output)
     if not output.is_file() or is_running(path):
         return None
@@ -71,4 +81,4 @@ def read_receipt(output: Path, wanted: Settings) -> tuple[Receipt, Record] | Non
         return None
     if notes.settings.differences(wanted) or files.find_signature(output, notes.outputs[-1:]) is None:
         return None
-    return Receipt._make(notes.receipt), notes.inputs
+    return Receipt._make([*notes.receipt, notes.inputs])

@@ -1,132 +1,193 @@
-"""Which inputs are finished, and which need the model."""
+"""An output as a run sees it: which inputs are finished, and where the others' records go."""
 
 import hashlib
 import json
+import logging
 import os
+import sqlite3
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 import pyarrow as pa
 
+from vlmbatch.errors import option_name
+from vlmbatch.inputs import Dataset
+from vlmbatch.options import ModelOptions, OutputOptions
+from vlmbatch.results import formats
 from vlmbatch.results.values import encoder
 from vlmbatch.rows import Record, Row
 from vlmbatch.store import journal
-from vlmbatch.store.index import Key, Stored
-from vlmbatch.store.journal import Body, Head
-from vlmbatch.store.receipt import Fingerprint, Receipt
+from vlmbatch.store.index import RowKey, StoredRow
+from vlmbatch.store.journal import RowBody, RowHeader
+from vlmbatch.store.receipt import Fingerprint
+from vlmbatch.store.settings import Settings
 from vlmbatch.store.store import Store
 
-PASSING_ERRORS = frozenset({"not_found", "fetch", "out_of_memory"})
+TRANSIENT_ERRORS = frozenset({"not_found", "fetch", "out_of_memory"})
 _sorted_json = json.JSONEncoder(sort_keys=True, default=str).encode
 
 Verdict = Literal["to do", "finished", "still missing"]
 
 
-class Entry(NamedTuple):
-    """One input, looked up."""
+def _digest(text: str) -> str:
+    return hashlib.blake2b(text.encode("utf-8", "surrogatepass"), digest_size=8).hexdigest()
 
-    verdict: Verdict
+
+class _CarriedColumns:
+    """The columns of an input's cells. The journal names them by a digest."""
+
+    def __init__(self, schema: pa.Schema, has_extra: bool) -> None:
+        self.schema, self.has_extra, self.encode = schema, has_extra, encoder(schema)
+        self.name = _digest(f"{journal.spell_schema(schema)} {has_extra}")
+
+
+class Lookup(NamedTuple):
+    """One input, and what the output holds of it."""
+
     position: int
     row: Row
-    key: Key
-    stored: Stored | None
-    successor: int
+    verdict: Verdict = "to do"
+    key: RowKey = RowKey("", None, "", "", "")
+    columns: _CarriedColumns = _CarriedColumns(pa.schema([]), False)
+    stored: StoredRow | None = None
+    successor: int = 0
 
 
-class Resume:
-    """Thread-safe. `schema` has the carried columns; `used_cells` gives those that a row's prompt uses."""
+class Output:
+    """The store's face to a run. `used_cells` gives the cells that a row's result depends on."""
 
     def __init__(
         self,
-        store: Store,
-        schema: pa.Schema,
-        extra: bool,
+        options: OutputOptions,
+        wanted: Settings,
+        dataset: Dataset | None,
         used_cells: Callable[[Row], Record],
-        retry_errors: bool = False,
-        prune: bool = False,
     ) -> None:
-        self._store = store
-        self._schema, self._extra = schema, extra
-        self._columns = _digest(f"{journal.spell_schema(schema)} {extra}")
-        self._encode = encoder(schema)
-        self._used_cells = used_cells
-        self._retry_errors, self._prune = retry_errors, prune
+        assert options.output is not None
+        schema = pa.schema([]) if dataset is None else dataset.schema
+        self._columns = _CarriedColumns(schema, dataset is not None and dataset.streamed)
+        self._options, self._wanted, self._used_cells = options, wanted, used_cells
         self._fingerprint = Fingerprint(schema, used_cells)
         self._rows = self._missing = 0
         self._leaves_work = False
+        self._store = Store(options.output, wanted, options.overwrite)
 
-    def look_up(self, position: int, row: Row) -> Entry:
+    @staticmethod
+    def check(options: OutputOptions, wanted: Settings) -> None:
+        """Raises what opening it would, and leaves nothing behind."""
+        assert options.output is not None
+        formats.check_name(options.output)
+        if options.output.exists() or journal.path_for(options.output).exists():
+            Store(options.output, wanted, options.overwrite).close()
+
+    @property
+    def fields(self) -> list[pa.Field]:
+        """The task's columns, as earlier runs recorded them."""
+        return self._store.ledger.notes.fields
+
+    def pin(self, model: ModelOptions) -> ModelOptions:
+        return self._store.recorded.pin(model) if self._store.recorded else model
+
+    def declare(self, model: ModelOptions, fields: list[pa.Field]) -> None:
+        self._store.declare(self._wanted.resolved(model), fields)
+
+    def look_up(self, position: int, row: Row, schema: pa.Schema | None = None) -> Lookup:
+        """`schema` is that of the row's cells, where it is not the dataset's."""
+        if schema is not None and schema != self._columns.schema:
+            self._columns = _CarriedColumns(schema, self._columns.has_extra)
         used = row.error is None and self._used_cells(row)
-        key = Key(row.id, row.source, row.scope, row.stamp, _digest(_sorted_json(used)) if used else "")
-        index = self._store.ledger.index
-        with self._store.lock, self._store.writing():
-            self._fingerprint.add(row)
-            self._rows += 1
-            stored = index.claim(key)
-            if stored is None:
-                return Entry("to do", position, row, key, None, int(index.namesake(key) is not None))
-            head = stored.head
-            index.place(position, head.slot)
-            entry = Entry(self._verdict(head, row), position, row, key, stored, head.successor)
-            if entry.verdict != "to do":
-                self._missing += entry.verdict == "still missing"
-                self._follow(entry, stored)
-            return entry
+        key = RowKey(row.id, row.source, row.scope, row.stamp, _digest(_sorted_json(used)) if used else "")
+        index, columns = self._store.ledger.index, self._columns
+        self._fingerprint.add(row)
+        self._rows += 1
+        try:
+            with self._store.lock:
+                if (stored := index.claim(key)) is None:
+                    return Lookup(
+                        position, row, "to do", key, columns, None, int(index.namesake(key) is not None)
+                    )
+                head = stored.head
+                index.place(position, head.slot)
+                found = Lookup(position, row, self._verdict(head, row), key, columns, stored, head.successor)
+                if found.verdict != "to do":
+                    self._missing += found.verdict == "still missing"
+                    self._follow(found, stored)
+                return found
+        except (OSError, sqlite3.Error) as error:
+            raise self._store.cannot_write(error) from error
 
-    def _verdict(self, head: Head, row: Row) -> Verdict:
+    def records(self, found: Lookup) -> list[Record]:
+        """The records of a finished row."""
+        assert found.stored is not None
+        return self._store.ledger.body(found.stored).records
+
+    def add(self, found: Lookup, records: list[Record]) -> None:
+        """Saves a row's records, which are in their JSON form."""
+        index = self._store.ledger.index
+        try:
+            with self._store.lock:
+                if found.stored is None:
+                    index.place(found.position, slot := index.new_slot(found.position))
+                else:
+                    slot = found.stored.head.slot
+                self._put(slot, found, records)
+        except (OSError, sqlite3.Error) as error:
+            raise self._store.cannot_write(error) from error
+        kinds = [record["error_kind"] for record in records]
+        if kinds == ["not_found"] and _is_missing(found.row):
+            self._missing += 1
+        elif not TRANSIENT_ERRORS.isdisjoint(kinds):
+            self._leaves_work = True
+
+    def complete(self, inputs: Record, is_whole: bool, recipe: str) -> tuple[int, int]:
+        """Publishes the file after all `inputs`. Returns the counts of pruned and of kept absent rows."""
+        prune = self._options.prune
+        if prune and not inputs["count"]:
+            # An empty list is more often a failed `find` than a wish to lose every result.
+            advice = f"{option_name('overwrite')} empties the output"
+            logging.getLogger("vlmbatch").warning(f"There are no inputs, so nothing is pruned; {advice}.")
+            prune = False
+        pruned, absent = self._store.drop(succeeded=is_whole, absent=prune), self._store.absent()
+        receipt = self._fingerprint.value(is_whole), recipe, self._rows, self._missing, absent
+        self._store.finish(inputs["count"], inputs, () if self._leaves_work else receipt)
+        return pruned, absent
+
+    def suspend(self, seen: int) -> None:
+        """Publishes the file for a run that stops after `seen` inputs."""
+        self._store.finish(seen, None)
+
+    def close(self) -> None:
+        self._store.close()
+
+    def _verdict(self, head: RowHeader, row: Row) -> Verdict:
         errors = set(head.errors.split(",")) - {""} if head.errors else ()
         if head.stamp != row.stamp:
             # A file that is out of reach, as on an unmounted disk, keeps the result that it had.
-            out_of_reach = not row.stamp and row.error is None and not errors and not self._prune
+            out_of_reach = not row.stamp and row.error is None and not errors and not self._options.prune
             return "finished" if out_of_reach else "to do"
         if not errors:
             return "finished"
-        if self._retry_errors:
+        if self._options.retry_errors:
             return "to do"
         if head.errors == "not_found" and _is_missing(row):
             return "still missing"
-        return "finished" if PASSING_ERRORS.isdisjoint(errors) else "to do"
+        return "finished" if TRANSIENT_ERRORS.isdisjoint(errors) else "to do"
 
-    def _follow(self, entry: Entry, stored: Stored) -> None:
-        """A finished row takes its input's present source and cells."""
-        head, row = stored.head, entry.row
-        cells = self._encode(row.cells)
-        now = (row.source, row.scope, _cells_digest(cells, row), self._columns)
+    def _follow(self, found: Lookup, stored: StoredRow) -> None:
+        """Gives a finished row its input's present source and cells."""
+        head, row, columns = stored.head, found.row, found.columns
+        now = (row.source, row.scope, _cells_digest(columns.encode(row.cells), row), columns.name)
         if (head.source, head.scope, head.cells, head.columns) != now:
-            key = entry.key._replace(stamp=head.stamp)
-            self._put(head.slot, entry._replace(key=key), self._store.ledger.body(stored).records)
+            key = found.key._replace(stamp=head.stamp)
+            self._put(head.slot, found._replace(key=key), self._store.ledger.body(stored).records)
 
-    def records(self, entry: Entry) -> list[Record]:
-        """Those of a finished row."""
-        assert entry.stored is not None
-        return self._store.ledger.body(entry.stored).records
-
-    def add(self, entry: Entry, records: list[Record]) -> None:
-        """`records` are in their JSON form."""
-        index = self._store.ledger.index
-        with self._store.lock, self._store.writing():
-            if entry.stored is None:
-                index.place(entry.position, slot := index.new_slot(entry.position))
-            else:
-                slot = entry.stored.head.slot
-            self._put(slot, entry, records)
-            kinds = [record["error_kind"] for record in records]
-            if kinds == ["not_found"] and _is_missing(entry.row):
-                self._missing += 1
-            elif not PASSING_ERRORS.isdisjoint(kinds):
-                self._leaves_work = True
-
-    def receipt(self, recipe: str, whole: bool, absent: int) -> Receipt | None:
-        """Once every input is done. None if the same run again would have work."""
-        receipt = Receipt(self._fingerprint.value(whole), recipe, self._rows, self._missing, absent)
-        return None if self._leaves_work else receipt
-
-    def _put(self, slot: int, entry: Entry, records: list[Record]) -> None:
-        cells = self._encode(entry.row.cells)
-        errors = ",".join(record["error_kind"] or "" for record in records)
-        head = Head(slot, *entry.key, _cells_digest(cells, entry.row), self._columns, errors, entry.successor)
-        self._store.declare_columns(self._columns, self._schema, self._extra)
-        self._store.put(head, Body(records, cells, entry.row.extra))
+    def _put(self, slot: int, found: Lookup, records: list[Record]) -> None:
+        row, columns = found.row, found.columns
+        cells = columns.encode(row.cells)
+        errors = ",".join([record["error_kind"] or "" for record in records])
+        head = RowHeader(slot, *found.key, _cells_digest(cells, row), columns.name, errors, found.successor)
+        self._store.declare_columns(columns.name, columns.schema, columns.has_extra)
+        self._store.put(head, RowBody(records, cells, row.extra))
 
 
 def _is_missing(row: Row) -> bool:
@@ -137,7 +198,3 @@ def _is_missing(row: Row) -> bool:
 
 def _cells_digest(cells: Record, row: Row) -> str:
     return _digest(journal.dumps(cells) + (row.extra or ""))
-
-
-def _digest(text: str) -> str:
-    return hashlib.blake2b(text.encode("utf-8", "surrogatepass"), digest_size=8).hexdigest()

@@ -1,43 +1,40 @@
 """What decides an output's results, and whether another run may add to it."""
 
 import json
-import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from vlmbatch.options import MediaOptions, ModelOptions
+from vlmbatch.options import ModelOptions
+from vlmbatch.options.declare import Options, Setting
 from vlmbatch.rows import Record
 
-_MODEL_KEYS = ("model", "revision", "adapter", "dtype", "detail")
 _REMARKS = ("truth_column",)  # kept for the report; they change no result
-_LEFT_OPEN = {"model": None, "revision": None, "dtype": "auto", "detail": "auto"}
+_LEFT_OPEN = {
+    one.name: one.default
+    for one in ModelOptions.declared()
+    if isinstance(one.option, Setting) and one.option.is_pinned
+}
 
 
 @dataclass(frozen=True, slots=True)
 class Settings:
     values: Record  # with `auto` and the default model resolved, once a model has run
     asked: Record  # the model's options as they were given, such as the branch behind a commit
+    defaults: Record = field(default_factory=dict, compare=False)  # for outputs older than a setting
 
     @classmethod
-    def of(
-        cls,
-        task: str,
-        task_settings: Record,
-        model: ModelOptions,
-        media: MediaOptions,
-        shard: str | None = None,
-    ) -> "Settings":
-        asked = _model_values(model)
-        frames = 8 if media.frames is None and media.fps is None else media.frames
-        video = {"frames": frames, "fps": media.fps, "segment": media.segment}
-        values = task_settings | {"task": task} | asked | video | ({"shard": shard} if shard else {})
-        ordered = dict.fromkeys(("task", *_MODEL_KEYS)) | values
-        return cls(json.loads(json.dumps(ordered)), asked)
+    def of(cls, task: str, model: ModelOptions, *others: Options) -> "Settings":
+        values: Record = {"task": task}
+        defaults: Record = {}
+        for group in (model, *others):
+            values |= group.settings()
+            defaults |= group.default_settings()
+        return cls(json.loads(json.dumps(values, default=str)), model.settings(), defaults)
 
     def resolved(self, model: ModelOptions) -> "Settings":
-        return replace(self, values=self.values | _model_values(model))
+        return replace(self, values=self.values | model.settings())
 
-    def remarked(self, values: Record) -> "Settings":
+    def with_remarks(self, values: Record) -> "Settings":
         return replace(self, values=self.values | {key: values[key] for key in _REMARKS if values.get(key)})
 
     def without_shard(self) -> "Settings":
@@ -45,7 +42,7 @@ class Settings:
 
     def pin(self, model: ModelOptions) -> ModelOptions:
         """`model` with the recorded choices, so that a new default cannot change a job halfway."""
-        return replace(model, **{key: self.values[key] for key in _MODEL_KEYS})
+        return replace(model, **{key: self.values[key] for key in model.settings() if key in self.values})
 
     def differences(self, wanted: "Settings") -> list[str]:
         """Where a run that wants `wanted` would not give the results that these settings gave."""
@@ -54,7 +51,9 @@ class Settings:
             difference
             for key in keys
             if not self._allows(key, wanted.values.get(key))
-            for difference in _differences(key, self.values.get(key), wanted.values.get(key))
+            for difference in _differences(
+                key, self.values.get(key, wanted.defaults.get(key)), wanted.values.get(key)
+            )
         ]
 
     def _allows(self, key: str, value: Any) -> bool:
@@ -65,27 +64,18 @@ class Settings:
         return key in self.asked and value == self.asked[key]
 
 
-def _model_values(model: ModelOptions) -> Record:
-    values = {key: getattr(model, key) for key in _MODEL_KEYS}
-    for key in ("model", "adapter"):
-        if values[key] and os.path.exists(values[key]):
-            values[key] = os.path.realpath(values[key])
-    return values
-
-
 def _differences(key: str, old: Any, new: Any) -> list[str]:
     if isinstance(old, dict) and isinstance(new, dict) and key != "schema":
         return [line for k in old | new for line in _differences(k, old.get(k), new.get(k))]
-    # A setting that a later release adds is absent from older outputs, and off by default.
-    if old == new or (old is None and new in (False, "", [], {})):
+    if old == new or (old in (None, ()) and new in (False, "", [], {})):
         return []
-    before, after = show(old), show(new)
+    before, after = _spell(old), _spell(new)
     shared = next((at for at, (a, b) in enumerate(zip(before, after, strict=False)) if a != b), 0)
     start = max(0, shared - 40)
     return [f"{key} was {_excerpt(before, start)} and is now {_excerpt(after, start)}"]
 
 
-def show(value: Any) -> str:
+def _spell(value: Any) -> str:
     return "not set" if value is None else json.dumps(value, ensure_ascii=False)
 
 

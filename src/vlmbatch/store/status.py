@@ -5,7 +5,7 @@ from pathlib import Path
 
 from vlmbatch.rows import Record
 from vlmbatch.store import journal
-from vlmbatch.store.journal_file import is_running
+from vlmbatch.store.journal import is_running
 from vlmbatch.store.ledger import read_ledger
 from vlmbatch.store.reader import open_results
 

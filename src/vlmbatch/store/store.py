@@ -13,13 +13,12 @@ from typing import Any
 import pyarrow as pa
 
 from vlmbatch import files
-from vlmbatch.errors import VlmbatchError, describe
+from vlmbatch.errors import VlmbatchError, describe, option_name
+from vlmbatch.inputs.values import merge_fields
 from vlmbatch.results import formats
-from vlmbatch.results.schema import merge_fields
 from vlmbatch.rows import Record
 from vlmbatch.store import journal, ownership
-from vlmbatch.store.journal import Body, Head
-from vlmbatch.store.journal_file import JournalFile
+from vlmbatch.store.journal import JournalFile, RowBody, RowHeader
 from vlmbatch.store.ledger import Ledger
 from vlmbatch.store.settings import Settings
 
@@ -40,7 +39,7 @@ class Store:
         self._target = Path(os.path.realpath(path))
         self._started = self._untidy = False
         self._stop = threading.Event()
-        self._keeper = threading.Thread(target=self._keep, name="journal", daemon=True)
+        self._publisher = threading.Thread(target=self._publish_regularly, name="journal", daemon=True)
         self._failure: Exception | None = None
         self._fields: list[pa.Field] = []
         with self.writing():
@@ -68,12 +67,13 @@ class Store:
         if differences:
             raise VlmbatchError(
                 f"{self.path} was made with other settings: {'; '.join(differences)}. "
-                "Name another output, or start afresh with --overwrite."
+                f"Name another output, or start afresh with {option_name('overwrite')}."
             )
         if removed:
-            log.info(f"{self.path} is missing, so it is rebuilt from its journal; --overwrite starts afresh.")
+            advice = f"{option_name('overwrite')} starts afresh"
+            log.info(f"{self.path} is missing, so it is rebuilt from its journal; {advice}.")
         assert notes.settings is not None
-        settings = notes.settings.remarked(wanted.values)
+        settings = notes.settings.with_remarks(wanted.values)
         self._stale |= settings != notes.settings
         return settings
 
@@ -82,9 +82,9 @@ class Store:
         try:
             yield
         except (OSError, sqlite3.Error) as error:
-            raise self._cannot_write(error) from error
+            raise self.cannot_write(error) from error
 
-    def _cannot_write(self, error: Exception) -> VlmbatchError:
+    def cannot_write(self, error: Exception) -> VlmbatchError:
         cause = getattr(error, "strerror", None) or describe(error)
         if isinstance(error, sqlite3.Error):
             return VlmbatchError(f"Cannot keep the index of {self.path} in the folder of $TMPDIR: {cause}.")
@@ -102,9 +102,9 @@ class Store:
             self._start()
             self._note(journal.columns_note(name, schema, extra))
 
-    def put(self, head: Head, body: Body | bytes) -> None:
+    def put(self, head: RowHeader, body: RowBody | bytes) -> None:
         if self._failure is not None:
-            raise self._cannot_write(self._failure) from self._failure
+            raise self.cannot_write(self._failure) from self._failure
         self._start()
         # Counted first: if an interruption keeps the row from the index, `finish` sees that they differ.
         self._stale = True
@@ -126,7 +126,7 @@ class Store:
 
     def finish(self, seen: int, inputs: Record | None, receipt: Sequence[Any] = ()) -> None:
         """Bring the file up to date after `seen` inputs. `inputs` describes them, if that was all."""
-        self._stop_keeper()
+        self._stop_publisher()
         notes, index = self.ledger.notes, self.ledger.index
         with self.lock, self.writing():
             in_place = index.in_place(seen)
@@ -145,7 +145,7 @@ class Store:
             self._journal.sync()
 
     def close(self) -> None:
-        self._stop_keeper()
+        self._stop_publisher()
         with self.lock:
             self.ledger.index.close()
             self._journal.close()
@@ -166,7 +166,7 @@ class Store:
         self._note_declared()
         self._started = True
         if not self._stop.is_set():
-            self._keeper.start()
+            self._publisher.start()
 
     def _note_declared(self) -> None:
         notes = self.ledger.notes
@@ -190,8 +190,8 @@ class Store:
             self._journal.sync()
         self._stale = False
 
-    def _keep(self) -> None:
-        """On its own thread, as the next row may be hours away."""
+    def _publish_regularly(self) -> None:
+        """Syncs and publishes on a thread of its own, as the next row may be hours away."""
         due = time.monotonic() + PUBLISH_SECONDS
         try:
             while not self._stop.wait(SYNC_SECONDS):
@@ -204,7 +204,7 @@ class Store:
         except Exception as error:
             self._failure = error
 
-    def _stop_keeper(self) -> None:
+    def _stop_publisher(self) -> None:
         self._stop.set()
-        if self._keeper.is_alive():
-            self._keeper.join()
+        if self._publisher.is_alive() and self._publisher is not threading.current_thread():
+            self._publisher.join()

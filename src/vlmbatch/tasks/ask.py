@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import os
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
 from vlmbatch.engine.requests import Text
 from vlmbatch.errors import RowError, UsageError
-from vlmbatch.options import GenerationOptions
+from vlmbatch.options.tasks import AskOptions
 from vlmbatch.rows import Row
 from vlmbatch.tasks.base import Sample, Steps, Task
 from vlmbatch.tasks.generating import Writer
-from vlmbatch.tasks.schema import Schema
+from vlmbatch.tasks.lists import read_questions
+from vlmbatch.tasks.schema import Schema, read_schema
 from vlmbatch.tasks.templates import cell_items, cell_text, message, named_cells
 
 if TYPE_CHECKING:
@@ -23,29 +25,24 @@ _ANSWERS = pa.list_(pa.struct([(name, pa.string()) for name in ("question", "ans
 _ANSWER_TOKENS, _DATA_TOKENS = 128, 512
 
 
-class Ask(Task):
+class Ask(AskOptions, Task):
     name = "ask"
 
-    def __init__(
-        self,
-        questions: Iterable[str] = (),
-        schema: dict[str, Any] | None = None,
-        generation: GenerationOptions = GenerationOptions(),  # noqa: B008
-        embeddings: bool = False,
-        columns_win: bool = False,
-    ) -> None:
-        self._questions = [questions] if isinstance(questions, str) else list(questions)
-        if not all(isinstance(question, str) and question.strip() for question in self._questions):
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        from_file = read_questions(self.questions_file, self.encoding) if self.questions_file else []
+        self._questions = [*self.questions, *from_file]
+        if not all(question.strip() for question in self._questions):
             raise UsageError("Every question must be text, and not empty.")
-        if schema is not None and generation.stop:
+        if self.schema is not None and self.stop:
             raise UsageError("A stop string would cut the JSON short; give it or a schema, not both.")
-        self._schema = None if schema is None else Schema(schema)
-        self._writer = Writer(generation, _DATA_TOKENS if self._schema else _ANSWER_TOKENS)
-        self._reads_column, self.embeddings = columns_win or not self._questions, embeddings
+        self._schema = None if self.schema is None else Schema(_json_schema(self.schema))
+        self._writer = Writer(self, _DATA_TOKENS if self._schema else _ANSWER_TOKENS)
+        self._reads_column = self.columns_win or not self._questions
 
     def settings(self) -> dict[str, Any]:
         own = {"questions": self._questions, "schema": self._schema and self._schema.given}
-        return own | {"embeddings": self.embeddings, **self._writer.settings()}
+        return super().settings() | own | {"max_tokens": self._writer.max_tokens}
 
     def used_cells(self, row: Row) -> dict[str, Any]:
         own = self._row_questions(row)
@@ -87,6 +84,16 @@ class Ask(Task):
         if not (self._reads_column and row.cells):
             return []
         return [*_questions_in(row.cell("question")), *_questions_in(row.cell("questions"))]
+
+
+def _json_schema(value: Any) -> dict[str, Any]:
+    if isinstance(value, str | os.PathLike):
+        return read_schema(os.path.expanduser(value))
+    if hasattr(value, "model_json_schema"):
+        return value.model_json_schema()
+    if not isinstance(value, Mapping):
+        raise UsageError(f"schema must be a dict, a file or a pydantic model, not {value!r:.60}.")
+    return dict(value)
 
 
 def _finished(text: Text) -> str:

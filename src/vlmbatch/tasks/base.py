@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 import numpy as np
@@ -12,6 +13,7 @@ import pyarrow as pa
 
 from vlmbatch.engine.requests import Branch, Completion, Request, Visual
 from vlmbatch.errors import RowError, UsageError
+from vlmbatch.options.declare import Options
 from vlmbatch.rows import Record, Row
 
 if TYPE_CHECKING:
@@ -34,13 +36,13 @@ class Sample:
     on_text: Callable[[int, str], None] | None = None  # is given a branch's number and its text so far
 
 
-class Task(ABC):
-    name: ClassVar[str]
-    embeddings = False
+class Task(Options, ABC):
+    """A task derives from its group of options too, so its fields and its settings are those options."""
 
-    @abstractmethod
-    def settings(self) -> dict[str, Any]:
-        """All that changes results, as JSON."""
+    name: ClassVar[str]
+    embeddings: bool = False
+    truth_column: str | None = None
+    folders_written: tuple[Path, ...] = ()
 
     @abstractmethod
     def columns(self, model: Prompter) -> list[pa.Field]: ...
@@ -53,7 +55,7 @@ class Task(ABC):
         """The cells that a row's result depends on."""
         return {}
 
-    def check_columns(self, names: Iterable[str]) -> None:  # noqa: B027
+    def check_columns(self, names: Iterable[str]) -> None:
         """Raises a UsageError if a column that was asked for is not among `names`."""
 
     def prepare(self, model: Prompter) -> Steps[Any]:

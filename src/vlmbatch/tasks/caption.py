@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
-from vlmbatch.errors import UsageError
-from vlmbatch.options import GenerationOptions
+from vlmbatch.options.tasks import CaptionOptions
 from vlmbatch.rows import Row
 from vlmbatch.tasks.base import Sample, Steps, Task
 from vlmbatch.tasks.generating import Writer
@@ -20,33 +19,24 @@ if TYPE_CHECKING:
 _PROMPT_TOKENS = 256  # the limit for a prompt of the user's own
 
 
-class Caption(Task):
+class Caption(CaptionOptions, Task):
     name = "caption"
 
-    def __init__(
-        self,
-        prompt: str | None = None,
-        style: str | None = None,
-        generation: GenerationOptions = GenerationOptions(),  # noqa: B008
-        embeddings: bool = False,
-        columns_win: bool = False,
-    ) -> None:
-        if prompt is not None and style is not None:
-            raise UsageError("Give a prompt or a style, not both.")
-        if style is not None and style not in STYLES:
-            raise UsageError(f"There is no style {style!r}; choose from {', '.join(STYLES)}.")
-        self._prompt, self._style, self.embeddings = prompt, style or "short", embeddings
-        self._reads_column = columns_win or (prompt is None and style is None)
-        self._own = Writer(generation, _PROMPT_TOKENS)
-        self._styled = Writer(generation, STYLES[self._style].max_tokens)
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.refuse_both("prompt", "style")
+        self._style = self.style or "short"
+        self._reads_column = self.columns_win or (self.prompt is None and self.style is None)
+        self._own = Writer(self, _PROMPT_TOKENS)
+        self._styled = Writer(self, STYLES[self._style].max_tokens)
 
     def settings(self) -> dict[str, Any]:
-        writer, style = (self._styled, self._style) if self._prompt is None else (self._own, None)
-        return {"prompt": self._prompt, "style": style, "embeddings": self.embeddings, **writer.settings()}
+        writer, style = (self._styled, self._style) if self.prompt is None else (self._own, None)
+        return super().settings() | {"style": style, "max_tokens": writer.max_tokens}
 
     def used_cells(self, row: Row) -> dict[str, Any]:
         own = self._row_prompt(row)
-        return {"prompt": own} if own else named_cells(self._prompt or "", row)
+        return {"prompt": own} if own else named_cells(self.prompt or "", row)
 
     def columns(self, model: Prompter) -> list[pa.Field]:
         return [pa.field("caption", pa.string()), *self._own.columns()]
@@ -55,11 +45,14 @@ class Caption(Task):
         own, style = self._row_prompt(sample.row), None
         if own:
             parts = message(own, sample.media)
-        elif self._prompt is not None:
-            parts = message(self._prompt, sample.media, named_cells(self._prompt, sample.row))
+        elif self.prompt is not None:
+            parts = message(self.prompt, sample.media, named_cells(self.prompt, sample.row))
         else:
             style = STYLES[self._style]
-            parts = [*sample.media, style.prompt_for(model.model_type, [one.kind for one in sample.media])]
+            parts = [
+                *sample.media,
+                style.prompt_for(model.caption_prompts, [one.kind for one in sample.media]),
+            ]
         writer = self._styled if style else self._own
         branches = [writer.branch(sample, model, model.prompt(parts, writer.options.system))]
         texts = yield from self.run(sample, sample.media, branches)

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import functools
 import hashlib
-from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
 from vlmbatch.engine.requests import Branch, Generate, Prompt, Text
-from vlmbatch.errors import UsageError
-from vlmbatch.options import GenerationOptions
+from vlmbatch.options.tasks import GenerationOptions
 from vlmbatch.rows import Record
 from vlmbatch.tasks.base import Sample
 
@@ -22,23 +20,11 @@ LOGPROBS = pa.list_(pa.struct([("token", pa.string()), ("logprob", pa.float64())
 
 
 class Writer:
-    """Generation options, checked, with a task's own token limit filled in."""
+    """Generation options, with a task's own token limit filled in."""
 
     def __init__(self, options: GenerationOptions, max_tokens: int) -> None:
         self.max_tokens = max_tokens if options.max_tokens is None else options.max_tokens
-        self.options = replace(options, max_tokens=self.max_tokens)
-        for is_sound, rule in [
-            (self.max_tokens >= 1, "The token limit must be at least 1."),
-            (0 <= options.temperature < float("inf"), "The temperature must be 0 or more."),
-            (0 < options.top_p <= 1, "Top-p must be above 0, and at most 1."),
-            (0 < options.repetition_penalty < float("inf"), "The repetition penalty must be above 0."),
-            (all(options.stop), "A stop string cannot be empty."),
-        ]:
-            if not is_sound:
-                raise UsageError(rule)
-
-    def settings(self) -> dict[str, Any]:
-        return asdict(self.options) | {"stop": list(self.options.stop)}
+        self.options = options
 
     def columns(self) -> list[pa.Field]:
         counts = [pa.field(name, pa.int64()) for name in ("prompt_tokens", "output_tokens")]

@@ -12,16 +12,16 @@ from vlmbatch.rows import MediaKind
 class Style:
     prompt: str
     max_tokens: int
-    task_prompts: dict[str, str]  # by model type, for models that know fixed tasks and no instructions
+    length: str  # picks the prompt of models that know fixed tasks and no instructions
     tidy: Callable[[str], str] = str
 
-    def prompt_for(self, model_type: str, kinds: list[MediaKind]) -> str:
+    def prompt_for(self, fixed_prompts: dict[str, str], kinds: list[MediaKind]) -> str:
         if not kinds:
             raise RowError("manifest", "The row has neither media nor a prompt.")
         noun = "sound" if kinds[0] == "audio" else kinds[0]
         subject = f"this {noun}" if len(kinds) == 1 else f"these {noun}s"
         prompt = re.sub("shown|seen", "heard", self.prompt) if noun == "sound" else self.prompt
-        return self.task_prompts.get(model_type) or prompt.format(subject)
+        return fixed_prompts.get(self.length) or prompt.format(subject)
 
 
 def _tags(text: str) -> str:
@@ -33,11 +33,9 @@ def _tags(text: str) -> str:
     return ", ".join(dict.fromkeys(tag.lower() for tag in tags if tag))
 
 
-_BRIEF = {"paligemma": "caption en", "florence2": "<CAPTION>"}
-_LONG = {"paligemma": "describe en", "florence2": "<MORE_DETAILED_CAPTION>"}
 STYLES = {
-    "short": Style("What is shown in {}? Answer in one sentence.", 64, _BRIEF),
-    "detailed": Style("Describe {} in detail.", 384, _LONG),
-    "alt-text": Style("Write one sentence of alt text for {}.", 96, _BRIEF),
-    "tags": Style("Which objects can be seen in {}? Give a very brief answer.", 64, {}, _tags),
+    "short": Style("What is shown in {}? Answer in one sentence.", 64, "brief"),
+    "detailed": Style("Describe {} in detail.", 384, "long"),
+    "alt-text": Style("Write one sentence of alt text for {}.", 96, "brief"),
+    "tags": Style("Which objects can be seen in {}? Give a very brief answer.", 64, "tags", _tags),
 }

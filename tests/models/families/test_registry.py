@@ -11,7 +11,7 @@ import pytest
 import tiny
 from models.families.driving import clip, driving, picture
 
-from vlmbatch.cli.models import models
+from vlmbatch.cli.system import models
 from vlmbatch.models.families import families, family_of
 
 MANUAL = (Path(__file__).parents[3] / "docs" / "models.md").read_text()

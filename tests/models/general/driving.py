@@ -11,7 +11,7 @@ from vlmbatch.engine.requests import Branch, Generate, Request
 from vlmbatch.media.decoded import Picture
 from vlmbatch.models import loading
 from vlmbatch.options import ModelOptions
-from vlmbatch.session import Session
+from vlmbatch.run.session import Session
 
 
 def open_session(folder, kernels="tuned", batched=False, loaded=None, **options):

@@ -94,7 +94,7 @@ sys.modules.update(torch=None, torchvision=None)
 from PIL import Image
 from vlmbatch.media.decoded import Picture
 from vlmbatch.options import ModelOptions
-from vlmbatch.session import Session
+from vlmbatch.run.session import Session
 for folder in sys.argv[1:]:
     with Session(ModelOptions(folder, dtype="float32")) as session:
         shown = session.prompter.preprocess(Picture.of(Image.new("RGB", (64, 64)), (64, 64)))

@@ -6,14 +6,14 @@ import numpy as np
 import pytest
 from models.general.driving import noise, open_session
 
-from vlmbatch.options import GenerationOptions, MediaOptions
+from vlmbatch.options import MediaOptions
 from vlmbatch.rows import Media, Row
 from vlmbatch.tasks.ask import Ask
 from vlmbatch.tasks.caption import Caption
 from vlmbatch.tasks.classify import Classify
 from vlmbatch.tasks.embed import Embed
 
-BRIEF = GenerationOptions(max_tokens=3, logprobs=True)
+BRIEF = {"max_tokens": 3, "logprobs": True}
 
 
 @pytest.fixture(scope="module")
@@ -32,7 +32,7 @@ def run(session, task, rows):
 
 @pytest.mark.parametrize("name", ["florence2", "qwen3_vl_moe"])
 def test_captions_do_not_depend_on_the_order_of_the_rows(general, rows, name):
-    session, task = general(name), Caption(generation=BRIEF, embeddings=True)
+    session, task = general(name), Caption(**BRIEF, embeddings=True)
     first, second = run(session, task, rows)
     assert [second, first] == run(session, task, rows[::-1])
     assert first["logprobs"] != second["logprobs"] and first["embedding"] != second["embedding"]
@@ -60,9 +60,9 @@ def test_a_rows_questions_and_embedding_share_one_look(checkpoint, rows, monkeyp
     looks, look, questions = [], VisionModel.__call__, ["One?", "Two?", "Three?"]
     monkeypatch.setattr(VisionModel, "__call__", lambda *given: looks.append(1) or look(*given))
     with open_session(checkpoint("florence2"), batch_size=1) as session:
-        together = run(session, Ask(questions, generation=BRIEF, embeddings=True), rows)
+        together = run(session, Ask(questions, **BRIEF, embeddings=True), rows)
         assert len(looks) == len(rows)
-        (alone,) = run(session, Ask(questions[2:], generation=BRIEF), rows[:1])
+        (alone,) = run(session, Ask(questions[2:], **BRIEF), rows[:1])
     assert together[0]["logprobs"][-3:] == alone["logprobs"]
 
 

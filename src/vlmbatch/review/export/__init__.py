@@ -24,7 +24,7 @@ def export_results(results: ResultFile, format: str, options: ExportOptions) -> 
     write, accepted = _FORMATS[format]
     for field in dataclasses.fields(options):
         is_set = getattr(options, field.name) != field.default
-        if is_set and field.name not in ("output", "overwrite", *accepted):
+        if is_set and field.name not in ("output", "overwrite", "encoding", *accepted):
             raise UsageError(f"--{field.name.replace('_', '-')} does not apply to --to {format}.")
     job = ExportJob(results, format, options)
     try:

@@ -8,10 +8,11 @@ from pathlib import Path
 
 from vlmbatch.errors import UsageError
 from vlmbatch.files import replacing
+from vlmbatch.results.terminal import counted
 from vlmbatch.review.export.class_map import compared, read_class_map
 from vlmbatch.review.export.destination import ExportFolder, check_replaceable
 from vlmbatch.review.export.images import TrainingImage, images_of, place_images
-from vlmbatch.review.export.job import ExportJob, ExportOptions, counted
+from vlmbatch.review.export.job import ExportJob, ExportOptions
 from vlmbatch.review.export.sidecar import captioned
 from vlmbatch.review.rows import early_stop, find_column, manifest_of, read_rows, texts_of
 from vlmbatch.rows import Record
@@ -175,7 +176,7 @@ def _gather(job: ExportJob, root: Path) -> tuple[list[TrainingImage], _ClassIds]
     if "boxes" not in results.schema.names:
         raise UsageError(f"{results.path} has no boxes; this format needs the results of `localize`.")
     class_map = job.options.class_map or (root / _CLASS_MAP if (root / _CLASS_MAP).is_file() else None)
-    classes = _ClassIds(read_class_map(class_map) if class_map else ())
+    classes = _ClassIds(read_class_map(class_map, job.options.encoding) if class_map else ())
     asked = texts_of((results.settings or {}).get("queries"))
     phrases = {phrase for phrase in asked if "{" not in phrase}  # one with a `{column}` is a template
     query = find_column(results, "query") or find_column(results, "queries") or ""

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from vlmbatch.errors import RowError
 from vlmbatch.inputs.names import KINDS, extension
 from vlmbatch.media.images import open_image
+from vlmbatch.results.terminal import counted
 from vlmbatch.review.export.destination import ExportFolder, safe_name, stem_of
-from vlmbatch.review.export.job import ExportJob, counted
+from vlmbatch.review.export.job import ExportJob
 from vlmbatch.review.rows import file_name, manifest_of, path_of, read_rows, texts_of, value_reader
 from vlmbatch.rows import Media, Record
 

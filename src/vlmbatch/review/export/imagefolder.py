@@ -5,10 +5,11 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 
+from vlmbatch.results.terminal import counted
 from vlmbatch.results.values import json_line
 from vlmbatch.review.export.destination import ExportFolder
 from vlmbatch.review.export.images import TrainingImage, images_of, place_images
-from vlmbatch.review.export.job import ExportJob, counted
+from vlmbatch.review.export.job import ExportJob
 
 _METADATA = "metadata.jsonl"
 _LEFT_OUT = ("source", "error", "error_kind", "raw", "logprobs")

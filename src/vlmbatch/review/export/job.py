@@ -2,31 +2,14 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from pathlib import Path
 
+from vlmbatch.options.review import ExportOptions
 from vlmbatch.results.terminal import printable
 from vlmbatch.review.originals import Originals
 from vlmbatch.rows import Record
 from vlmbatch.store.reader import ResultFile
 
 _MAX_EXAMPLES = 3
-
-
-@dataclass(frozen=True, slots=True)
-class ExportOptions:
-    output: Path | None = None
-    overwrite: bool = False
-    copy: bool = False
-    no_remote: bool = False
-    column: str | None = None
-    prefix: str = ""
-    suffix: str = ""
-    extension: str = "txt"
-    include_unfinished: bool = False
-    class_map: Path | None = None
-    val_fraction: float = 0.2
-    seed: int = 0
 
 
 class ExportJob:
@@ -64,7 +47,3 @@ class ExportJob:
         yield self.headline
         for (verb, reason), count in self._counts.items():
             yield f"{verb} {count:,} because {reason}: {printable('; '.join(self._examples[verb, reason]))}"
-
-
-def counted(count: int, noun: str, plural: str = "") -> str:
-    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"

@@ -9,9 +9,10 @@ from pathlib import Path
 
 from vlmbatch.errors import UsageError
 from vlmbatch.inputs.names import KINDS, extension, valid_text
+from vlmbatch.results.terminal import counted
 from vlmbatch.review.export.destination import ExportFolder, folded
 from vlmbatch.review.export.images import TrainingImage, place_images
-from vlmbatch.review.export.job import ExportJob, ExportOptions, counted
+from vlmbatch.review.export.job import ExportJob, ExportOptions
 from vlmbatch.review.rows import (
     ValueReader,
     early_stop,

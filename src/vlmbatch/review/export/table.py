@@ -12,8 +12,9 @@ from typing import IO
 import pyarrow as pa
 
 from vlmbatch.files import replacing
+from vlmbatch.results.terminal import counted
 from vlmbatch.review.export.destination import check_replaceable
-from vlmbatch.review.export.job import ExportJob, counted
+from vlmbatch.review.export.job import ExportJob
 from vlmbatch.review.rows import ValueReader, as_text
 from vlmbatch.rows import Record
 from vlmbatch.store.reader import ResultFile

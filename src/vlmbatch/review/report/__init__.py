@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Iterable, Iterator
 from contextlib import closing
-from dataclasses import dataclass
 from importlib import resources
 from itertools import islice
 from pathlib import Path
@@ -13,8 +12,9 @@ from tqdm import tqdm
 
 from vlmbatch.errors import UsageError, VlmbatchError, describe
 from vlmbatch.files import replacing
+from vlmbatch.options.review import ReportOptions
+from vlmbatch.results.terminal import counted
 from vlmbatch.results.values import json_line
-from vlmbatch.review.export.job import counted
 from vlmbatch.review.originals import Originals
 from vlmbatch.review.report import thumbnails
 from vlmbatch.review.report.cards import LabelNumbers, card_of
@@ -25,14 +25,6 @@ from vlmbatch.store.reader import ResultFile
 log = logging.getLogger("vlmbatch")
 _SCRIPTS = ("data.js", "cards.js", "charts.js", "page.js")
 _BLOCK = 1000  # items in one JSON block; browsers limit the length of a string
-
-
-@dataclass(frozen=True, slots=True)
-class ReportOptions:
-    truth_column: str | None = None
-    thumbnails: int = 1000
-    all_thumbnails: bool = False
-    no_remote: bool = False
 
 
 def write_report(results: ResultFile, path: Path, options: ReportOptions) -> list[str]:

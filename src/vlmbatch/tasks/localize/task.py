@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Literal, get_args
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
 
-from vlmbatch.errors import RowError, UsageError
+from vlmbatch.errors import RowError, UsageError, option_name
 from vlmbatch.media.decoded import Clip, Picture, Size, Sound
 from vlmbatch.models.grounding import Convention, convention_of, why_no_boxes
-from vlmbatch.options import GenerationOptions
+from vlmbatch.options.tasks import LocalizeOptions
 from vlmbatch.rows import Record, Row
 from vlmbatch.tasks.base import Sample, Steps, Task, unit_vector
 from vlmbatch.tasks.generating import Writer
@@ -28,8 +27,6 @@ from vlmbatch.tasks.localize.relevance import Relevance, View
 if TYPE_CHECKING:
     from vlmbatch.models.prompter import PreparedMedia, Prompter
 
-Method = Literal["auto", "native", "relevance"]
-Folder = str | os.PathLike[str] | None
 _CORNERS = ("x1", "y1", "x2", "y2")
 _BOX = pa.struct([("label", pa.string()), *((name, pa.float64()) for name in (*_CORNERS, "score", "time"))])
 
@@ -45,37 +42,19 @@ class _Frame:
     canvas: Canvas | None
 
 
-class Localize(Task):
+class Localize(LocalizeOptions, Task):
     name = "localize"
 
-    def __init__(
-        self,
-        queries: Iterable[str] = (),
-        method: Method = "auto",
-        draw: Folder = None,
-        heatmaps: Folder = None,
-        generation: GenerationOptions = GenerationOptions(),  # noqa: B008
-        embeddings: bool = False,
-        columns_win: bool = False,
-    ) -> None:
-        if method not in get_args(Method):
-            raise UsageError(f"There is no method {method!r}; choose from {', '.join(get_args(Method))}.")
-        Writer(generation, 1)  # wrong options are refused before a model is loaded
-        self._phrases, self._method = Phrases(queries, columns_win), method
-        self._generation, self.embeddings = generation, embeddings
-        self._drawings, self._heatmaps = (None if to is None else Album(to) for to in (draw, heatmaps))
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._phrases = Phrases(self.queries, self.columns_win)
+        self._drawings, self._heatmaps = (Album(to) if to else None for to in (self.draw, self.heatmaps))
+        self.folders_written = tuple(folder for folder in (self.draw, self.heatmaps) if folder)
 
     def settings(self) -> dict[str, Any]:
-        return {
-            "queries": self._phrases.given,
-            "method": self._method,
-            # Finished rows are not drawn again, so a run that adds pictures is another run.
-            "draw": self._drawings is not None,
-            "heatmaps": self._heatmaps is not None,
-            "embeddings": self.embeddings,
-            **Writer(self._generation, 1).settings(),
-            "max_tokens": self._generation.max_tokens,
-        }
+        # Finished rows are not drawn again, so a run that adds pictures is another run.
+        pictures = {"draw": self.draw is not None, "heatmaps": self.heatmaps is not None}
+        return super().settings() | {"queries": self._phrases.given, **pictures}
 
     def used_cells(self, row: Row) -> dict[str, Any]:
         return self._phrases.used_cells(row)
@@ -89,7 +68,7 @@ class Localize(Task):
             *(pa.field(name, pa.int64()) for name in ("width", "height")),
         ]
         if self._convention(model):
-            fields += [pa.field("raw", pa.string()), *Writer(self._generation, 1).columns()]
+            fields += [pa.field("raw", pa.string()), *Writer(self, 1).columns()]
         return fields
 
     def prepare(self, model: Prompter) -> Steps[Relevance | None]:
@@ -122,9 +101,7 @@ class Localize(Task):
         record["width"], record["height"] = frames[0].size
         transcript = None
         if convention := self._convention(model):
-            transcript = Transcript(
-                sample, model, convention, Writer(self._generation, convention.max_tokens)
-            )
+            transcript = Transcript(sample, model, convention, Writer(self, convention.max_tokens))
         boxes, pooled = [], []
         while frames:
             frame = frames.pop(0)  # its pixels and features go when it is done
@@ -143,11 +120,14 @@ class Localize(Task):
     def _convention(self, model: Prompter) -> Convention | None:
         """None where the boxes come from relevance maps."""
         convention, name = convention_of(model.model_type), f"This model ({model.model_type})"
-        if self._method == "native" and convention is None:
-            raise UsageError(f"{name} {why_no_boxes(model.model_type)}; use --method relevance.")
-        if convention and not convention.takes_questions and (self._method == "relevance" or self._heatmaps):
-            raise UsageError(f"{name} gives no relevance maps; use --method native, without --heatmaps.")
-        return None if self._method == "relevance" else convention
+        if self.method == "native" and convention is None:
+            raise UsageError(
+                f"{name} {why_no_boxes(model.model_type)}; use {option_name('method', 'relevance')}."
+            )
+        if convention and not convention.takes_questions and (self.method == "relevance" or self._heatmaps):
+            advice = f"use {option_name('method', 'native')}, without {option_name('heatmaps')}"
+            raise UsageError(f"{name} gives no relevance maps; {advice}.")
+        return None if self.method == "relevance" else convention
 
     def _makes_maps(self, model: Prompter) -> bool:
         return self._convention(model) is None or self._heatmaps is not None

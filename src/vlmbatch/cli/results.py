@@ -1,0 +1,128 @@
+"""The commands that read results: status, report, export and merge."""
+
+import json
+import logging
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from vlmbatch.cli.command import AsJson
+from vlmbatch.options.declare import Option
+from vlmbatch.options.review import ExportOptions, ReportOptions
+from vlmbatch.options.run import Overwrite
+from vlmbatch.results.terminal import counted, printable
+
+log = logging.getLogger("vlmbatch")
+
+_RESULT_FILE = "The .jsonl or .parquet file of a run."
+ResultPath = Annotated[Path, Option(_RESULT_FILE, "RESULTS", is_positional=True)]
+_STATES = {
+    "interrupted": "interrupted; run the same command to go on",
+    "unknown": "unknown, as it has no journal beside it",
+}
+
+
+def status(
+    output: Annotated[Path, Option(_RESULT_FILE, "OUT", is_positional=True)], as_json: AsJson = False
+) -> None:
+    """Show an output's settings, counts and errors, also during a run.
+
+    \b
+    Examples:
+      vlmbatch status captions.parquet
+      vlmbatch status captions.parquet --json | jq .failed
+    """
+    from vlmbatch.store.status import read_status
+
+    found = read_status(output)
+    if as_json:
+        print(json.dumps(found))
+        return
+    lines = [
+        f"output: {found['output']}",
+        f"state: {_STATES.get(found['state'], found['state'])}",
+        *(f"{name}: {found[name]}" for name in ("rows", "succeeded", "failed")),
+        *(f"  {kind}: {count}" for kind, count in found["errors"].items()),
+        *(["settings:"] if found["settings"] else []),
+    ]
+    for name, value in (found["settings"] or {}).items():
+        if value is not None and value != []:
+            lines.append(
+                f"  {name}: {value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)}"
+            )
+    print("\n".join(map(printable, lines)))
+
+
+def report(
+    results: ResultPath,
+    *,
+    output: Annotated[
+        Path | None, Option("The page to write. Default: RESULTS as .html.", "FILE", ("-o", "--output"))
+    ] = None,
+    options: ReportOptions,
+) -> None:
+    """Write a page for reviewing results, which needs no server.
+
+    \b
+    Examples:
+      vlmbatch report captions.jsonl -o report.html
+      vlmbatch report labels.parquet --truth-column species
+    """
+    from vlmbatch.review.report import write_report
+    from vlmbatch.store.reader import open_results
+
+    for line in write_report(open_results(results), output or results.with_suffix(".html"), options):
+        log.info(line)
+
+
+def export(
+    results: ResultPath,
+    to: Annotated[
+        Literal["sidecar", "imagefolder", "coco", "yolo", "folders", "csv"], Option("The format to write.")
+    ],
+    options: ExportOptions,
+) -> None:
+    """Write results in the form that another tool reads.
+
+    \b
+    Examples:
+      vlmbatch export captions.jsonl --to sidecar --prefix "sks, "
+      vlmbatch export boxes.parquet --to yolo -o dataset
+      vlmbatch export labels.jsonl --to folders -o sorted
+      vlmbatch export answers.jsonl --to csv -o answers.csv
+    """
+    from vlmbatch.review.export import export_results
+    from vlmbatch.store.reader import open_results
+
+    summary = export_results(open_results(results), to, options)
+    for line in summary.lines():
+        log.info(line)
+    if summary.failures:
+        raise typer.Exit(3)
+
+
+def merge(
+    parts: Annotated[
+        tuple[Path, ...],
+        Option("Every shard's output, with its journal beside it.", "PART", is_positional=True),
+    ],
+    output: Annotated[Path, Option("A .jsonl or .parquet file.", "FILE", ("-o", "--output"))],
+    overwrite: Overwrite = False,
+    force: Annotated[bool, Option("Merge although shards are missing, unfinished or unlike.")] = False,
+) -> None:
+    """Join the outputs of --shard K/N, in input order.
+
+    \b
+    Example:
+      vlmbatch caption photos/ --shard 0/2 -o part-0.parquet
+      vlmbatch caption photos/ --shard 1/2 -o part-1.parquet
+      vlmbatch merge part-*.parquet -o captions.parquet
+    """
+    from vlmbatch.store.merge import merge_shards
+
+    count, kept = merge_shards(parts, output, overwrite, force)
+    others = (
+        f" It keeps {counted(kept, 'older row')} that no part has; --overwrite drops them." if kept else ""
+    )
+    log.info(f"Merged {counted(count, 'row')} into {output}.{others}")

@@ -1,0 +1,162 @@
+"""A run as the command line shows it: results on stdout, progress and a summary on stderr, an exit code."""
+
+import logging
+import signal
+import sys
+from contextlib import ExitStack, closing, redirect_stdout, suppress
+from typing import TextIO
+
+from vlmbatch.cli.display import ProgressDisplay
+from vlmbatch.cli.signals import Signals, kept_awake
+from vlmbatch.errors import UsageError
+from vlmbatch.inputs import Dataset, open_inputs
+from vlmbatch.options import ModelOptions
+from vlmbatch.results.stream import ReaderGone, RowWriter
+from vlmbatch.results.terminal import counted
+from vlmbatch.rows import Outcome, find_column
+from vlmbatch.run.executors import DryRun, Executor
+from vlmbatch.run.job import Job
+from vlmbatch.run.loop import Run
+from vlmbatch.tasks.accuracy import Accuracy
+
+log = logging.getLogger("vlmbatch")
+
+SOME_ROWS_FAILED = 3
+_ERRORS_SHOWN = 10
+
+
+def run_job(job: Job) -> int:
+    """Returns the exit code, or raises a VlmbatchError."""
+    stdout = sys.stdout
+    if job.run.quiet and not log.isEnabledFor(logging.DEBUG):
+        log.setLevel(logging.WARNING)
+    if job.output.output is None and stdout is None:
+        raise UsageError("stdout is closed; name an output with -o.")
+    # Whatever a library prints must not land among the results.
+    with Signals() as signals, redirect_stdout(sys.stderr), suppress(KeyboardInterrupt), ExitStack() as stack:
+        stack.enter_context(kept_awake())
+        dataset = stack.enter_context(open_inputs(job.run.inputs, job.input))
+        code = _Console(job, dataset, signals, stack).show_run(None if job.output.output else stdout)
+        if signals.received is None:
+            return code
+    return 128 + (signals.received or signal.SIGINT)
+
+
+def describe_model(model: ModelOptions) -> str:
+    revision = f" (revision {model.revision[:12]})" if model.revision else ""
+    adapter = f", adapter {model.adapter}" if model.adapter else ""
+    return f"Model: {model.model}{revision}{adapter}, {model.dtype}, {model.detail} detail."
+
+
+class _Console:
+    def __init__(self, job: Job, dataset: Dataset, signals: Signals, stack: ExitStack) -> None:
+        self._job, self._dataset, self._signals, self._stack = job, dataset, signals, stack
+        self._accuracy = Accuracy() if job.task.truth_column and not job.run.dry_run else None
+        self._run = Run(job, gives_finished=self._accuracy is not None)
+        self._display = ProgressDisplay(self._run.progress)
+        self._notes_shown = 0
+
+    def show_run(self, stdout: TextIO | None) -> int:
+        run, progress = self._run, self._run.progress
+        self._check_truth_column()
+        run.open(self._dataset, self._open_executor)
+        try:
+            try:
+                with closing(self._display):
+                    self._show_outcomes(stdout)
+            finally:
+                self._signals.saving = True
+            run.finish()
+        except ReaderGone:
+            return 0
+        except KeyboardInterrupt:
+            run.suspend()
+            self._summarise("Interrupted")
+            raise
+        except Exception:
+            if progress.done and not run.is_closed:
+                run.close()
+                self._summarise("Stopped")
+            raise
+        finally:
+            run.close()
+        for line in self._accuracy.lines() if self._accuracy else ():
+            log.warning(line)  # asked for, so --quiet leaves it
+        self._summarise("Done" if progress.done or progress.failures else "Nothing to do")
+        return SOME_ROWS_FAILED if progress.failures else 0
+
+    def _check_truth_column(self) -> None:
+        name, names = self._job.task.truth_column, self._dataset.schema.names
+        if name is not None and find_column(names, name) is None and self._dataset.count() != 0:
+            has = f"it has {', '.join(names)}" if names else "that needs a manifest"
+            raise UsageError(f"The input has no column {name!r} for --truth-column; {has}.")
+
+    def _open_executor(self, model: ModelOptions) -> Executor:
+        job, stack = self._job, self._stack
+        executor: Executor
+        if job.run.dry_run:
+            executor = stack.enter_context(closing(DryRun(model, job.media)))
+        elif job.run.ray is not None:
+            from vlmbatch.run.ray_cluster import prepare_import
+
+            prepare_import(job.run.ray)
+            from vlmbatch.run.ray import RayExecutor
+
+            executor = remote = stack.enter_context(closing(RayExecutor(job.run.ray, job, model)))
+            for line in (describe_model(remote.model), *remote.notes):
+                log.info(line)
+        else:
+            from vlmbatch.run.session import Session
+
+            session = Session(model)
+            # Closing waits for the model's step, which can take many seconds.
+            stack.callback(lambda: None if self._signals.received else session.close())
+            for line in (describe_model(session.options), *session.notes):
+                log.info(line)
+            executor = session.pipeline(job.task, job.media)
+        self._display.open(has_total=not self._dataset.streamed or bool(job.run.limit or job.run.sample))
+        return executor
+
+    def _show_outcomes(self, stdout: TextIO | None) -> None:
+        self._show_notes()
+        writer = stdout and RowWriter(stdout, self._dataset.schema, self._dataset.streamed)
+        for outcome in self._run.outcomes(self._dataset):
+            if writer:
+                with self._display.hidden():
+                    writer.write(outcome, self._run.fields)
+            elif outcome.is_new and outcome.failure:
+                self._show_failure(outcome)
+            if self._accuracy:
+                truth = outcome.row.cell(self._job.task.truth_column or "")
+                for record in outcome.records:
+                    if record["error"] is None:
+                        self._accuracy.add(truth, record.get("labels", record.get("label")))
+
+    def _show_failure(self, outcome: Outcome) -> None:
+        assert outcome.failure is not None
+        failed, is_dry = self._run.progress.failed.total(), self._job.run.dry_run
+        if failed <= _ERRORS_SHOWN or is_dry:
+            log.log(
+                logging.WARNING if is_dry else logging.INFO,
+                f"{outcome.row.id} failed: {outcome.failure['error']}",
+            )
+        elif failed == _ERRORS_SHOWN + 1:
+            log.info("Further failures are only counted here; the output has them all.")
+
+    def _show_notes(self) -> None:
+        for note in self._dataset.notes[self._notes_shown :]:
+            log.info(note)
+            self._notes_shown += 1
+
+    def _summarise(self, ending: str) -> None:
+        job, progress, output = self._job, self._run.progress, self._job.output.output
+        self._show_notes()
+        parts = progress.summary("checked" if job.run.dry_run else "run")
+        if self._dataset.passed_over:
+            parts.append(f"{counted(self._dataset.passed_over, 'other file')} passed over")
+        line = f"{ending}: {', '.join(parts)}." if parts else f"{ending}."
+        if output is not None and not job.run.dry_run and output.exists():
+            line += f" Results are in {output}."
+            if ending == "Interrupted":
+                line += f" Run it again{' without --overwrite' if job.output.overwrite else ''} to go on."
+        log.log(logging.WARNING if progress.failures or ending == "Interrupted" else logging.INFO, line)

@@ -1,0 +1,88 @@
+"""The five task commands."""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+import typer
+
+from vlmbatch.cli.command import ConfigFile
+from vlmbatch.options import InputOptions, MediaOptions, ModelOptions, OutputOptions, RunOptions
+from vlmbatch.options.declare import Option, Options
+from vlmbatch.options.tasks import AskOptions, CaptionOptions, ClassifyOptions, EmbedOptions, LocalizeOptions
+
+UnusedMaxTokens = Annotated[int | None, Option("No effect here, as no text is generated.", "N", least=1)]
+
+
+@dataclass(frozen=True)
+class JobFlags(RunOptions, MediaOptions, InputOptions, ModelOptions, OutputOptions):
+    """The flags of every task."""
+
+    config: ConfigFile = None
+
+
+def _run(name: str, options: Options, flags: JobFlags) -> None:
+    from vlmbatch.cli.run import run_job
+    from vlmbatch.run.job import Job
+    from vlmbatch.tasks import task_class
+
+    values = vars(flags) | ({"output": None} if str(flags.output) == "-" else {})
+    raise typer.Exit(run_job(Job.of(task_class(name).pick(vars(options)), values)))
+
+
+def caption(options: CaptionOptions, flags: JobFlags) -> None:
+    """Describe each image or video.
+
+    \b
+    Examples:
+      vlmbatch caption photos/
+      vlmbatch caption photos/ --style detailed -o captions.parquet
+      vlmbatch caption products.csv --prompt "Describe this {category}." -o out.jsonl
+      find . -name '*.heic' -print0 | vlmbatch caption -
+    """
+    _run("caption", options, flags)
+
+
+def classify(options: ClassifyOptions, flags: JobFlags, max_tokens: UnusedMaxTokens = None) -> None:
+    """Give each row one of your labels, with probabilities.
+
+    \b
+    Examples:
+      vlmbatch classify photos/ --labels cat,dog,bird
+      vlmbatch classify posts.csv --labels labels.txt --text-column title -o out.parquet
+      vlmbatch classify test.csv --labels labels.txt --truth-column label -o out.jsonl
+    """
+    _run("classify", options, flags)
+
+
+def ask(options: AskOptions, flags: JobFlags) -> None:
+    """Answer questions about each row, as text or as typed data.
+
+    \b
+    Examples:
+      vlmbatch ask photos/ -q "Is it indoors?" -q "How many people are there?"
+      vlmbatch ask questions.jsonl -o answers.jsonl
+      vlmbatch ask receipts/ --schema receipt.json -o receipts.parquet
+    """
+    _run("ask", options, flags)
+
+
+def localize(options: LocalizeOptions, flags: JobFlags) -> None:
+    """Find things, and give their boxes in pixels.
+
+    \b
+    Examples:
+      vlmbatch localize photos/ -q dog -q "red car" --draw boxes/
+      vlmbatch localize manifest.jsonl -o boxes.parquet
+    """
+    _run("localize", options, flags)
+
+
+def embed(options: EmbedOptions, flags: JobFlags, max_tokens: UnusedMaxTokens = None) -> None:
+    """Give each row a vector of length 1, for search and clustering.
+
+    \b
+    Examples:
+      vlmbatch embed photos/ -o vectors.parquet
+      vlmbatch embed posts.csv --pool mean --text-column title -o vectors.parquet
+    """
+    _run("embed", options, flags)

@@ -1,1 +1,0 @@
-"""One run from the command line: inputs, resume, the model and the output, joined."""

@@ -1,0 +1,232 @@
+"""The options that every task has, grouped by the stage that reads them."""
+
+import codecs
+import os
+import re
+from dataclasses import dataclass
+from numbers import Integral
+from pathlib import Path
+from typing import Annotated, Any, Literal, NamedTuple
+
+from vlmbatch.errors import UsageError
+from vlmbatch.options.declare import Option, Options, Setting, absolute_path, path
+
+Device = Literal["auto", "cpu", "gpu"]
+Dtype = Literal["auto", "float32", "bfloat16", "float16", "int8"]
+Detail = Literal["auto", "low", "medium", "high"]
+
+DEFAULT_FRAMES = 8
+_SIZE = re.compile(r"(\d+(?:\.\d*)?|\.\d+)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE)
+
+
+class Shard(NamedTuple):
+    number: int
+    of: int
+
+    def __str__(self) -> str:
+        return f"{self.number}/{self.of}"
+
+
+def _shard(value: Any) -> Shard:
+    match = re.fullmatch(r"\s*([0-9]+)\s*/\s*([0-9]+)\s*", str(value))
+    if match is None or not int(match[1]) < int(match[2]):
+        raise ValueError("K/N with K from 0 to N-1, such as 0/4")
+    return Shard(int(match[1]), int(match[2]))
+
+
+def _size(value: Any) -> int:
+    """`2GB` is 2 * 1000**3 bytes, and `2GiB` 2 * 1024**3."""
+    if isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= 1:
+        return int(value)
+    if isinstance(value, str) and (match := _SIZE.fullmatch(value.strip())):
+        power = " kmgt".index((match[2] or " ").lower())
+        size = float(match[1]) * (1024 if match[3] else 1000) ** power
+        if size >= (1 if power else 1000):  # a small bare number has lost its unit
+            return round(size)
+    raise ValueError("a size with a unit, such as 500MB or 2GB")
+
+
+def parse_batch_size(value: Any) -> int | None:
+    text = str(value).strip().lower()
+    if not re.fullmatch(r"auto|0*[1-9][0-9]*", text):
+        raise ValueError("auto or a whole number of at least 1")
+    return None if text == "auto" else int(text)
+
+
+def _path_or_name(value: Any) -> str | None:
+    place = path(value)
+    return os.path.abspath(place) if value and os.path.exists(place) else os.fspath(value) or None
+
+
+def _encoding(value: Any) -> str:
+    try:
+        "".encode(value)
+        return codecs.lookup(value).name
+    except (LookupError, TypeError, ValueError):
+        raise ValueError("the name of a text encoding, such as utf-8, cp1252 or shift_jis") from None
+
+
+Encoding = Annotated[
+    str | None, Option("The encoding of manifests and lists. Default: detected.", "NAME", parse=_encoding)
+]
+Seed = Annotated[int, Setting("For --sample and --temperature.", "N")]
+NoRemote = Annotated[bool, Option("Download nothing, and refuse rows that name a URL.")]
+Overwrite = Annotated[bool, Option("Start the output afresh.")]
+
+
+@dataclass(frozen=True)
+class InputOptions(Options):
+    root: Annotated[
+        Path | None, Option("Where a manifest's relative paths start. Default: its folder.", "DIR")
+    ] = None
+    image_column: Annotated[str | None, Option("The manifest's media column.", "NAME")] = None
+    id_column: Annotated[str | None, Option("The manifest's id column.", "NAME")] = None
+    media: Annotated[Literal["image", "video", "all"], Option("What to take from folders.")] = "image"
+    encoding: Encoding = None
+
+
+@dataclass(frozen=True)
+class FetchOptions(Options):
+    workers: Annotated[
+        int | None, Option("Threads that fetch and decode; 0 does it inline.", "N", least=0)
+    ] = None
+    no_remote: NoRemote = False
+    allow_paths: Annotated[
+        tuple[Path, ...],
+        Option("Refuse files outside this folder.", "DIR", ("--allow-path",), parse=absolute_path),
+    ] = ()
+
+
+@dataclass(frozen=True)
+class VideoOptions(Options):
+    frames: Annotated[
+        int | None,
+        Setting(f"Frames to take from each video. Default: {DEFAULT_FRAMES}.", "N", least=1, group="frames"),
+    ] = None
+    fps: Annotated[
+        float | None, Setting("Frames to take from each second of video.", "RATE", above=0, group="frames")
+    ] = None
+    segment: Annotated[
+        float | None, Setting("Give a row for each segment of video of this length.", "SECONDS", above=0)
+    ] = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.refuse_both("frames", "fps")
+
+    def settings(self) -> dict[str, Any]:
+        return super().settings() | ({} if self.frames or self.fps else {"frames": DEFAULT_FRAMES})
+
+
+@dataclass(frozen=True)
+class MediaOptions(VideoOptions, FetchOptions):
+    """How media is fetched, and how video is sampled."""
+
+
+@dataclass(frozen=True)
+class ModelOptions(Options):
+    model: Annotated[
+        str | None,
+        Setting(
+            "A Hugging Face id or a folder. The default suits the device.",
+            "ID|DIR",
+            ("-m", "--model"),
+            parse=_path_or_name,
+            may_be_path=True,
+            is_pinned=True,
+        ),
+    ] = None
+    revision: Annotated[str | None, Setting("The model's branch, tag or commit.", "NAME", is_pinned=True)] = (
+        None
+    )
+    adapter: Annotated[
+        str | None, Setting("LoRA weights to apply.", "PATH", parse=_path_or_name, may_be_path=True)
+    ] = None
+    dtype: Annotated[Dtype, Setting("Precision of the arithmetic.", is_pinned=True)] = "auto"
+    detail: Annotated[
+        Detail,
+        Setting("low: about 512x512 pixels. medium: a megapixel. high: the model's own.", is_pinned=True),
+    ] = "auto"
+    device: Annotated[Device, Option("Where the model runs.")] = "auto"
+    batch_size: Annotated[
+        int | None,
+        Option("Most rows in the engine at once. Default: auto.", "N|auto", parse=parse_batch_size),
+    ] = None
+    max_memory: Annotated[int | None, Option("Memory to stay within, such as 8GB.", "SIZE", parse=_size)] = (
+        None
+    )
+    cache: Annotated[
+        Path | None,
+        Option("Keep vision features here, for later runs on the same images.", "DIR", parse=absolute_path),
+    ] = None
+    cache_size: Annotated[
+        int | None, Option("Most that --cache may hold. Default: 10GB.", "SIZE", parse=_size)
+    ] = None
+    trust_remote_code: Annotated[bool, Option("Run code that comes with the model.")] = False
+
+    @property
+    def cache_bytes(self) -> int:
+        return self.cache_size or _size("10GB")
+
+    def settings(self) -> dict[str, Any]:
+        places = {"model": self.model, "adapter": self.adapter}
+        local = {name: os.path.realpath(at) for name, at in places.items() if at and os.path.exists(at)}
+        return super().settings() | local
+
+
+@dataclass(frozen=True)
+class OutputOptions(Options):
+    output: Annotated[
+        Path | None,
+        Option(
+            "A .jsonl or .parquet file, which a rerun continues. Default, or -: stdout.",
+            "FILE",
+            ("-o", "--output"),
+        ),
+    ] = None
+    overwrite: Overwrite = False
+    retry_errors: Annotated[bool, Option("Redo every row that failed.")] = False
+    prune: Annotated[bool, Option("Drop the output's rows that this run's input lacks.")] = False
+    progress: Annotated[bool | None, Option("Show a bar. Default: in notebooks.", only="python")] = None
+
+
+@dataclass(frozen=True)
+class RunOptions(Options):
+    """Which rows a command takes, and where it runs them."""
+
+    inputs: Annotated[
+        tuple[str, ...],
+        Option(
+            "Folders, media files, globs, URLs, manifests, or - for stdin. "
+            "Default: stdin if it is a pipe, else .",
+            "INPUT",
+            may_be_path=True,
+            is_positional=True,
+        ),
+    ] = ()
+    limit: Annotated[int | None, Option("Take only the first N inputs.", "N", least=0)] = None
+    sample: Annotated[int | None, Option("Take N inputs at random, as a preview.", "N", least=0)] = None
+    seed: Seed = 0
+    shard: Annotated[
+        Shard | None,
+        Setting("Take share K of N, with K from 0. `merge` joins the outputs.", "K/N", parse=_shard),
+    ] = None
+    ray: Annotated[
+        str | None, Option("Run the model on a Ray cluster, or start one here.", "ADDRESS|local")
+    ] = None
+    ray_workers: Annotated[
+        int | None, Option("Copies of the model on Ray. Default: one for each GPU, or node.", "N", least=1)
+    ] = None
+    max_errors: Annotated[int | None, Option("Stop once more than N rows have failed.", "N", least=0)] = None
+    dry_run: Annotated[bool, Option("Check every input, without the model.")] = False
+    quiet: Annotated[bool, Option("Say nothing unless something fails.")] = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.ray_workers is not None and self.ray is None:
+            raise UsageError("--ray-workers needs --ray.")
+
+    def settings(self) -> dict[str, Any]:
+        # The seed decides results only where a task samples, and the task then records it.
+        settings = super().settings() | {"seed": None, "shard": self.shard and str(self.shard)}
+        return {name: value for name, value in settings.items() if value is not None}

@@ -1,0 +1,1 @@
+"""The one run loop, and the executors that it hands rows to."""

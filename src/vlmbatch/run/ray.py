@@ -1,0 +1,183 @@
+"""The Ray executor. Ray places and restarts the workers; order and the output stay in this process."""
+
+import itertools
+import logging
+import queue
+import threading
+from collections.abc import Callable
+from concurrent.futures import CancelledError, Future
+from contextlib import ExitStack, nullcontext, suppress
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+import ray
+from ray.exceptions import GetTimeoutError, OutOfMemoryError, RayActorError, RayTaskError
+
+from vlmbatch.errors import RowError, VlmbatchError, describe
+from vlmbatch.options import MediaOptions, ModelOptions
+from vlmbatch.results.terminal import counted
+from vlmbatch.rows import Record, Row
+from vlmbatch.run.executors import Capacity, OnText
+from vlmbatch.run.job import Job
+from vlmbatch.run.ray_cluster import connected, worker_shapes
+from vlmbatch.run.session import Session
+from vlmbatch.tasks.base import Task
+
+log = logging.getLogger("vlmbatch")
+
+_LANES = 2  # calls in flight on a worker, so that its batch does not run dry between them
+_DEATHS_BEFORE_ALONE = 2  # of a row's workers, after which it is sent without other rows
+_MAX_WORKER_DEATHS = 4
+_MAX_DEATHS_AT_LOADING = 5
+_POLL_SECONDS = 0.2
+_LOST = (RayActorError, OutOfMemoryError)
+
+
+class _Waiting(NamedTuple):
+    number: int
+    row: Row
+    future: Future[list[Record]]
+    deaths: int = 0
+
+
+class Worker:
+    """The Ray actor. It loads on first use, and so again after a restart."""
+
+    def __init__(self, task: Task, media: MediaOptions) -> None:
+        self._task, self._media = task, media
+        self._session: Session | None = None
+        self._loading = threading.Lock()
+
+    def ping(self) -> None:
+        pass
+
+    def open(self, options: ModelOptions) -> tuple[ModelOptions, list[str], list[pa.Field]]:
+        session = self._load(options)
+        return session.options, session.notes, self._task.fields(session.prompter)
+
+    def run(self, options: ModelOptions, rows: list[Row]) -> list[list[Record]]:
+        return [outcome.records for outcome in self._load(options).run(self._task, rows, self._media)]
+
+    def _load(self, options: ModelOptions) -> Session:
+        with self._loading:
+            self._session = self._session or Session(options)
+            return self._session
+
+
+class RayExecutor:
+    def __init__(self, address: str, job: Job, options: ModelOptions) -> None:
+        self._stop = threading.Event()
+        self._waiting: queue.PriorityQueue[_Waiting] = queue.PriorityQueue()
+        self._numbers = itertools.count()
+        with ExitStack() as stack:
+            shapes = worker_shapes(
+                stack.enter_context(connected(address)), options.device, job.run.ray_workers
+            )
+            actor: Any = ray.remote(max_restarts=-1, max_concurrency=_LANES + 1)(Worker)  # type: ignore[call-overload]
+            self._actors = [actor.options(**shape).remote(job.task, job.media) for shape in shapes]
+            # One worker resolves what `auto` means, and all follow it.
+            self.model, notes, self.fields = self._open_any(options)
+            self.notes = [*notes, f"Running on Ray, with {counted(len(shapes), 'worker')}."]
+            self._chunk = options.batch_size or (64 if "num_gpus" in shapes[0] else 16)
+            self.capacity = Capacity(*[3 * _LANES * len(shapes) * self._chunk] * 3)
+            for actor in self._actors:
+                for alone in [threading.Lock()] * _LANES:
+                    lane = threading.Thread(target=self._lane, args=(actor, alone), name="ray", daemon=True)
+                    lane.start()
+                    stack.callback(lane.join)
+            stack.callback(self._stop.set)
+            self._stack = stack.pop_all()
+
+    def close(self) -> None:
+        self._stack.close()
+
+    def submit(self, row: Row, on_text: OnText | None, on_loaded: Callable[[], None]) -> Future[list[Record]]:
+        waiting = _Waiting(next(self._numbers), row, Future())
+        waiting.future.set_running_or_notify_cancel()  # a lane may set its result at any time
+        self._waiting.put(waiting)
+        on_loaded()
+        return waiting.future
+
+    def _open_any(self, options: ModelOptions) -> tuple[ModelOptions, list[str], list[pa.Field]]:
+        """Loads the model on the first worker that is up."""
+        for _ in range(_MAX_DEATHS_AT_LOADING):
+            pings = {actor.ping.remote(): actor for actor in self._actors}
+            while not (ready := ray.wait(list(pings), timeout=60)[0]):
+                log.info("Waiting for the Ray cluster to have room for a worker.")
+            try:
+                return self._get(pings[ready[0]].open.remote(options))
+            except _LOST as error:
+                lost = error
+                self._stop.wait(2)
+        raise VlmbatchError(f"Ray's workers keep dying as they load the model: {describe(lost)}.") from lost
+
+    def _get(self, reference: Any) -> Any:
+        while not self._stop.is_set():
+            try:
+                return ray.get(reference, timeout=_POLL_SECONDS)
+            except RayTaskError as error:
+                raise error.cause from error
+            except GetTimeoutError:
+                pass
+        raise CancelledError
+
+    def _lane(self, actor: Any, alone: threading.Lock) -> None:
+        chunk: list[_Waiting] = []
+        try:
+            while True:
+                self._wait_for(actor)
+                with suppress(*_LOST):
+                    while True:
+                        chunk = self._take()
+                        with alone if chunk[0].deaths >= _DEATHS_BEFORE_ALONE else nullcontext():
+                            self._run_chunk(actor, chunk)
+        except CancelledError:
+            pass
+        except Exception as error:
+            # It ends the run when the turn of a row that this lane holds comes.
+            with suppress(CancelledError):
+                held = [waiting for waiting in chunk if not waiting.future.done()] or self._take()
+                held[0].future.set_exception(error)
+
+    def _wait_for(self, actor: Any) -> None:
+        """A worker takes no rows until it has the model, so one that never comes back holds none up."""
+        while True:
+            try:
+                self._get(actor.open.remote(self.model))
+                return
+            except _LOST:
+                self._stop.wait(1)
+
+    def _take(self) -> list[_Waiting]:
+        chunk: list[_Waiting] = []
+        while not chunk:
+            if self._stop.is_set():
+                raise CancelledError
+            with suppress(queue.Empty):
+                chunk.append(self._waiting.get(timeout=_POLL_SECONDS))
+        # Only a fair share, so that the last rows are spread over all workers.
+        size = min(self._chunk, 1 + self._waiting.qsize() // (_LANES * len(self._actors)))
+        with suppress(queue.Empty):
+            while len(chunk) < size and chunk[0].deaths < _DEATHS_BEFORE_ALONE:
+                if (following := self._waiting.get_nowait()).deaths >= _DEATHS_BEFORE_ALONE:
+                    self._waiting.put(following)
+                    break
+                chunk.append(following)
+        return chunk
+
+    def _run_chunk(self, actor: Any, chunk: list[_Waiting]) -> None:
+        try:
+            results = self._get(actor.run.remote(self.model, [each.row for each in chunk]))
+        except _LOST:
+            log.debug("A Ray worker was lost; its rows go to the others.", exc_info=True)
+            for each in chunk:
+                if each.deaths + 1 < _MAX_WORKER_DEATHS:
+                    self._waiting.put(each._replace(deaths=each.deaths + 1))
+                else:
+                    cause = f"{_MAX_WORKER_DEATHS} Ray workers in turn died on this row"
+                    error = RowError("out_of_memory", f"{cause}, most likely for lack of memory.")
+                    each.future.set_result([each.row.status(error)])
+            chunk.clear()
+            raise
+        for each, records in zip(chunk, results, strict=True):
+            each.future.set_result(records)
