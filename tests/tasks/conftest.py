@@ -38,6 +38,11 @@ def run():
         """The rows as they are written, so every value has gone through its Arrow type."""
         options = MediaOptions(**media)
         layout = ResultSchema(task.fields(session.prompter))
-        return layout.table(session.run(task, rows, options)).to_pylist()
+        flat = [
+            record
+            for one in session.run(task, rows, options)
+            for record in layout.flatten(one.row.id, one.row.source, one.records, {}, None)
+        ]
+        return to_table(flat, layout.schema).to_pylist()
 
     return records
