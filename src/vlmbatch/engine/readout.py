@@ -25,7 +25,7 @@ class SampledTokens:
 
 
 @dataclass(frozen=True, slots=True)
-class _Lookup:
+class _LogprobQuery:
     """One log-probability to look up, and where to put it."""
 
     row: int
@@ -57,7 +57,7 @@ class Readout:
 
     def read(self, nodes: list[Node], chunks: list[Chunk], hidden: Tensor) -> SampledTokens | None:
         generating: dict[Node, int] = {}
-        wanted: list[_Lookup] = []
+        wanted: list[_LogprobQuery] = []
         row = 0
         for node, chunk in zip(nodes, chunks, strict=True):
             goal = _goal(node)
@@ -116,7 +116,7 @@ class Readout:
         self._runner.launch(sampled.tokens, sampled.logprobs)
         return sampled
 
-    def _score(self, wanted: list[_Lookup], hidden: Tensor) -> None:
+    def _score(self, wanted: list[_LogprobQuery], hidden: Tensor) -> None:
         xp, size = self._runner.xp, self._scheduler.plan.logits_rows
         rows = sorted({one.row for one in wanted})
         for first in range(0, len(rows), size):
@@ -134,16 +134,17 @@ def _goal(node: Node) -> Goal | None:
     return node.group.request.branches[node.branch].goal if node.group and node.branch is not None else None
 
 
-def _wanted(node: Node, goal: Score, row: int) -> list[_Lookup]:
+def _wanted(node: Node, goal: Score, row: int) -> list[_LogprobQuery]:
     """The prompt's last state predicts each answer's first token, and its own states predict the rest."""
     assert node.group and node.branch is not None
     group, scores = node.group, node.group.results[node.branch]
     if node.answer is None:
         return [
-            _Lookup(row, answer[0], group, own, 0) for answer, own in zip(goal.answers, scores, strict=True)
+            _LogprobQuery(row, answer[0], group, own, 0)
+            for answer, own in zip(goal.answers, scores, strict=True)
         ]
     rest = enumerate(goal.answers[node.answer][1:])
-    return [_Lookup(row + index, token, group, scores[node.answer], index + 1) for index, token in rest]
+    return [_LogprobQuery(row + index, token, group, scores[node.answer], index + 1) for index, token in rest]
 
 
 def _store(node: Node, result: np.ndarray) -> None:

@@ -30,7 +30,7 @@ class SequenceState:
 
 
 @dataclass(frozen=True)
-class Output:
+class NetworkOutput:
     logits: np.ndarray  # of the last token
     hidden: np.ndarray  # [token, width]; empty if the model's cannot be read
 
@@ -48,7 +48,9 @@ class Network:
     def new(self) -> SequenceState:
         return SequenceState(make_prompt_cache(self._model.language_model))
 
-    def prefill(self, sequence: SequenceState, inputs: dict[str, Any], all_states: bool = False) -> Output:
+    def prefill(
+        self, sequence: SequenceState, inputs: dict[str, Any], all_states: bool = False
+    ) -> NetworkOutput:
         """Runs the whole prompt at once, as a model may attend both ways within it."""
         language_model = self._model.language_model
         with self._running(sequence):
@@ -66,7 +68,7 @@ class Network:
             output = language_model(ids, inputs_embeds=embeddings, cache=sequence.cache, **extras)
             return self._read(sequence, output, all_states)
 
-    def feed(self, sequence: SequenceState, tokens: list[int]) -> list[Output]:
+    def feed(self, sequence: SequenceState, tokens: list[int]) -> list[NetworkOutput]:
         """Feeds tokens one by one: given several, some models drop all but one or attend both ways."""
         outputs = []
         with self._running(sequence):
@@ -115,7 +117,7 @@ class Network:
         extras.update({name: value for name, value in found.items() if value is not None}, **given)
         return ids, mask, embeddings, extras
 
-    def _read(self, sequence: SequenceState, output: Any, all_states: bool) -> Output:
+    def _read(self, sequence: SequenceState, output: Any, all_states: bool) -> NetworkOutput:
         carried = {
             name: getattr(output, name, None) for name in ("cross_attention_states", "encoder_outputs")
         }
@@ -124,7 +126,7 @@ class Network:
         # A part of the cache that no logit depends on would otherwise grow a graph without end.
         mx.eval(logits, [layer.state for layer in sequence.cache if _is_filled(layer)])
         states = self._hidden.take() if self._hidden else mx.zeros((0, 0))
-        return Output(np.array(logits), _host(states if all_states else states[-1:]))
+        return NetworkOutput(np.array(logits), _host(states if all_states else states[-1:]))
 
     @contextmanager
     def _running(self, sequence: SequenceState) -> Iterator[None]:

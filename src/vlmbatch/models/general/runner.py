@@ -13,7 +13,7 @@ from vlmbatch.engine.requests import Features, Tensor, Visual
 from vlmbatch.engine.runner import Chunk, Costs
 from vlmbatch.errors import RowError, VlmbatchError
 from vlmbatch.models.checkpoint import Checkpoint
-from vlmbatch.models.general.network import Network, Output, SequenceState
+from vlmbatch.models.general.network import Network, NetworkOutput, SequenceState
 from vlmbatch.models.general.processing import RawMedia
 from vlmbatch.models.general.prompter import GeneralPrompter
 from vlmbatch.options import ModelOptions
@@ -111,7 +111,7 @@ class GeneralRunner:
     def from_host(self, array: np.ndarray) -> Tensor:
         return array
 
-    def _read_prompt(self, chunk: Chunk) -> list[Output]:
+    def _read_prompt(self, chunk: Chunk) -> list[NetworkOutput]:
         network, inputs, is_pooled = self._network, chunk.prompt.inputs or {}, chunk.outputs > 1
         sequence = chunk.context.sequence = network.new()
         outputs = [network.prefill(sequence, inputs, is_pooled)]
@@ -134,7 +134,7 @@ class GeneralRunner:
 class _Rows:
     """Stands for a step's hidden states. The model has made their logits already."""
 
-    outputs: list[Output]
+    outputs: list[NetworkOutput]
 
     def __getitem__(self, which: slice | np.ndarray) -> "_Rows":
         return _Rows(self.outputs[which] if isinstance(which, slice) else [self.outputs[at] for at in which])
