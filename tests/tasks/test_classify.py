@@ -147,7 +147,7 @@ def test_a_prompt_may_name_cells_and_images(noise, run, row):
 @pytest.mark.parametrize("multi_label", [False, True])
 def test_the_image_is_encoded_and_prefilled_once_for_all_labels(noise, run, row, monkeypatch, multi_label):
     task, engine = Classify(LABELS[:3], text_column="t", multi_label=multi_label), noise.service.engine
-    run(noise, task, [])
+    run(noise, task, [row("cat")])  # the first row also prepares the task
     filler, forward, fed = noise.prompter.vocabulary.token("<image>"), engine.runner.forward, []
 
     def counting(spans, generated):

@@ -61,7 +61,7 @@ def test_other_tasks_add_the_same_vector_at_no_second_encoding(noise, run, row, 
 def test_wrong_options_are_refused():
     with pytest.raises(UsageError, match="--pool mean"):
         Embed(text_column="title")
-    with pytest.raises(UsageError, match="no pool 'max'"):
+    with pytest.raises(UsageError, match="--pool must be one of"):
         Embed("max")
     with pytest.raises(UsageError, match="no column 'title'; its columns are id, name"):
         Embed("mean", text_column="title").check_columns(["id", "name"])

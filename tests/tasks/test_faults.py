@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 
+from vlmbatch.errors import UsageError
+from vlmbatch.models.prompter import Preprocessor
 from vlmbatch.tasks.ask import Ask
 from vlmbatch.tasks.caption import Caption
 from vlmbatch.tasks.classify import Classify
@@ -57,3 +59,11 @@ def test_a_loop_is_stopped_and_flagged_but_a_table_is_not(
     (answer,) = record["answers"]
     assert record["finish_reason"] == answer["finish_reason"] == reason and record["error"] is None
     assert (answer["answer"] == (cycle * copies).strip()) == (reason == "stop")
+
+
+def test_a_model_that_lacks_a_capability_is_refused_by_name():
+    class OnlyPreprocesses(Preprocessor):
+        model_type, vision_width, min_size, preprocess = "tower", 8, None, None
+
+    with pytest.raises(UsageError, match=r"\(tower\).*caption .* needs a vision-language model"):
+        Caption().fields(OnlyPreprocesses())

@@ -97,7 +97,7 @@ def babble(guide, schema, seed):
 def test_whatever_the_grammar_allows_is_valid_and_fits_the_column(name, guide, tmp_path):
     given, kind = TYPES[name]
     schema, values = Schema(given), []
-    assert schema.shape.arrow_type() == kind
+    assert schema.value_type.arrow_type() == kind
     for seed in range(30):
         text = babble(guide, schema, seed)
         jsonschema.validate(json.loads(text), given)

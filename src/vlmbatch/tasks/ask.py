@@ -1,31 +1,27 @@
 """Answers to questions about each row, free or held to a JSON schema."""
 
-from __future__ import annotations
-
 import os
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import pyarrow as pa
 
-from vlmbatch.engine.requests import Text
+from vlmbatch.engine.requests import Grammar, Text
 from vlmbatch.errors import RowError, UsageError
+from vlmbatch.models.prompter import PreparedMedia, Prompter
 from vlmbatch.options.tasks import AskOptions
 from vlmbatch.rows import Row
-from vlmbatch.tasks.base import Sample, Steps, Task
-from vlmbatch.tasks.generating import Writer
+from vlmbatch.tasks.base import GeneratingTask, Sample, Steps
 from vlmbatch.tasks.lists import read_questions
 from vlmbatch.tasks.schema import Schema, read_schema
 from vlmbatch.tasks.templates import cell_items, cell_text, message, named_cells
 
-if TYPE_CHECKING:
-    from vlmbatch.models.prompter import Prompter
-
 _ANSWERS = pa.list_(pa.struct([(name, pa.string()) for name in ("question", "answer", "finish_reason")]))
 _ANSWER_TOKENS, _DATA_TOKENS = 128, 512
+GrammarFactory = Callable[[], Grammar]
 
 
-class Ask(AskOptions, Task):
+class Ask(AskOptions, GeneratingTask[Prompter, PreparedMedia, GrammarFactory | None]):
     name = "ask"
 
     def __post_init__(self) -> None:
@@ -37,26 +33,26 @@ class Ask(AskOptions, Task):
         if self.schema is not None and self.stop:
             raise UsageError("A stop string would cut the JSON short; give it or a schema, not both.")
         self._schema = None if self.schema is None else Schema(_json_schema(self.schema))
-        self._writer = Writer(self, _DATA_TOKENS if self._schema else _ANSWER_TOKENS)
+        self._token_limit = self.max_tokens or (_DATA_TOKENS if self._schema else _ANSWER_TOKENS)
         self._reads_column = self.columns_win or not self._questions
 
     def settings(self) -> dict[str, Any]:
         own = {"questions": self._questions, "schema": self._schema and self._schema.given}
-        return super().settings() | own | {"max_tokens": self._writer.max_tokens}
+        return super().settings() | own | {"max_tokens": self._token_limit}
 
     def used_cells(self, row: Row) -> dict[str, Any]:
         own = self._row_questions(row)
         return {"questions": own} if own else named_cells("\n".join(self._questions), row)
 
     def columns(self, model: Prompter) -> list[pa.Field]:
-        data = [("data", self._schema.shape.arrow_type()), ("raw", pa.string())] if self._schema else []
-        return [pa.field("answers", _ANSWERS), *(pa.field(*one) for one in data), *self._writer.columns()]
+        data = [("data", self._schema.value_type.arrow_type()), ("raw", pa.string())] if self._schema else []
+        return [pa.field("answers", _ANSWERS), *(pa.field(*one) for one in data), *self.generation_columns()]
 
-    def prepare(self, model: Prompter) -> Steps[Any]:
+    def prepare(self, model: Prompter) -> Steps[GrammarFactory | None]:
         yield from ()
-        return self._schema and model.vocabulary.grammar(self._schema.enforced)
+        return model.vocabulary.grammar(self._schema.enforced) if self._schema else None
 
-    def work(self, sample: Sample, model: Prompter) -> Steps[None]:
+    def work(self, sample: Sample[PreparedMedia, GrammarFactory | None], model: Prompter) -> Steps[None]:
         own = self._row_questions(sample.row)
         questions, cells = (own, {}) if own else (self._questions, self.used_cells(sample.row))
         if self._schema:  # a row has one value, which answers all its questions
@@ -68,14 +64,16 @@ class Ask(AskOptions, Task):
             parts = message(question, sample.media, cells)
             if self._schema:
                 parts[-1] = f"{parts[-1]}\n{self._schema.instruction()}".lstrip("\n")
-            prompt = model.prompt(parts, self._writer.options.system)
-            branches.append(self._writer.branch(sample, model, prompt, number, grammar=sample.prepared))
+            prompt = model.prompt(parts, self.system)
+            branches.append(
+                self.branch(sample, model, prompt, self._token_limit, number, grammar=sample.prepared)
+            )
         texts = yield from self.run(sample, sample.media, branches)
         sample.record["answers"] = [
             {"question": question, "answer": text.text, "finish_reason": text.finish_reason}
             for question, text in zip(questions, texts, strict=True)
         ]
-        sample.record.update(self._writer.record(model, branches, texts))
+        sample.record.update(self.generation_record(model, branches, texts))
         if self._schema:
             sample.record["raw"] = texts[0].text
             sample.record["data"] = self._schema.parse(_finished(texts[0]))

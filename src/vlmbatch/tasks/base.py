@@ -1,42 +1,48 @@
-"""What every task is. A task knows no model family, and imports no MLX."""
+"""The base classes of tasks. A task asks a model for capabilities, never for its type, and imports no MLX."""
 
 from __future__ import annotations
 
+import functools
+import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar, cast
 
 import numpy as np
 import pyarrow as pa
 
-from vlmbatch.engine.requests import Branch, Completion, Request, Visual
+from vlmbatch.engine.requests import Branch, Completion, Generate, Prompt, Request, ResultT, Text, Visual
 from vlmbatch.errors import RowError, UsageError
+from vlmbatch.media.decoded import Clip, Picture, Size, Sound
+from vlmbatch.models.prompter import PreparedMedia, Preprocessor, Prompter
 from vlmbatch.options.declare import Options
+from vlmbatch.options.tasks import GenerationOptions
 from vlmbatch.rows import Record, Row
 
-if TYPE_CHECKING:
-    from vlmbatch.media.decoded import Clip, Picture, Size, Sound
-    from vlmbatch.models.prompter import PreparedMedia, Prompter
-
-_T = TypeVar("_T")
+ModelT = TypeVar("ModelT", bound=Preprocessor)
+MediaT = TypeVar("MediaT")
+PreparedT = TypeVar("PreparedT")
 # Work that needs the engine: it yields a request, and is sent its completion or thrown its RowError.
-Steps = Generator[Request, Completion, _T]
+Steps = Generator[Request, Completion, ResultT]
+
+_LOGPROBS = pa.list_(pa.struct([("token", pa.string()), ("logprob", pa.float64())]))
 
 
 @dataclass(slots=True)
-class Sample:
-    """One row, or one stretch of its video, ready for the model."""
+class Sample(Generic[MediaT, PreparedT]):
+    """One row, or one segment of its video, ready for the model."""
 
     row: Row
-    media: list[Any]  # for each of the row's media, what `Task.preprocess` made of it
-    prepared: Any = None  # what `Task.prepare` gave
+    media: list[MediaT]  # what `Task.preprocess` made of each of the row's media
+    prepared: PreparedT  # what `Task.prepare` returned
     record: Record = field(default_factory=dict)  # the columns so far; they are kept if the row then fails
     on_text: Callable[[int, str], None] | None = None  # is given a branch's number and its text so far
+    pooled: list[np.ndarray] = field(default_factory=list)  # the features that its embedding is the mean of
 
 
-class Task(Options, ABC):
+class Task(Options, ABC, Generic[ModelT, MediaT, PreparedT]):
     """A task derives from its group of options too, so its fields and its settings are those options."""
 
     name: ClassVar[str]
@@ -44,49 +50,116 @@ class Task(Options, ABC):
     truth_column: str | None = None
     folders_written: tuple[Path, ...] = ()
 
-    @abstractmethod
-    def columns(self, model: Prompter) -> list[pa.Field]: ...
+    @property
+    def capabilities(self) -> tuple[type[Preprocessor], ...]:
+        """The kinds of model that can run the task with its options."""
+        return (Prompter,)
 
     @abstractmethod
-    def work(self, sample: Sample, model: Prompter) -> Steps[None]:
+    def columns(self, model: ModelT) -> list[pa.Field]: ...
+
+    @abstractmethod
+    def work(self, sample: Sample[MediaT, PreparedT], model: ModelT) -> Steps[None]:
         """Fills in `sample.record`, or raises a RowError. It runs on worker threads."""
 
     def used_cells(self, row: Row) -> dict[str, Any]:
-        """The cells that a row's result depends on."""
+        """Gives the cells that a row's result depends on."""
         return {}
 
     def check_columns(self, names: Iterable[str]) -> None:
         """Raises a UsageError if a column that was asked for is not among `names`."""
 
-    def prepare(self, model: Prompter) -> Steps[Any]:
-        """Work that is done once for a model, before any row."""
+    def prepare(self, model: ModelT) -> Steps[PreparedT]:
+        """Does the work that is needed once for a model, before any row."""
         yield from ()
+        return cast(PreparedT, None)
 
-    def min_size(self, model: Prompter, width: int, height: int) -> Size:
+    def min_size(self, model: ModelT, width: int, height: int) -> Size:
         return model.min_size(width, height)
 
-    def preprocess(self, model: Prompter, media: Picture | Clip | Sound) -> Any:
+    def preprocess(self, model: ModelT, media: Picture | Clip | Sound) -> MediaT:
         """The decoded pixels are dropped afterwards, unless the result keeps them."""
-        return model.preprocess(media)
+        return cast(MediaT, model.preprocess(media))
 
-    def fields(self, model: Prompter) -> list[pa.Field]:
+    def fields(self, model: ModelT) -> list[pa.Field]:
+        """Gives all of the task's columns, or raises a UsageError if the model cannot run it."""
+        name = f"This model ({model.model_type})"
+        if not isinstance(model, self.capabilities):
+            needed = " or ".join(one.kind for one in self.capabilities)
+            raise UsageError(f"{name} is {model.kind}, and {self.name} with these options needs {needed}.")
         if not self.embeddings:
             return self.columns(model)
         if model.vision_width is None:
-            raise UsageError(f"This model ({model.model_type}) gives no embeddings.")
-        return [*self.columns(model), pa.field("embedding", pa.list_(pa.float32(), model.vision_width))]
+            raise UsageError(f"{name} gives no embeddings.")
+        return [*self.columns(model), embedding_field(model.vision_width)]
 
-    def run(self, sample: Sample, shown: Iterable[PreparedMedia], branches: list[Branch]) -> Steps[list[Any]]:
-        """The branches' results, from one look at the media. The embedding is noted if it is wanted."""
-        visuals = visuals_of(shown)
-        completion = yield Request(branches, visuals, ("pooled",) if self.embeddings else ())
-        if pooled := [features["pooled"] for features in completion.features if "pooled" in features]:
-            sample.record["embedding"] = unit_vector(np.mean(pooled, axis=0))
-        return completion.results
+    def complete(self, sample: Sample, request: Request) -> Steps[Completion]:
+        """Runs a request. If embeddings are wanted, its visuals count towards the row's."""
+        if not self.embeddings:
+            return (yield request)
+        completion = yield Request(request.branches, request.visuals, (*request.features, "pooled"))
+        sample.pooled += [features["pooled"] for features in completion.features if "pooled" in features]
+        if sample.pooled:
+            sample.record["embedding"] = unit_vector(np.mean(sample.pooled, axis=0))
+        return completion
+
+    def run(
+        self, sample: Sample, media: Iterable[PreparedMedia], branches: list[Branch[ResultT]]
+    ) -> Steps[list[ResultT]]:
+        """Gives the branches' results, for which the media is encoded once."""
+        return (yield from self.complete(sample, Request(branches, visuals_of(media)))).results
 
 
-def visuals_of(shown: Iterable[PreparedMedia]) -> tuple[Visual, ...]:
-    return tuple(visual for one in shown for visual in one.visuals)
+class GeneratingTask(GenerationOptions, Task[ModelT, MediaT, PreparedT]):
+    """A task in which the model writes text."""
+
+    def generation_columns(self) -> list[pa.Field]:
+        counts = [pa.field(name, pa.int64()) for name in ("prompt_tokens", "output_tokens")]
+        logprobs = [pa.field("logprobs", _LOGPROBS)] if self.logprobs else []
+        return [*logprobs, pa.field("finish_reason", pa.string()), *counts]
+
+    def branch(
+        self, sample: Sample, model: Prompter, prompt: Prompt, max_tokens: int, number: int = 0, **goal: Any
+    ) -> Branch[Text]:
+        """The branch's random numbers follow from the seed, the row's id and the prompt, and nothing else."""
+        seed = hashlib.sha256(ascii((self.seed, sample.row.id, sample.record.get("start"))).encode())
+        seed.update(prompt.tokens.tobytes())
+        generate = Generate(
+            max_tokens=min(max_tokens, model.room_after(prompt)),
+            temperature=self.temperature,
+            top_p=self.top_p,
+            seed=int.from_bytes(seed.digest()[:8]),
+            stop=self.stop,
+            repetition_penalty=self.repetition_penalty,
+            logprobs=self.logprobs,
+            on_text=sample.on_text and functools.partial(sample.on_text, number),
+            **goal,
+        )
+        return Branch(prompt, generate)
+
+    def generation_record(self, model: Prompter, branches: list[Branch[Text]], texts: list[Text]) -> Record:
+        """Fills the generation columns. A row's finish reason is that of its worst answer."""
+        reasons = {text.finish_reason for text in texts}
+        record: Record = {
+            "finish_reason": next((one for one in ("repetition", "length") if one in reasons), "stop"),
+            "prompt_tokens": sum(len(branch.prompt.tokens) for branch in branches),
+            "output_tokens": sum(len(text.tokens) for text in texts),
+        }
+        if self.logprobs:
+            record["logprobs"] = [
+                {"token": model.vocabulary.decode([token], keep_special=True), "logprob": logprob}
+                for text in texts
+                for token, logprob in zip(text.tokens, text.logprobs, strict=True)
+            ]
+        return record
+
+
+def visuals_of(media: Iterable[PreparedMedia]) -> tuple[Visual, ...]:
+    return tuple(visual for one in media for visual in one.visuals)
+
+
+def embedding_field(width: int) -> pa.Field:
+    return pa.field("embedding", pa.list_(pa.float32(), width))
 
 
 def unit_vector(vector: np.ndarray) -> list[float]:

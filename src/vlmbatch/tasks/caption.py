@@ -1,25 +1,20 @@
 """One text for each row."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pyarrow as pa
 
+from vlmbatch.models.prompter import PreparedMedia, Prompter
 from vlmbatch.options.tasks import CaptionOptions
 from vlmbatch.rows import Row
-from vlmbatch.tasks.base import Sample, Steps, Task
-from vlmbatch.tasks.generating import Writer
+from vlmbatch.tasks.base import GeneratingTask, Sample, Steps
 from vlmbatch.tasks.styles import STYLES
 from vlmbatch.tasks.templates import cell_text, message, named_cells
-
-if TYPE_CHECKING:
-    from vlmbatch.models.prompter import Prompter
 
 _PROMPT_TOKENS = 256  # the limit for a prompt of the user's own
 
 
-class Caption(CaptionOptions, Task):
+class Caption(CaptionOptions, GeneratingTask[Prompter, PreparedMedia, None]):
     name = "caption"
 
     def __post_init__(self) -> None:
@@ -27,37 +22,35 @@ class Caption(CaptionOptions, Task):
         self.refuse_both("prompt", "style")
         self._style = self.style or "short"
         self._reads_column = self.columns_win or (self.prompt is None and self.style is None)
-        self._own = Writer(self, _PROMPT_TOKENS)
-        self._styled = Writer(self, STYLES[self._style].max_tokens)
 
     def settings(self) -> dict[str, Any]:
-        writer, style = (self._styled, self._style) if self.prompt is None else (self._own, None)
-        return super().settings() | {"style": style, "max_tokens": writer.max_tokens}
+        style = self._style if self.prompt is None else None
+        return super().settings() | {"style": style, "max_tokens": self._token_limit(style)}
 
     def used_cells(self, row: Row) -> dict[str, Any]:
-        own = self._row_prompt(row)
-        return {"prompt": own} if own else named_cells(self.prompt or "", row)
+        if own := self._row_prompt(row):
+            return {"prompt": own}
+        return named_cells(self.prompt, row) if self.prompt else {}
 
     def columns(self, model: Prompter) -> list[pa.Field]:
-        return [pa.field("caption", pa.string()), *self._own.columns()]
+        return [pa.field("caption", pa.string()), *self.generation_columns()]
 
-    def work(self, sample: Sample, model: Prompter) -> Steps[None]:
+    def work(self, sample: Sample[PreparedMedia, None], model: Prompter) -> Steps[None]:
         own, style = self._row_prompt(sample.row), None
         if own:
             parts = message(own, sample.media)
         elif self.prompt is not None:
             parts = message(self.prompt, sample.media, named_cells(self.prompt, sample.row))
         else:
-            style = STYLES[self._style]
-            parts = [
-                *sample.media,
-                style.prompt_for(model.caption_prompts, [one.kind for one in sample.media]),
-            ]
-        writer = self._styled if style else self._own
-        branches = [writer.branch(sample, model, model.prompt(parts, writer.options.system))]
+            style = self._style
+            parts = [*sample.media, STYLES[style].prompt_for(model, [one.kind for one in sample.media])]
+        branches = [self.branch(sample, model, model.prompt(parts, self.system), self._token_limit(style))]
         texts = yield from self.run(sample, sample.media, branches)
-        sample.record["caption"] = style.tidy(texts[0].text) if style else texts[0].text
-        sample.record.update(writer.record(model, branches, texts))
+        sample.record["caption"] = STYLES[style].tidy(texts[0].text) if style else texts[0].text
+        sample.record.update(self.generation_record(model, branches, texts))
+
+    def _token_limit(self, style: str | None) -> int:
+        return self.max_tokens or (STYLES[style].max_tokens if style else _PROMPT_TOKENS)
 
     def _row_prompt(self, row: Row) -> str:
         text = cell_text(row.cell("prompt")) if self._reads_column and row.cells else ""

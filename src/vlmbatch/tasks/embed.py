@@ -1,27 +1,23 @@
 """One vector of length 1 for each row."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pyarrow as pa
 
 from vlmbatch.engine.requests import Branch, Pool
 from vlmbatch.errors import RowError, UsageError, option_name
+from vlmbatch.models.prompter import PreparedMedia, Prompter
 from vlmbatch.options.tasks import EmbedOptions
 from vlmbatch.rows import Row
-from vlmbatch.tasks.base import Sample, Steps, Task, unit_vector
+from vlmbatch.tasks.base import Sample, Steps, Task, embedding_field, unit_vector
 from vlmbatch.tasks.templates import cell_text, message, named_cells, require_column
-
-if TYPE_CHECKING:
-    from vlmbatch.models.prompter import Prompter
 
 # The last state is about the next word, so it sums up the row only if that word is meant to.
 _SUMMING_UP = "Sum up the above in one word."
 
 
-class Embed(EmbedOptions, Task):
+class Embed(EmbedOptions, Task[Prompter, PreparedMedia, None]):
     name = "embed"
 
     def __post_init__(self) -> None:
@@ -43,9 +39,9 @@ class Embed(EmbedOptions, Task):
             return []
         if model.language_width is None:
             raise UsageError(f"This model ({model.model_type}) gives no embeddings of its language model.")
-        return [pa.field("embedding", pa.list_(pa.float32(), model.language_width))]
+        return [embedding_field(model.language_width)]
 
-    def work(self, sample: Sample, model: Prompter) -> Steps[None]:
+    def work(self, sample: Sample[PreparedMedia, None], model: Prompter) -> Steps[None]:
         if self.pool == "vision":
             yield from self.run(sample, sample.media, [])
             if "embedding" not in sample.record:

@@ -9,7 +9,7 @@ from vlmbatch.errors import RowError, UsageError
 from vlmbatch.inputs.text import read_text
 from vlmbatch.models.grammar import schema_fault
 from vlmbatch.tasks.lists import parse_json
-from vlmbatch.tasks.shapes import Shape, shape_of
+from vlmbatch.tasks.value_types import ValueType, value_type_of
 
 _TELLING = {"type", "properties", "items", "enum", "const", "$ref", "anyOf", "oneOf", "allOf"}
 
@@ -34,22 +34,22 @@ class Schema:
         except (TypeError, ValueError, RecursionError) as error:
             raise UsageError(f"{name} holds something that is not JSON.") from error
         usable = _usable({key: part for key, part in self.given.items() if key != "$schema"}, name)
-        self.shape = shape_of(usable)
+        self.value_type = value_type_of(usable)
         # Answers that follow both fit the column, and are still valid. Keeping the schema whole, under an
         # id of its own, keeps its references pointing where they did.
         self.enforced = _usable(
-            {"allOf": [{"$id": "urn:vlmbatch:schema"} | usable, self.shape.closed()]}, name
+            {"allOf": [{"$id": "urn:vlmbatch:schema"} | usable, self.value_type.closed()]}, name
         )
 
     def instruction(self) -> str:
-        return f"Answer in JSON: {_outline(self.shape)}"
+        return f"Answer in JSON: {_outline(self.value_type)}"
 
     def parse(self, text: str) -> Any:
         try:
             value = json.loads(text)
         except (ValueError, RecursionError) as error:
             raise RowError("parse", "The answer is not complete JSON; `raw` has its text.") from error
-        return self.shape.typed(value)
+        return self.value_type.typed(value)
 
 
 def _usable(schema: dict[str, Any], name: str) -> dict[str, Any]:
@@ -73,18 +73,19 @@ def _explained(fault: str) -> str:
     return fault[0].lower() + fault[1:].rstrip(".")
 
 
-def _outline(shape: Shape) -> str:
+def _outline(value_type: ValueType) -> str:
     """Far shorter than the schema, and in the form of the answer.
 
     An enum's choices are left to the grammar: shown them, small models copy one whatever the image.
     """
-    if shape.fields:
+    if value_type.fields:
         fields = (
-            f"{json.dumps(name, ensure_ascii=False)}: {_outline(one)}" for name, one in shape.fields.items()
+            f"{json.dumps(name, ensure_ascii=False)}: {_outline(one)}"
+            for name, one in value_type.fields.items()
         )
         text = f"{{{', '.join(fields)}}}"
-    elif shape.item:
-        text = f"[{_outline(shape.item)}]"
+    elif value_type.item:
+        text = f"[{_outline(value_type.item)}]"
     else:
-        text = "any value" if shape.kind in ("any", "mixed") else shape.kind
-    return f"{text} ({shape.description})" if shape.description else text
+        text = "any value" if value_type.kind in ("any", "mixed") else value_type.kind
+    return f"{text} ({value_type.description})" if value_type.description else text

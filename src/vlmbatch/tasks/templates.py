@@ -1,19 +1,15 @@
 """Prompts with `{column}` and `{image2}` in them. What a cell holds stays text."""
 
-from __future__ import annotations
-
 import ast
 import json
 import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from vlmbatch.errors import RowError, UsageError
+from vlmbatch.models.prompter import PreparedMedia
 from vlmbatch.rows import Row, find_column
-
-if TYPE_CHECKING:
-    from vlmbatch.models.prompter import PreparedMedia
 
 _NAME = re.compile(r"\{([^{}\n]+)\}")
 _IMAGE = re.compile(r"image([1-9]\d{0,3})")
@@ -62,13 +58,13 @@ def require_column(wanted: str | None, names: Iterable[str]) -> None:
 
 
 def message(
-    text: str, shown: Sequence[PreparedMedia], cells: dict[str, Any] | None = None, lead: str = ""
+    text: str, media: Sequence[PreparedMedia], cells: dict[str, Any] | None = None, lead: str = ""
 ) -> list[str | PreparedMedia]:
     """The media, then the text. An image that the text names as `{image2}` stands in that place instead.
 
     `lead` is a line before the text, in which braces mean nothing.
     """
-    images = [one for one in shown if one.kind == "image"]
+    images = [one for one in media if one.kind == "image"]
     parts: list[str | PreparedMedia] = []
     pending, end = f"{lead}\n" if lead and text else lead, 0
     for found in _NAME.finditer(text):
@@ -83,4 +79,4 @@ def message(
             parts, pending = [*parts, pending, images[int(image[1]) - 1]], ""
         else:
             pending += found[0]
-    return [*(one for one in shown if one not in parts), *filter(None, parts), pending + text[end:]]
+    return [*(one for one in media if one not in parts), *filter(None, parts), pending + text[end:]]

@@ -1,16 +1,23 @@
-"""Draws boxes, labels and heat on an image, in place."""
-
-from __future__ import annotations
+"""Draws boxes and heat on copies of the inputs, and writes them without harm to inputs or rows."""
 
 import functools
+import hashlib
+import io
+import logging
+import os
+import re
 import threading
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-if TYPE_CHECKING:
-    from vlmbatch.tasks.localize.found import Box
+from vlmbatch.errors import UsageError, describe
+from vlmbatch.files import replacing
+from vlmbatch.media.decoded import Picture
+from vlmbatch.rows import Row
+from vlmbatch.tasks.localize.detections import Detection
 
 Font = ImageFont.FreeTypeFont | ImageFont.ImageFont
 Area = tuple[float, float, float, float]  # in pixels
@@ -32,10 +39,94 @@ _FONTS = (
     "FreeSerif.ttf",
 )
 _LONGEST_LABEL = 60
-_lettering = threading.Lock()  # a FreeType face serves one thread at a time
+_font_lock = threading.Lock()  # a FreeType face serves one thread at a time
+_MARK = b"Drawn by vlmbatch"  # a JPEG comment: only files that have it are ever replaced
+_OWN_NAME = re.compile(r"\.[0-9a-f]{16}\.(boxes|heat)\.jpg\Z")
+_MOST_RAW_PIXELS = 2**20
+_JPEG_SIDE = 65500
+_write_lock = threading.Lock()  # rows that are listed twice have one drawing, and one draft of it
 
 
-def boxes(found: list[Box], phrases: list[str], image: Image.Image) -> None:
+class Canvas:
+    """An original that waits for its boxes. A large one waits compressed, as many rows are in flight."""
+
+    def __init__(self, picture: Picture, time: float | None) -> None:
+        self.digest, self.time = picture.digest, time
+        image = picture.image
+        if (excess := max(image.size) / _JPEG_SIDE) > 1:
+            image = image.resize((max(1, int(image.width / excess)), max(1, int(image.height / excess))))
+        is_small = image.width * image.height <= _MOST_RAW_PIXELS
+        self._kept = image if is_small else _jpeg(image, 95)
+
+    def fresh(self) -> Image.Image:
+        return Image.open(io.BytesIO(self._kept)) if isinstance(self._kept, bytes) else self._kept.copy()
+
+
+class DrawingFolder:
+    def __init__(self, folder: Path) -> None:
+        self._folder = Path(os.path.abspath(folder))
+        nearest = next(path for path in (self._folder, *self._folder.parents) if os.path.lexists(path))
+        if not nearest.is_dir():
+            raise UsageError(f"Cannot draw into {self._folder}: {nearest} is not a folder.")
+        if not os.access(nearest, os.W_OK | os.X_OK):
+            raise UsageError(f"Cannot draw into {self._folder}: {nearest} is not writable.")
+
+    def add_boxes(self, row: Row, canvas: Canvas, phrases: list[str], boxes: list[Detection]) -> None:
+        name = _name(row, canvas, phrases, [])
+        self._add(row, f"{name}.boxes.jpg", canvas, functools.partial(draw_boxes, boxes, phrases))
+
+    def add_heat(self, row: Row, canvas: Canvas, phrase: str, heat: np.ndarray) -> None:
+        name = _name(row, canvas, [phrase], [_slug(phrase, 48)])
+        self._add(row, f"{name}.heat.jpg", canvas, functools.partial(draw_heat, heat, phrase))
+
+    def _add(self, row: Row, name: str, canvas: Canvas, draw: Callable[[Image.Image], None]) -> None:
+        if _OWN_NAME.search(row.source or ""):
+            return  # or a folder that is drawn into itself would grow with every run
+        path = self._folder / name
+        try:
+            image = canvas.fresh()
+            draw(image)
+            data = _jpeg(image, 90)
+            with _write_lock:
+                self._folder.mkdir(parents=True, exist_ok=True)
+                if os.path.lexists(path) and not _is_own(path):
+                    raise FileExistsError("another file has that name")
+                with replacing(path) as file:
+                    file.write(data)
+        except (OSError, ValueError, MemoryError) as error:
+            cause = getattr(error, "strerror", None) or describe(error)
+            logging.getLogger("vlmbatch").warning(
+                "Could not write %s: %s. The row keeps its boxes.", path, cause
+            )
+
+
+def _name(row: Row, canvas: Canvas, phrases: list[str], words: list[str]) -> str:
+    """Readable at the start. The hash tells apart all that would be drawn differently, and nothing else."""
+    identity = ascii((row.id, row.source or canvas.digest, canvas.time, phrases))
+    moment = [] if canvas.time is None else [f"{canvas.time:09.3f}s"]
+    return ".".join([_slug(row.id, 100), *moment, *words, hashlib.sha256(identity.encode()).hexdigest()[:16]])
+
+
+def _slug(text: str, most_bytes: int) -> str:
+    """The end of the text, in letters, digits, `-` and `_`."""
+    plain = re.sub(r"[^\w-]+", "_", text)
+    return plain.encode()[-most_bytes:].decode(errors="ignore").strip("-_") or "_"
+
+
+def _jpeg(image: Image.Image, quality: int) -> bytes:
+    data = io.BytesIO()
+    image.save(data, "JPEG", quality=quality, subsampling=0, comment=_MARK)
+    return data.getvalue()
+
+
+def _is_own(path: Path) -> bool:
+    if path.is_symlink() or not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return _MARK in file.read(256)
+
+
+def draw_boxes(found: list[Detection], phrases: list[str], image: Image.Image) -> None:
     pen, width = ImageDraw.Draw(image), max(1, round(_text_size(image) / 6))
     placed = []
     for box in sorted(found, key=lambda box: box.score or 0):  # the best on top
@@ -49,7 +140,7 @@ def boxes(found: list[Box], phrases: list[str], image: Image.Image) -> None:
         taken.append(_label(image, text, corner, colour, taken))
 
 
-def heat(values: np.ndarray, phrase: str, image: Image.Image) -> None:
+def draw_heat(values: np.ndarray, phrase: str, image: Image.Image) -> None:
     levels = Image.fromarray((values.clip(0, 1) * 255).astype(np.uint8))
     levels = levels.resize(image.size, Image.Resampling.BICUBIC)
     stops = np.linspace(0, 255, len(_HEAT))
@@ -64,7 +155,7 @@ def _label(
 ) -> Area:
     """Above the corner, or as near to that as the image and the other labels allow."""
     pen, size = ImageDraw.Draw(image), _text_size(image)
-    with _lettering:
+    with _font_lock:
         font = _font(_font_for(frozenset(text)), size)
         left, top, right, bottom = pen.textbbox((0, 0), text, font)
         margin = size // 5

@@ -1,79 +1,82 @@
-"""Where a model looks when it speaks of a thing. Few of its attention heads point at the thing."""
+"""Finds where a model looks when it speaks of a thing. Few of its attention heads point at the thing."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
+from PIL import Image, ImageDraw
 
 from vlmbatch.engine.requests import Attend, Branch, Request
+from vlmbatch.media.decoded import Picture
+from vlmbatch.models.grounding import Edges
+from vlmbatch.models.prompter import PreparedMedia, Prompter
 from vlmbatch.tasks.base import Steps
-from vlmbatch.tasks.localize.found import Edges
-from vlmbatch.tasks.localize.presence import Presence, filled
-from vlmbatch.tasks.localize.scenes import scene
+from vlmbatch.tasks.scoring import PRESENCE_QUESTION, fill_phrase
 
-if TYPE_CHECKING:
-    from vlmbatch.models.prompter import PreparedMedia, Prompter
+_SIDE = 512
+_COLOURS = ("red", "blue", "green", "yellow", "black", "white")
 
 
 @dataclass(frozen=True, slots=True)
-class _Cue:
+class _Probe:
     """A question and the start of its answer. The attention is that of the answer's last token."""
 
     question: str
     answer: str
 
-    def branch(self, model: Prompter, shown: PreparedMedia, phrase: str) -> Branch:
-        prompt = model.prompt([shown, filled(self.question, phrase)], answer=filled(self.answer, phrase))
-        return Branch(prompt, Attend())
+    def branch(self, model: Prompter, image: PreparedMedia, phrase: str) -> Branch[np.ndarray]:
+        question, answer = fill_phrase(self.question, phrase), fill_phrase(self.answer, phrase)
+        return Branch(model.prompt([image, question], answer=answer), Attend())
 
 
-_CUES = (
-    _Cue("What color is the {thing}?", "The {thing} is"),
-    _Cue(Presence.QUESTION, "Yes, there is {a_thing}"),
+_PROBES = (
+    _Probe("What color is the {thing}?", "The {thing} is"),
+    _Probe(PRESENCE_QUESTION, "Yes, there is {a_thing}"),
 )
 # Some spots draw attention whatever is asked. What they get for no thing in particular is taken off.
-_IDLE_CUE, _IDLE_PHRASE, _IDLE_WEIGHT = _Cue("Describe the {thing}.", "The {thing}"), "thing", 0.3
+_BASELINE_PROBE = _Probe("Describe the {thing}.", "The {thing}")
+_BASELINE_PHRASE, _BASELINE_WEIGHT = "thing", 0.3
 _SCENES, _HEADS = 3, 8
 _FLATTENING = 0.4  # the power of attention: its peaks say little about how far a thing reaches
 
 
 @dataclass(frozen=True, slots=True)
-class Pointers:
-    """For each cue, the heads of one model that point best."""
+class PointingHeads:
+    """For each probe, the heads of one model that point best."""
 
-    heads: dict[_Cue, np.ndarray]
+    heads: dict[_Probe, np.ndarray]
 
     @classmethod
-    def find(cls, model: Prompter) -> Steps[Pointers]:
+    def find(cls, model: Prompter) -> Steps[PointingHeads]:
         """They are those that put most attention on the named shape in generated scenes."""
-        hits: dict[_Cue, list[np.ndarray]] = {cue: [] for cue in (*_CUES, _IDLE_CUE)}
+        hits: dict[_Probe, list[np.ndarray]] = {probe: [] for probe in (*_PROBES, _BASELINE_PROBE)}
         for picture, places in map(scene, range(_SCENES)):
-            shown = model.preprocess(picture, "low")
-            asked = [(cue, name) for cue in hits for name in places]
-            branches = [cue.branch(model, shown, name) for cue, name in asked]
-            completion = yield Request(branches, shown.visuals)
-            for (cue, name), branch, attention in zip(asked, branches, completion.results, strict=True):
-                hits[cue].append(_shares(branch, attention) @ _covered(shown, places[name]).ravel())
-        return cls({cue: np.argsort(-np.mean(own, axis=0))[:_HEADS] for cue, own in hits.items()})
+            image = model.preprocess(picture, "low")
+            asked = [(probe, name) for probe in hits for name in places]
+            branches = [probe.branch(model, image, name) for probe, name in asked]
+            completion = yield Request(branches, image.visuals)
+            for (probe, name), branch, attention in zip(asked, branches, completion.results, strict=True):
+                hits[probe].append(_shares(branch, attention) @ _covered(image, places[name]).ravel())
+        return cls({probe: np.argsort(-np.mean(own, axis=0))[:_HEADS] for probe, own in hits.items()})
 
-    def branches(self, model: Prompter, shown: PreparedMedia, phrases: list[str]) -> list[Branch]:
-        own = [cue.branch(model, shown, phrase) for phrase in phrases for cue in _CUES]
-        return [_IDLE_CUE.branch(model, shown, _IDLE_PHRASE), *own]
+    def branches(self, model: Prompter, image: PreparedMedia, phrases: list[str]) -> list[Branch]:
+        own = [probe.branch(model, image, phrase) for phrase in phrases for probe in _PROBES]
+        return [_BASELINE_PROBE.branch(model, image, _BASELINE_PHRASE), *own]
 
     def seeds(
-        self, shown: PreparedMedia, branches: list[Branch], results: Sequence[np.ndarray]
+        self, image: PreparedMedia, branches: list[Branch], results: Sequence[np.ndarray]
     ) -> np.ndarray:
         """From the results of `branches`, each phrase's map of the image's tokens: [phrase, row, column]."""
-        cues = [_IDLE_CUE, *_CUES * (len(branches) // len(_CUES))]
-        idle, *own = (
-            (_shares(branch, attention)[self.heads[cue]] ** _FLATTENING).mean(axis=0)
-            for branch, attention, cue in zip(branches, results, cues, strict=False)
+        probes = [_BASELINE_PROBE, *_PROBES * (len(branches) // len(_PROBES))]
+        baseline, *own = (
+            (_shares(branch, attention)[self.heads[probe]] ** _FLATTENING).mean(axis=0)
+            for branch, attention, probe in zip(branches, results, probes, strict=False)
         )
-        seeds = np.reshape(own, (-1, len(_CUES), len(idle))).mean(axis=1) - _IDLE_WEIGHT * idle
-        return seeds.reshape(-1, *shown.visuals[0].grid)
+        seeds = np.reshape(own, (-1, len(_PROBES), len(baseline))).mean(axis=1) - _BASELINE_WEIGHT * baseline
+        return seeds.reshape(-1, *image.visuals[0].grid)
 
 
 def _shares(branch: Branch, attention: np.ndarray) -> np.ndarray:
@@ -82,14 +85,44 @@ def _shares(branch: Branch, attention: np.ndarray) -> np.ndarray:
     return given / np.maximum(given.sum(axis=1, keepdims=True), 1e-30)
 
 
-def _covered(shown: PreparedMedia, box: Edges) -> np.ndarray:
+def _covered(image: PreparedMedia, box: Edges) -> np.ndarray:
     """The share of each token's square that lies in a box."""
 
     def along(count: int, axis: int) -> np.ndarray:
-        start, end = shown.content[axis::2]
+        start, end = image.content[axis::2]
         low, high = ((start + edge * (end - start)) * count for edge in box[axis::2])
         cells = np.arange(count)
         return (np.minimum(cells + 1, high) - np.maximum(cells, low)).clip(0)
 
-    rows, columns = shown.visuals[0].grid
+    rows, columns = image.visuals[0].grid
     return np.outer(along(rows, 1), along(columns, 0))
+
+
+def _around(radii: list[float]) -> list[tuple[float, float]]:
+    angles = [2 * math.pi * index / len(radii) for index in range(len(radii))]
+    return [(0.5 + r * math.sin(a), 0.5 - r * math.cos(a)) for r, a in zip(radii, angles, strict=True)]
+
+
+_OUTLINES = {  # each within the unit square
+    "circle": _around([0.5] * 90),
+    "square": [(0.0, 0.0), (1.0, 0.0), (1.0, 1.0), (0.0, 1.0)],
+    "triangle": [(0.0, 1.0), (1.0, 1.0), (0.5, 0.0)],
+    "star": _around([0.5, 0.225] * 5),
+}
+
+
+def scene(number: int) -> tuple[Picture, dict[str, Edges]]:
+    """Draws four coloured shapes, one in each quarter. The same number always gives the same picture."""
+    rng = np.random.RandomState(number)  # unlike numpy's newer generators, its stream never changes
+    ground = rng.randint(45, 95, (6, 6, 3)) + rng.randint(40, 90, (6, 6, 1))
+    image = Image.fromarray(ground.astype(np.uint8)).resize((_SIDE, _SIDE), Image.Resampling.BICUBIC)
+    pen, colours, places = ImageDraw.Draw(image), rng.permutation(len(_COLOURS)), {}
+    for index, (name, outline) in enumerate(_OUTLINES.items()):
+        # Each shape moves on from scene to scene, so that a head that stares at one spot scores badly.
+        row, column = divmod(index ^ (3 * number) % 4, 2)
+        size = rng.uniform(0.3, 0.41)
+        x, y = (half / 2 + rng.uniform(0.015, 0.485 - size) for half in (column, row))
+        corners = [((x + across * size) * _SIDE, (y + down * size) * _SIDE) for across, down in outline]
+        pen.polygon(corners, _COLOURS[colours[index]])
+        places[name] = x, y, x + size, y + size
+    return Picture.of(image, image.size), places

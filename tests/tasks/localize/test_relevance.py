@@ -1,14 +1,13 @@
 import numpy as np
 import pytest
-from localize.doubles import POINTING_HEADS, Eye, finish, photo, row_of, run, shares
 from PIL import Image
+from tasks.localize.doubles import POINTING_HEADS, Eye, finish, photo, row_of, run, shares
 
 from vlmbatch.options import MediaOptions
 from vlmbatch.tasks.localize import Localize
-from vlmbatch.tasks.localize.pointing import Pointers
-from vlmbatch.tasks.localize.presence import filled
-from vlmbatch.tasks.localize.regions import as_heat, boxes_in
-from vlmbatch.tasks.localize.spreading import Likeness
+from vlmbatch.tasks.localize.heatmaps import PatchGraph, as_heat, boxes_in
+from vlmbatch.tasks.localize.pointing import PointingHeads
+from vlmbatch.tasks.scoring import fill_phrase
 
 THING = (0.52, 0.2, 0.78, 0.45)  # not on the tokens' grid, and within a centre crop
 
@@ -19,7 +18,7 @@ def eye():
 
 
 def test_the_heads_that_point_are_found_without_labels(eye):
-    pointers = finish(Pointers.find(eye), eye.complete)
+    pointers = finish(PointingHeads.find(eye), eye.complete)
     assert [sorted(heads) for heads in pointers.heads.values()] == [list(POINTING_HEADS)] * 3
 
 
@@ -80,7 +79,7 @@ def test_a_glance_at_part_of_a_thing_spreads_to_all_of_it():
     patches = np.asarray(image) + np.random.default_rng(0).normal(0, 5, (64, 64, 3))
     seed = np.zeros((8, 8))
     seed[2, 3:5] = 1
-    heat = as_heat(Likeness(patches, image).spread(seed))
+    heat = as_heat(PatchGraph(patches, image).spread(seed))
     assert heat.shape == (32, 32)
     assert boxes_in(heat)[0][0] == pytest.approx((0.25, 0.25, 0.75, 0.5), abs=0.07)
 
@@ -88,7 +87,7 @@ def test_a_glance_at_part_of_a_thing_spreads_to_all_of_it():
 @pytest.mark.parametrize("shape", [(1, 1, 4), (1, 5, 4), (2, 2, 300)])
 def test_spreading_takes_any_grid(shape):
     patches = np.random.default_rng(0).normal(size=shape)
-    assert Likeness(patches, photo()).spread(np.ones((1, 1))) == pytest.approx(np.ones(shape[:2]))
+    assert PatchGraph(patches, photo()).spread(np.ones((1, 1))) == pytest.approx(np.ones(shape[:2]))
 
 
 @pytest.mark.parametrize(
@@ -96,7 +95,7 @@ def test_spreading_takes_any_grid(shape):
     [("cat", "a cat, cat"), ("The old car", "an old car, old car"), ("a", "an a, a"), ("{x}", "a {x}, {x}")],
 )
 def test_a_phrase_gets_one_article(phrase, text):
-    assert filled("{a_thing}, {thing}", phrase) == text
+    assert fill_phrase("{a_thing}, {thing}", phrase) == text
 
 
 @pytest.mark.real_model

@@ -1,31 +1,27 @@
-"""The likeliest of given labels for each row."""
-
-from __future__ import annotations
+"""The task: it picks a scorer for the model, and turns probabilities into a row's columns."""
 
 import functools
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from vlmbatch.errors import RowError, UsageError, option_name
+from vlmbatch.models.prompter import PreparedMedia, Prompter
 from vlmbatch.options.tasks import ClassifyOptions
 from vlmbatch.rows import Row
 from vlmbatch.tasks.base import Sample, Steps, Task
-from vlmbatch.tasks.judges import BestOf, EachAlone
+from vlmbatch.tasks.classify.likelihood import MultiLabelScorer, RowContent, SingleLabelScorer
 from vlmbatch.tasks.labels import as_labels
-from vlmbatch.tasks.polls import Facts
 from vlmbatch.tasks.templates import cell_text, named_cells, require_column
-
-if TYPE_CHECKING:
-    from vlmbatch.models.prompter import Prompter
 
 _SCORES = pa.list_(pa.struct([("label", pa.string()), ("score", pa.float64())]))
 _LIKELIER_THAN_NOT = 0.5
+Scorer = SingleLabelScorer | MultiLabelScorer
 
 
-class Classify(ClassifyOptions, Task):
+class Classify(ClassifyOptions, Task[Prompter, PreparedMedia, Scorer]):
     name = "classify"
 
     def __post_init__(self) -> None:
@@ -59,24 +55,26 @@ class Classify(ClassifyOptions, Task):
             *several,
         ]
 
-    def prepare(self, model: Prompter) -> Steps[BestOf | EachAlone]:
+    def prepare(self, model: Prompter) -> Steps[Scorer]:
         if self.multi_label:
-            return EachAlone(model, self._labels, self.prompt or "", self.system)
-        judge = BestOf(model, self._labels, self.prompt or "", self.system)
-        yield from judge.prepare(reads_text=self.text_column is not None)
-        return judge
+            return MultiLabelScorer(model, self._labels, self.prompt or "", self.system)
+        scorer = SingleLabelScorer(model, self._labels, self.prompt or "", self.system)
+        yield from scorer.prepare(reads_text=self.text_column is not None)
+        return scorer
 
-    def work(self, sample: Sample, model: Prompter) -> Steps[None]:
+    def work(self, sample: Sample[PreparedMedia, Scorer], model: Prompter) -> Steps[None]:
         text = cell_text(sample.row.cell(self.text_column)).strip() if self.text_column else ""
-        facts = Facts(sample.media, text, named_cells(self.prompt or "", sample.row))
-        if not any(facts):
+        content = RowContent(sample.media, text, named_cells(self.prompt or "", sample.row))
+        if not any(content):
             raise RowError("manifest", "The row has neither media nor text; --text-column names its text.")
-        chances = yield from sample.prepared.chances(facts, functools.partial(self.run, sample))
-        order = np.argsort(-chances, kind="stable")[: self.top_k]
-        scores = [{"label": self._labels[index].name, "score": float(chances[index])} for index in order]
+        probabilities = yield from sample.prepared.probabilities(content, functools.partial(self.run, sample))
+        order = np.argsort(-probabilities, kind="stable")[: self.top_k]
+        scores = [
+            {"label": self._labels[index].name, "score": float(probabilities[index])} for index in order
+        ]
         usual = _LIKELIER_THAN_NOT if self.multi_label else 0
         least = usual if self.min_score is None else self.min_score
-        passed = [scores[place] for place, index in enumerate(order) if chances[index] >= least]
+        passed = [scores[place] for place, index in enumerate(order) if probabilities[index] >= least]
         sample.record.update(passed[0] if passed else {"label": None, "score": None}, scores=scores)
         if self.multi_label:
             sample.record["labels"] = [one["label"] for one in passed]

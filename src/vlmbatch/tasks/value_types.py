@@ -19,12 +19,12 @@ _MOST_LEVELS = 16  # Parquet readers refuse deep types
 
 
 @dataclass(frozen=True)
-class Shape:
-    """Any shape may be null. "any" says nothing of a value, and "mixed" is a value of several types."""
+class ValueType:
+    """The type of a JSON value, which may also be null. "any" says nothing, and "mixed" is several types."""
 
     kind: str  # a JSON type, "any" or "mixed"
-    fields: dict[str, Shape] = field(default_factory=dict)
-    item: Shape | None = None
+    fields: dict[str, ValueType] = field(default_factory=dict)
+    item: ValueType | None = None
     is_open: bool = False  # an object that is meant to have keys of the model's choosing
     description: str = ""
 
@@ -34,7 +34,7 @@ class Shape:
 
     def arrow_type(self) -> pa.DataType:
         if self.is_record:
-            return pa.struct([(name, shape.arrow_type()) for name, shape in self.fields.items()])
+            return pa.struct([(name, one.arrow_type()) for name, one in self.fields.items()])
         if self.kind == "array":
             return pa.list_((self.item or _ANY).arrow_type())
         return _SCALARS.get(self.kind, pa.string())
@@ -62,22 +62,22 @@ class Shape:
         """A schema that forbids the keys and types that `arrow_type` has no place for."""
         schema: dict[str, Any] = {} if self.kind in ("any", "mixed") else {"type": [self.kind, "null"]}
         if self.is_record:
-            fields = {name: shape.closed() for name, shape in self.fields.items()}
+            fields = {name: one.closed() for name, one in self.fields.items()}
             return schema | {"properties": fields, "additionalProperties": False}
         return schema | {"items": self.item.closed()} if self.item else schema
 
 
-_ANY, _MIXED, _NULL = Shape("any"), Shape("mixed"), Shape("null")
+_ANY, _MIXED, _NULL = ValueType("any"), ValueType("mixed"), ValueType("null")
 
 
-def shape_of(root: dict[str, Any]) -> Shape:
-    def read(schema: Any, above: tuple[int, ...]) -> Shape:
+def value_type_of(root: dict[str, Any]) -> ValueType:
+    def read(schema: Any, above: tuple[int, ...]) -> ValueType:
         if not isinstance(schema, dict):
             return _ANY if schema else _NULL
         if id(schema) in above or len(above) > 2 * _MOST_LEVELS:  # it holds itself
             return _MIXED
         inner = functools.partial(read, above=(*above, id(schema)))
-        parts = [_own_shape(schema, inner), *map(inner, schema.get("allOf", ()))]
+        parts = [_own_type(schema, inner), *map(inner, schema.get("allOf", ()))]
         if "$ref" in schema:
             parts.append(inner(_target(root, schema["$ref"])))
         parts += [_either(*map(inner, schema[key])) for key in ("anyOf", "oneOf") if key in schema]
@@ -86,24 +86,24 @@ def shape_of(root: dict[str, Any]) -> Shape:
     return read(root, ())
 
 
-def _own_shape(schema: dict[str, Any], inner: Any) -> Shape:
+def _own_type(schema: dict[str, Any], inner: Any) -> ValueType:
     choices = (schema["const"],) if "const" in schema else tuple(schema.get("enum", ()))
     kinds = schema.get("type") or _implied_type(schema) or "any"
-    shapes = []
+    types = []
     for kind in [kinds] if isinstance(kinds, str) else kinds:
         if kind == "object":
             fields = {name: inner(one) for name, one in schema.get("properties", {}).items()}
             fields |= {name: _ANY for name in schema.get("required", ()) if name not in fields}
             others = schema.get("additionalProperties")
             is_open = bool(schema.get("patternProperties") or (isinstance(others, dict) and others))
-            shapes.append(Shape(kind, fields, is_open=is_open))
+            types.append(ValueType(kind, fields, is_open=is_open))
         elif kind == "array":
-            shapes.append(Shape(kind, item=_either(*map(inner, _item_schemas(schema)))))
+            types.append(ValueType(kind, item=_either(*map(inner, _item_schemas(schema)))))
         else:
-            shapes.append(Shape(kind))
+            types.append(ValueType(kind))
     if choices and kinds != "number":
-        shapes = [Shape(_KINDS.get(type(choice), "mixed")) for choice in choices]
-    return replace(_either(*shapes), description=str(schema.get("description") or ""))
+        types = [ValueType(_KINDS.get(type(choice), "mixed")) for choice in choices]
+    return replace(_either(*types), description=str(schema.get("description") or ""))
 
 
 def _implied_type(schema: dict[str, Any]) -> str | None:
@@ -130,32 +130,32 @@ def _target(root: Any, reference: str) -> Any:
     return root
 
 
-def _either(*shapes: Shape) -> Shape:
-    """The shape of a value that has one of these."""
-    present = [shape for shape in shapes if shape.kind != "null"]
-    kinds = {shape.kind for shape in present}
+def _either(*types: ValueType) -> ValueType:
+    """Gives the type of a value that has one of these."""
+    present = [one for one in types if one.kind != "null"]
+    kinds = {one.kind for one in present}
     if len(present) <= 1:
         return present[0] if present else _NULL
     if len(kinds) > 1:
-        return Shape("number") if kinds == {"integer", "number"} else _ANY if "any" in kinds else _MIXED
-    names = dict.fromkeys(name for shape in present for name in shape.fields)
-    return Shape(
+        return ValueType("number") if kinds == {"integer", "number"} else _ANY if "any" in kinds else _MIXED
+    names = dict.fromkeys(name for one in present for name in one.fields)
+    return ValueType(
         kinds.pop(),
-        {name: _either(*(shape.fields.get(name, _NULL) for shape in present)) for name in names},
-        present[0].item and _either(*(shape.item or _ANY for shape in present)),
-        any(shape.kind == "object" and not shape.is_record for shape in present),
+        {name: _either(*(one.fields.get(name, _NULL) for one in present)) for name in names},
+        present[0].item and _either(*(one.item or _ANY for one in present)),
+        any(one.kind == "object" and not one.is_record for one in present),
     )
 
 
-def _both(one: Shape, other: Shape) -> Shape:
-    """The shape of a value that has both of these."""
+def _both(one: ValueType, other: ValueType) -> ValueType:
+    """Gives the type of a value that has both of these."""
     description = one.description or other.description
     if one.kind != other.kind:
         loosest_first = ("any", "mixed", "number")
         looser = next((kind for kind in loosest_first if kind in (one.kind, other.kind)), other.kind)
         return replace(other if one.kind == looser else one, description=description)
     names = one.fields | other.fields
-    return Shape(
+    return ValueType(
         one.kind,
         {name: _both(one.fields.get(name, _ANY), other.fields.get(name, _ANY)) for name in names},
         one.item and other.item and _both(one.item, other.item),

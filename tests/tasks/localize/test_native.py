@@ -2,8 +2,8 @@ import json
 
 import numpy as np
 import pytest
-from localize.doubles import RECTANGLE, Eye, corners, photo, row_of, run, shares
 from PIL import ExifTags, Image
+from tasks.localize.doubles import RECTANGLE, Eye, corners, photo, row_of, run, shares
 
 from vlmbatch.engine.requests import Text
 from vlmbatch.errors import UsageError

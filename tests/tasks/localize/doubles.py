@@ -13,7 +13,7 @@ from vlmbatch.models.prompter import PreparedMedia, Prompter
 from vlmbatch.options import MediaOptions
 from vlmbatch.rows import Media, Row
 from vlmbatch.tasks.base import Sample
-from vlmbatch.tasks.localize.scenes import scene
+from vlmbatch.tasks.localize.pointing import scene
 
 GRID, POINTING_HEADS = 8, range(20, 28)
 RECTANGLE = (0.55, 0.1, 0.9, 0.35)  # off centre, so that swapped axes show

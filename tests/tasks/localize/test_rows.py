@@ -4,7 +4,7 @@ import av
 import numpy as np
 import pyarrow as pa
 import pytest
-from localize.doubles import Eye, photo, row_of, run, shares
+from tasks.localize.doubles import Eye, photo, row_of, run, shares
 
 from vlmbatch.errors import UsageError
 from vlmbatch.rows import Row

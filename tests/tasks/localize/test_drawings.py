@@ -2,12 +2,12 @@ import errno
 
 import numpy as np
 import pytest
-from localize.doubles import RECTANGLE, Eye, box_of, photo, row_of, run
 from PIL import ExifTags, Image
+from tasks.localize.doubles import RECTANGLE, Eye, box_of, photo, row_of, run
 
 from vlmbatch.errors import UsageError
-from vlmbatch.tasks.localize import Localize, album, drawing
-from vlmbatch.tasks.localize.found import Box
+from vlmbatch.tasks.localize import Localize, drawing
+from vlmbatch.tasks.localize.detections import Detection
 
 IMAGE = photo((160, 90))
 
@@ -107,7 +107,7 @@ def test_a_full_disk_costs_the_drawing_and_not_the_row(tmp_path, monkeypatch, ca
     def replacing(path):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(album, "replacing", replacing)
+    monkeypatch.setattr(drawing, "replacing", replacing)
     assert drawn(tmp_path, row_of(IMAGE)) == []
     assert "No space left on device" in caplog.text
 
@@ -129,14 +129,14 @@ def test_letters_beyond_latin_are_drawn_as_themselves():
         pytest.skip("no font is installed")
     images = [photo(), photo()]
     for image, phrase in zip(images, ["кошка", "пёсик"], strict=True):
-        drawing.heat(np.zeros((2, 2)), phrase, image)
+        drawing.draw_heat(np.zeros((2, 2)), phrase, image)
     assert images[0].tobytes() != images[1].tobytes()
 
 
 def test_labels_at_one_corner_do_not_cover_each_other():
     def lettering(*labels):
         image = Image.new("RGB", (400, 300), "white")
-        drawing.boxes([Box(label, (0, 0, 0.9, 0.9)) for label in labels], list(labels), image)
+        drawing.draw_boxes([Detection(label, (0, 0, 0.9, 0.9)) for label in labels], list(labels), image)
         return (np.asarray(image).max(axis=2) < 100).sum()
 
     labels = ("bowl", "dining table", "oven")

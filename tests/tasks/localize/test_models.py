@@ -7,9 +7,9 @@ from contextlib import ExitStack
 import numpy as np
 import pytest
 import tiny
-from localize.doubles import RECTANGLE, photo, row_of, run, shares
 from models.general.driving import noise, open_session
 from PIL import Image
+from tasks.localize.doubles import RECTANGLE, photo, row_of, run, shares
 
 from vlmbatch.engine.requests import Completion, Text
 from vlmbatch.options import MediaOptions
@@ -55,7 +55,7 @@ def test_a_box_in_pixels_of_the_processors_own_size_comes_back_in_the_sources(se
     ],
 )
 def test_every_kind_of_model_gives_relevance_maps(session, name, batched, tmp_path, monkeypatch):
-    monkeypatch.setattr(relevance, "_LEAST_CHANCE", -1)  # random weights see nothing
+    monkeypatch.setattr(relevance, "_MIN_PRESENCE", -1)  # random weights see nothing
     task, image = Localize(["cat"], "relevance", heatmaps=tmp_path), noise(0, (160, 64))
     (outcome,) = session(name, batched).run(task, [row_of(image)], MediaOptions())
     (record,) = outcome.records
