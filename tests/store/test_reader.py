@@ -6,8 +6,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from vlmbatch.errors import VlmbatchError
-from vlmbatch.store.reader import open_results
-from vlmbatch.store.status import read_status
+from vlmbatch.store import open_results, read_status
 
 ROWS = [{"id": "café.jpg", "caption": "a cup", "error_kind": None}, {"id": "b", "error_kind": "decode"}]
 LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)

@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from vlmbatch.run.job import Selection
-from vlmbatch.store import receipt
+from vlmbatch.store import resume
 
 
 def test_a_rerun_does_nothing_and_writes_nothing(desk, out):
@@ -343,7 +343,7 @@ def test_a_rerun_on_the_very_same_inputs_skips_the_index_and_says_the_same(desk,
     desk("caption", desk.write("list.txt", "photos/02.jpg\n"), "-o", out)
     desk("caption", desk.write("list.txt", "photos/00.jpg\nphotos/01.jpg\ngone.jpg\n"), "-o", out)
     with monkeypatch.context() as patch:
-        patch.setattr(receipt, "read_receipt", lambda *_: None)
+        patch.setattr(resume, "read_last_run", lambda *_: None)
         looked_up = desk("caption", "list.txt", "-o", out)
     assert "1 failed (1 not_found), 2 already finished, 1 absent row kept" in looked_up.err
     monkeypatch.delattr(sqlite3, "connect")

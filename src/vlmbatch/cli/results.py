@@ -33,7 +33,7 @@ def status(
       vlmbatch status captions.parquet
       vlmbatch status captions.parquet --json | jq .failed
     """
-    from vlmbatch.store.status import read_status
+    from vlmbatch.store import read_status
 
     found = read_status(output)
     if as_json:
@@ -70,7 +70,7 @@ def report(
       vlmbatch report labels.parquet --truth-column species
     """
     from vlmbatch.review.report import write_report
-    from vlmbatch.store.reader import open_results
+    from vlmbatch.store import open_results
 
     for line in write_report(open_results(results), output or results.with_suffix(".html"), options):
         log.info(line)
@@ -93,7 +93,7 @@ def export(
       vlmbatch export answers.jsonl --to csv -o answers.csv
     """
     from vlmbatch.review.export import export_results
-    from vlmbatch.store.reader import open_results
+    from vlmbatch.store import open_results
 
     summary = export_results(open_results(results), to, options)
     for line in summary.lines():
@@ -119,7 +119,7 @@ def merge(
       vlmbatch caption photos/ --shard 1/2 -o part-1.parquet
       vlmbatch merge part-*.parquet -o captions.parquet
     """
-    from vlmbatch.store.merge import merge_shards
+    from vlmbatch.store import merge_shards
 
     count, kept = merge_shards(parts, output, overwrite, force)
     others = (

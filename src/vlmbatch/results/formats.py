@@ -1,15 +1,17 @@
 """JSONL and Parquet files, from rows in their JSON form."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
 import pyarrow as pa
 
-from vlmbatch.errors import UsageError
+from vlmbatch.errors import UsageError, VlmbatchError, describe
+from vlmbatch.inputs.values import is_list
 from vlmbatch.results.schema import to_table
-from vlmbatch.results.values import decoder, is_list, json_line
+from vlmbatch.results.values import decoder
 from vlmbatch.rows import Record
 
 METADATA_KEY = b"vlmbatch"
@@ -32,10 +34,6 @@ def check_name(path: Path) -> None:
         raise UsageError(f"The output {path} is not an ordinary file; leave out -o to write to stdout.")
 
 
-def write_jsonl(file: BinaryIO, rows: Iterable[tuple[Record, int]]) -> None:
-    file.writelines(json_line(row) for row, _ in rows)
-
-
 def write_parquet(
     file: BinaryIO, rows: Iterable[tuple[Record, int]], schema: pa.Schema, about: Record
 ) -> None:
@@ -56,6 +54,30 @@ def write_parquet(
                 group, group_bytes = [], 0
         if group:
             writer.write_table(pa.concat_tables(group))
+
+
+def read_footer(path: Path) -> tuple[pa.Schema, Record]:
+    """Returns a Parquet file's columns, and what `write_parquet` was told about it."""
+    with _open_parquet(path) as parquet:
+        schema = parquet.schema_arrow
+        return schema.remove_metadata(), json.loads((schema.metadata or {}).get(METADATA_KEY, "{}"))
+
+
+def read_parquet(path: Path, columns: Sequence[str] | None) -> Iterator[Record]:
+    with _open_parquet(path) as parquet:
+        for batch in parquet.iter_batches(512, columns=columns, use_threads=False):
+            yield from batch.to_pylist()
+
+
+@contextmanager
+def _open_parquet(path: Path) -> Iterator["pa.parquet.ParquetFile"]:
+    import pyarrow.parquet as pq
+
+    try:
+        with open(path, "rb") as file:
+            yield pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
+    except (OSError, ValueError, pa.ArrowException) as error:
+        raise VlmbatchError(f"Cannot read {path}: {describe(error)}.") from error
 
 
 def _chunks(rows: Iterable[tuple[Record, int]]) -> Iterator[list[Record]]:

@@ -29,9 +29,9 @@ class RowWriter:
         """The task's `fields` grow when a pipe brings its first video."""
         if fields is not self._fields:
             self._fields, self._encode = fields, encoder(fields)
-            self._layout = ResultSchema(fields, self._carried, self._has_extra)
+            self._columns = ResultSchema(fields, self._carried, self._has_extra)
         row, records = outcome.row, map(self._encode, outcome.records)
-        for flat in self._layout.flatten(
+        for flat in self._columns.flatten(
             row.id, row.source, records, self._encode_cells(row.cells), row.extra
         ):
             write_row(self._stream, flat)

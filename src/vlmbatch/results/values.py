@@ -53,7 +53,7 @@ def arrow_array(values: list[Any], kind: pa.DataType) -> pa.Array:
 
 def _scrub(value: Any, finite: bool) -> Any:
     if isinstance(value, str):
-        return _SURROGATE.sub(_spell_surrogate, value)
+        return _SURROGATE.sub(_escape_surrogate, value)
     if isinstance(value, float):
         return None if finite and not math.isfinite(value) else value
     if isinstance(value, dict):
@@ -63,7 +63,7 @@ def _scrub(value: Any, finite: bool) -> Any:
     return value
 
 
-def _spell_surrogate(match: re.Match[str]) -> str:
+def _escape_surrogate(match: re.Match[str]) -> str:
     code = ord(match[0])
     return f"\\x{code - 0xDC00:02x}" if 0xDC80 <= code <= 0xDCFF else f"\\u{code:04x}"
 
@@ -126,7 +126,7 @@ def _encode_leaf(kind: pa.DataType) -> Convert | None:
     if isinstance(kind, pa.UuidType):
         return lambda value: str(uuid.UUID(bytes=value) if isinstance(value, bytes) else value)
     if types.is_temporal(kind) and not types.is_interval(kind):
-        return lambda value: _spell_time(pa.array([value], kind)[0].value, kind)
+        return lambda value: _format_time(pa.array([value], kind)[0].value, kind)
     return None
 
 
@@ -142,11 +142,11 @@ def _decode_leaf(kind: pa.DataType) -> Convert | None:
     if isinstance(kind, pa.UuidType):
         return lambda value: uuid.UUID(value).bytes
     if types.is_temporal(kind) and not types.is_interval(kind):
-        return lambda value: _read_time(value, kind) if isinstance(value, str) else value
+        return lambda value: _parse_time(value, kind) if isinstance(value, str) else value
     return None
 
 
-def _spell_time(ticks: int, kind: pa.DataType) -> str | int:
+def _format_time(ticks: int, kind: pa.DataType) -> str | int:
     """ISO 8601, worked out from Arrow's own count because `datetime` drops nanoseconds."""
     try:
         if types.is_date(kind):
@@ -165,7 +165,7 @@ def _spell_time(ticks: int, kind: pa.DataType) -> str | int:
     return moment.isoformat() + fraction + ("Z" if kind.tz else "")
 
 
-def _read_time(text: str, kind: pa.DataType) -> date | int:
+def _parse_time(text: str, kind: pa.DataType) -> date | int:
     if types.is_date(kind):
         return date.fromisoformat(text)
     digits = _DIGITS[kind.unit]

@@ -18,8 +18,7 @@ from vlmbatch.rows import Outcome, Record, Row
 from vlmbatch.run.executors import Executor, OnText
 from vlmbatch.run.job import Job, Selection
 from vlmbatch.run.progress import Progress
-from vlmbatch.store import receipt
-from vlmbatch.store.resume import Lookup, Output
+from vlmbatch.store import Lookup, Output
 
 OpenExecutor = Callable[[ModelOptions], Executor]
 
@@ -186,36 +185,18 @@ class Run:
         if job.run.dry_run:
             Output.check(options, job.settings())
             return
-        self._recipe = receipt.recipe_of(job.run, job.input, job.task)  # a manifest may change as it is read
+        # Taken first, as a manifest may change while it is read.
+        self._manifests = Output.manifests_digest(job.run, job.input, job.task)
         has_work = self._gives_finished or options.overwrite or options.retry_errors or options.prune
-        if dataset is not None and not (has_work or dataset.streamed) and self._is_unchanged(dataset):
-            self.has_all_rows = True
-            return
+        if options.output and dataset is not None and not (has_work or dataset.streamed):
+            asked = job.settings(), dataset, job.task.used_cells, Selection(job.run), self._manifests
+            if last := Output.unchanged(options.output, *asked):
+                self.progress.finished_before = last.rows - last.missing
+                self.progress.still_missing, self.progress.absent = last.missing, last.absent
+                self.has_all_rows = True
+                return
         self._output = Output(options, job.settings(), dataset, job.task.used_cells)
         self.fields = self._output.fields
-
-    def _is_unchanged(self, dataset: Dataset) -> bool:
-        """Whether the last run finished from these very inputs, so that no row need be looked up."""
-        job, selection = self.job, Selection(self.job.run)
-        assert job.output.output is not None
-        if (last := receipt.read_receipt(job.output.output, job.settings())) is None:
-            return False
-        if not last.matches_files(job.output.output, self._recipe):
-            if selection.most(dataset.count()) != last.inputs["count"]:
-                return False
-            fingerprint = receipt.Fingerprint(dataset.schema, job.task.used_cells)
-            for row in selection.limited(dataset):
-                if selection.place(row) is not None:
-                    fingerprint.add(row)
-            if (fingerprint.value(selection.is_whole), selection.described()) != (
-                last.fingerprint,
-                last.inputs,
-            ):
-                return False
-        progress = self.progress
-        progress.finished_before, progress.still_missing = last.rows - last.missing, last.missing
-        progress.absent = last.absent
-        return True
 
     def _submit(self, found: Lookup, on_text: OnText | None) -> None:
         row, position = found.row, found.position
@@ -280,7 +261,7 @@ class Run:
                 selection, progress = self._selection, self.progress
                 with closing(self._output) as output:
                     if is_complete:
-                        ending = selection.described(), selection.is_whole, self._recipe
+                        ending = selection.described(), selection.is_whole, self._manifests
                         progress.pruned, progress.absent = output.complete(*ending)
                     else:
                         output.suspend(selection.seen)

@@ -107,8 +107,8 @@ class Index:
         found = self._db.execute(query, key).fetchone()
         return found[0] if found else None
 
-    def namesake(self, key: RowKey) -> int | None:
-        """An unclaimed row that the same input gave under this id. Standard input is no one input."""
+    def same_id(self, key: RowKey) -> int | None:
+        """Finds an unclaimed row with this id from the same input. A pipe may be a new input each time."""
         if not self._unclaimed:
             return None
         if self._in_step is not None:
@@ -139,20 +139,20 @@ class Index:
         self._db.executemany(_STORE, self._waiting_rows)
         self._waiting_places, self._waiting_rows = [], []
 
-    def drop_succeeded(self) -> bool:
-        """Once every input has had its claim, drop the rows that newer ones stand for. True if any could."""
+    def drop_replaced(self) -> bool:
+        """Once every input has had its claim, drops the rows that newer ones replace. True if any might."""
         self._flush()
         query = (
             "SELECT slot, id, source, scope, stamp, prompt FROM stored JOIN placed USING (slot)"
-            " WHERE slot > ? AND successor ORDER BY slot LIMIT ?"
+            " WHERE slot > ? AND may_replace ORDER BY slot LIMIT ?"
         )
         last = -1
         while page := self._db.execute(query, (last, _PAGE)).fetchall():
             for last, *key in page:
-                if (slot := self.namesake(RowKey(*key))) is not None:
+                if (slot := self.same_id(RowKey(*key))) is not None:
                     self._db.execute("DELETE FROM unclaimed WHERE slot = ?", (slot,))
                     self._db.execute("DELETE FROM stored WHERE slot = ?", (slot,))
-                self._db.execute("UPDATE stored SET successor = 0 WHERE slot = ?", (last,))
+                self._db.execute("UPDATE stored SET may_replace = 0 WHERE slot = ?", (last,))
         return last >= 0
 
     def in_place(self, inputs: int) -> bool:
@@ -191,8 +191,8 @@ class Index:
         absent = self._db.execute(f"SELECT * FROM stored WHERE {_ABSENT} ORDER BY slot")
         yield from enumerate(map(_stored, absent), inputs)
 
-    def spare_memory(self) -> None:
-        """For when hundreds are open at once."""
+    def shrink_cache(self) -> None:
+        """Saves memory where hundreds are open at once."""
         self._db.executescript("PRAGMA cache_size = -200; PRAGMA shrink_memory;")
 
     def close(self) -> None:

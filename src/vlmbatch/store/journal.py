@@ -40,7 +40,7 @@ class RowHeader(NamedTuple):
     cells: str  # a digest of all its cells
     columns: str  # names the schema of its cells
     errors: str  # for each of its records, the error kind or nothing, joined by commas
-    successor: int  # 1 while it may turn out to be the new form of another row with its id
+    may_replace: int  # 1 until it is known whether it replaces an older row with its id
 
 
 class RowBody(NamedTuple):
@@ -60,11 +60,20 @@ class JournalNotes:
     columns: dict[str, tuple[pa.Schema, bool]] = field(default_factory=dict)  # carried ones, and `extra`
     outputs: list[Record] = field(default_factory=list)  # signatures of the files that we may replace
     inputs: Record | None = None  # the count and digest of the last run's inputs, if it reached their end
-    receipt: list[Any] = field(default_factory=list)  # the last run's, if it left nothing to try again
+    last_run: list[Any] = field(default_factory=list)  # what it saw, if it left nothing to try again
     closed: bool = False  # nothing has happened since the last of `outputs` was written from it
     end: int = 0  # where the last sound line ends
     lines: int = 0  # of rows, the replaced ones included
     damaged: int = 0  # lines that fail their checksum
+
+    @property
+    def recorded(self) -> Record | None:
+        return self.settings and self.settings.values
+
+    @property
+    def is_cut_short(self) -> bool:
+        """A journal that lost its end no longer has the signature of the file that was written from it."""
+        return not self.closed and not any("schema" in output for output in self.outputs)
 
     def take(self, note: Record) -> None:
         if "settings" in note:
@@ -76,9 +85,9 @@ class JournalNotes:
         if "output" in note:
             self.outputs.append(note["output"])
         self.closed = note.get("closed", False)
-        self.inputs, self.receipt = note.get("inputs"), note.get("receipt", [])
+        self.inputs, self.last_run = note.get("inputs"), note.get("receipt", [])
 
-    def layout(self, names: Iterable[str]) -> ResultSchema:
+    def result_schema(self, names: Iterable[str]) -> ResultSchema:
         """The columns of an output whose rows have the named schemas."""
         used = [self.columns[name] for name in names]
         carried = merge_fields(*(schema for schema, _ in used))
@@ -95,14 +104,14 @@ def header_note(settings: Settings) -> Record:
 
 
 def fields_note(fields: Iterable[pa.Field]) -> Record:
-    return {"fields": spell_schema(pa.schema(fields))}
+    return {"fields": schema_text(pa.schema(fields))}
 
 
 def columns_note(name: str, schema: pa.Schema, extra: bool) -> Record:
-    return {"columns": name, "schema": spell_schema(schema), "extra": extra}
+    return {"columns": name, "schema": schema_text(schema), "extra": extra}
 
 
-def spell_schema(schema: pa.Schema) -> str:
+def schema_text(schema: pa.Schema) -> str:
     return base64.b64encode(schema.remove_metadata().serialize()).decode()
 
 
@@ -111,16 +120,15 @@ def read_schema(text: str) -> pa.Schema:
 
 
 def note_line(note: Record) -> bytes:
-    return _seal(dumps(note).encode())
+    return _with_checksum(dumps(note).encode())
 
 
 def row_line(head: RowHeader, body: RowBody | bytes) -> bytes:
-    return _seal(
-        b"%b\t%b" % (dumps(head).encode(), body if isinstance(body, bytes) else dumps(body).encode())
-    )
+    raw = body if isinstance(body, bytes) else dumps(body).encode()
+    return _with_checksum(b"%b\t%b" % (dumps(head).encode(), raw))
 
 
-def _seal(content: bytes) -> bytes:
+def _with_checksum(content: bytes) -> bytes:
     return b"%08x\t%b\n" % (zlib.crc32(content), content)
 
 
@@ -229,13 +237,13 @@ class JournalFile:
         with contextlib.ExitStack() as on_failure:
             with files.replacing(self.path) as draft:
                 # The duplicate keeps the lock, which must be held before the file takes the journal's name.
-                successor = on_failure.enter_context(open(os.dup(draft.fileno()), "rb"))
-                _lock(successor)
+                duplicate = on_failure.enter_context(open(os.dup(draft.fileno()), "rb"))
+                _lock(duplicate)
                 draft.writelines(lines)
                 end = draft.tell()
             on_failure.pop_all()
         self.file.close()
-        self.file, self.end, self._unsynced = successor, end, False
+        self.file, self.end, self._unsynced = duplicate, end, False
 
     def close(self) -> None:
         with self.file:

@@ -12,9 +12,8 @@ from typing import NamedTuple
 from vlmbatch.errors import UsageError, VlmbatchError
 from vlmbatch.inputs.values import merge_fields
 from vlmbatch.store import journal
+from vlmbatch.store.contents import JournalContents, read_journal
 from vlmbatch.store.index import RowKey, StoredRow
-from vlmbatch.store.journal import is_running
-from vlmbatch.store.ledger import Ledger, read_ledger
 from vlmbatch.store.settings import Settings
 from vlmbatch.store.store import Store
 
@@ -23,7 +22,7 @@ log = logging.getLogger("vlmbatch")
 
 class _ShardOutput(NamedTuple):
     path: Path
-    ledger: Ledger
+    contents: JournalContents
     settings: Settings
     number: int
     of: int
@@ -40,23 +39,22 @@ def merge_shards(
         raise UsageError(f"The output {output} is also one of the parts; name another file.")
     _allow_open_files(3 * len(distinct) + 64)
     with ExitStack() as stack:
-        parts = [_part(path, stack.enter_context(read_ledger(path))) for path in distinct.values()]
+        parts = [_part(path, stack.enter_context(read_journal(path))) for path in distinct.values()]
         # An empty shard never loaded the model, so it does not know what `auto` came to.
-        parts.sort(key=lambda part: (not part.ledger.notes.lines, part.number))
+        parts.sort(key=lambda part: (not part.contents.notes.lines, part.number))
         _check_set(parts)
         if problems := list(_problems(parts)):
             if not force:
                 raise VlmbatchError(f"Cannot merge: {'; '.join(problems)}. --force merges what there is.")
             log.warning(f"Merging although {'; '.join(problems)}.")
         store = stack.enter_context(closing(Store(output, parts[0].settings, overwrite)))
-        store.declare(parts[0].settings, merge_fields(*(part.ledger.notes.fields for part in parts)))
+        store.declare(parts[0].settings, merge_fields(*(part.contents.notes.fields for part in parts)))
         count = 0
-        for _, _, stored, ledger in heapq.merge(*map(_by_position, parts)):
-            _adopt(store, count, stored, ledger)
+        for _, _, stored, contents in heapq.merge(*map(_by_position, parts)):
+            _copy_row(store, count, stored, contents)
             count += 1
-        store.drop(succeeded=not problems, absent=False)
-        kept = store.absent()
-        store.finish(count, {"count": count})
+        _, kept = store.drop(replaced=not problems, absent=False)
+        store.finish(count, {"count": count}, [])
         return count, kept
 
 
@@ -67,15 +65,15 @@ def _allow_open_files(count: int) -> None:
             resource.setrlimit(resource.RLIMIT_NOFILE, (count, hard))
 
 
-def _part(path: Path, ledger: Ledger) -> _ShardOutput:
-    settings = ledger.notes.settings
+def _part(path: Path, contents: JournalContents) -> _ShardOutput:
+    settings = contents.notes.settings
     if settings is None:
         raise VlmbatchError(f"{path} has no rows yet; let its run finish.")
     if "shard" not in settings.values:
         raise VlmbatchError(f"{path} was not made with --shard.")
-    ledger.index.spare_memory()
+    contents.index.shrink_cache()
     number, of = map(int, settings.values["shard"].split("/"))
-    return _ShardOutput(path, ledger, settings.without_shard(), number, of)
+    return _ShardOutput(path, contents, settings.without_shard(), number, of)
 
 
 def _check_set(parts: list[_ShardOutput]) -> None:
@@ -98,9 +96,8 @@ def _problems(parts: list[_ShardOutput]) -> Iterator[str]:
     finished = [part for part in parts if _is_finished(part)]
     if unfinished := sorted({part.number for part in parts} - {part.number for part in finished}):
         yield f"{_shards(unfinished)} did not finish"
-    if odd := [
-        part.number for part in finished if part.ledger.notes.inputs != finished[0].ledger.notes.inputs
-    ]:
+    seen = {part.number: part.contents.notes.inputs for part in finished}
+    if odd := [number for number in seen if seen[number] != seen[finished[0].number]]:
         yield f"{_shards(odd)} saw other inputs than shard {finished[0].number}"
     for part in parts[1:]:
         if differences := first.settings.differences(part.settings):
@@ -109,33 +106,29 @@ def _problems(parts: list[_ShardOutput]) -> Iterator[str]:
 
 
 def _is_finished(part: _ShardOutput) -> bool:
-    notes = part.ledger.notes
-    return (
-        notes.closed
-        and bool(notes.inputs)
-        and not notes.damaged
-        and not is_running(journal.path_for(part.path))
-    )
+    notes = part.contents.notes
+    is_running = journal.is_running(journal.path_for(part.path))
+    return notes.closed and bool(notes.inputs) and not notes.damaged and not is_running
 
 
 def _shards(numbers: list[int]) -> str:
     return f"shard{'s' if len(numbers) > 1 else ''} {', '.join(map(str, numbers))}"
 
 
-def _by_position(part: _ShardOutput) -> Iterator[tuple[int, int, StoredRow, Ledger]]:
+def _by_position(part: _ShardOutput) -> Iterator[tuple[int, int, StoredRow, JournalContents]]:
     """A shard's slots are positions in the whole input."""
-    for _, stored in part.ledger.index.in_order():
-        yield stored.head.slot, part.number, stored, part.ledger
+    for _, stored in part.contents.index.in_order():
+        yield stored.head.slot, part.number, stored, part.contents
 
 
-def _adopt(store: Store, position: int, stored: StoredRow, part: Ledger) -> None:
-    head, index = stored.head, store.ledger.index
+def _copy_row(store: Store, position: int, stored: StoredRow, part: JournalContents) -> None:
+    head, index = stored.head, store.contents.index
     key = RowKey(*head[1:6])
     with store.lock, store.writing():
         earlier = index.claim(key)
         slot = index.new_slot(position) if earlier is None else earlier.head.slot
         index.place(position, slot)
-        successor = earlier is None and index.namesake(key) is not None
+        may_replace = earlier is None and index.same_id(key) is not None
         store.declare_columns(head.columns, *part.notes.columns[head.columns])
         body = journal.raw_body(part.file, stored.at, stored.length)
-        store.put(head._replace(slot=slot, successor=int(successor)), body)
+        store.put(head._replace(slot=slot, may_replace=int(may_replace)), body)

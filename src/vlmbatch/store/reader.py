@@ -1,9 +1,10 @@
-"""Reading an output back: JSONL and Parquet alike, never whole."""
+"""Reads an output's rows and its status: JSONL and Parquet alike, and never whole."""
 
 import json
 import logging
 import math
 import os
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -11,15 +12,16 @@ from pathlib import Path
 import pyarrow as pa
 
 from vlmbatch import files
-from vlmbatch.errors import VlmbatchError, describe
+from vlmbatch.errors import VlmbatchError
 from vlmbatch.inputs.manifest import Manifest
 from vlmbatch.inputs.readers import first_bytes, is_parquet
 from vlmbatch.inputs.values import JsonColumns, without_surrogates
 from vlmbatch.options import InputOptions
-from vlmbatch.results.formats import METADATA_KEY
+from vlmbatch.results import formats
 from vlmbatch.results.values import encoder
 from vlmbatch.rows import Record
 from vlmbatch.store import journal
+from vlmbatch.store.contents import read_journal
 
 log = logging.getLogger("vlmbatch")
 
@@ -70,38 +72,22 @@ def open_results(path: str | os.PathLike[str]) -> ResultFile:
 
 class _ParquetResults(ResultFile):
     def __init__(self, path: Path) -> None:
-        import pyarrow.parquet as pq
-
-        try:
-            with open(path, "rb") as file:
-                schema = pq.read_schema(file)
-            about = json.loads((schema.metadata or {}).get(METADATA_KEY, "{}"))
-        except (OSError, ValueError, pa.ArrowException) as error:
-            raise VlmbatchError(f"Cannot read {path}: {describe(error)}.") from error
+        schema, about = formats.read_footer(path)
         journal.check_format(about.get("format", 0), path)
         if "id" not in schema.names:
             raise VlmbatchError(f"{path} has no column id, so it is not the output of a run.")
         super().__init__(path, about.get("settings"))
-        self.schema = schema.remove_metadata()
+        self.schema = schema
 
     def rows(self, columns: Sequence[str] | None = None) -> Iterator[Record]:
-        import pyarrow.parquet as pq
-
-        encode = encoder(self.schema)
-        try:
-            with open(self.path, "rb") as file:
-                parquet = pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
-                for batch in parquet.iter_batches(512, columns=columns, use_threads=False):
-                    yield from map(encode, batch.to_pylist())
-        except (OSError, ValueError, pa.ArrowException) as error:
-            raise VlmbatchError(f"Cannot read {self.path}: {describe(error)}.") from error
+        return map(encoder(self.schema), formats.read_parquet(self.path, columns))
 
 
 class _JsonlResults(ResultFile):
     def __init__(self, path: Path) -> None:
         self._notes = journal.read_notes(journal.path_for(path))
         self._warned = False
-        super().__init__(path, self._notes.settings.values if self._notes.settings else None)
+        super().__init__(path, self._notes.recorded)
         next(self._records(), None)
 
     @cached_property
@@ -129,14 +115,42 @@ class _JsonlResults(ResultFile):
                 record = json.loads(line)
             except (ValueError, RecursionError) as error:
                 if number > 1 and not line.endswith(("\n", "\r")):
-                    self._warn_once(f"{place} is cut off, and is left out.")
+                    if not self._warned:
+                        log.warning(f"{place} is cut off, and is left out.")
+                    self._warned = True
                     return
                 raise VlmbatchError(f"{place} is not JSON; results have one object on each line.") from error
             if not isinstance(record, dict) or "id" not in record:
                 raise VlmbatchError(f"{place} has no id, so it is not the output of a run.")
             yield without_surrogates(record) if "\\ud" in line or "\\uD" in line else record
 
-    def _warn_once(self, message: str) -> None:
-        if not self._warned:
-            log.warning(message)
-        self._warned = True
+
+def read_status(output: Path) -> Record:
+    """`state` is running, finished, interrupted or, for a file without its journal, unknown."""
+    if output.name.endswith(journal.SUFFIX):
+        output = output.with_suffix("")
+    path = journal.path_for(output)
+    kinds: Counter[str] = Counter()
+    if path.exists():
+        running = journal.is_running(path)
+        with read_journal(output) as contents:
+            notes = contents.notes
+            for errors, count in contents.index.errors():
+                for kind in errors.split(","):
+                    kinds[kind] += count
+        state = "running" if running else "finished" if notes.closed and notes.inputs else "interrupted"
+        settings = notes.recorded
+    else:
+        results = open_results(output)
+        state, settings = "unknown", results.settings
+        columns = [name for name in results.schema.names if name in ("id", "error_kind")]
+        kinds.update(str(row.get("error_kind") or "") for row in results.rows(columns))
+    succeeded = kinds.pop("", 0)
+    counts = {"rows": succeeded + kinds.total(), "succeeded": succeeded, "failed": kinds.total()}
+    return {
+        "output": str(output),
+        "state": state,
+        **counts,
+        "errors": dict(kinds.most_common()),
+        "settings": settings,
+    }

@@ -6,6 +6,7 @@ import logging
 import os
 import sqlite3
 from collections.abc import Callable
+from pathlib import Path
 from typing import Literal, NamedTuple
 
 import pyarrow as pa
@@ -19,9 +20,9 @@ from vlmbatch.rows import Record, Row
 from vlmbatch.store import journal
 from vlmbatch.store.index import RowKey, StoredRow
 from vlmbatch.store.journal import RowBody, RowHeader
-from vlmbatch.store.receipt import Fingerprint
 from vlmbatch.store.settings import Settings
 from vlmbatch.store.store import Store
+from vlmbatch.store.unchanged import Fingerprint, LastRun, RowSelection, manifests_digest, read_last_run
 
 TRANSIENT_ERRORS = frozenset({"not_found", "fetch", "out_of_memory"})
 _sorted_json = json.JSONEncoder(sort_keys=True, default=str).encode
@@ -38,7 +39,7 @@ class _CarriedColumns:
 
     def __init__(self, schema: pa.Schema, has_extra: bool) -> None:
         self.schema, self.has_extra, self.encode = schema, has_extra, encoder(schema)
-        self.name = _digest(f"{journal.spell_schema(schema)} {has_extra}")
+        self.name = _digest(f"{journal.schema_text(schema)} {has_extra}")
 
 
 class Lookup(NamedTuple):
@@ -50,11 +51,11 @@ class Lookup(NamedTuple):
     key: RowKey = RowKey("", None, "", "", "")
     columns: _CarriedColumns = _CarriedColumns(pa.schema([]), False)
     stored: StoredRow | None = None
-    successor: int = 0
+    may_replace: int = 0
 
 
 class Output:
-    """The store's face to a run. `used_cells` gives the cells that a row's result depends on."""
+    """The output of one run. `used_cells` gives the cells that a row's result depends on."""
 
     def __init__(
         self,
@@ -80,10 +81,28 @@ class Output:
         if options.output.exists() or journal.path_for(options.output).exists():
             Store(options.output, wanted, options.overwrite).close()
 
+    @staticmethod
+    def unchanged(
+        path: Path,
+        wanted: Settings,
+        dataset: Dataset,
+        used_cells: Callable[[Row], Record],
+        selection: RowSelection,
+        manifests: str,
+    ) -> LastRun | None:
+        """Returns the last run if it finished from these very inputs, so that no row need be looked up."""
+        if (last := read_last_run(path, wanted)) is None or last.matches_files(path, manifests):
+            return last
+        return (
+            last if last.matches_rows(dataset, selection, Fingerprint(dataset.schema, used_cells)) else None
+        )
+
+    manifests_digest = staticmethod(manifests_digest)
+
     @property
     def fields(self) -> list[pa.Field]:
         """The task's columns, as earlier runs recorded them."""
-        return self._store.ledger.notes.fields
+        return self._store.contents.notes.fields
 
     def pin(self, model: ModelOptions) -> ModelOptions:
         return self._store.recorded.pin(model) if self._store.recorded else model
@@ -97,18 +116,19 @@ class Output:
             self._columns = _CarriedColumns(schema, self._columns.has_extra)
         used = row.error is None and self._used_cells(row)
         key = RowKey(row.id, row.source, row.scope, row.stamp, _digest(_sorted_json(used)) if used else "")
-        index, columns = self._store.ledger.index, self._columns
+        index, columns = self._store.contents.index, self._columns
         self._fingerprint.add(row)
         self._rows += 1
         try:
             with self._store.lock:
                 if (stored := index.claim(key)) is None:
-                    return Lookup(
-                        position, row, "to do", key, columns, None, int(index.namesake(key) is not None)
-                    )
+                    may_replace = int(index.same_id(key) is not None)
+                    return Lookup(position, row, "to do", key, columns, None, may_replace)
                 head = stored.head
                 index.place(position, head.slot)
-                found = Lookup(position, row, self._verdict(head, row), key, columns, stored, head.successor)
+                found = Lookup(
+                    position, row, self._verdict(head, row), key, columns, stored, head.may_replace
+                )
                 if found.verdict != "to do":
                     self._missing += found.verdict == "still missing"
                     self._follow(found, stored)
@@ -119,11 +139,11 @@ class Output:
     def records(self, found: Lookup) -> list[Record]:
         """The records of a finished row."""
         assert found.stored is not None
-        return self._store.ledger.body(found.stored).records
+        return self._store.contents.body(found.stored).records
 
     def add(self, found: Lookup, records: list[Record]) -> None:
         """Saves a row's records, which are in their JSON form."""
-        index = self._store.ledger.index
+        index = self._store.contents.index
         try:
             with self._store.lock:
                 if found.stored is None:
@@ -139,7 +159,7 @@ class Output:
         elif not TRANSIENT_ERRORS.isdisjoint(kinds):
             self._leaves_work = True
 
-    def complete(self, inputs: Record, is_whole: bool, recipe: str) -> tuple[int, int]:
+    def complete(self, inputs: Record, is_whole: bool, manifests: str) -> tuple[int, int]:
         """Publishes the file after all `inputs`. Returns the counts of pruned and of kept absent rows."""
         prune = self._options.prune
         if prune and not inputs["count"]:
@@ -147,14 +167,14 @@ class Output:
             advice = f"{option_name('overwrite')} empties the output"
             logging.getLogger("vlmbatch").warning(f"There are no inputs, so nothing is pruned; {advice}.")
             prune = False
-        pruned, absent = self._store.drop(succeeded=is_whole, absent=prune), self._store.absent()
-        receipt = self._fingerprint.value(is_whole), recipe, self._rows, self._missing, absent
-        self._store.finish(inputs["count"], inputs, () if self._leaves_work else receipt)
+        pruned, absent = self._store.drop(replaced=is_whole, absent=prune)
+        last_run = [self._fingerprint.value(is_whole), manifests, self._rows, self._missing, absent]
+        self._store.finish(inputs["count"], inputs, [] if self._leaves_work else last_run)
         return pruned, absent
 
     def suspend(self, seen: int) -> None:
         """Publishes the file for a run that stops after `seen` inputs."""
-        self._store.finish(seen, None)
+        self._store.finish(seen, None, [])
 
     def close(self) -> None:
         self._store.close()
@@ -179,13 +199,13 @@ class Output:
         now = (row.source, row.scope, _cells_digest(columns.encode(row.cells), row), columns.name)
         if (head.source, head.scope, head.cells, head.columns) != now:
             key = found.key._replace(stamp=head.stamp)
-            self._put(head.slot, found._replace(key=key), self._store.ledger.body(stored).records)
+            self._put(head.slot, found._replace(key=key), self._store.contents.body(stored).records)
 
     def _put(self, slot: int, found: Lookup, records: list[Record]) -> None:
         row, columns = found.row, found.columns
         cells = columns.encode(row.cells)
         errors = ",".join([record["error_kind"] or "" for record in records])
-        head = RowHeader(slot, *found.key, _cells_digest(cells, row), columns.name, errors, found.successor)
+        head = RowHeader(slot, *found.key, _cells_digest(cells, row), columns.name, errors, found.may_replace)
         self._store.declare_columns(columns.name, columns.schema, columns.has_extra)
         self._store.put(head, RowBody(records, cells, row.extra))
 

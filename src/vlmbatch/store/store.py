@@ -5,7 +5,7 @@ import os
 import sqlite3
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -17,9 +17,9 @@ from vlmbatch.errors import VlmbatchError, describe, option_name
 from vlmbatch.inputs.values import merge_fields
 from vlmbatch.results import formats
 from vlmbatch.rows import Record
-from vlmbatch.store import journal, ownership
+from vlmbatch.store import journal
+from vlmbatch.store.contents import JournalContents
 from vlmbatch.store.journal import JournalFile, RowBody, RowHeader
-from vlmbatch.store.ledger import Ledger
 from vlmbatch.store.settings import Settings
 
 log = logging.getLogger("vlmbatch")
@@ -30,14 +30,14 @@ _PUBLISH_SHARE = 0.02  # of the run's time, as the file grows
 
 
 class Store:
-    """Nothing is written before the first row, or `finish`. Hold `lock` to use `ledger`, or to `put`."""
+    """Nothing is written before the first row, or `finish`. Hold `lock` to use `contents`, or to `put`."""
 
     def __init__(self, path: Path, wanted: Settings, overwrite: bool = False) -> None:
         formats.check_name(path)
         self.path = path
         self.lock = threading.RLock()
         self._target = Path(os.path.realpath(path))
-        self._started = self._untidy = False
+        self._started = self._needs_compacting = False
         self._stop = threading.Event()
         self._publisher = threading.Thread(target=self._publish_regularly, name="journal", daemon=True)
         self._failure: Exception | None = None
@@ -46,8 +46,8 @@ class Store:
             self._target.parent.mkdir(parents=True, exist_ok=True)
             self._journal = JournalFile(path)
             try:
-                self.ledger = Ledger(self._journal.file, None if overwrite else self._journal.path)
-                self._stale = overwrite or not ownership.is_current(path, self.ledger)
+                self.contents = JournalContents(self._journal.file, None if overwrite else self._journal.path)
+                self._stale = overwrite or not self.contents.matches_file(path)
                 self.recorded = self._check_settings(wanted)
             except BaseException:
                 self._journal.close()
@@ -56,13 +56,13 @@ class Store:
 
     def _check_settings(self, wanted: Settings) -> Settings | None:
         """The settings to go on with; None to start afresh."""
-        notes = self.ledger.notes
+        notes = self.contents.notes
         differences = notes.settings.differences(wanted) if notes.settings else []
         removed = notes.closed and not self.path.exists()
         if not notes.lines or (differences and removed):
             if notes.settings is not None and (differences or not notes.closed):
-                self.ledger.index.close()
-                self.ledger, self._stale = Ledger(self._journal.file), True
+                self.contents.index.close()
+                self.contents, self._stale = JournalContents(self._journal.file), True
             return None
         if differences:
             raise VlmbatchError(
@@ -98,7 +98,7 @@ class Store:
                 self._note_declared()
 
     def declare_columns(self, name: str, schema: pa.Schema, extra: bool) -> None:
-        if name not in self.ledger.notes.columns:
+        if name not in self.contents.notes.columns:
             self._start()
             self._note(journal.columns_note(name, schema, extra))
 
@@ -108,58 +108,52 @@ class Store:
         self._start()
         # Counted first: if an interruption keeps the row from the index, `finish` sees that they differ.
         self._stale = True
-        self.ledger.notes.lines += 1
+        self.contents.notes.lines += 1
         line = journal.row_line(head, body)
-        self.ledger.index.store(head, self._journal.append(line), len(line))
+        self.contents.index.store(head, self._journal.append(line), len(line))
 
-    def drop(self, succeeded: bool, absent: bool) -> int:
-        """Drop the rows that newer ones stand for, and the absent ones. Returns the count of the latter."""
+    def drop(self, replaced: bool, absent: bool) -> tuple[int, int]:
+        """Drops replaced rows, absent rows or both. Returns how many absent rows went and stay."""
         with self.lock, self.writing():
-            self._untidy = succeeded and self.ledger.index.drop_succeeded()
-            pruned = self.ledger.index.prune() if absent else 0
-            self._stale |= self._untidy or pruned > 0
-            return pruned
+            self._needs_compacting = replaced and self.contents.index.drop_replaced()
+            pruned = self.contents.index.prune() if absent else 0
+            self._stale |= self._needs_compacting or pruned > 0
+            return pruned, self.contents.index.absent()
 
-    def absent(self) -> int:
-        with self.lock, self.writing():
-            return self.ledger.index.absent()
-
-    def finish(self, seen: int, inputs: Record | None, receipt: Sequence[Any] = ()) -> None:
+    def finish(self, seen: int, inputs: Record | None, last_run: list[Any]) -> None:
         """Bring the file up to date after `seen` inputs. `inputs` describes them, if that was all."""
         self._stop_publisher()
-        notes, index = self.ledger.notes, self.ledger.index
+        notes, index = self.contents.notes, self.contents.index
         with self.lock, self.writing():
             in_place = index.in_place(seen)
             if inputs is None and not index.total():
                 return
             if self._stale or not in_place:
                 self._publish()
-            elif notes.closed and (
-                inputs is None or (inputs, list(receipt)) == (notes.inputs, notes.receipt)
-            ):
+            elif notes.closed and (inputs is None or (inputs, last_run) == (notes.inputs, notes.last_run)):
                 return
             self._start()
-            if self._untidy or not in_place or notes.damaged or notes.lines != index.total():
-                self._journal.rewrite(self.ledger.compacted(seen))
-            self._note({"closed": True, "inputs": inputs, "receipt": list(receipt)})
+            if self._needs_compacting or not in_place or notes.damaged or notes.lines != index.total():
+                self._journal.rewrite(self.contents.compacted(seen))
+            self._note({"closed": True, "inputs": inputs, "receipt": last_run})
             self._journal.sync()
 
     def close(self) -> None:
         self._stop_publisher()
         with self.lock:
-            self.ledger.index.close()
+            self.contents.index.close()
             self._journal.close()
 
     def _start(self) -> None:
         if self._started:
             return
-        notes = self.ledger.notes
+        notes = self.contents.notes
         if notes.settings is None:
             opening = [journal.header_note(self._settings)]
             if self._target.exists():
                 opening.append({"output": files.signature(self._target)})
             self._journal.rewrite(map(journal.note_line, opening))
-            self.ledger.file, notes.end = self._journal.file, self._journal.end
+            self.contents.file, notes.end = self._journal.file, self._journal.end
             for note in opening:
                 notes.take(note)
         self._journal.continue_at(notes.end)
@@ -169,7 +163,7 @@ class Store:
             self._publisher.start()
 
     def _note_declared(self) -> None:
-        notes = self.ledger.notes
+        notes = self.contents.notes
         if self._settings != notes.settings:
             self._note(journal.header_note(self._settings))
         if (fields := merge_fields(notes.fields, self._fields)) != notes.fields:
@@ -177,16 +171,16 @@ class Store:
 
     def _note(self, note: Record) -> None:
         self._journal.append(journal.note_line(note))
-        self.ledger.notes.take(note)
+        self.contents.notes.take(note)
 
     def _publish(self) -> None:
         self._start()
         with files.replacing(self._target) as draft:
-            schema = self.ledger.write(draft, formats.is_parquet(self.path))
+            schema = self.contents.write(draft, formats.is_parquet(self.path))
             draft.flush()
             # Before the rename, so that the journal knows whichever file a crash leaves.
             signature = files.signature(files.draft_path(self._target))
-            self._note({"output": signature | {"schema": journal.spell_schema(schema)}})
+            self._note({"output": signature | {"schema": journal.schema_text(schema)}})
             self._journal.sync()
         self._stale = False
 
