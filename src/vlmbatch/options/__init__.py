@@ -1,6 +1,6 @@
 """Every option, declared once. Nothing here imports Arrow or numpy, so that help is shown at once."""
 
-from vlmbatch.options.run import (
+from vlmbatch.options.run import (  # noqa: F401
     Detail,
     Device,
     Dtype,
@@ -12,16 +12,3 @@ from vlmbatch.options.run import (
     RunOptions,
     VideoOptions,
 )
-
-__all__ = [
-    "Detail",
-    "Device",
-    "Dtype",
-    "FetchOptions",
-    "InputOptions",
-    "MediaOptions",
-    "ModelOptions",
-    "OutputOptions",
-    "RunOptions",
-    "VideoOptions",
-]
