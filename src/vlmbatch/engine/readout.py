@@ -50,10 +50,8 @@ class Readout:
 
     def is_last(self, node: Node) -> bool:
         """Tells whether the token that was chosen last, and is not read yet, reaches the limit."""
-        return (
-            node.generation is not None
-            and node.computed - len(node.tokens) + 1 >= node.generation.goal.max_tokens
-        )
+        generated = node.computed - len(node.tokens) + 1
+        return node.generation is not None and generated >= node.generation.goal.max_tokens
 
     def read(self, nodes: list[Node], chunks: list[Chunk], hidden: Tensor) -> SampledTokens | None:
         generating: dict[Node, int] = {}
@@ -76,9 +74,8 @@ class Readout:
         return self._pick(generating, hidden) if generating else None
 
     def collect(self, sampled: SampledTokens) -> None:
-        tokens, logprobs = (
-            self._runner.to_host(tensor).tolist() for tensor in (sampled.tokens, sampled.logprobs)
-        )
+        tokens = self._runner.to_host(sampled.tokens).tolist()
+        logprobs = self._runner.to_host(sampled.logprobs).tolist()
         for node, token, logprob in zip(sampled.nodes, tokens, logprobs, strict=True):
             group = node.group
             if not (group and node.generation and node in group.nodes):

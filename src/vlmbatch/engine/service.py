@@ -22,7 +22,7 @@ class Service:
         self._changed = threading.Condition()
         self._inbox: list[SequenceGroup] = []
         self._unfinished: set[SequenceGroup] = set()
-        self._waiting = (0, 0.0, 0)  # rows, tiles and bytes that the engine has not begun
+        self._waiting: list[SequenceGroup] = []  # that the engine has not begun
         self._ended: VlmbatchError | None = None
         opened: Future[Engine] = Future()
         context = contextvars.copy_context()  # so that messages name options as the creator does
@@ -44,7 +44,7 @@ class Service:
                 raise self._ended
             self._inbox.append(group)
             self._unfinished.add(group)
-            self._count_waiting([group], *self._waiting)
+            self._waiting.append(group)
             self._changed.notify_all()
         group.future.add_done_callback(lambda _: self._unfinished.discard(group))
         return group.future
@@ -61,18 +61,10 @@ class Service:
             self._thread.join()
 
     def _has_room(self) -> bool:
-        (rows, tiles, size), plan = self._waiting, self.engine.scheduler.plan
+        rows, plan = len(self._waiting), self.engine.scheduler.plan
+        tiles, size = sum(one.tiles for one in self._waiting), sum(one.bytes for one in self._waiting)
         needs_work = rows < _LEAST_WAITING or (rows < plan.rows and tiles < 2 * plan.step_tiles)
         return rows == 0 or (needs_work and size < plan.waiting_bytes)
-
-    def _count_waiting(
-        self, groups: list[SequenceGroup], rows: int = 0, tiles: float = 0, size: int = 0
-    ) -> None:
-        self._waiting = (
-            rows + len(groups),
-            tiles + sum(group.tiles for group in groups),
-            size + sum(group.bytes for group in groups),
-        )
 
     def _serve(self, open_engine: OpenEngine, opened: Future[Engine]) -> None:
         try:
@@ -89,7 +81,7 @@ class Service:
 
     def _take_in(self, engine: Engine) -> bool:
         with self._changed:
-            self._count_waiting([*engine.scheduler.waiting, *self._inbox])
+            self._waiting = [*engine.scheduler.waiting, *self._inbox]
             self._changed.notify_all()
             self._changed.wait_for(lambda: self._ended or self._inbox or engine.is_busy)
             groups, self._inbox = self._inbox, []

@@ -33,15 +33,13 @@ def attention(
         return out.reshape(batch, length, heads, dim).swapaxes(1, 2)
     if fits and (layout := _layout(mask, batch, length, count, heads // k.shape[1])):
         keys, items = (rows_of(one.swapaxes(0, 1).reshape(k.shape[1], -1, dim)) for one in (keys, items))
-        out = attend(
-            rows_of(queries.swapaxes(1, 2).reshape(-1, heads, dim)), keys, items, layout, float(scale)
-        )
+        queries = rows_of(queries.swapaxes(1, 2).reshape(-1, heads, dim))
+        out = attend(queries, keys, items, layout, float(scale))
         return out.reshape(batch, length, heads, dim).swapaxes(1, 2)
     if isinstance(mask, str):
         mask = np.tri(length, count, count - length, bool)[None, None]
-    return _by_scores(
-        queries * np.float32(scale), keys, items, mask, None if sinks is None else floats(sinks)
-    )
+    sinks = None if sinks is None else floats(sinks)
+    return _by_scores(queries * np.float32(scale), keys, items, mask, sinks)
 
 
 def softmax(x: np.ndarray, axis: Any = -1) -> np.ndarray:
