@@ -2,7 +2,8 @@ import av
 import numpy as np
 import pytest
 
-from vlmbatch.media import Sound, limits, resample
+from vlmbatch.media import Sound, limits
+from vlmbatch.media.audio import resample
 
 
 def tone(hertz, rate, seconds=0.5):

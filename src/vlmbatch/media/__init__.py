@@ -1,7 +1,6 @@
 """Fetch and decode images, video and audio."""
 
-from vlmbatch.media.audio import resample
 from vlmbatch.media.decoded import Clip, Picture, Sound
 from vlmbatch.media.loader import MediaLoader, is_remote
 
-__all__ = ["Clip", "MediaLoader", "Picture", "Sound", "is_remote", "resample"]
+__all__ = ["Clip", "MediaLoader", "Picture", "Sound", "is_remote"]

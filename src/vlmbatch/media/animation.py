@@ -26,8 +26,13 @@ class Animation:
             )
         # An APNG may begin with a picture for viewers that cannot play it.
         self._frames = range(int(bool(image.info.get("default_image"))), count) if count > 1 else range(0)
+        delays = []
         with budget.reserve(self._cost if self._frames else 0):
-            delays = [_delay(image, index) for index in self._frames]
+            for index in self._frames:
+                image.seek(index)
+                load_pixels(image)
+                delay = image.info.get("duration") or 0
+                delays.append(delay if delay > 10 else 100)  # as browsers play it
         *self._times, self.duration = (ms / 1000 for ms in itertools.accumulate(delays, initial=0))
 
     def sample(self, span: Span, options: MediaOptions, min_size: MinSize | None) -> Clip:
@@ -47,10 +52,3 @@ class Animation:
 
     def close(self) -> None:
         self._image.close()
-
-
-def _delay(image: ImageFile.ImageFile, index: int) -> float:
-    image.seek(index)
-    load_pixels(image)
-    delay = image.info.get("duration") or 0
-    return delay if delay > 10 else 100  # as browsers play it

@@ -1,26 +1,21 @@
 """Decode sound to mono float32, and change its rate."""
 
-from __future__ import annotations
-
 import hashlib
 import itertools
 from collections.abc import Iterator
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, Any
+
+import av
+import numpy as np
 
 from vlmbatch.errors import RowError
 from vlmbatch.media import limits
+from vlmbatch.media.containers import open_container, require_whole
 from vlmbatch.media.decoded import Sound
-
-if TYPE_CHECKING:
-    import numpy as np
 
 
 def decode_audio(file: IO[bytes], budget: limits.MemoryBudget) -> Sound:
     """Decode a sound file, or a video's sound track, at its own rate. The channels are averaged."""
-    import numpy as np
-
-    from vlmbatch.media.containers import open_container, require_whole
-
     with open_container(file, "a sound") as container:
         stream: Any = container.streams.best("audio")
         if stream is None or stream.codec_context is None:
@@ -44,9 +39,6 @@ def decode_audio(file: IO[bytes], budget: limits.MemoryBudget) -> Sound:
 
 def resample(sound: Sound, rate: int) -> np.ndarray:
     """Return the samples at another rate, filtered against aliasing."""
-    import av
-    import numpy as np
-
     if rate == sound.rate:
         return sound.samples
     # The filter gives nothing for a sound shorter than itself, so silence follows.
@@ -58,9 +50,6 @@ def resample(sound: Sound, rate: int) -> np.ndarray:
 
 
 def _mono(frames: Iterator[Any], rate: int) -> Iterator[np.ndarray]:
-    import av
-    import numpy as np
-
     # A broadcast or a joined file may change format on the way, and a resampler takes only one.
     for _, run in itertools.groupby(frames, lambda f: (f.format.name, f.layout.name, f.sample_rate)):
         resampler = av.AudioResampler("flt", rate=rate)

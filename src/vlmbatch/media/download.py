@@ -69,7 +69,12 @@ class Downloader:
             try:
                 return self._attempt(copy, url, limit)
             except _TransientError as error:
-                self._pause(error, attempt)
+                if error.retry_after > limits.RETRY_AFTER_SECONDS:
+                    raise RowError("fetch", f"{error}, and asks to wait {error.retry_after:.0f} s") from error
+                if attempt >= limits.ATTEMPTS:
+                    raise RowError("fetch", f"{error}, in {attempt} attempts") from error
+                backoff = limits.BACKOFF_SECONDS * 2 ** (attempt - 1) * random.SystemRandom().uniform(0.5, 1)
+                self._closed.wait(max(backoff, error.retry_after))
             attempt += 1
 
     def keep(self, url: str, file: IO[bytes], uses: int) -> None:
@@ -95,14 +100,6 @@ class Downloader:
                 self._kept.popitem()[1][0].close()
             if self._client:
                 self._client.close()
-
-    def _pause(self, error: _TransientError, attempt: int) -> None:
-        if error.retry_after > limits.RETRY_AFTER_SECONDS:
-            raise RowError("fetch", f"{error}, and asks to wait {error.retry_after:.0f} s") from error
-        if attempt >= limits.ATTEMPTS:
-            raise RowError("fetch", f"{error}, in {attempt} attempts") from error
-        backoff = limits.BACKOFF_SECONDS * 2 ** (attempt - 1) * (1 - random.SystemRandom().random() / 2)
-        self._closed.wait(max(backoff, error.retry_after))
 
     def _attempt(self, copy: Callable[[str, _Buffer], None], url: str, limit: int) -> IO[bytes]:
         # Socket timeouts start again with each byte, and do not cover name lookup or fsspec.
@@ -247,34 +244,22 @@ def _copy_fsspec(url: str, buffer: _Buffer) -> None:
         raise _TransientError(_failure(error, url)) from None
 
 
-class _SharedFile(io.RawIOBase):
+class _SharedFile(io.FileIO):
     """A reader with a position of its own on an open file, which may have no name any more."""
 
-    def __init__(self, file: IO[bytes] | io.RawIOBase) -> None:
-        self._descriptor = os.dup(file.fileno())
+    # FileIO's own would use the position that all the copies of a descriptor share.
+    read, readall, tell = io.RawIOBase.read, io.RawIOBase.readall, io.RawIOBase.tell  # type: ignore[assignment]
+
+    def __init__(self, file: IO[bytes]) -> None:
+        super().__init__(os.dup(file.fileno()))
         file.flush()
         self._position = 0
 
-    def fileno(self) -> int:
-        return self._descriptor
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
     def readinto(self, buffer: Any) -> int:
-        data = os.pread(self._descriptor, len(buffer), self._position)
-        buffer[: len(data)] = data
-        self._position += len(data)
-        return len(data)
+        count = os.preadv(self.fileno(), [buffer], self._position)
+        self._position += count
+        return count
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, os.fstat(self._descriptor).st_size)[whence]
+        self._position = offset + (0, self._position, os.fstat(self.fileno()).st_size)[whence]
         return self._position
-
-    def close(self) -> None:
-        if not self.closed and hasattr(self, "_descriptor"):
-            os.close(self._descriptor)
-        super().close()

@@ -122,19 +122,14 @@ def _require_whole_heif(file: IO[bytes]) -> None:
 def _candidates(head: bytes) -> Iterator[tuple[Callable[..., ImageFile.ImageFile], bool]]:
     """Yield each decoder that may read the file, and whether the file bears its signature."""
     for name in _PLUGINS.split():
-        factory, accept = _plugin(name)
+        importlib.import_module(f"PIL.{name}ImagePlugin")
+        factory, accept = Image.OPEN["JPEG2000" if name == "Jpeg2K" else name.upper()]
         if accept is None or accept(head[:16]) is True:
             yield factory, accept is not None
         if name == "Avif" and _HEIF.match(head):
             from pillow_heif import HeifImageFile
 
             yield HeifImageFile, True
-
-
-@functools.cache
-def _plugin(name: str) -> tuple[Any, Any]:
-    importlib.import_module(f"PIL.{name}ImagePlugin")
-    return Image.OPEN["JPEG2000" if name == "Jpeg2K" else name.upper()]
 
 
 def load_pixels(image: ImageFile.ImageFile) -> None:

@@ -15,7 +15,6 @@ from typing import IO, TYPE_CHECKING
 from vlmbatch.errors import RowError, describe
 from vlmbatch.inputs.names import data_url_bytes, file_url_path, printable_location, scheme_of
 from vlmbatch.media import limits, sampling
-from vlmbatch.media.audio import decode_audio
 from vlmbatch.media.decoded import Clip, MinSize, Picture, Sound, Span
 from vlmbatch.options import MediaOptions
 from vlmbatch.rows import Media
@@ -102,7 +101,9 @@ class MediaLoader:
         try:
             if self._allowed:
                 path = self._confined(path)
-            _require_regular(os.stat(path).st_mode)  # merely opening a device can have effects
+            if not stat.S_ISREG(mode := os.stat(path).st_mode):  # merely opening a device can have effects
+                what = "a folder" if stat.S_ISDIR(mode) else "a pipe, socket or device"
+                raise RowError("unsupported", f"it is {what}, not a file")
             # Should the file be swapped meanwhile, these flags keep out a symlink and a wait on a FIFO.
             flags = os.O_NONBLOCK | (os.O_NOFOLLOW if self._allowed else 0)
             return open(path, "rb", opener=lambda name, mode: os.open(name, mode | flags))
@@ -149,6 +150,8 @@ class MediaLoader:
         from vlmbatch.media import images
 
         if media.kind == "audio":
+            from vlmbatch.media.audio import decode_audio
+
             return decode_audio(file, self._budget)
         if media.kind == "image" and not images.is_video(file):
             image = images.open_image(file)
@@ -171,12 +174,6 @@ class MediaLoader:
 def is_remote(media: Media) -> bool:
     """Tell whether loading it means a download."""
     return media.data is None and scheme_of(media.location or "") not in ("", "file", "data")
-
-
-def _require_regular(mode: int) -> None:
-    if not stat.S_ISREG(mode):
-        what = "a folder" if stat.S_ISDIR(mode) else "a pipe, socket or device"
-        raise RowError("unsupported", f"it is {what}, not a file")
 
 
 def _is_pixels(media: Media) -> bool:

@@ -14,7 +14,6 @@ from PIL import Image
 
 from vlmbatch.engine.requests import Prompt, Visual
 from vlmbatch.errors import RowError, describe
-from vlmbatch.media.audio import resample
 from vlmbatch.media.decoded import Clip, Picture, Size, Sound
 from vlmbatch.models.checkpoint import Checkpoint
 from vlmbatch.models.general.processing import PIXELS, HostArray, Processing, RawMedia, within
@@ -130,6 +129,8 @@ class GeneralPrompter(Prompter):
         if isinstance(media, Sound):
             if not self._accepts_audio:
                 raise self._unsupported("does not accept audio")
+            from vlmbatch.media.audio import resample
+
             samples = resample(media, self._processing.sampling_rate)
             return _prepared("audio", media.digest, RawMedia("low", samples=samples))
         detail = detail or self._detail
