@@ -8,8 +8,7 @@ import pyarrow as pa
 
 from vlmbatch.api.records import CallColumns, Result
 from vlmbatch.errors import UsageError
-from vlmbatch.inputs import values
-from vlmbatch.inputs.values import merge_fields
+from vlmbatch.inputs.values import SeenValues, as_text, merge_fields
 from vlmbatch.results.schema import VIDEO_FIELDS, ResultSchema, to_table
 
 
@@ -50,13 +49,13 @@ def _settle(name: str, rows: list[dict[str, Any]], declared: set[pa.DataType | N
         kind = _type_of([row.get(name) for row in rows])
     if kind is None:
         for row in rows:
-            row[name] = _text(row.get(name))
+            row[name] = as_text(row.get(name))
     return pa.field(name, pa.string() if kind is None else kind)
 
 
 def _type_of(column: list[Any]) -> pa.DataType | None:
     with suppress(pa.ArrowException, TypeError, ValueError, OverflowError, RecursionError):
-        seen = values.SeenValues()
+        seen = SeenValues()
         for value in column:
             seen.add(value)
         kind = seen.arrow_type(pa.null())  # as in a JSON manifest
@@ -65,10 +64,3 @@ def _type_of(column: list[Any]) -> pa.DataType | None:
         if len(seen.kinds - {type(None)}) == 1:  # dates, decimals, arrays and the like
             return pa.array(column).type
     return None
-
-
-def _text(value: Any) -> str | None:
-    try:
-        return values.as_text(value)
-    except (TypeError, ValueError, RecursionError):  # keys that JSON lacks, or a value that holds itself
-        return str(value)

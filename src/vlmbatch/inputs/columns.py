@@ -8,8 +8,15 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from vlmbatch.errors import UsageError, VlmbatchError, option_name
-from vlmbatch.inputs.locate import is_inline, name_in
-from vlmbatch.inputs.names import KINDS, extension, is_url, looks_like_media, url_path, valid_text
+from vlmbatch.inputs.names import (
+    KINDS,
+    extension,
+    is_data_url,
+    is_url,
+    looks_like_media,
+    url_path,
+    valid_text,
+)
 from vlmbatch.options import InputOptions
 from vlmbatch.rows import MediaKind, Record, column_key, find_column
 
@@ -130,6 +137,21 @@ def _named_columns(names: Sequence[str], wanted: str) -> list[MediaColumn]:
     return columns
 
 
+def is_inline(value: Any) -> bool:
+    if isinstance(value, str):
+        return is_data_url(value.lstrip())
+    if isinstance(value, list):
+        return any(map(is_inline, value))
+    return isinstance(value, bytes) or (isinstance(value, dict) and value.get("bytes") is not None)
+
+
+def name_in(item: Any) -> str:
+    """Return the path or URL of a cell, which may be Hugging Face's `{bytes, path}`, or "" for none."""
+    if isinstance(item, dict):
+        item = item.get("path") or item.get("url")
+    return item if isinstance(item, str) else ""
+
+
 def is_blank(value: Any) -> bool:
     if isinstance(value, str):
         return not value or value.isspace()
@@ -155,12 +177,18 @@ def items_of(column: MediaColumn, value: Any) -> list[Any]:
     return [item for item in value if not is_blank(item)] if isinstance(value, list) else [value]
 
 
+def list_literal(text: str) -> list[Any] | None:
+    """Read a list that CSV holds as JSON, or as pandas writes it."""
+    for parse in (json.loads, ast.literal_eval) if text.startswith("[") else ():
+        with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+            if isinstance(items := parse(text), list):
+                return items
+    return None
+
+
 def _parse_list(text: str) -> list[Any] | None:
-    if text.startswith("[") and text.endswith("]"):
-        for parse in (json.loads, ast.literal_eval):
-            with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-                if isinstance(items := parse(text), list):
-                    return items or [None]
+    if (items := list_literal(text)) is not None:
+        return items or [None]
     is_whole = is_url if is_url(text) else looks_like_media
     for separator in "\n|;,":
         if separator in text:

@@ -15,7 +15,6 @@ import pyarrow as pa
 from vlmbatch.errors import UsageError, VlmbatchError, option_name
 from vlmbatch.inputs import files, readers
 from vlmbatch.inputs.files import FileSource, FolderSource, Source
-from vlmbatch.inputs.locate import kind_in, locate
 from vlmbatch.inputs.manifest import Manifest, file_mode
 from vlmbatch.inputs.names import (
     KINDS,
@@ -30,6 +29,7 @@ from vlmbatch.inputs.names import (
     url_path,
 )
 from vlmbatch.inputs.readers import MANIFESTS, PARQUET, SHARDS
+from vlmbatch.inputs.table import kind_in, locate
 from vlmbatch.inputs.values import as_text, holds, merge_fields
 from vlmbatch.options import InputOptions
 from vlmbatch.rows import Row

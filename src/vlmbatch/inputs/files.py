@@ -3,10 +3,12 @@
 import fnmatch
 import glob
 import os
-import re
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
+from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
+
+import bracex
 
 from vlmbatch.errors import RowError
 from vlmbatch.inputs.names import KINDS, absolute, extension, kind_of, shown, stamp_of, unreadable
@@ -15,8 +17,6 @@ from vlmbatch.rows import Media, MediaKind, Row
 if TYPE_CHECKING:
     import pyarrow as pa
 
-_BRACES = re.compile(r"\{([^{}]*(?:,|\.\.)[^{}]*)\}")
-_RANGE = re.compile(r"(\d{1,18})\.\.(\d{1,18})")
 # What archivers and network drives leave beside photos: resource forks and thumbnails.
 _SYSTEM_FOLDERS = {"__MACOSX", "@eaDir", "$RECYCLE.BIN"}
 
@@ -180,19 +180,15 @@ def _enters(folder: os.DirEntry[str], entered: list[str]) -> bool:
     if not folder.is_symlink():
         return len(entered) == 1 or os.path.realpath(folder.path) not in entered
     target = os.path.realpath(folder.path)
-    if is_inside(entered[0], target) or any(is_reached(target, other) for other in entered):
+    if Path(entered[0]).is_relative_to(target) or any(is_reached(target, other) for other in entered):
         return False
     entered.append(target)
     return True
 
 
-def is_inside(path: str, folder: str) -> bool:
-    return path == folder or path.startswith(folder.rstrip("/") + "/")
-
-
 def is_reached(path: str, folder: str) -> bool:
     """Tell whether a walk of `folder` comes to `path` without following a link."""
-    return is_inside(path, folder) and not any(map(is_hidden, path[len(folder) :].split("/")))
+    return Path(path).is_relative_to(folder) and not any(map(is_hidden, path[len(folder) :].split("/")))
 
 
 def has_wildcard(text: str) -> bool:
@@ -200,23 +196,12 @@ def has_wildcard(text: str) -> bool:
 
 
 def is_pattern(text: str) -> bool:
-    return has_wildcard(text) or _BRACES.search(text) is not None
+    return has_wildcard(text) or next(expand_braces(text), text) != text
 
 
 def expand_braces(pattern: str) -> Iterator[str]:
     """Expand `shard-{000..009}.tar` and `*.{jpg,png}` as a shell does."""
-    match = _BRACES.search(pattern)
-    if match is None:
-        yield pattern
-        return
-    choices: Iterator[str] = iter(match[1].split(","))
-    if bounds := _RANGE.fullmatch(match[1]):
-        first, last = int(bounds[1]), int(bounds[2])
-        width = max((len(bound) for bound in bounds.groups() if bound[0] == "0" and bound != "0"), default=0)
-        step = 1 if first <= last else -1
-        choices = (str(number).zfill(width) for number in range(first, last + step, step))
-    for choice in choices:
-        yield from expand_braces(pattern[: match.start()] + choice + pattern[match.end() :])
+    return bracex.iexpand(pattern, keep_escapes=True, limit=0)
 
 
 def glob_paths(pattern: str) -> list[str]:

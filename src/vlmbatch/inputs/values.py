@@ -2,6 +2,7 @@
 
 import base64
 import json
+import math
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
@@ -37,7 +38,8 @@ def as_text(value: Any) -> str | None:
     if value is None or isinstance(value, str):
         return value
     if isinstance(value, bool | int | float | list | dict):
-        return JsonText(json_text(value))
+        with suppress(TypeError, ValueError, RecursionError):  # a key that JSON lacks, or a cycle
+            return JsonText(json_text(value))
     return _plain_text(value)
 
 
@@ -47,14 +49,15 @@ def _plain_text(value: Any) -> str:
     return value.isoformat() if hasattr(value, "isoformat") else str(value)
 
 
-def without_surrogates(value: Any) -> Any:
+def without_surrogates(value: Any, finite: bool = False) -> Any:
+    """Copy a value with all its text made valid. With `finite`, NaN and infinity become None."""
     if isinstance(value, str):
         return valid_text(value)
-    if isinstance(value, list):
-        return [without_surrogates(item) for item in value]
     if isinstance(value, dict):
-        return {valid_text(key): without_surrogates(item) for key, item in value.items()}
-    return value
+        return {without_surrogates(key): without_surrogates(item, finite) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return type(value)(without_surrogates(item, finite) for item in value)
+    return None if finite and isinstance(value, float) and not math.isfinite(value) else value
 
 
 class SeenValues:
@@ -179,6 +182,10 @@ def _fits(value: Any, arrow_type: pa.DataType) -> bool:
 
 def is_text(kind: pa.DataType) -> bool:
     return kind in (pa.string(), pa.large_string(), pa.string_view())
+
+
+def is_binary(kind: pa.DataType) -> bool:
+    return kind in (pa.binary(), pa.large_binary(), pa.binary_view()) or pa.types.is_fixed_size_binary(kind)
 
 
 def is_list(kind: pa.DataType) -> bool:

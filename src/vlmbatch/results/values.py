@@ -2,7 +2,6 @@
 
 import base64
 import json
-import math
 import re
 import uuid
 from collections.abc import Callable, Iterable
@@ -12,7 +11,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from vlmbatch.inputs.values import is_list, is_text
+from vlmbatch.inputs.values import is_binary, is_list, is_text, without_surrogates
 from vlmbatch.rows import Record
 
 Convert = Callable[[Any], Any]
@@ -21,14 +20,8 @@ types = pa.types
 _EPOCH = datetime(1970, 1, 1)
 _SECOND = timedelta(seconds=1)
 _DIGITS = {"s": 0, "ms": 3, "us": 6, "ns": 9}
-_SURROGATE = re.compile("[\ud800-\udfff]")
 _LINE_BREAK = re.compile("[\x85\u2028\u2029]")  # legal in JSON, but some readers split lines at them
 _strict_json = json.JSONEncoder(ensure_ascii=False, allow_nan=False).encode
-
-
-def _is_binary(kind: pa.DataType) -> bool:
-    tests = types.is_binary, types.is_large_binary, types.is_fixed_size_binary, types.is_binary_view
-    return any(test(kind) for test in tests)
 
 
 def json_line(record: Record) -> bytes:
@@ -37,7 +30,7 @@ def json_line(record: Record) -> bytes:
         text = _strict_json(record)
         line = text.encode()
     except ValueError:  # NaN, or a file name that is not UTF-8
-        text = _strict_json(_scrub(record, finite=True))
+        text = _strict_json(without_surrogates(record, finite=True))
         line = text.encode()
     if not text.isascii():
         line = _LINE_BREAK.sub(lambda match: f"\\u{ord(match[0]):04x}", text).encode()
@@ -48,24 +41,7 @@ def arrow_array(values: list[Any], kind: pa.DataType) -> pa.Array:
     try:
         return pa.array(values, kind)
     except UnicodeEncodeError:
-        return pa.array(_scrub(values, finite=False), kind)
-
-
-def _scrub(value: Any, finite: bool) -> Any:
-    if isinstance(value, str):
-        return _SURROGATE.sub(_escape_surrogate, value)
-    if isinstance(value, float):
-        return None if finite and not math.isfinite(value) else value
-    if isinstance(value, dict):
-        return {_scrub(key, finite): _scrub(item, finite) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return type(value)(_scrub(item, finite) for item in value)
-    return value
-
-
-def _escape_surrogate(match: re.Match[str]) -> str:
-    code = ord(match[0])
-    return f"\\x{code - 0xDC00:02x}" if 0xDC80 <= code <= 0xDCFF else f"\\u{code:04x}"
+        return pa.array(without_surrogates(values), kind)
 
 
 def encoder(fields: Iterable[pa.Field]) -> Callable[[Record], Record]:
@@ -121,7 +97,7 @@ def _encode_leaf(kind: pa.DataType) -> Convert | None:
         return int
     if types.is_decimal(kind):
         return lambda value: format(Decimal(value), "f")
-    if _is_binary(kind):
+    if is_binary(kind):
         return lambda value: base64.b64encode(value).decode()
     if isinstance(kind, pa.UuidType):
         return lambda value: str(uuid.UUID(bytes=value) if isinstance(value, bytes) else value)
@@ -137,7 +113,7 @@ def _decode_leaf(kind: pa.DataType) -> Convert | None:
         return float
     if types.is_decimal(kind):
         return Decimal
-    if _is_binary(kind):
+    if is_binary(kind):
         return base64.b64decode
     if isinstance(kind, pa.UuidType):
         return lambda value: uuid.UUID(value).bytes

@@ -1,13 +1,12 @@
 """Prompts with `{column}` and `{image2}` in them. What a cell holds stays text."""
 
-import ast
 import json
 import re
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from typing import Any
 
 from vlmbatch.errors import RowError, UsageError
+from vlmbatch.inputs.columns import list_literal
 from vlmbatch.models.prompter import PreparedMedia
 from vlmbatch.rows import Row, find_column
 
@@ -25,11 +24,8 @@ def cell_text(value: Any) -> str:
 
 def cell_items(value: Any) -> list[Any]:
     """A cell's list, also where CSV holds it as JSON or as pandas writes it. Any other cell is one item."""
-    if isinstance(value, str) and value.lstrip().startswith("["):
-        for parse in (json.loads, ast.literal_eval):
-            with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-                if isinstance(items := parse(value.strip()), list):
-                    return items
+    if isinstance(value, str) and (items := list_literal(value.strip())) is not None:
+        return items
     return list(value) if isinstance(value, list | tuple) else [value]
 
 

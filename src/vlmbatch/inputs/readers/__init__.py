@@ -7,9 +7,8 @@ from contextlib import ExitStack, suppress
 from vlmbatch.errors import RowError, VlmbatchError
 from vlmbatch.inputs.manifest import Manifest
 from vlmbatch.inputs.names import unreadable
-from vlmbatch.inputs.readers.csv import CsvSource, find_header
+from vlmbatch.inputs.readers.csv import CsvSource, PathListSource, find_header
 from vlmbatch.inputs.readers.json import JsonSource, json_items, json_lines
-from vlmbatch.inputs.readers.paths import PathListSource
 from vlmbatch.inputs.table import ManifestSource
 from vlmbatch.inputs.text import CHUNK_BYTES, TextDecoder, peek
 

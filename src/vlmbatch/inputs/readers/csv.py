@@ -1,4 +1,4 @@
-"""CSV manifests, and how to tell one from a list of paths."""
+"""CSV manifests and lists of paths, and how to tell them apart."""
 
 import os
 import re
@@ -13,7 +13,8 @@ from vlmbatch.inputs.delimited import DELIMITERS, CsvLine, CsvRows, sniff
 from vlmbatch.inputs.manifest import Manifest
 from vlmbatch.inputs.names import KINDS, extension, is_url, looks_like_media
 from vlmbatch.inputs.table import ManifestSource, PlacedRecord
-from vlmbatch.inputs.text import FENCE
+from vlmbatch.inputs.text import FENCE, split_lines
+from vlmbatch.options import InputOptions
 from vlmbatch.rows import Record
 
 _MOST_TITLE_LINES = 30
@@ -153,3 +154,42 @@ def _header_of_row(row: CsvLine, above: list[CsvLine], manifest: Manifest) -> Cs
 def _widest(lines: list[CsvLine], is_table: bool) -> CsvLine | None:
     widest = max(lines, key=lambda line: line.width, default=None)
     return widest if widest and (widest.width > 1 or is_table) else None
+
+
+class PathListSource(ManifestSource):
+    """One path or URL on each line. With `nul`, they are NUL-separated, and taken to the letter."""
+
+    def __init__(self, manifest: Manifest, nul: bool) -> None:
+        super().__init__(manifest)
+        self._nul = nul
+        self.roles = ColumnRoles(["path"], InputOptions())
+        self.dropped = ["path"]
+        if self.streamed:
+            self.streamed = self.has_video = any(self.records())
+        else:
+            for _ in self.scan():
+                pass
+
+    def records(self) -> Iterator[PlacedRecord]:
+        for number, text in split_lines(self.manifest.decoder.decode(self.manifest.chunks()), self._nul):
+            place = f"item {number}" if self._nul else f"line {number}"
+            if isinstance(text, RowError):
+                yield place, text
+            elif (path := text.removesuffix("\0") if self._nul else self._cleaned(text)).strip():
+                yield place, {"path": path}
+
+    def _cleaned(self, text: str) -> str:
+        path = text.rstrip("\r\n")
+        if path.isascii() and path[:1] not in '#"`' and path[-1:] not in ",;":
+            return path
+        # `find` prints the bytes of each name, which need not share an encoding.
+        as_bytes = (
+            path.encode("cp1252", "surrogateescape") if self.manifest.decoder.encoding == "cp1252" else b""
+        )
+        for name in filter(None, (as_bytes.decode("utf-8", "surrogateescape"), path)):
+            if os.path.lexists(os.path.join(self.manifest.root, name)):
+                return name
+        if path.startswith("# ") or (path.startswith(("#", FENCE)) and not looks_like_media(path)):
+            return ""
+        path = path.rstrip(",;")
+        return path[1:-1] if path.startswith('"') and path.endswith('"') else path

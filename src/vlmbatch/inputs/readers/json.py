@@ -11,8 +11,7 @@ import pyarrow as pa
 
 from vlmbatch.errors import RowError, VlmbatchError
 from vlmbatch.inputs import limits
-from vlmbatch.inputs.columns import ColumnRoles, is_known
-from vlmbatch.inputs.locate import is_inline, name_in
+from vlmbatch.inputs.columns import ColumnRoles, is_inline, is_known, name_in
 from vlmbatch.inputs.manifest import Manifest
 from vlmbatch.inputs.table import ManifestSource, PlacedRecord, drop_uncarried
 from vlmbatch.inputs.text import FENCE, too_long

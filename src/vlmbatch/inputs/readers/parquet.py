@@ -14,6 +14,7 @@ from vlmbatch.inputs.columns import ColumnRoles, unique_names
 from vlmbatch.inputs.manifest import Manifest
 from vlmbatch.inputs.names import shown
 from vlmbatch.inputs.table import ManifestSource, PlacedRecord
+from vlmbatch.inputs.values import is_binary
 from vlmbatch.options import InputOptions
 from vlmbatch.rows import Record, Row
 
@@ -160,7 +161,4 @@ def _holds_bytes(kind: pa.DataType, bare: bool) -> bool:
         return kind.get_field_index("bytes") >= 0 and _holds_bytes(kind.field("bytes").type, True)
     if hasattr(kind, "value_type"):
         return _holds_bytes(kind.value_type, bare)
-    is_bytes = kind in (pa.binary(), pa.large_binary(), pa.binary_view()) or pa.types.is_fixed_size_binary(
-        kind
-    )
-    return bare and is_bytes
+    return bare and is_binary(kind)

@@ -13,11 +13,10 @@ from vlmbatch.errors import RowError, UsageError, VlmbatchError, describe, optio
 from vlmbatch.inputs import limits
 from vlmbatch.inputs.columns import is_blank
 from vlmbatch.inputs.files import is_hidden
-from vlmbatch.inputs.locate import digest
 from vlmbatch.inputs.manifest import Manifest
 from vlmbatch.inputs.names import KINDS, extension, kind_of, shown, valid_text
 from vlmbatch.inputs.readers.json import parse_value
-from vlmbatch.inputs.table import ManifestRow, ManifestSource
+from vlmbatch.inputs.table import ManifestRow, ManifestSource, digest
 from vlmbatch.inputs.text import TextDecoder
 from vlmbatch.inputs.values import JsonColumns, as_text, without_surrogates
 from vlmbatch.rows import Media, Record, Row, find_column
