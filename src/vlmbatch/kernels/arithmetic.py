@@ -11,7 +11,7 @@ from vlmbatch.kernels.functions import ROUNDER
 from vlmbatch.kernels.kernel import KernelCode
 from vlmbatch.kernels.language import BF16, F16, F32, I8, I16, I32, Pointer, Value
 from vlmbatch.kernels.target import Target
-from vlmbatch.kernels.weights import INPUTS_PER_WORD, Weights, stacked
+from vlmbatch.kernels.weights import Weights, inputs_per_word, stacked
 
 
 class Float32:
@@ -243,7 +243,7 @@ def widen(code: KernelCode, form: str, words: Value, scale: Any = None, bias: An
         return [(words << 16).bits_as(F32), (words & -0x10000).bits_as(F32)]
     if form == "float16":
         return [_from_half(code, half) for half in (words & 0xFFFF, words >> 16)]
-    bits = 32 // INPUTS_PER_WORD[form]
+    bits = 32 // inputs_per_word(form)
     codes = [(words >> shift & 2**bits - 1).convert("sitofp", F32) for shift in range(0, 32, bits)]
     return [code.fma(value, scale, bias) for value in codes]
 

@@ -1,4 +1,4 @@
-"""Norms, activations and rotary positions, row by row."""
+"""The small kernels: norms, activations, rotary positions and the gated delta rule."""
 
 from dataclasses import dataclass
 
@@ -7,7 +7,7 @@ import numpy as np
 from vlmbatch.kernels.buffers import empty
 from vlmbatch.kernels.functions import ACTIVATIONS, normaliser
 from vlmbatch.kernels.kernel import KernelCode, kernel, rows_of, stride
-from vlmbatch.kernels.language import I64
+from vlmbatch.kernels.language import F32, I64, Variable
 from vlmbatch.kernels.target import host
 
 _ROWS_PER_TASK = 32
@@ -93,3 +93,28 @@ def _rotate_and_store(code: KernelCode, heads: int, kv_heads: int, dim: int, pai
                 place = cache + (head * head_stride + slots[token] * dim)
                 for at, mask in code.chunks(dim):
                     place.store(at, source.load(at, mask), mask)
+
+
+@kernel
+def delta_rule(code: KernelCode, key_heads: int, key_dim: int, heads: int, dim: int) -> None:
+    """Runs the gated delta rule. A task is one head of one sequence, whose memory is [key dim, value dim]."""
+    length = code.integer()
+    queries, keys, values, kept, written, before, out, after = (code.pointer() for _ in range(8))
+    first, head, start = code.task // heads * length, code.task % heads, code.task * (key_dim * dim)
+    memory = code.stack(F32, key_dim * code.lanes)
+    for column, mask in code.chunks(dim):
+        with code.loop(0, key_dim) as row:
+            memory.store(row * code.lanes, before.load(start + row * dim + column, mask))
+        with code.loop(first, first + length) as token:
+            at, key_at = token * heads + head, (token * key_heads + head // (heads // key_heads)) * key_dim
+            recalled, answer, keep = Variable(code.vector(0.0)), Variable(code.vector(0.0)), kept[at]
+            with code.loop(0, key_dim) as row:
+                recalled.set(code.fma(memory.load(row * code.lanes), keys[key_at + row], recalled.get()))
+            change = (values.load(at * dim + column, mask) - recalled.get() * keep) * written[at]
+            with code.loop(0, key_dim) as row:
+                cell = code.fma(change, keys[key_at + row], memory.load(row * code.lanes) * keep)
+                memory.store(row * code.lanes, cell)
+                answer.set(code.fma(cell, queries[key_at + row], answer.get()))
+            out.store(at * dim + column, answer.get(), mask)
+        with code.loop(0, key_dim) as row:
+            after.store(start + row * dim + column, memory.load(row * code.lanes), mask)

@@ -18,7 +18,7 @@ from vlmbatch.kernels.kernel import KernelCode, kernel, rows_of, stride
 from vlmbatch.kernels.language import F32, I32, I64, Pointer, Value, Variable
 from vlmbatch.kernels.target import Target, host
 from vlmbatch.kernels.threads import SCRATCH_BYTES, pool
-from vlmbatch.kernels.weights import INPUTS_PER_WORD, Weights
+from vlmbatch.kernels.weights import Weights, inputs_per_word
 
 _STRIP = 6  # rows summed in registers at once
 _MOST_ROWS = 132  # in a task
@@ -170,7 +170,7 @@ class _Matmul:
 
     def sum_block(self, panel: Value, block: Value) -> None:
         code = self.code
-        per_word = INPUTS_PER_WORD[self.spec.form]
+        per_word = inputs_per_word(self.spec.form)
         size = self.arithmetic.block // per_word * self.panel
         words = self.words + (panel * self.blocks + block) * size
         weights = words if per_word == self.arithmetic.per_word else self.widened(words, panel, block)
@@ -203,7 +203,7 @@ class _Matmul:
         return self.scales + (panel * groups + first_input // group) * (2 * self.panel)
 
     def widened(self, words: Pointer, panel: Value, block: Value) -> Pointer:
-        code, per_word = self.code, INPUTS_PER_WORD[self.spec.form]
+        code, per_word = self.code, inputs_per_word(self.spec.form)
         floats = code.stack(F32, self.depth * self.panel)
         with code.loop(0, self.depth // per_word) as word:
             scales = self.group_scales(panel, block * self.depth + word * per_word)

@@ -6,21 +6,12 @@ laid out as [panel, word, output]. So half-precision and quantised checkpoints s
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from string import ascii_lowercase
 
 import numpy as np
 
 from vlmbatch.kernels.buffers import empty
 
-INPUTS_PER_WORD = {
-    "float32": 1,
-    "bfloat16": 2,
-    "float16": 2,
-    "int16": 2,
-    "int8": 4,
-    "q8": 4,
-    "q4": 8,
-    "q2": 16,
-}
 _VALUES_IN_A_PART = 1 << 18
 
 
@@ -40,7 +31,7 @@ class Weights:
     @classmethod
     def of(cls, form: str, values: np.ndarray) -> "Weights":
         """Packs floats, or the 16-bit patterns of bfloat16."""
-        padded = _pad(values, INPUTS_PER_WORD[form])
+        padded = _pad(values, inputs_per_word(form))
         return cls(form, np.ascontiguousarray(padded).view(np.uint32), values.shape[1])
 
     @classmethod
@@ -74,7 +65,7 @@ class Weights:
         elif self.scales is None:
             values = self.words.view(self.form).astype(np.float32)
         else:
-            bits = 32 // INPUTS_PER_WORD[self.form]
+            bits = 32 // inputs_per_word(self.form)
             codes = (self.words[..., None] >> np.arange(0, 32, bits, dtype=np.uint32)) & (2**bits - 1)
             grouped = codes.reshape(len(codes), -1, self.group).astype(np.float32)
             values = (grouped * self.scales[..., :1] + self.scales[..., 1:]).reshape(len(codes), -1)
@@ -99,11 +90,16 @@ class Weights:
 
     def panels(self, order: np.ndarray, width: int, block: int) -> tuple[np.ndarray, np.ndarray | None]:
         """Lays out the words and scales of outputs `order` in panels, padded to whole blocks of inputs."""
-        words = _panels(_pad(self.words, block // INPUTS_PER_WORD[self.form]), order, width)
+        words = _panels(_pad(self.words, block // inputs_per_word(self.form)), order, width)
         if self.scales is None:
             return words, None
         scales = _pad(self.scales, max(1, block // self.group))
         return words, _panels(scales.reshape(len(scales), -1), order, width)
+
+
+def inputs_per_word(form: str) -> int:
+    """A form's name ends in its bits: float32, bfloat16, float16, int16, int8, q8, q4 or q2."""
+    return 32 // int(form.lstrip(ascii_lowercase))
 
 
 def stacked(parts: list[Weights]) -> Weights:

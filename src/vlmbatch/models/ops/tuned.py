@@ -5,17 +5,18 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+import mlx.core as mx
 import numpy as np
 
 from vlmbatch.engine.runner import Chunk
 from vlmbatch.kernels.attention import AttentionPlan, attend, attend_within
-from vlmbatch.kernels.elementwise import Norm, activate, rotate_and_store
+from vlmbatch.kernels.buffers import empty
+from vlmbatch.kernels.elementwise import Norm, activate, delta_rule, rotate_and_store
 from vlmbatch.kernels.kernel import rows_of
 from vlmbatch.kernels.matmul import Linear, precise_arithmetic
-from vlmbatch.kernels.weights import stacked
+from vlmbatch.kernels.target import host
+from vlmbatch.kernels.weights import Weights, stacked
 from vlmbatch.models.ops import Heads, NormSpec
-from vlmbatch.models.ops.bridge import host_array, weights_of
-from vlmbatch.models.ops.tuned_delta import TunedDeltaRule
 
 
 class TunedOps:
@@ -70,7 +71,7 @@ class TunedOps:
         rotate_and_store(qkv[:, : qkv.shape[1] // 3 * 2], cos, sin, nowhere, nowhere, np.empty(0, int))
         return qkv
 
-    def delta_rule(self, log_rates: Any, bias: Any) -> TunedDeltaRule:
+    def delta_rule(self, log_rates: Any, bias: Any) -> "TunedDeltaRule":
         return TunedDeltaRule(host_array(log_rates), host_array(bias))
 
     def attend_within(self, qkv: np.ndarray, sequences: int, heads: Heads) -> np.ndarray:
@@ -142,3 +143,54 @@ class TunedCache:
                 counts, slots, first, stop, group, generating=generating
             )
         return self._plans[heads.window]
+
+
+class TunedDeltaRule:
+    def __init__(self, log_rates: np.ndarray, bias: np.ndarray) -> None:
+        self._rates, self._bias = np.exp(log_rates), bias.copy()
+
+    def __call__(
+        self,
+        queries: np.ndarray,
+        keys: np.ndarray,
+        values: np.ndarray,
+        forget: np.ndarray,
+        write: np.ndarray,
+        memory: np.ndarray,
+    ) -> tuple[np.ndarray, np.ndarray]:
+        sequences, length, heads, dim = values.shape
+        kept = np.exp(-self._rates * np.logaddexp(0, forget + self._bias))
+        inputs = queries, keys, values, kept, 1 / (1 + np.exp(-write)), memory
+        out, after = empty(*values.shape), empty(*memory.shape)
+        run = delta_rule(host(), *keys.shape[2:], heads, dim)
+        run(sequences * heads, length, *(np.ascontiguousarray(one, np.float32) for one in inputs), out, after)
+        return out, after
+
+
+def host_array(array: Any) -> np.ndarray:
+    """Converts to numpy, with floats as float32. It shares memory where it can."""
+    if isinstance(array, mx.array) and array.dtype == mx.bfloat16:
+        return (np.asarray(array.view(mx.uint16)).astype(np.uint32) << 16).view(np.float32)
+    array = np.asarray(array)
+    return array.astype(np.float32, copy=False) if array.dtype.kind == "f" else array
+
+
+def weights_of(module: Any, weight: Any | None = None) -> Weights:
+    """Returns the matrix of a linear layer or an embedding, quantised or not."""
+    weight = module.weight if weight is None else weight
+    if "scales" in module:
+        if module.mode == "affine":
+            scales, biases = host_array(module.scales), host_array(module.biases)
+            return Weights.affine(np.asarray(weight), module.bits, module.group_size, scales, biases)
+        # Four- and eight-bit floats, with their scales, fit in bfloat16.
+        settings = {"group_size": module.group_size, "bits": module.bits, "mode": module.mode}
+        weight = mx.dequantize(weight, module.scales, **settings).astype(mx.bfloat16)
+    weight = weight.reshape(weight.shape[0], -1)
+    if weight.dtype == mx.bfloat16:
+        return Weights.of("bfloat16", np.asarray(weight.view(mx.uint16)))
+    if weight.dtype == mx.float16:
+        return Weights.of("float16", np.asarray(weight))
+    values = np.ascontiguousarray(host_array(weight))
+    halves = values.view(np.uint16)
+    # Many float32 checkpoints were trained in bfloat16, and lose nothing at half the size.
+    return Weights.of("float32", values) if halves[:, ::2].any() else Weights.of("bfloat16", halves[:, 1::2])

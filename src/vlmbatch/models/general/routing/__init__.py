@@ -20,7 +20,7 @@ from vlmbatch.models.adapters import is_adapted
 from vlmbatch.models.checkpoint import Checkpoint
 from vlmbatch.models.general.routing.functions import routes
 from vlmbatch.models.general.routing.host import floats, or_mlx, values
-from vlmbatch.models.ops.bridge import host_array, weights_of
+from vlmbatch.models.ops.tuned import host_array, weights_of
 from vlmbatch.models.patches import Patch, patched, unpatched
 
 _MATRIX = ("weight", "scales", "biases")

@@ -7,7 +7,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from vlmbatch.models.ops.bridge import host_array
+from vlmbatch.models.ops.tuned import host_array
 
 
 class UseMlxError(Exception):
