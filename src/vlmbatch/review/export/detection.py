@@ -3,19 +3,20 @@
 import hashlib
 import json
 import os
+import unicodedata
 from collections.abc import Iterable
 from pathlib import Path
 
 from vlmbatch.errors import UsageError
 from vlmbatch.files import replacing
 from vlmbatch.results.terminal import counted
-from vlmbatch.review.export.class_map import compared, read_class_map
 from vlmbatch.review.export.destination import ExportFolder, check_replaceable
 from vlmbatch.review.export.images import TrainingImage, images_of, place_images
 from vlmbatch.review.export.job import ExportJob, ExportOptions
 from vlmbatch.review.export.sidecar import captioned
 from vlmbatch.review.rows import early_stop, find_column, manifest_of, read_rows, texts_of
 from vlmbatch.rows import Record
+from vlmbatch.tasks.lists import read_list
 from vlmbatch.tasks.templates import cell_items
 
 _CLASS_MAP = "class-map.json"
@@ -32,16 +33,16 @@ class _ClassIds:
         self._phrases: dict[str, tuple[str, int]] = {}
         self._numbers: dict[str, int] = {}
         for phrase, name in known:
-            self._phrases[compared(phrase)] = phrase, self._number_of(name)
+            self._phrases[_compared(phrase)] = phrase, self._number_of(name)
 
     def add(self, phrases: Iterable[str]) -> None:
         """Adds phrases in sorted order, so that ids do not depend on the order of the rows."""
-        for phrase in sorted(phrases, key=lambda phrase: (compared(phrase), phrase)):
-            if compared(phrase) not in self._phrases:
-                self._phrases[compared(phrase)] = phrase, self._number_of(phrase.strip())
+        for phrase in sorted(phrases, key=lambda phrase: (_compared(phrase), phrase)):
+            if _compared(phrase) not in self._phrases:
+                self._phrases[_compared(phrase)] = phrase, self._number_of(phrase.strip())
 
     def id_of(self, phrase: str) -> int:
-        return self._phrases[compared(phrase)][1]
+        return self._phrases[_compared(phrase)][1]
 
     def to_json(self) -> bytes:
         pairs = sorted(self._phrases.values(), key=lambda pair: pair[1])
@@ -49,7 +50,7 @@ class _ClassIds:
         return json.dumps(mapping, ensure_ascii=False, indent=2).encode() + b"\n"
 
     def _number_of(self, name: str) -> int:
-        number = self._numbers.setdefault(compared(name), len(self.names))
+        number = self._numbers.setdefault(_compared(name), len(self.names))
         if number == len(self.names):
             self.names.append(name)
         return number
@@ -176,7 +177,7 @@ def _gather(job: ExportJob, root: Path) -> tuple[list[TrainingImage], _ClassIds]
     if "boxes" not in results.schema.names:
         raise UsageError(f"{results.path} has no boxes; this format needs the results of `localize`.")
     class_map = job.options.class_map or (root / _CLASS_MAP if (root / _CLASS_MAP).is_file() else None)
-    classes = _ClassIds(read_class_map(class_map, job.options.encoding) if class_map else ())
+    classes = _ClassIds(_read_class_map(class_map, job.options.encoding) if class_map else ())
     asked = texts_of((results.settings or {}).get("queries"))
     phrases = {phrase for phrase in asked if "{" not in phrase}  # one with a `{column}` is a template
     query = find_column(results, "query") or find_column(results, "queries") or ""
@@ -213,3 +214,25 @@ def _boxes(job: ExportJob, image: TrainingImage, classes: _ClassIds) -> list[_Cl
         else:
             job.note("Dropped", "the box has no area", image.row["id"])
     return [(*key, score) for key, score in found.items()]
+
+
+def _compared(phrase: str) -> str:
+    """Returns the form in which two phrases, or two classes, are the same."""
+    return " ".join(unicodedata.normalize("NFKC", phrase).casefold().split())
+
+
+def _read_class_map(path: Path, encoding: str | None = None) -> list[tuple[str, str]]:
+    """Reads a JSON object from phrase to class, lines of `phrase,class`, or lines of class names alone."""
+    pairs: list[tuple[str, str]] = []
+    names: dict[str, str] = {}
+    for item in read_list(path, encoding, ("phrase",), "class", separators="\t=:;,"):
+        cells = [cell for cell in (item.text, *item.details) if cell]
+        if len(cells) > 2:
+            raise UsageError(f"{item.place}: it has {len(cells)} cells, not a phrase and its class.")
+        phrase, name = cells[0], cells[-1]
+        if _compared(first := names.setdefault(_compared(phrase), name)) != _compared(name):
+            raise UsageError(f"{path} gives {phrase!r} two classes: {first!r} and {name!r}.")
+        pairs.append((phrase, name))
+    if not pairs and path.suffix != ".json":  # an export that found no boxes writes an empty object
+        raise UsageError(f"{path} names no class.")
+    return pairs

@@ -86,7 +86,8 @@ class _Cards:
 
     def about(self, is_asked_for: bool) -> Record:
         results, truth_column = self._results, self._truth_column
-        if truth_column and not self._labels.any_predicted(self._truths):
+        canonical = self._labels.canonical()
+        if truth_column and not any(canonical[truth] in self._labels.predicted for truth in self._truths):
             log.warning(f"The column {truth_column} holds none of the labels, so it cannot be the truth.")
             truth_column = truth_column if is_asked_for else None
         names = results.schema.names
@@ -94,8 +95,8 @@ class _Cards:
             "name": results.path.name,
             "task": results.task,
             "settings": results.settings,
-            "labels": self._labels.names(),
-            "canonical": self._labels.canonical(),
+            "labels": list(self._labels.numbers),
+            "canonical": canonical,
             "labelled": any(name in names for name in ("label", "labels", "boxes")),
             "multiLabel": "labels" in names or "boxes" in names,
             "localized": "boxes" in names,

@@ -2,7 +2,6 @@
 
 import math
 import os
-from collections.abc import Iterable
 
 from vlmbatch.inputs.names import extension, is_url, printable_location
 from vlmbatch.results.schema import COLUMNS
@@ -19,29 +18,22 @@ class LabelNumbers:
     """Numbers the labels, so that a card need not repeat their text."""
 
     def __init__(self) -> None:
-        self._numbers: dict[str, int] = {}
-        self._predicted: set[int] = set()
+        self.numbers: dict[str, int] = {}
+        self.predicted: set[int] = set()
 
     def number(self, label: object, predicted: bool = True) -> int:
-        number = self._numbers.setdefault(str(label), len(self._numbers))
+        number = self.numbers.setdefault(str(label), len(self.numbers))
         if predicted:
-            self._predicted.add(number)
+            self.predicted.add(number)
         return number
-
-    def names(self) -> list[str]:
-        return list(self._numbers)
 
     def canonical(self) -> list[int]:
         """Maps each label to the predicted label that it matches: the truth `Golf_Ball` is `golf ball`."""
-        own = {_compared(name): number for name, number in self._numbers.items() if number in self._predicted}
+        own = {_compared(name): number for name, number in self.numbers.items() if number in self.predicted}
         return [
-            number if number in self._predicted else own.setdefault(_compared(name), number)
-            for name, number in self._numbers.items()
+            number if number in self.predicted else own.setdefault(_compared(name), number)
+            for name, number in self.numbers.items()
         ]
-
-    def any_predicted(self, numbers: Iterable[int]) -> bool:
-        canonical = self.canonical()
-        return any(canonical[number] in self._predicted for number in numbers)
 
 
 def _compared(label: str) -> tuple[str, ...]:
