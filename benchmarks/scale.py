@@ -24,6 +24,10 @@ from vlmbatch.run.executors import Capacity
 
 FILES = 1_000
 WITHOUT_MODEL = "from benchmarks.scale import without_model; without_model()"
+RECORD = {"caption": "A cup of coffee on a wooden table by a window.", "finish_reason": "stop"}
+RECORD |= {"prompt_tokens": 84, "output_tokens": 12, "error": None, "error_kind": None}
+DONE = Future()
+DONE.set_result([RECORD])
 
 
 class NoModel:
@@ -38,12 +42,8 @@ class NoModel:
         return self
 
     def submit(self, row, on_text, on_loaded):
-        record = {"caption": "A cup of coffee on a wooden table by a window.", "finish_reason": "stop"}
-        record |= {"prompt_tokens": 84, "output_tokens": 12, "error": None, "error_kind": None}
         on_loaded()
-        future = Future()
-        future.set_result([record])
-        return future
+        return DONE
 
     def close(self):
         pass

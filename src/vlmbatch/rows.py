@@ -80,7 +80,10 @@ def column_key(name: str) -> str:
 
 def find_column(names: Collection[str], wanted: str) -> str | None:
     """Return the name that is `wanted` in any letter case and spacing. A database's `_id` loses to `ID`."""
-    if wanted in names:
-        return wanted
+    return wanted if wanted in names else _find_alike(tuple(names), wanted)
+
+
+@functools.lru_cache(maxsize=256)  # it is asked the same for every row
+def _find_alike(names: tuple[str, ...], wanted: str) -> str | None:
     key = column_key(wanted)
     return min((name for name in names if column_key(name) == key), key=len, default=None)

@@ -8,7 +8,6 @@ import pyarrow as pa
 
 from vlmbatch import machine
 from vlmbatch.errors import RowError
-from vlmbatch.media import MediaLoader
 from vlmbatch.options import MediaOptions, ModelOptions
 from vlmbatch.rows import Record, Row
 
@@ -38,6 +37,8 @@ class DryRun:
     """The executor that only fetches and decodes."""
 
     def __init__(self, model: ModelOptions, media: MediaOptions) -> None:
+        from vlmbatch.media import MediaLoader  # a rerun with nothing to do decodes nothing
+
         workers = max(8, machine.cores()) if media.workers is None else max(1, media.workers)
         self.model, self.capacity = model, Capacity(2 * workers, 2 * workers, 2 * workers)
         self.fields: list[pa.Field] = []

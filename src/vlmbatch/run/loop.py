@@ -46,7 +46,7 @@ class Run:
         self._unloaded: set[int] = set()
         self._unloaded_inline: set[int] = set()
         self._changed = threading.Event()
-        self.listeners = [self._changed.set]  # each is called when there may be something new
+        self.listeners: list[Callable[[], None]] = []  # each is called when there may be something new
         self._input_error: BaseException | None = None
         self._has_rows = self._has_video = False
         self._lock = threading.RLock()  # keeps `close` from coming between the steps of saving a row
@@ -177,6 +177,8 @@ class Run:
             self.suspend()
 
     def wake(self, *_: object) -> None:
+        if not self._changed.is_set():  # setting it takes a lock, several times for each row
+            self._changed.set()
         for listener in self.listeners:
             listener()
 

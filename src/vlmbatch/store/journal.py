@@ -24,7 +24,7 @@ from vlmbatch.store.settings import Settings
 
 FORMAT = 1
 SUFFIX = ".journal"
-dumps = json.JSONEncoder(separators=(",", ":")).encode
+dumps = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 _loads = json.JSONDecoder().raw_decode
 
 

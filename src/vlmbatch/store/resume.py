@@ -67,7 +67,7 @@ class Output:
         assert options.output is not None
         schema = pa.schema([]) if dataset is None else dataset.schema
         self._columns = _CarriedColumns(schema, dataset is not None and dataset.streamed)
-        self._options, self._wanted, self._used_cells = options, wanted, used_cells
+        self._options, self._wanted = options, wanted
         self._fingerprint = Fingerprint(schema, used_cells)
         self._rows = self._missing = 0
         self._leaves_work = False
@@ -114,10 +114,9 @@ class Output:
         """`schema` is that of the row's cells, where it is not the dataset's."""
         if schema is not None and schema != self._columns.schema:
             self._columns = _CarriedColumns(schema, self._columns.has_extra)
-        used = row.error is None and self._used_cells(row)
+        used = self._fingerprint.add(row)
         key = RowKey(row.id, row.source, row.scope, row.stamp, _digest(_sorted_json(used)) if used else "")
         index, columns = self._store.contents.index, self._columns
-        self._fingerprint.add(row)
         self._rows += 1
         try:
             with self._store.lock:

@@ -70,11 +70,13 @@ class Fingerprint:
         self._hash = hashlib.sha256(journal.schema_text(schema).encode())
         self._used_cells = used_cells
 
-    def add(self, row: Row) -> None:
+    def add(self, row: Row) -> Record | bool:
+        """Returns the cells that the row's result depends on."""
         used = row.error is None and self._used_cells(row)
         self._hash.update(
             repr((row.id, row.source, row.scope, row.stamp, used, row.cells, row.extra)).encode()
         )
+        return used
 
     def value(self, whole: bool) -> str:
         """`whole` is false if some inputs were left out."""
