@@ -1,6 +1,7 @@
 """The records that flow between the stages."""
 
 import functools
+import operator
 import re
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -34,11 +35,21 @@ class Row:
     stamp: str = ""  # changes when the media does: size and modification time, or a hash of inline data
     extra: str | None = None  # JSON of a streamed row's fields that did not fit the schema
     error: RowError | None = None  # set when the row could not even be read
+    columns: Collection[str] = field(default=(), compare=False)  # of its dataset, nested ones included
 
     def cell(self, name: str) -> Any:
         """The value of a column, found in any letter case and spacing; None if there is none."""
         found = find_column(self.cells, name)
-        return None if found is None else self.cells[found]
+        if found is not None:
+            return self.cells[found]
+        keys = find_nested(self.cells, name) if "." in name else []
+        return functools.reduce(operator.getitem, keys, self.cells) if keys else None
+
+    def has_column(self, name: str) -> bool:
+        """Tell whether the row or its dataset has this column, so that a missing key is an empty cell."""
+        return bool(
+            find_column(self.cells, name) or find_column(self.columns, name) or find_nested(self.cells, name)
+        )
 
     def status(self, error: RowError | None) -> Record:
         """The `error` and `error_kind` of a record. A message says where in its manifest the row is."""
@@ -87,3 +98,18 @@ def find_column(names: Collection[str], wanted: str) -> str | None:
 def _find_alike(names: tuple[str, ...], wanted: str) -> str | None:
     key = column_key(wanted)
     return min((name for name in names if column_key(name) == key), key=len, default=None)
+
+
+def find_nested(record: Record, path: str) -> list[Any]:
+    """Return the keys and indexes that lead to a field such as `data.images.0`, or none if it is absent."""
+    keys: list[Any] = []
+    value: Any = record
+    for part in path.split("."):
+        if isinstance(value, list) and part.isdecimal() and len(part) < 10 and int(part) < len(value):
+            keys.append(int(part))
+        elif isinstance(value, dict) and (key := find_column([k for k in value if isinstance(k, str)], part)):
+            keys.append(key)
+        else:
+            return []
+        value = value[keys[-1]]
+    return keys

@@ -21,6 +21,7 @@ from PIL import Image, ImageSequence
 from vlmbatch import UsageError, VlmbatchError
 from vlmbatch.api.inputs import Inputs
 from vlmbatch.options import InputOptions
+from vlmbatch.tasks.templates import named_cells
 
 
 @pytest.fixture
@@ -310,3 +311,13 @@ def test_an_image_in_memory_is_stamped_by_its_content():
 
     stamps = [stamp(item) for item in makers()]
     assert len(set(stamps)) == len(stamps) and stamps == [stamp(item) for item in makers()]
+
+
+@pytest.mark.parametrize("container", [list, iter, pa.Table.from_pylist])
+def test_nested_and_missing_keys_are_read_as_in_a_manifest(container):
+    items = [{"data": {"image": b"one"}, "title": "Dusk"}, {"data": {"image": b"two"}}]
+    inputs = Inputs(container(items), InputOptions(image_column="data.image"))
+    inputs.open()
+    rows = [inputs.row_of(item, index) for index, item in enumerate(inputs.items)]
+    assert [row.media[0].data for row in rows] == [b"one", b"two"] and items[0]["data"] == {"image": b"one"}
+    assert [named_cells("{title}", row) for row in rows] == [{"title": "Dusk"}, {"title": None}]

@@ -33,7 +33,7 @@ def test_only_results_go_to_stdout_and_the_run_names_its_model(desk):
     _, model, summary = done.err.splitlines()
     assert model == "Model: scripted/v1 (revision 111111111111), float32, low detail."
     assert re.fullmatch(
-        r"Done: 2 rows run in .+ rows/s\), 1 failed \(1 decode\), 1 other file passed over.", summary
+        r"Done: 2 rows run in .+ rows/s\), 1 failed \(1 decode\)\. Left out: 1 \.txt file\.", summary
     )
 
 
@@ -75,7 +75,7 @@ def test_quiet_speaks_only_of_failure(desk):
         ("caption photos --limit -1", 2, "--limit"),
         ("caption photos --ray-workers 2", 2, "needs --ray"),
         ("classify photos", 2, "--labels"),
-        ("classify photos --labels cat", 2, "no label file"),
+        ("classify photos --labels cat.txt", 2, "no label file"),
         ("classify photos --labels a,b --truth-column kind", 2, "no column 'kind'"),
         ("classify photos --labels a,b --text-column title", 2, "title"),
         ("localize photos -q cat --draw photos/boxes", 2, "would become inputs"),

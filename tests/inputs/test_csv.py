@@ -9,6 +9,7 @@ import pytest
 
 from vlmbatch.errors import UsageError, VlmbatchError
 from vlmbatch.inputs import limits
+from vlmbatch.inputs.columns import unique_names
 from vlmbatch.inputs.text import CHUNK_BYTES, read_text
 
 CLEAN = 'id,image,note\n007,a.jpg,café €5\n008,sub/b.jpg,"x, y"\n'
@@ -240,7 +241,7 @@ def test_an_encoding_can_be_named(read, write):
     assert read_text(path, "cp1251").endswith("кошка\n")
     with pytest.raises(VlmbatchError, match=r"m\.csv is not valid utf-8"):
         read_text(path, "utf-8")
-    with pytest.raises(UsageError, match="--encoding klingon is not"):
+    with pytest.raises(UsageError, match=r"--encoding .*klingon"):
         read(path, encoding="klingon")
 
 
@@ -256,3 +257,35 @@ def test_a_list_keeps_the_bytes_of_names_in_several_encodings(read, write):
 @pytest.mark.parametrize("note", ["café\0", "cafés\0", "café\x1a"])
 def test_a_stray_control_byte_does_not_change_the_encoding(read, write, encoding, note):
     assert read(write("m.csv", f"image,note\na.jpg,{note}".encode(encoding))).cells[0]["note"] == note
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "id,text\n1,hello\n2,url\n3,https://example.com/a\n",
+        "n;text\n1;image\n2;cat.jpg\n3;text\n",
+        "text\nhello\ntext\nbye\n",
+        "prompt\nurl\nhttps://example.com\nimage, photo\n",
+        "text\nimage, photo\nhello\nbye\n",
+        ",text\n0,url\n1,https://example.com\n2,x\n",
+        "image\na.jpg\nimage\nb.jpg\n",
+    ],
+)
+def test_a_row_that_looks_like_a_header_is_still_a_row(read, write, text):
+    for result in (read(write("m.csv", text)), read("-", stdin=text.encode())):
+        assert [row.origin.split()[-1] for row in result.rows] == ["2", "3", "4"]
+        assert result.errors == [None] * 3
+
+
+@pytest.mark.parametrize(
+    "title", ["Text", "Question,What is it?,", "Prompt,Describe it\nBy,Ann", "Prompt,Describe it,May,2024"]
+)
+def test_a_title_may_look_like_the_header_of_text_rows(read, write, title):
+    assert read(write("m.csv", f"{title}\n{CLEAN}")).ids == ["007", "008"]
+
+
+def test_columns_have_a_limit_that_allows_for_a_spreadsheet_margin(read, write):
+    with pytest.raises(VlmbatchError, match="16,385 columns, and the limit is 10,000"):
+        read(write("m.csv", "image" + ",tag" * 16_384 + "\na.jpg\n"))
+    assert read(write("m.csv", "image" + "," * 16_383 + "\na.jpg\n")).cells == [{"image": "a.jpg"}]
+    assert unique_names(["tag"] * 10_000)[-1] == "tag_10000"

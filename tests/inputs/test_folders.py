@@ -2,6 +2,7 @@ import os
 import sys
 from pathlib import Path
 
+import av
 import pytest
 
 from vlmbatch.errors import UsageError, VlmbatchError
@@ -25,7 +26,7 @@ def test_hidden_and_other_files_are_passed_over_and_counted(read, write):
     os.mkfifo("pipe.jpg")
     result = read(".")
     assert result.ids == ["B.JPG", "a.jpg"]
-    assert result.dataset.passed_over == 5
+    assert result.dataset.left_out() == ["1 .txt file", "4 hidden or system items"]
 
 
 @linux_only
@@ -127,13 +128,13 @@ def test_urls_as_inputs(read, write):
         ("*.png", r"No images found in \*.png"),
         ("clips", "add --media video"),
         ("s-{0..1}.tar", "s-0.tar does not exist"),
-        ("book.xlsx", "save the sheet as CSV"),
+        ("book.xls", "save the sheet as .xlsx or CSV"),
         ("https://example.com/m.csv", "download it first"),
     ],
 )
 def test_inputs_with_nothing_to_read_are_refused(read, write, name, message):
     write("clips/a.mp4")
-    write("book.xlsx")
+    write("book.xls")
     with pytest.raises(VlmbatchError, match=message):
         read(name)
 
@@ -158,3 +159,74 @@ def test_covers_what_is_or_would_be_read(read, write, tmp_path):
     assert not any(covers(Path(name)) for name in ("photos/out.jsonl", "out.jsonl", "lists/out.parquet"))
     with manifest.open("rb") as redirected, open_inputs([], InputOptions(), redirected) as dataset:
         assert dataset.covers(manifest) and not dataset.covers(tmp_path / "out.jsonl")
+
+
+def test_bins_snapshots_and_derivatives_are_not_walked(read, write):
+    junk = "#recycle #snapshot/GMT-2026 @Recycle @Recently-Snapshot/x @eaDir $Recycle.Bin Smart.lrdata"
+    for folder in (
+        *junk.split(),
+        ".",
+        "Mine.photoslibrary/originals/0",
+        "Mine.photoslibrary/resources/derivatives",
+    ):
+        write(f"nas/{folder}/a.jpg")
+    expected = ["Mine.photoslibrary/originals/0/a.jpg", "a.jpg"]
+    assert read("nas").ids == expected and read("nas").dataset.left_out() == ["8 hidden or system items"]
+    assert read("nas/*").ids == read("nas/**/*.jpg").ids == [f"nas/{name}" for name in expected]
+    assert read("nas/Mine.photoslibrary").ids == ["originals/0/a.jpg"]
+    assert read("nas/#recycle").ids == ["a.jpg"]
+
+
+def test_raw_and_jpeg_xl_are_images_and_pdfs_need_pages(read, write):
+    for name in ("a.CR3", "b.dng", "c.jxl", "d.pdf", "dump.raw"):
+        write(name)
+    write("e.raw", b"IIU\0")
+    result = read(".")
+    assert result.ids == ["a.CR3", "b.dng", "c.jxl", "e.raw"]
+    assert result.dataset.left_out() == ["1 PDF (--pages takes it)", "1 other file"]
+    for result in (read(".", pages=True), read("*", pages=True)):
+        assert [row.media[0].kind for row in result.rows] == ["image"] * 5 and "d.pdf" in result.ids
+    assert read("*.pdf").ids == ["d.pdf"]
+
+
+def test_camcorder_files_are_videos_and_source_code_is_not(read, write):
+    for name, container in (("a.VOB", "vob"), ("b.MOD", "vob"), ("c.ts", "mpegts"), ("d.3g2", "3g2")):
+        with av.open(str(write(name)), "w", format=container) as output:
+            stream = output.add_stream("mpeg4" if container == "3g2" else "mpeg2video", rate=25)
+            stream.width = stream.height = 32
+            output.mux(stream.encode(av.VideoFrame(32, 32, "yuv420p")) + stream.encode())
+    write("index.ts", "G" * 1000), write("go.mod", "module a\n")
+    for name in (".", "*"):
+        result = read(name, media="video")
+        assert result.ids == ["a.VOB", "b.MOD", "c.ts", "d.3g2"] and result.dataset.left_out() == [
+            "2 other files"
+        ]
+
+
+def test_what_is_left_out_is_named_by_kind(read, write):
+    counts = {"jpg": 1, "mov": 2, "mp4": 1, "wav": 1, "xmp": 5, "parquet": 4, "txt": 3, "aae": 2}
+    for ending, count in counts.items():
+        for number in range(count):
+            write(f"{number}.{ending}")
+    write("README"), write(".DS_Store")
+    assert read(".").dataset.left_out() == [
+        "3 videos (--media all takes them)",
+        "1 audio file (a manifest takes it)",
+        "5 .xmp files",
+        "4 .parquet files (read only when named)",
+        "3 .txt files",
+        "3 other files",
+        "1 hidden or system item",
+    ]
+    write("scans/a.pdf")
+    with pytest.raises(VlmbatchError, match=r"No images found in scans; it has 1 PDF \(--pages takes it\)"):
+        read("scans")
+
+
+def test_the_tables_of_a_hugging_face_dataset_are_pointed_to(read, write):
+    write("set/train/a.jpg"), write("hub/banner.png"), write("hub/data/train-00000-of-00001.parquet")
+    write("set/train/metadata.jsonl", '{"file_name": "a.jpg", "label": "cat"}\n')
+    (note,) = read("set").dataset.notes
+    named = read(note.split()[0])
+    assert named.cells[0]["label"] == "cat" and named.rows[0].stamp
+    assert read("hub").dataset.notes[0].endswith("name hub/data to read those.")

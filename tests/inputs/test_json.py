@@ -6,6 +6,7 @@ import pytest
 
 from vlmbatch.errors import VlmbatchError
 from vlmbatch.inputs import limits
+from vlmbatch.tasks.templates import named_cells
 
 ROWS = [{"id": 7, "image": "a.jpg", "tags": ["é"]}, {"id": 8, "image": "b.jpg", "tags": []}]
 
@@ -107,7 +108,7 @@ def test_a_cut_off_array_ends_with_an_error_row(read, write, tail):
 
 def test_array_items_and_columns_have_limits(read, write, monkeypatch):
     monkeypatch.setattr(limits, "LINE_BYTES", 100_000)
-    monkeypatch.setattr(limits, "COLUMNS", 2)
+    monkeypatch.setattr(limits, "JSON_COLUMNS", 2)
     rows = [{"image": "b.jpg", "v": 1}, {"image": "c.jpg", "w": 1}, {"image": "a.jpg", "v": "x" * 400_000}]
     assert read(write("m.json", json.dumps(rows))).errors == [None, "too_large", "too_large"]
 
@@ -160,3 +161,27 @@ def test_rows_inside_one_object_are_pointed_out(read, write, key, indent):
 def test_one_row_with_a_list_of_objects_is_still_a_row(read, write):
     (row,) = read(write("m.json", '{"images": [{"path": "a.jpg"}], "turns": [{"text": "Hi"}]}')).rows
     assert len(row.media) == 1 and row.error is None
+
+
+def test_a_key_that_a_row_lacks_is_an_empty_cell_in_a_prompt(read, write):
+    rows = [{"image": "a.jpg", "Title": "Dusk"}, {"image": "b.jpg"}, {"image": "c.jpg", "Title": None}]
+    for result in (read(write("m.jsonl", jsonl(*rows))), read("-", stdin=jsonl(*rows).encode())):
+        cells = [named_cells("{title} {other}", row) for row in result.rows]
+        assert cells == [{"title": "Dusk"}, {"title": None}, {"title": None}]
+    late = read("-", stdin=jsonl(rows[1], rows[0], rows[1]).encode())
+    assert [named_cells("{title}", row) for row in late.rows[1:]] == [{"title": "Dusk"}, {"title": None}]
+
+
+def test_nested_fields_serve_as_columns(read, write, tmp_path):
+    tasks = [{"data": {"image": "a.jpg", "sku": 7, "more": [{"path": "b.jpg"}]}}, {"data": {"sku": 8}}]
+    path = write("tasks.json", json.dumps(tasks))
+    with pytest.raises(VlmbatchError, match=r"--image-column 'data\.image'"):
+        read(path)
+    for result in (
+        read(path, image_column="data.image", id_column="Data.SKU"),
+        read("-", stdin=path.read_bytes(), image_column="data.image", id_column="Data.SKU"),
+    ):
+        assert (result.ids, result.errors) == (["7", "8"], [None, "manifest"])
+        assert result.rows[0].source == str(tmp_path / "a.jpg") and "data.sku" in result.dataset.names
+        assert [named_cells("{data.image}", row)["data.image"] for row in result.rows] == ["a.jpg", None]
+    assert read(path, image_column="data.more.0.path").ids[0] == "b.jpg"

@@ -109,3 +109,25 @@ def test_a_damaged_row_group_costs_only_its_rows(read, save):
 def test_a_cell_that_python_cannot_hold_costs_only_its_row(read, save):
     path = save("m.parquet", {"image": ["a.jpg", "b.jpg"], "day": pa.array([2**30, 0], pa.date32())})
     assert read(path).errors == ["manifest", None]
+
+
+def test_class_labels_of_hugging_face_are_read_as_their_names(read, write):
+    datasets = pytest.importorskip("datasets")
+    classes = datasets.ClassLabel(names=["cat", "dog"])
+    features = {"path": datasets.Value("string"), "label": classes, "tags": datasets.List(classes)}
+    columns = {"path": ["a.jpg", "b.jpg"], "label": [1, -1], "tags": [[0, 1], []]}
+    datasets.Dataset.from_dict(columns, datasets.Features(features)).to_parquet(path := write("m.parquet"))
+    result = read(path)
+    assert [(cells["label"], cells["tags"]) for cells in result.cells] == [
+        ("dog", ["cat", "dog"]),
+        (None, []),
+    ]
+
+
+def test_nested_fields_serve_as_columns(read, save):
+    cells = [{"clip": "a.mp4", "scans": [b"one"], "n": 7}, None]
+    path = save("m.parquet", {"data": cells})
+    named = read(path, image_column="data.clip", id_column="data.n")
+    assert (named.ids, named.errors, named.dataset.has_video) == (["7", "row 2"], [None, "manifest"], True)
+    inline = read(path, image_column="data.scans.0").rows[0]
+    assert inline.media[0].data == b"one" and inline.cells == {"data": cells[0] | {"scans": [None]}}

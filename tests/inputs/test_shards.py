@@ -85,3 +85,32 @@ def test_a_bad_sample_costs_only_itself(read, write, monkeypatch):
         "4.jpg": b"x",
     }
     assert read(write("s.tar", tar(files))).errors == ["manifest", "manifest", "too_large", None, None]
+
+
+@pytest.mark.parametrize(
+    "stems",
+    [
+        ["2024.05.01", "2024.05.02", "2024.05.03"],
+        ["IMG.0001", "IMG.0002", "plain"],
+        ["St. Ives", "St. Paul"],
+    ],
+)
+def test_photos_whose_names_have_dots_are_rows_of_their_own(read, write, stems):
+    files = {f"{stem}.{ending}": stem.encode() for stem in stems for ending in ("jpg", "txt")}
+    result = read(write("photos.tar", tar(files)))
+    assert result.ids == [cells["txt"] for cells in result.cells] == stems
+    assert [[media.data.decode() for media in row.media] for row in result.rows] == [[stem] for stem in stems]
+
+
+def test_fields_that_recur_or_look_like_names_stay_one_sample(read, write):
+    frames = read(write("s.tar", tar({f"{key}.{frame:06}.jpg": b"x" for key in "ab" for frame in range(2)})))
+    assert (frames.ids, frames.dataset.notes) == (["a", "b"], [])
+    unsure = read(write("s.tar", tar({"a.1.jpg": b"x", "a.2.jpg": b"x"})))
+    assert unsure.ids == ["a"] and "up to the first dot are one row" in unsure.dataset.notes[0]
+
+
+def test_a_raw_file_or_a_pdf_is_the_media_only_where_nothing_else_is(read, write):
+    result = read(
+        write("s.tar", tar({"a.dng": b"raw", "a.jpg": b"photo", "a.pdf": b"pages", "b.dng": b"raw"}))
+    )
+    assert [[media.data for media in row.media] for row in result.rows] == [[b"photo"], [b"raw"]]

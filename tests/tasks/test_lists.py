@@ -1,6 +1,7 @@
 import pytest
 
 from vlmbatch.errors import UsageError, VlmbatchError
+from vlmbatch.inputs import limits
 from vlmbatch.tasks.labels import Label, as_labels, read_labels
 from vlmbatch.tasks.lists import read_questions
 
@@ -74,7 +75,9 @@ def test_a_single_value_that_is_no_file_is_an_error():
         ("a.txt", "cat\n: a pet", "line 2: a label has no name"),
         ("a.json", '["cat", ["dog"]]', "item 2"),
         ("a.json", '["cat" "dog"]', "line 1, column 8"),
-        ("a.xlsx", "PK\3\4\0\0\0", "not a text file"),
+        ("a.docx", "PK\3\4\0\0\0", "not a text file"),
+        ("a.yaml", "path: .\ntrain: images\n", "no list under label"),
+        ("a.yaml", "names: [cat\n", "not valid YAML"),
     ],
 )
 def test_a_bad_label_file_is_named_with_the_cause(name, text, cause, tmp_path):
@@ -106,3 +109,49 @@ def test_a_question_may_begin_with_a_placeholder(tmp_path):
 def test_a_file_without_questions_is_an_error(tmp_path):
     with pytest.raises(UsageError, match=r"q\.txt has no questions"):
         read_questions(saved(tmp_path, "q.txt", "\n"))
+
+
+@pytest.mark.parametrize("form", ["{}\n", "{},\n", "{}\r\n\r\n", "{},a part of it\n"])
+def test_a_label_that_could_be_a_heading_hides_none_above_it(form, tmp_path):
+    names = ["address", "date", "name", "signature", "total"]
+    labels = read_labels(saved(tmp_path, "a.csv", "".join(map(form.format, names))))
+    assert [label.name for label in labels] == names
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "path: .\ntrain: images\nnames:\n  0: circle\n  1: no\n",
+        "train: [a, b]\nnc: 2\nnames: ['circle', 'no']  # as YOLOv5 writes them\n",
+        "- circle\n- no\n",
+        "circle:\nno:\n",
+    ],
+)
+def test_yaml_gives_its_class_names(text, tmp_path):
+    assert read_labels(saved(tmp_path, "data.yaml", text)) == [Label("circle"), Label("no")]
+
+
+def test_shift_jis_is_recognised_with_a_note_and_can_be_named(tmp_path, caplog):
+    path = saved(tmp_path, "a.txt", "猫\r\n犬\r\n", "cp932")
+    assert read_labels(path, "shift_jis") == [Label("犬"), Label("猫")] and not caplog.messages
+    assert read_labels(path) == [Label("犬"), Label("猫")] and "Shift-JIS (--encoding" in caplog.text
+
+
+def test_one_name_is_one_label_even_beside_a_folder_of_that_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "car").mkdir()
+    assert read_labels("car") == [Label("car")]
+    assert read_labels("St. Bernard: a large dog") == [Label("St. Bernard", "a large dog")]
+    for missing in ("labels", "lists/cars", tmp_path / "cars"):
+        with pytest.raises(UsageError, match="no label file"):
+            as_labels(missing)
+
+
+def test_list_files_have_limits(tmp_path, monkeypatch):
+    with open(tmp_path / "huge.txt", "wb") as file:
+        file.truncate(3 * 2**30)
+    with pytest.raises(VlmbatchError, match=r"huge\.txt is larger than the limit of 16 MiB"):
+        read_labels(str(tmp_path / "huge.txt"))
+    monkeypatch.setattr(limits, "LIST_ITEMS", 2)
+    with pytest.raises(UsageError, match="limit of 2 items"):
+        read_questions(saved(tmp_path, "q.txt", "a?\nb?\nc?\n"))

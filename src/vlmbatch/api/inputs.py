@@ -11,11 +11,14 @@ import pyarrow as pa
 
 from vlmbatch.api.items import RowMaker, holds_pixels, is_media
 from vlmbatch.errors import RowError, UsageError
+from vlmbatch.inputs import limits
+from vlmbatch.inputs.buckets import is_bucket_listing
 from vlmbatch.inputs.columns import unique_names
 from vlmbatch.inputs.dataset import Dataset, open_inputs
 from vlmbatch.inputs.files import is_pattern
 from vlmbatch.inputs.names import KINDS, extension, is_url
-from vlmbatch.inputs.readers.parquet import records_of, roles_of_types
+from vlmbatch.inputs.readers.parquet import nested_types, records_of, roles_of_types
+from vlmbatch.inputs.values import column_names
 from vlmbatch.options import InputOptions
 from vlmbatch.rows import Record, Row, column_key
 
@@ -63,7 +66,12 @@ class Inputs:
     """With `fingerprint`, an in-memory image gets a stamp from its pixels, so that resume knows it."""
 
     def __init__(
-        self, given: Any, options: InputOptions, per_input: PerInput | None = None, fingerprint: bool = False
+        self,
+        given: Any,
+        options: InputOptions,
+        per_input: PerInput | None = None,
+        fingerprint: bool = False,
+        no_remote: bool = False,
     ) -> None:
         self.notes: list[str] = []
         self.carried: dict[str, pa.DataType | None] = {}
@@ -74,6 +82,8 @@ class Inputs:
         self.dataset: Dataset | None = None
         self._options, self._per_input, self._stack = options, per_input, ExitStack()
         self._maker = RowMaker(options, self.notes, fingerprint)
+        self._no_remote = no_remote
+        self._seen: dict[str, None] = {}
         self.place = _place_in(given)
         self._has_rows = True  # and not items to make rows of
         if self.place is not None:
@@ -90,10 +100,11 @@ class Inputs:
     def open(self) -> None:
         """Open a named folder or manifest. This may block, as a manifest is scanned for its columns."""
         if self.place is not None:
-            self.items = self.dataset = self._stack.enter_context(open_inputs([self.place], self._options))
+            dataset = open_inputs([self.place], self._options, no_remote=self._no_remote)
+            self.items = self.dataset = self._stack.enter_context(dataset)
             self.notes += self.dataset.notes
             self.carried = {field.name: field.type for field in self.dataset.schema}
-            self.names = list(self.carried)
+            self.names = self.dataset.names
         if per_input := self._per_input:
             per_input.check(self.count())
             self.carried = {name: kind for name, kind in self.carried.items() if not per_input.replaces(name)}
@@ -104,6 +115,8 @@ class Inputs:
 
     def row_of(self, item: Any, index: int) -> Row:
         row = item if self._has_rows else self._maker.row_of(item, index + 1)
+        if self.dataset is None:
+            row.columns = self._columns_with(row)
         if self._per_input:
             self._per_input.give(row, index)
         return row
@@ -115,6 +128,14 @@ class Inputs:
     def close(self) -> None:
         self.items = ()
         self._stack.close()
+
+    def _columns_with(self, row: Row) -> list[str]:
+        """Return the columns that are known so far. An iterator's show themselves row by row."""
+        if self.names is not None:
+            return self.names
+        if len(self._seen) < limits.JSON_COLUMNS:
+            self._seen.update(dict.fromkeys(row.cells))
+        return list(self._seen)
 
     def _take_many(self, given: Any) -> None:
         if (table := _read_table(given)) is not None:
@@ -128,18 +149,23 @@ class Inputs:
 
     def _take_table(self, types: dict[str, pa.DataType | None], records: Iterator[Record | RowError]) -> None:
         known = {name: pa.null() if kind is None else kind for name, kind in types.items()}
+        nested = nested_types(known, self._options)
+        known, types = known | nested, types | nested
         roles, inline = roles_of_types(known, self._options)
         self._maker.roles, self._maker.dropped = roles, inline
         first = list(islice(records, 1))
-        self._maker.check(first[0] if first and isinstance(first[0], dict) else dict.fromkeys(types), roles)
-        self.items, self.names = chain(first, records), list(types)
+        sample = first[0] if first and isinstance(first[0], dict) else {}
+        self._maker.check(dict.fromkeys(types) | sample, roles)
+        self.items, self.names = chain(first, records), list(column_names(pa.schema(known)))
         self.carried = {name: kind for name, kind in types.items() if name not in (roles.id, *inline)}
 
 
 def _place_in(given: Any) -> str | None:
     """Return the folder, glob or manifest that is named. One image's name is an item, even if missing."""
-    if not isinstance(given, str | os.PathLike) or is_url(name := os.fsdecode(given)):
+    if not isinstance(given, str | os.PathLike):
         return None
+    if is_url(name := os.fsdecode(given)):
+        return name if is_bucket_listing(name) else None
     if (
         extension(name) in KINDS
         and not os.path.isdir(name)

@@ -12,7 +12,7 @@ import pyarrow as pa
 from PIL import Image
 
 from vlmbatch.errors import RowError, VlmbatchError, describe, keyword_names
-from vlmbatch.inputs.columns import ColumnRoles, check_columns, unique_names
+from vlmbatch.inputs.columns import ColumnRoles, check_columns, lift_nested, unique_names
 from vlmbatch.inputs.manifest import Manifest
 from vlmbatch.inputs.names import absolute
 from vlmbatch.inputs.table import ManifestSource
@@ -128,6 +128,9 @@ class RowMaker(ManifestSource):
         item = item.as_py() if isinstance(item, pa.Scalar) else item
         if isinstance(item, Mapping):
             record = dict(zip(unique_names(map(str, item)), item.values(), strict=True))
+            record = lift_nested(record, self._options)
+            if self.roles:  # a nested field of a table may be missing from a row
+                record |= {column.name: None for column in self.roles.media if column.name not in record}
             return self._read(place, record, self.roles or self._roles_of_dict(record), number)
         if self.roles and isinstance(item, RowError):
             return self.error_row(place, item)

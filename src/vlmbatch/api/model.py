@@ -152,7 +152,8 @@ class Model:
 
         # The segments of a video are written at once, and the engine does not say whose text is whose.
         is_live = is_live and not job.media.segment
-        call = Call(job, Inputs(inputs, job.input, each, fingerprint=has_output), open_executor, is_live)
+        rows = Inputs(inputs, job.input, each, fingerprint=has_output, no_remote=job.media.no_remote)
+        call = Call(job, rows, open_executor, is_live)
         if has_output:
             self._writing.add(call)
         return Results(call)

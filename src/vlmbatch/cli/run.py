@@ -12,7 +12,6 @@ from vlmbatch.errors import UsageError
 from vlmbatch.inputs import Dataset, open_inputs
 from vlmbatch.options import ModelOptions
 from vlmbatch.results.stream import ReaderGone, RowWriter
-from vlmbatch.results.terminal import counted
 from vlmbatch.rows import Outcome, find_column
 from vlmbatch.run.executors import DryRun, Executor
 from vlmbatch.run.job import Job
@@ -35,7 +34,7 @@ def run_job(job: Job) -> int:
     # Whatever a library prints must not land among the results.
     with Signals() as signals, redirect_stdout(sys.stderr), suppress(KeyboardInterrupt), ExitStack() as stack:
         stack.enter_context(kept_awake())
-        dataset = stack.enter_context(open_inputs(job.run.inputs, job.input))
+        dataset = stack.enter_context(open_inputs(job.run.inputs, job.input, no_remote=job.media.no_remote))
         code = _Console(job, dataset, signals, stack).show_run(None if job.output.output else stdout)
         if signals.received is None:
             return code
@@ -51,13 +50,15 @@ def describe_model(model: ModelOptions) -> str:
 class _Console:
     def __init__(self, job: Job, dataset: Dataset, signals: Signals, stack: ExitStack) -> None:
         self._job, self._dataset, self._signals, self._stack = job, dataset, signals, stack
-        self._accuracy = Accuracy() if job.task.truth_column and not job.run.dry_run else None
+        labels = job.task.settings().get("labels") or ()
+        self._accuracy = Accuracy(labels) if job.task.truth_column and not job.run.dry_run else None
         self._run = Run(job, gives_finished=self._accuracy is not None)
         self._display = ProgressDisplay(self._run.progress)
         self._notes_shown = 0
 
     def show_run(self, stdout: TextIO | None) -> int:
         run, progress = self._run, self._run.progress
+        self._show_notes()  # they may say why a column is missing
         self._check_truth_column()
         run.open(self._dataset, self._open_executor)
         try:
@@ -86,7 +87,7 @@ class _Console:
         return SOME_ROWS_FAILED if progress.failures else 0
 
     def _check_truth_column(self) -> None:
-        name, names = self._job.task.truth_column, self._dataset.schema.names
+        name, names = self._job.task.truth_column, self._dataset.names
         if name is not None and find_column(names, name) is None and self._dataset.count() != 0:
             has = f"it has {', '.join(names)}" if names else "that needs a manifest"
             raise UsageError(f"The input has no column {name!r} for --truth-column; {has}.")
@@ -152,9 +153,9 @@ class _Console:
         job, progress, output = self._job, self._run.progress, self._job.output.output
         self._show_notes()
         parts = progress.summary("checked" if job.run.dry_run else "run")
-        if self._dataset.passed_over:
-            parts.append(f"{counted(self._dataset.passed_over, 'other file')} passed over")
         line = f"{ending}: {', '.join(parts)}." if parts else f"{ending}."
+        if left_out := self._dataset.left_out():
+            line += f" Left out: {', '.join(left_out)}."
         if output is not None and not job.run.dry_run and output.exists():
             line += f" Results are in {output}."
             if ending == "Interrupted":

@@ -3,11 +3,14 @@
 import ast
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from functools import reduce
+from operator import getitem
 from typing import Any, NamedTuple
 
 from vlmbatch.errors import UsageError, VlmbatchError, option_name
+from vlmbatch.inputs import limits
 from vlmbatch.inputs.names import (
     KINDS,
     extension,
@@ -18,7 +21,7 @@ from vlmbatch.inputs.names import (
     valid_text,
 )
 from vlmbatch.options import InputOptions
-from vlmbatch.rows import MediaKind, Record, column_key, find_column
+from vlmbatch.rows import MediaKind, Record, column_key, find_column, find_nested
 
 
 def _spellings(*nouns: str) -> list[str]:
@@ -58,7 +61,11 @@ class MediaColumn(NamedTuple):
 
 def is_known(name: str, options: InputOptions) -> bool:
     """Tell whether a header with this name in it has something to run on."""
-    return names_media(name, options) or (options.image_column is None and column_key(name) in _TEXT_KEYS)
+    return names_media(name, options) or (options.image_column is None and is_text_column(name))
+
+
+def is_text_column(name: str) -> bool:
+    return column_key(name) in _TEXT_KEYS
 
 
 def names_media(name: str, options: InputOptions) -> bool:
@@ -71,14 +78,48 @@ def names_media(name: str, options: InputOptions) -> bool:
 def unique_names(names: Iterable[str]) -> list[str]:
     """Strip column names of spaces. An empty one becomes `column_3`, a repeated one `label_2`."""
     wanted = [valid_text(name.strip()) or f"column_{place}" for place, name in enumerate(names, 1)]
-    taken, unique = set(wanted), dict[str, None]()
+    taken, unique, copies = set(wanted), dict[str, None](), dict[str, int]()
     for name in wanted:
-        free, copy = name, 1
-        while free in unique or (copy > 1 and free in taken):
-            copy += 1
-            free = f"{name}_{copy}"
+        free = name
+        while free in unique or (free != name and free in taken):
+            copies[name] = copies.get(name, 1) + 1
+            free = f"{name}_{copies[name]}"
         unique[free] = None
     return list(unique)
+
+
+def check_width(manifest: str, names: Sequence[str]) -> None:
+    """Refuse too many columns. Those with no name count for less, as Excel may write 16,384 as a margin."""
+    if len(names) > 2 * limits.TABLE_COLUMNS or sum(map(bool, names)) > limits.TABLE_COLUMNS:
+        raise VlmbatchError(
+            f"{manifest} has {len(names):,} columns, and the limit is {limits.TABLE_COLUMNS:,}."
+        )
+
+
+def lift_nested(record: Record, options: InputOptions) -> Record:
+    """Make a column of each nested field that an option names, such as `data.image`."""
+    for path in (options.image_column, options.id_column):
+        if path and "." in path and find_column(record, path) is None and (keys := find_nested(record, path)):
+            record[path] = value = reduce(getitem, keys, record)
+            if is_inline(value):  # which is never carried
+                record[keys[0]] = _without(record[keys[0]], keys[1:])
+    return record
+
+
+def _without(value: Any, keys: list[Any]) -> Any:
+    """Copy a cell with null for one nested field. The cell itself may be a caller's."""
+    if not keys:
+        return None
+    value = value.copy()
+    value[keys[0]] = _without(value[keys[0]], keys[1:])
+    return value
+
+
+def _leaves(record: Record, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in record.items():
+        yield prefix + name, value
+        if isinstance(value, dict) and prefix.count(".") < 8:
+            yield from _leaves(value, f"{prefix}{name}.")
 
 
 class ColumnRoles:
@@ -86,9 +127,10 @@ class ColumnRoles:
 
     def __init__(self, names: Sequence[str], options: InputOptions, not_media: Iterable[str] = ()) -> None:
         self.id = find_column(names, options.id_column or "id")
-        self.text = [name for name in names if column_key(name) in _TEXT_KEYS]
+        self.text = [name for name in names if is_text_column(name)]
         self.unused: list[str] = []  # columns that could also have been the media
-        candidates = [name for name in names if name not in not_media]
+        excluded = set(not_media)
+        candidates = [name for name in names if name not in excluded]
         if options.image_column is None:
             self.media = self._usual_columns(candidates)
         else:
@@ -126,7 +168,7 @@ def _named_columns(names: Sequence[str], wanted: str) -> list[MediaColumn]:
     name = find_column(names, wanted)
     if name is None:
         return []
-    key = column_key(name)
+    key = column_key(name.rpartition(".")[2])
     usual = next(
         (usual for usual in _MEDIA_NAMES if key in usual.keys), _MediaNames(None, key.endswith("s"), [])
     )
@@ -212,8 +254,11 @@ def check_columns(manifest: str, sample: Record, options: InputOptions, roles: C
         return f"{manifest}: reading media from column {used}, not {unused}; {flag} names another."
     if roles.media:
         return None
-    others = (name for name in sample if name not in roles.text and name != roles.id)
-    likely = next((name for name in others if extension(url_path(name_in(sample[name]))) in KINDS), None)
+    cells = sample.items() if roles.text else _leaves(sample)
+    others = ((name, name_in(cell)) for name, cell in cells if name not in roles.text and name != roles.id)
+    # A text-only row may well cite a document or a source file.
+    endings = KINDS.keys() - {"pdf", "ts", "mod", "raw"} if roles.text else KINDS.keys()
+    likely = next((name for name, path in others if extension(url_path(path)) in endings), None)
     if roles.text and likely is None:
         return f"{manifest} has no media column, so its rows are text only; {flag} names one."
     raise VlmbatchError(

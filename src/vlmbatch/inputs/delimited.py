@@ -10,6 +10,7 @@ from vlmbatch.inputs import limits
 from vlmbatch.inputs.text import Line
 
 DELIMITERS = ",\t;|"
+MOST_TITLE_LINES = 30
 _EXCEL_HINT = re.compile(r'"?sep=([^" ])"?[,;\t ]*', re.IGNORECASE)
 _LONGEST_HEADER = 100_000
 

@@ -1,30 +1,52 @@
 """Media files as rows: those under a folder, and those that are named or match a glob."""
 
 import fnmatch
-import glob
 import os
+import re
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
+from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 import bracex
 
 from vlmbatch.errors import RowError
+from vlmbatch.inputs.left_out import kind_left_out
 from vlmbatch.inputs.names import KINDS, absolute, extension, kind_of, shown, stamp_of, unreadable
+from vlmbatch.options import InputOptions
 from vlmbatch.rows import Media, MediaKind, Row
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
-# What archivers and network drives leave beside photos: resource forks and thumbnails.
-_SYSTEM_FOLDERS = {"__MACOSX", "@eaDir", "$RECYCLE.BIN"}
+# What archivers, Windows and network drives keep beside photos: forks, thumbnails, bins and snapshots.
+_SYSTEM_FOLDERS = {
+    *("__macosx", "$recycle.bin", "recycler", "system volume information", "lost+found", "~snapshot"),
+    *("@eadir", "#recycle", "#snapshot", "@sharebin", "@sharesnap"),  # Synology
+    *("@recycle", "@recently-snapshot", "@__thumb", "@transcode"),  # QNAP
+}
+_APPLE_LIBRARIES = (".photoslibrary", ".photolibrary", ".migratedphotolibrary", ".aplibrary")
+_APPLE_ORIGINALS = ("originals", "masters")
+# Source code and data dumps have these extensions too, so the first bytes decide.
+_SIGNATURES = {
+    "ts": re.compile(rb"(?:G.{187}){2}G|(?:.{4}G.{187}){2}", re.DOTALL),
+    "mod": re.compile(rb"\0\0\x01\xba"),
+    "raw": re.compile(rb"II|MM"),
+}
 
 
 class WalkedFile(NamedTuple):
     name: str  # relative to the walked folder
     skipped: bool = False  # hidden, or not an ordinary file
     error: OSError | None = None  # set for a folder that cannot be listed
+    is_broken_link: bool = False
+
+    @property
+    def may_hide_media(self) -> bool:
+        """A broken link may lead to a folder on a drive that is not mounted."""
+        return self.error is not None or (self.is_broken_link and extension(self.name) not in KINDS)
 
 
 class Source:
@@ -32,8 +54,10 @@ class Source:
 
     def __init__(self, rows: Sequence[Row] = (), takes: Callable[[str], bool] | None = None) -> None:
         self.streamed = False
-        self.has_video = any(row.media[0].kind == "video" for row in rows)
-        self.passed_over = 0
+        self.has_video = any(media.kind == "video" for row in rows for media in row.media)
+        self.left_out: Counter[str] = Counter()  # by `kind_left_out`
+        self.unlisted: set[str] = set()  # what could not be listed or read, and so may hide rows
+        self.late_columns: set[str] = set()  # those that a pipe showed only after its first row
         self.columns: dict[str, pa.DataType] = {}  # the carried ones, which the rows' cells fit
         self.wide_integers: frozenset[str] = frozenset()  # columns with integers that a float might round
         self._rows = rows
@@ -53,14 +77,14 @@ class Source:
 class FolderSource(Source):
     """The media under a folder. Ids are relative to it, after `prefix`."""
 
-    def __init__(self, path: str, wanted: str, prefix: str = "") -> None:
+    def __init__(self, path: str, options: InputOptions, prefix: str = "") -> None:
         super().__init__()
         self._path = absolute(path)
         self._real_path = os.path.realpath(path)
-        self._kinds = wanted_kinds(wanted)
+        self._kinds = wanted_kinds(options)
         self._prefix = prefix
         self._count: int | None = None
-        if wanted != "image":
+        if options.media != "image":
             self.has_video = any(self._kinds.get(extension(file.name)) == "video" for file in self._files())
 
     def is_empty(self) -> bool:
@@ -68,12 +92,11 @@ class FolderSource(Source):
 
     def rows(self) -> Iterator[Row]:
         base, scope = self._path.rstrip("/") + "/", shown(self._real_path)
-        for name, _, error in self._files():
+        for name, _, error, _ in self._files():
             if error is None:
                 yield _file_row(self._prefix + name, base + name, self._kinds[extension(name)], scope)
             else:
-                problem = RowError("not_found", str(unreadable(base + name, error)))
-                yield Row(shown(f"{self._prefix}{name}/"), shown(base + name), scope=scope, error=problem)
+                yield unlisted_row(self._prefix + name, base + name, scope, error)
 
     def count(self) -> int:
         if self._count is None:
@@ -84,16 +107,22 @@ class FolderSource(Source):
         return extension(real_path) in self._kinds and is_reached(real_path, self._real_path)
 
     def _files(self) -> Iterator[WalkedFile]:
-        passed_over = 0
+        left_out: Counter[str] = Counter()
         try:
             for file in walk(self._path):
-                if file.error or (not file.skipped and extension(file.name) in self._kinds):
+                ending = extension(file.name)
+                if file.may_hide_media:
+                    self.unlisted.add(shown(os.path.join(self._path, file.name)))
+                is_media = (
+                    file.skipped or ending not in _SIGNATURES or has_signature(f"{self._path}/{file.name}")
+                )
+                if file.error or (not file.skipped and ending in self._kinds and is_media):
                     yield file
                 else:
-                    passed_over += 1
-                    self.passed_over = max(self.passed_over, passed_over)
+                    left_out[kind_left_out(file.name, file.skipped, is_media)] += 1
         except OSError as error:
             raise unreadable(self._path, error) from error
+        self.left_out = left_out
 
 
 class FileSource(Source):
@@ -121,10 +150,30 @@ class FileSource(Source):
         return os.path.exists(real_path) and any(os.path.realpath(path) == real_path for path in self._paths)
 
 
-def wanted_kinds(wanted: str) -> dict[str, MediaKind]:
-    """Return the extensions that `--media wanted` takes, and what each is read as."""
-    kinds = {ending: kind_of(ending, wanted) for ending in KINDS}
+def wanted_kinds(options: InputOptions) -> dict[str, MediaKind]:
+    """Return the extensions that a walk takes, and what each is read as."""
+    wanted = options.media
+    kinds = {ending: kind_of(ending, wanted) for ending in KINDS if ending != "pdf" or options.pages}
     return {ending: kind for ending, kind in kinds.items() if kind != "audio" and wanted in (kind, "all")}
+
+
+def has_signature(path: str) -> bool:
+    """Tell media from other files with the same extension. An unreadable one is kept, to be reported."""
+    signature = _SIGNATURES.get(extension(path))
+    if signature is None:
+        return True
+    try:
+        with open(path, "rb") as file:
+            head = file.read(512)
+    except OSError:
+        return True
+    return signature.match(head) is not None and (extension(path) != "ts" or b"\0" in head)
+
+
+def unlisted_row(name: str, path: str, scope: str, error: OSError) -> Row:
+    return Row(
+        shown(f"{name}/"), shown(path), scope=scope, error=RowError("not_found", str(unreadable(path, error)))
+    )
 
 
 def _file_row(name: str, path: str, kind: MediaKind, scope: str) -> Row:
@@ -132,7 +181,20 @@ def _file_row(name: str, path: str, kind: MediaKind, scope: str) -> Row:
 
 
 def is_hidden(name: str) -> bool:
-    return name.startswith(".") or name in _SYSTEM_FOLDERS
+    """Tell a dot file, an Office lock file, a system folder or Lightroom's previews by its name."""
+    return name.startswith((".", "~$")) or name.lower() in _SYSTEM_FOLDERS or name.endswith(".lrdata")
+
+
+def _is_derived(name: str, folder: str) -> bool:
+    """Tell what Apple's Photos keeps in a library beside the originals, such as thumbnails and edits."""
+    return folder.endswith(_APPLE_LIBRARIES) and name.lower() not in _APPLE_ORIGINALS
+
+
+def is_left_out(path: str, top: str = "") -> bool:
+    """Tell whether a walk of `top` passes over this path within it."""
+    return any(
+        is_hidden(name) or _is_derived(name, folder) for folder, name in pairwise([top, *path.split("/")])
+    )
 
 
 def walk(top: str) -> Iterator[WalkedFile]:
@@ -145,15 +207,17 @@ def walk(top: str) -> Iterator[WalkedFile]:
     stack = [("", *_listing(top))]
     while stack:
         prefix, names, unusual = stack[-1]
+        folder = prefix[:-1] or real_top
         for name in names:
             entry = unusual.get(name)
-            if is_hidden(name):
+            if is_hidden(name) or _is_derived(name, folder):
                 yield WalkedFile(prefix + name, True)
             elif entry is None:
                 yield WalkedFile(prefix + name)
             elif not os.path.isdir(entry.path):
                 # A dangling link stays, to be reported. A pipe or device would hang its reader.
-                yield WalkedFile(prefix + name, os.path.exists(entry.path) and not os.path.isfile(entry.path))
+                exists = os.path.exists(entry.path)
+                yield WalkedFile(prefix + name, exists and not os.path.isfile(entry.path), None, not exists)
             elif _enters(entry, entered):
                 try:
                     stack.append((f"{prefix}{name}/", *_listing(entry.path)))
@@ -188,7 +252,7 @@ def _enters(folder: os.DirEntry[str], entered: list[str]) -> bool:
 
 def is_reached(path: str, folder: str) -> bool:
     """Tell whether a walk of `folder` comes to `path` without following a link."""
-    return Path(path).is_relative_to(folder) and not any(map(is_hidden, path[len(folder) :].split("/")))
+    return Path(path).is_relative_to(folder) and not is_left_out(path[len(folder) :].lstrip("/"), folder)
 
 
 def has_wildcard(text: str) -> bool:
@@ -204,18 +268,46 @@ def expand_braces(pattern: str) -> Iterator[str]:
     return bracex.iexpand(pattern, keep_escapes=True, limit=0)
 
 
-def glob_paths(pattern: str) -> list[str]:
-    """Return the paths that a glob matches, sorted. `**` goes by `walk`, so link loops do no harm."""
-    parts = pattern.split("/")
-    if "**" not in parts:
-        return sorted(glob.glob(pattern))
-    at = parts.index("**")
-    head = "/".join(parts[:at]) + "/" if at else ""
-    found: list[str] = []
-    for top in sorted(glob.glob(head)) if head else [""]:
-        names = (file.name for file in walk(top or ".") if not file.skipped)
-        found += (top + name for name in names if matches_glob(name.split("/"), parts[at:]))
-    return found
+def glob_paths(pattern: str, unlisted: dict[str, OSError | None]) -> list[str]:
+    """Return the paths that a glob matches, sorted, and add to `unlisted` the folders that may hide more.
+
+    `glob.glob` passes over those folders in silence. `**` goes by `walk`, so link loops do no harm.
+    """
+    parts, paths = pattern.split("/"), [""]
+    for at, part in enumerate(parts):
+        folders, paths = sorted(f"{path}/" for path in paths) if at else [""], []
+        for folder in folders:
+            try:
+                paths += _matches_in(folder, parts[at:], unlisted)
+            except (FileNotFoundError, NotADirectoryError, ValueError):
+                if is_broken_folder_link(folder.rstrip("/")):
+                    unlisted[folder.rstrip("/")] = None
+            except OSError as error:
+                unlisted[folder.rstrip("/") or "."] = error
+        if part == "**":
+            return paths
+    return sorted(paths)
+
+
+def is_broken_folder_link(path: str) -> bool:
+    return WalkedFile(path, is_broken_link=os.path.islink(path) and not os.path.exists(path)).may_hide_media
+
+
+def _matches_in(folder: str, parts: list[str], unlisted: dict[str, OSError | None]) -> Iterator[str]:
+    part = parts[0]
+    if part == "**":
+        for file in walk(folder or "."):
+            if file.may_hide_media:
+                unlisted[folder + file.name] = file.error
+            elif not file.skipped and matches_glob(file.name.split("/"), parts):
+                yield folder + file.name
+    elif has_wildcard(part):
+        for name in fnmatch.filter(os.listdir(folder or "."), part):
+            if name[0] == part[0] or not is_left_out(name, folder.rstrip("/")):
+                yield folder + name
+    else:
+        os.lstat(folder + part or "/")
+        yield folder + part
 
 
 def matches_glob(path: list[str], pattern: list[str]) -> bool:

@@ -7,10 +7,10 @@ import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from itertools import tee
+from itertools import count, tee
 from typing import BinaryIO, Self
 
-from vlmbatch.errors import RowError
+from vlmbatch.errors import RowError, VlmbatchError
 from vlmbatch.inputs.names import absolute, format_extension, shown, unreadable, valid_text
 from vlmbatch.inputs.text import CHUNK_BYTES, Chunks, Line, TextDecoder, peek, read_chunks, split_lines
 from vlmbatch.options import InputOptions
@@ -29,6 +29,12 @@ class Manifest:
     read_file: Callable[[], Chunks] | None = None
     pipe: Chunks | None = None
     last_read: bool = False
+    has_grown: bool = False  # since it was first read
+    _checksums: list[tuple[int, int]] = field(
+        default_factory=list
+    )  # each chunk's size and CRC when first read
+
+    place = "line"  # what `lines` numbers
 
     @classmethod
     def from_path(cls, typed: str, options: InputOptions, notes: list[str]) -> Self:
@@ -63,6 +69,10 @@ class Manifest:
         return format_extension(self.path or "")
 
     @cached_property
+    def is_table(self) -> bool:
+        return self.extension in ("csv", "tsv")
+
+    @cached_property
     def decoder(self) -> TextDecoder:
         return TextDecoder(self.name, self.options.encoding, self.note)
 
@@ -73,8 +83,7 @@ class Manifest:
     def chunks(self) -> Chunks:
         """Read the bytes, without gzip's compression if they have it."""
         if self.pipe is None:
-            assert self.read_file
-            chunks = self.read_file()
+            chunks = self._first_version()
         elif self.last_read:
             chunks, self.pipe = self.pipe, iter(())
         else:
@@ -88,8 +97,33 @@ class Manifest:
                 self.note(self.decoder.complaint())
             yield valid
 
-    def lines(self) -> Iterator[Line]:
-        return split_lines(self.texts())
+    def lines(self, *, as_names: bool = False, nul: bool = False) -> Iterator[Line]:
+        """Read numbered lines. With `as_names`, bytes that are not text are kept, as in a file's name."""
+        return split_lines(self.decoder.decode(self.chunks()) if as_names else self.texts(), nul)
+
+    def changed(self) -> VlmbatchError:
+        return VlmbatchError(
+            f"{self.name} changed during the run, so its later rows were not read; run the command again."
+        )
+
+    def _first_version(self) -> Chunks:
+        """Read the file, but only the bytes that it had when it was first read."""
+        assert self.read_file
+        chunks = self.read_file()
+        for number in count():
+            chunk = next(chunks, b"")
+            if number == len(self._checksums):
+                self._checksums.append((len(chunk), zlib.crc32(chunk)))
+            size, checksum = self._checksums[number]
+            if zlib.crc32(chunk[:size]) != checksum:
+                raise self.changed()
+            if size < len(chunk):
+                self.has_grown = True
+                self.note(f"{self.name} grew during the run; run the command again for its new rows.")
+            if size:
+                yield chunk[:size]
+            if size < CHUNK_BYTES:
+                return
 
 
 def file_mode(file: BinaryIO) -> int:

@@ -9,13 +9,17 @@ from urllib.parse import unquote, unquote_to_bytes
 from vlmbatch.errors import RowError, VlmbatchError
 from vlmbatch.rows import MediaKind
 
+_RAW = "3fr arw cr2 cr3 crw dcr dng erf fff iiq kdc mef mos mrw nef nrw orf pef raf raw rw2 rwl sr2 srf srw"
 _EXTENSIONS: dict[MediaKind, str] = {
     "image": "apng avif avifs bmp dib gif heic heics heif heifs hif ico j2k jfif jp2 jpe jpeg jpf jpg jpx "
-    "mpo pbm pcx pgm png pnm ppm psd qoi tga tif tiff webp",
-    "video": "3gp avi flv m2ts m4v mkv mov mp4 mpeg mpg mts ogv webm wmv",
+    f"jxl mpo pbm pcx pdf pgm png pnm ppm psd qoi tga tif tiff webp {_RAW}",
+    "video": "3g2 3gp asf avi dv flv m2t m2ts m4v mkv mod mov mp4 mpeg mpg mts mxf ogv tod ts vob webm wmv",
     "audio": "aac aif aiff flac m4a mp3 oga ogg opus wav",
 }
 KINDS = {extension: kind for kind, names in _EXTENSIONS.items() for extension in names.split()}
+RAW = frozenset(_RAW.split())
+# Many of fsspec's other protocols (local, zip, tar, git, reference, the caches) read this machine's files.
+BUCKET_SCHEMES = frozenset(("s3", "s3a", "gs", "gcs", "az", "abfs", "abfss", "adl", "oss", "hf", "memory"))
 
 _SCHEME = re.compile(r"(data|file)(?=:(?!:))|([a-z][a-z0-9+._-]+)(?=://|::.*://)", re.IGNORECASE)
 _LOCAL_URL = re.compile(r"file:(?://(?:localhost)?(?=/)|(?!//))", re.IGNORECASE)

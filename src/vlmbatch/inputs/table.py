@@ -65,9 +65,17 @@ class ManifestSource(Source):
         self.manifest.last_read = self.streamed
         for number, (place, record) in enumerate(self.records(), self.rows_before + 1):
             if isinstance(record, RowError):
+                self.mark_unread(place)
                 yield self.error_row(place, record)
             else:
                 yield self.row(place, record, self.roles or self.roles_of(record), number)
+        if self.manifest.has_grown:
+            self.mark_unread("its new rows")
+
+    def mark_unread(self, place: str) -> None:
+        """Record that some ids are unknown, so that no result is pruned for being absent."""
+        if not self.unlisted:
+            self.unlisted.add(f"{self.manifest.name}, {place}")
 
     def count(self) -> int:
         return self.total

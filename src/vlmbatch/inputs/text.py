@@ -27,7 +27,13 @@ def read_text(path: str | os.PathLike[str], encoding: str | None = None) -> str:
     """Read a whole small file, without its byte order mark and with `\\n` line endings."""
     name = shown(os.fspath(path))
     decoder = TextDecoder(name, encoding, logging.getLogger("vlmbatch").warning)
-    text = "".join(decoder.decode(read_chunks(os.fspath(path))))
+    chunks, size = [], 0
+    for chunk in read_chunks(os.fspath(path)):
+        chunks.append(chunk)
+        size += len(chunk)
+        if size > limits.TEXT_FILE_BYTES:
+            raise VlmbatchError(f"{name} is larger than the limit of {limits.TEXT_FILE_BYTES / 2**20:g} MiB.")
+    text = "".join(decoder.decode(iter(chunks)))
     if "\0" in text:
         raise VlmbatchError(f"{name} is not a text file.")
     if valid_text(text) != text:
@@ -37,7 +43,8 @@ def read_text(path: str | os.PathLike[str], encoding: str | None = None) -> str:
 
 def read_chunks(path: str) -> Chunks:
     try:
-        with open(path, "rb", buffering=0) as file:
+        # Only a pipe gives short chunks, so that its rows need not wait for later ones.
+        with open(path, "rb", buffering=-1 if os.path.isfile(path) else 0) as file:
             while chunk := file.read(CHUNK_BYTES):
                 yield chunk
     except OSError as error:

@@ -3,7 +3,7 @@
 import base64
 import json
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -118,7 +118,7 @@ class JsonColumns:
     """The types of JSON records: `add` them all, `settle` the types, then `convert` each record."""
 
     def __init__(self, limit: float | None = None) -> None:
-        self._limit = limit or limits.COLUMNS
+        self._limit = limit or limits.JSON_COLUMNS
         self._seen: dict[str, SeenValues] = {}
         self._types: dict[str, pa.DataType] = {}
         self._mixed: list[str] = []
@@ -241,3 +241,11 @@ def holds(wide: pa.DataType, kind: pa.DataType, exact_in_float: bool = False) ->
     if pa.types.is_struct(wide):
         return all(holds(wide.field(field.name).type, field.type) for field in kind)
     return exact_in_float or not (pa.types.is_floating(wide) and pa.types.is_integer(kind))
+
+
+def column_names(fields: Iterable[pa.Field], prefix: str = "") -> Iterator[str]:
+    """Yield the name of each column, and of each field nested in one, such as `data.title`."""
+    for field in fields:
+        yield prefix + field.name
+        if pa.types.is_struct(field.type):
+            yield from column_names(field.type, f"{prefix}{field.name}.")

@@ -82,6 +82,9 @@ class InputOptions(Options):
     image_column: Annotated[str | None, Option("The manifest's media column.", "NAME")] = None
     id_column: Annotated[str | None, Option("The manifest's id column.", "NAME")] = None
     media: Annotated[Literal["image", "video", "all"], Option("What to take from folders.")] = "image"
+    pages: Annotated[
+        bool, Setting("A row for each page of a PDF or TIFF. Folders then give their PDFs too.")
+    ] = False
     encoding: Encoding = None
 
 

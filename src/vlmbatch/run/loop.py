@@ -93,7 +93,7 @@ class Run:
         if (position := self._selection.place(row)) is None:
             return
         if not self._has_rows and self._dataset is not None:
-            self.job.task.check_columns(dict.fromkeys([*self._dataset.schema.names, *row.cells]))
+            self.job.task.check_columns(dict.fromkeys([*self._dataset.names, *row.cells]))
         self._has_rows = True
         with self._lock:
             if self.is_closed:

@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections import Counter
+from collections.abc import Iterable
 from typing import Any
 
 from vlmbatch.tasks.templates import cell_items, cell_text
@@ -13,7 +14,9 @@ _CONFUSIONS = 5
 class Accuracy:
     """Letter case and spacing do not count. Rows that have no truth are left out."""
 
-    def __init__(self) -> None:
+    def __init__(self, labels: Iterable[str] = ()) -> None:
+        self._labels = label_names(list(labels), False)
+        self._unknown: Counter[str] = Counter()  # true labels that could not be chosen
         self._rows = self._right = self._untold = 0
         self._confused: Counter[tuple[str, str]] = Counter()
         self._sets: Counter[str] = Counter()
@@ -28,6 +31,9 @@ class Accuracy:
         missed = [name for key, name in true.items() if key not in found]
         added = [name for key, name in found.items() if key not in true]
         self._rows += 1
+        self._unknown.update(
+            name for key, name in true.items() if key not in self._labels and key not in found
+        )
         if is_set:
             self._sets.update(hit=len(true) - len(missed), true=len(true), found=len(found))
         # Where one label is chosen and several are true, any of them is right.
@@ -41,6 +47,12 @@ class Accuracy:
             return ["Accuracy: no row has a true label."]
         untold = f"; {self._untold} without a true label left out" if self._untold else ""
         lines = [f"Accuracy: {self._right / self._rows:.1%} ({self._right} of {self._rows}{untold})"]
+        if self._labels and self._unknown:
+            names = [f"{name!r} ({count})" for name, count in self._unknown.most_common(_CONFUSIONS)]
+            more = f" and {len(self._unknown) - len(names)} more" if len(self._unknown) > len(names) else ""
+            lines.append(
+                f"True labels that are not among the labels to choose from: {', '.join(names)}{more}"
+            )
         if self._sets:
             precision, recall = (self._sets["hit"] / max(1, self._sets[key]) for key in ("found", "true"))
             lines.append(f"Of single labels: precision {precision:.1%}, recall {recall:.1%}")

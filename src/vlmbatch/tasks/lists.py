@@ -1,23 +1,31 @@
-"""Files of labels, questions or classes, as people save them: lines, a spreadsheet's columns, or JSON."""
+"""Files of labels, questions or classes, as people save them: lines, a table, JSON or YAML."""
 
 import csv
 import json
 import logging
 import os
 import re
+from contextlib import ExitStack
+from itertools import islice
 from typing import Any, NamedTuple
 
 from vlmbatch.errors import UsageError
-from vlmbatch.inputs.delimited import DELIMITERS, sniff
+from vlmbatch.inputs import limits
+from vlmbatch.inputs.delimited import DELIMITERS, MOST_TITLE_LINES, CsvLine, sniff
 from vlmbatch.inputs.names import extension
 from vlmbatch.inputs.text import read_text
+from vlmbatch.options import InputOptions
 from vlmbatch.rows import column_key
 
+_WORKBOOKS = ("xlsx", "xlsm")
+TABLES = ("csv", "tsv", *_WORKBOOKS)
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\x1a")) | {0xA0: " "}
 _COMMENT = re.compile(r'```|#+(\s|$)|//\s|"?sep=.\W*$|[-=]{3,}$')
 _MARKER = re.compile(r"([-*•]|\d+[.)])\s+")
 _JSON = re.compile(r'\[\s*["{\]]|\{\s*(["}]|$)')
-_JSON_COMMENT = re.compile(r'("(?:[^"\\\n]|\\.)*")|//[^\n]*|/\*.*?\*/|^[ \t]*(?:```|#)[^\n]*', re.S | re.M)
+_JSON_COMMENT = re.compile(
+    r'("(?:[^"\\\n]|\\.)*")|//[^\n]*|/\*.*?(?:\*/|\Z)|^[ \t]*(?:```|#)[^\n]*', re.S | re.M
+)
 _JSON_LAST_COMMA = re.compile(r'("(?:[^"\\\n]|\\.)*")|,(?=\s*[}\]])')
 _QUOTED = re.compile(r'"((?:[^"]|"")*)"[,;]*|“([^“”]*)”')
 
@@ -47,7 +55,37 @@ def read_list(
 
     `detail` names the column that goes with it. With `separators`, lines have cells even without a header.
     """
-    name, text = os.fspath(path), read_text(path, encoding)
+    name = os.fspath(path)
+    text = _sheet_text(name, headings) if extension(name) in _WORKBOOKS else read_text(path, encoding)
+    items = _parse_list(text, name, headings, detail, separators)
+    _check_length(name, len(items), limits.LIST_ITEMS)
+    return items
+
+
+def _check_length(name: str, length: int, most: int) -> None:
+    if length > most:
+        raise UsageError(f"{name} is longer than the limit of {limits.LIST_ITEMS:,} items.")
+
+
+def _sheet_text(path: str, headings: tuple[str, ...]) -> str:
+    from vlmbatch.inputs.manifest import Manifest
+    from vlmbatch.inputs.readers.xlsx import SheetManifest
+
+    file = Manifest.from_path(path, InputOptions(), [])
+    with ExitStack() as stack:
+        sheet = SheetManifest(file, path, lambda cell: column_key(cell) in headings, stack)
+        rows = {number: str(line) for number, line in sheet.lines() if number}
+    return "\n".join(rows.get(number, "").rstrip() for number in range(1, max(rows, default=0) + 1))
+
+
+def _parse_list(
+    text: str, name: str, headings: tuple[str, ...], detail: str, separators: str
+) -> list[ListItem]:
+    _check_length(
+        name, text.count("\n"), 10 * limits.LIST_ITEMS
+    )  # before the work; an item may take several lines
+    if extension(name) in ("yaml", "yml"):
+        return _from_json(_parse_yaml(text, name, headings), name, headings, detail)
     whole = ["" if _COMMENT.match(line.lstrip()) else line for line in text.translate(_INVISIBLE).split("\n")]
     numbered = enumerate(map(str.strip, whole), 1)
     lines = [(f"{name}, line {number}", line) for number, line in numbered if line.strip(f'{DELIMITERS} "')]
@@ -55,23 +93,23 @@ def read_list(
         return _from_json([parse_json(line, place) for place, line in lines], name, headings, detail)
     if extension(name) == "json" or _JSON.match("".join(line for _, line in lines[:2])):
         return _from_json(parse_json(text, name), name, headings, detail)
-    if separators or extension(name) in ("csv", "tsv"):
-        for line in sniff(
-            enumerate(whole, 1), lambda cell: column_key(cell) in headings, separators + DELIMITERS
-        ):
-            header = [column_key(cell) for cell in line.cells]
-            if heading := next((one for one in headings if one in header), None):
-                rows = _rows(whole, line.number, line.delimiter, name)
-                return _under_header(rows, header, heading, detail, line.delimiter)
+    if (separators or extension(name) in TABLES) and (
+        line := _find_header(whole, headings, detail, separators)
+    ):
+        header = [column_key(cell) for cell in line.cells]
+        heading = next(one for one in headings if one in header)
+        if header == ["name"]:  # which may as well be the first label
+            _warn_of_heading(f"{name}, line {line.number}", line.text)
+        return _under_header(
+            _rows(whole, line.number, line.delimiter, name), header, heading, detail, line.delimiter
+        )
     if separators:
         readings = (_rows(whole, 0, separator, name) for separator in separators)
         rows = max(readings, key=lambda rows: sum(len(cells) > 1 for _, cells in rows))
         filled = ((place, [cell for cell in cells if cell]) for place, cells in rows)
         return [ListItem(place, cells[0], tuple(cells[1:])) for place, cells in filled if cells]
     if lines and column_key(lines[0][1].strip(",;:")) in headings:
-        logging.getLogger("vlmbatch").warning(
-            "%s: %r is taken for a heading; put it in quotes to keep it.", *lines.pop(0)
-        )
+        _warn_of_heading(*lines.pop(0))
     if all(_MARKER.match(line) for _, line in lines):
         lines = [(place, line.split(None, 1)[1]) for place, line in lines]
     return [_from_line(place, line) for place, line in lines]
@@ -88,6 +126,46 @@ def parse_json(text: str, name: str) -> Any:
         raise UsageError(f"{place}: this is not valid JSON ({error.msg.lower()}).") from error
     except (RecursionError, ValueError) as error:
         raise UsageError(f"{name} has too long a number, or is nested too deeply.") from error
+
+
+def _parse_yaml(text: str, name: str, headings: tuple[str, ...]) -> Any:
+    """Return the list in a YAML file, which may be among other settings, as in Ultralytics' `data.yaml`."""
+    import yaml
+
+    try:
+        # The base loader keeps `no` and `007` as text.
+        value = yaml.load(text, getattr(yaml, "CBaseLoader", yaml.BaseLoader))
+    except (yaml.YAMLError, RecursionError) as error:
+        raise UsageError(f"{name} is not valid YAML: {' '.join(str(error).split())}.") from error
+    if isinstance(value, dict):
+        lists = {column_key(key): one for key, one in value.items() if isinstance(one, list | dict)}
+        if {"train", "val"} & value.keys() and not lists.keys() & headings:
+            raise UsageError(f"{name} has no list under {' or '.join(headings[:4])}.")
+        value = next((lists[heading] for heading in headings if heading in lists), value)
+    if isinstance(value, dict) and all(key.isdecimal() for key in value):
+        return list(value.values())  # classes by their numbers
+    return value or []
+
+
+def _find_header(lines: list[str], headings: tuple[str, ...], detail: str, separators: str) -> CsvLine | None:
+    """Find the line that names the columns. Under other lines it must stand out, as `name` may be a label."""
+    above: CsvLine | None = None
+    candidates = sniff(
+        enumerate(lines, 1), lambda cell: column_key(cell) in headings, separators + DELIMITERS
+    )
+    for line in islice(candidates, MOST_TITLE_LINES + 1):
+        keys = [column_key(cell) for cell in line.cells]
+        before, after = lines[line.number - 2], "".join(lines[line.number : line.number + 1])
+        opens_block = not before.strip(f"{DELIMITERS} ") and after.strip(f"{DELIMITERS} ")
+        stands_out = above is None or opens_block or detail in keys or above.width < line.width
+        if stands_out and any(heading in keys for heading in headings):
+            return line
+        above = line
+    return None
+
+
+def _warn_of_heading(place: str, text: str) -> None:
+    logging.getLogger("vlmbatch").warning("%s: %r is taken for a heading; repeat it to keep it.", place, text)
 
 
 def _from_line(place: str, line: str) -> ListItem:

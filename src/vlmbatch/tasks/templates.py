@@ -31,7 +31,7 @@ def cell_items(value: Any) -> list[Any]:
 
 def named_cells(template: str, row: Row) -> dict[str, Any]:
     """The cells that a template names, in any letter case and spacing."""
-    return {name: row.cell(name) for name in _NAME.findall(template) if find_column(row.cells, name)}
+    return {name: row.cell(name) for name in _NAME.findall(template) if row.has_column(name)}
 
 
 def stand_in_cells(template: str, value: str) -> dict[str, Any]:

@@ -1,21 +1,32 @@
 """One reader for each kind of manifest, picked by what is in the file."""
 
+import logging
+import os
 import re
 import tempfile
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
+from functools import partial
 
 from vlmbatch.errors import RowError, VlmbatchError
+from vlmbatch.inputs.columns import is_known
 from vlmbatch.inputs.manifest import Manifest
 from vlmbatch.inputs.names import unreadable
-from vlmbatch.inputs.readers.csv import CsvSource, PathListSource, find_header
+from vlmbatch.inputs.readers.csv import CsvSource, CsvTable, PathListSource, find_header, first_lines
 from vlmbatch.inputs.readers.json import JsonSource, json_items, json_lines
-from vlmbatch.inputs.table import ManifestSource
+from vlmbatch.inputs.readers.xlsx import SheetManifest
+from vlmbatch.inputs.table import ManifestSource, PlacedRecord
 from vlmbatch.inputs.text import CHUNK_BYTES, TextDecoder, peek
+from vlmbatch.inputs.values import without_surrogates
+from vlmbatch.options import InputOptions
+from vlmbatch.rows import Record, find_column
 
 PARQUET = ("parquet", "pq")
 SHARDS = ("tar", "tgz")
+WORKBOOKS = ("xlsx", "xlsm")
 _JSON_LINES = ("jsonl", "ndjson")
-MANIFESTS = {"csv", "tsv", "json", "txt", "lst", "list", *_JSON_LINES, *PARQUET, *SHARDS}
+MANIFESTS = {"csv", "tsv", "json", "txt", "lst", "list", *_JSON_LINES, *PARQUET, *SHARDS, *WORKBOOKS}
+_ZIP = b"PK\3\4"
 _CONTROL = re.compile(r"[\x01-\x08\x0e-\x1a\x1c-\x1f]")
 _NUL_SEPARATED = re.compile(rb"[^\0\xfe\xff]\0?[^\0]{2,}\0")  # UTF-16 has a NUL in every other byte
 _COMMENTS = re.compile(r"\ufeff?(?:\s*(?:```|# |// )[^\r\n]*)*\s*")
@@ -55,12 +66,17 @@ def open_manifest(manifest: Manifest, stack: ExitStack) -> ManifestSource:
         from vlmbatch.inputs.readers.webdataset import ShardSource
 
         return ShardSource(manifest, _seekable(manifest, stack))
+    if manifest.extension in WORKBOOKS or head.startswith(_ZIP):
+        sheet = SheetManifest(
+            manifest, _seekable(manifest, stack), partial(is_known, options=manifest.options), stack
+        )
+        return _open_lines(sheet)
     if manifest.options.encoding is None and not is_text(head):
         raise VlmbatchError(
             f"{manifest.name} is not a manifest: it holds binary data, not text, Parquet or tar."
         )
     is_nul_separated = _NUL_SEPARATED.match(head) and head.count(b"\n") <= head.count(b"\0")
-    if is_nul_separated and manifest.extension not in ("csv", "tsv") and not manifest.options.encoding:
+    if is_nul_separated and not manifest.is_table and not manifest.options.encoding:
         manifest.decoder.encoding = "utf-8"  # `find -print0` prints the bytes of names as they are
     return _open_text(manifest)
 
@@ -92,18 +108,59 @@ def _first_text(manifest: Manifest) -> str:
     return body
 
 
-def _open_text(manifest: Manifest) -> ManifestSource:
-    body, ending = _first_text(manifest), manifest.extension
-    first = body.split("\n", 1)[0].strip()
+def _json_reader(manifest: Manifest, body: str) -> Callable[[Manifest], Iterator[PlacedRecord]] | None:
+    ending, first = manifest.extension, body.split("\n", 1)[0].strip()
     is_array = _ARRAY.match(body) or (ending == "json" and first.startswith("["))
     is_row_of_values = ending in _JSON_LINES and first.endswith("]") and "{" not in first
     spans_lines = first == "{" or (ending == "json" and first.startswith("{") and first.endswith((",", "[")))
     if spans_lines or (is_array and not is_row_of_values):
-        return JsonSource(manifest, json_items)
-    if ending in ("json", *_JSON_LINES) or _OBJECT.match(body):
-        return JsonSource(manifest, json_lines)
-    if "\0" in body and ending not in ("csv", "tsv") and body.count("\n") <= body.count("\0"):
+        return json_items
+    return json_lines if ending in ("json", *_JSON_LINES) or _OBJECT.match(body) else None
+
+
+def _open_text(manifest: Manifest) -> ManifestSource:
+    body = _first_text(manifest)
+    if read := _json_reader(manifest, body):
+        return JsonSource(manifest, read)
+    if "\0" in body and not manifest.is_table and body.count("\n") <= body.count("\0"):
         return PathListSource(manifest, nul=True)
-    if header := find_header(manifest):
-        return CsvSource(manifest, header)
-    return PathListSource(manifest, nul=False)
+    return _open_lines(manifest)
+
+
+def _open_lines(manifest: Manifest) -> ManifestSource:
+    header = find_header(manifest)
+    return CsvSource(manifest, header) if header else PathListSource(manifest, nul=False)
+
+
+def read_records(
+    path: str | os.PathLike[str], names: Sequence[str] = ("id",), encoding: str | None = None
+) -> Iterator[tuple[str, Record]]:
+    """Read a JSON, CSV or Excel table as plain records, each with its place, such as `fixes.csv, line 3`.
+
+    The header is the line that has most of `names`. A line that cannot be read is an error.
+    """
+    manifest = Manifest.from_path(os.fspath(path), InputOptions(encoding=encoding), [])
+    with ExitStack() as stack:
+        for place, record in _plain_records(manifest, names, stack):
+            if isinstance(record, RowError):
+                raise VlmbatchError(f"{manifest.name}, {place}: {record}.")
+            yield f"{manifest.name}, {place}", without_surrogates(record)
+    for note in manifest.notes:
+        logging.getLogger("vlmbatch").warning(note)
+
+
+def _plain_records(manifest: Manifest, names: Sequence[str], stack: ExitStack) -> Iterator[PlacedRecord]:
+    def is_name(cell: str) -> bool:
+        return find_column(names, cell) is not None
+
+    if manifest.extension in WORKBOOKS or first_bytes(manifest).startswith(_ZIP):
+        manifest = SheetManifest(manifest, _seekable(manifest, stack), is_name, stack)
+    elif read := _json_reader(manifest, _first_text(manifest)):
+        return read(manifest)
+    lines = list(first_lines(manifest, is_name))
+    if not lines:
+        return iter(())
+    header = max(lines, key=lambda line: (len(set(filter(is_name, line.cells))), line.width))
+    if not any(map(is_name, header.cells)):
+        raise VlmbatchError(f"{manifest.name} has no header with a column {' or '.join(names)}.")
+    return CsvTable(manifest, header).records()

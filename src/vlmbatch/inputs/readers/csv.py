@@ -2,38 +2,81 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import dropwhile, islice
 
 import pyarrow as pa
 
 from vlmbatch.errors import RowError, VlmbatchError
-from vlmbatch.inputs.columns import ColumnRoles, is_known, names_media, unique_names
-from vlmbatch.inputs.delimited import DELIMITERS, CsvLine, CsvRows, sniff
+from vlmbatch.inputs.columns import (
+    ColumnRoles,
+    check_width,
+    is_known,
+    is_text_column,
+    names_media,
+    unique_names,
+)
+from vlmbatch.inputs.delimited import DELIMITERS, MOST_TITLE_LINES, CsvLine, CsvRows, sniff
 from vlmbatch.inputs.manifest import Manifest
 from vlmbatch.inputs.names import KINDS, extension, is_url, looks_like_media
 from vlmbatch.inputs.table import ManifestSource, PlacedRecord
-from vlmbatch.inputs.text import FENCE, split_lines
+from vlmbatch.inputs.text import FENCE
 from vlmbatch.options import InputOptions
-from vlmbatch.rows import Record
+from vlmbatch.rows import Record, find_column
 
-_MOST_TITLE_LINES = 30
+
+class CsvTable:
+    """The records under a header. Every cell stays text."""
+
+    def __init__(self, manifest: Manifest, header: CsvLine) -> None:
+        self._manifest = manifest
+        self._header = header
+        self.written, _ = self._open()
+        check_width(manifest.name, self.written)
+        self.names = unique_names(self.written)
+
+    def records(self) -> Iterator[PlacedRecord]:
+        names, written, width = self.names, self.written, len(self.names)
+        noun = self._manifest.place
+        for number, cells in self._open()[1]:
+            if isinstance(cells, RowError):
+                yield f"{noun} {number}", cells
+            elif (cells == written and width > 1) or "".join(cells).strip() in ("", FENCE):
+                continue  # the header of a file that was joined on, or a blank row
+            elif len(cells) == width:
+                yield f"{noun} {number}", dict(zip(names, cells))  # noqa: B905
+            elif "".join(cells[width:]).strip():
+                cause = f"it has {len(cells)} cells and the header has {width}"
+                advice = f"put quotes around a cell that contains {self._header.delimiter!r}"
+                yield f"{noun} {number}", RowError("manifest", f"{cause}; {advice}")
+            else:
+                yield f"{noun} {number}", dict.fromkeys(names) | dict(zip(names, cells, strict=False))
+
+    def _open(self) -> tuple[list[str], Iterator[tuple[int, list[str] | RowError]]]:
+        """Return the names in the header, and the rows under it."""
+        number, text, delimiter = self._header
+        later = [cell for cell in text.split(delimiter)[1:] if cell]
+        padded = f'{delimiter} "' in text or (self._header.width > 1 and all(c[0] == " " for c in later))
+        table = CsvRows(dropwhile(lambda line: line[0] < number, self._manifest.lines()), delimiter, padded)
+        rows = iter(table)
+        _, names = next(rows, (0, RowError("manifest", "it changed while it was read")))
+        if isinstance(names, RowError):
+            raise VlmbatchError(f"Cannot read the header of {self._manifest.name}, line {number}: {names}.")
+        table.width = len(names)
+        return [name.strip() for name in names], rows
 
 
 class CsvSource(ManifestSource):
-    """A table whose cells all stay text."""
-
     def __init__(self, manifest: Manifest, header: CsvLine) -> None:
         super().__init__(manifest)
-        self._header = header
-        self._written, _ = self._open()
-        self._names = unique_names(self._written)
-        roles = self.roles = ColumnRoles(self._names, manifest.options)
-        if next(_first_lines(manifest)).number < header.number:
+        table = self._table = CsvTable(manifest, header)
+        roles = self.roles = ColumnRoles(table.names, manifest.options)
+        if next(first_lines(manifest)).number < header.number:
             manifest.note(
-                f"{manifest.name}: the header is on line {header.number}; the text above it is skipped."
+                f"{manifest.name}: the header is on {manifest.place} {header.number}; "
+                "the text above it is skipped."
             )
-        names = dict(zip(self._names, self._written, strict=True))
+        names = dict(zip(table.names, table.written, strict=True))
         if renamed := [name for name, written in names.items() if written and written != name]:
             manifest.note(f"{manifest.name} repeats a column name; reading it as {', '.join(renamed)}.")
         first: Record = {}
@@ -45,36 +88,11 @@ class CsvSource(ManifestSource):
                 if self.dropped:
                     self.dropped = [name for name in self.dropped if not record[name]]
         self.check(dict.fromkeys(names) | first, roles)
-        self.columns = {name: pa.string() for name in names if name not in (roles.id, *self.dropped)}
+        uncarried = {roles.id, *self.dropped}
+        self.columns = {name: pa.string() for name in names if name not in uncarried}
 
     def records(self) -> Iterator[PlacedRecord]:
-        names, written, width = self._names, self._written, len(self._names)
-        for number, cells in self._open()[1]:
-            if isinstance(cells, RowError):
-                yield f"line {number}", cells
-            elif cells == written or "".join(cells).strip() in ("", FENCE):
-                continue  # a blank row, or the header of a file that was joined on
-            elif len(cells) == width:
-                yield f"line {number}", dict(zip(names, cells))  # noqa: B905
-            elif "".join(cells[width:]).strip():
-                cause = f"it has {len(cells)} cells and the header has {width}"
-                advice = f"put quotes around a cell that contains {self._header.delimiter!r}"
-                yield f"line {number}", RowError("manifest", f"{cause}; {advice}")
-            else:
-                yield f"line {number}", dict.fromkeys(names) | dict(zip(names, cells, strict=False))
-
-    def _open(self) -> tuple[list[str], Iterator[tuple[int, list[str] | RowError]]]:
-        """Return the names in the header, and the rows under it."""
-        number, text, delimiter = self._header
-        later = [cell for cell in text.split(delimiter)[1:] if cell]
-        padded = f'{delimiter} "' in text or (self._header.width > 1 and all(c[0] == " " for c in later))
-        table = CsvRows(dropwhile(lambda line: line[0] < number, self.manifest.lines()), delimiter, padded)
-        rows = iter(table)
-        _, names = next(rows, (0, RowError("manifest", "it changed while it was read")))
-        if isinstance(names, RowError):
-            raise VlmbatchError(f"Cannot read the header of {self.manifest.name}, line {number}: {names}.")
-        table.width = len(names)
-        return [name.strip() for name in names], rows
+        return self._table.records()
 
 
 def find_header(manifest: Manifest) -> CsvLine | None:
@@ -82,46 +100,58 @@ def find_header(manifest: Manifest) -> CsvLine | None:
     return _header_above_media(manifest) or _header_by_names(manifest)
 
 
-def _first_lines(manifest: Manifest) -> Iterator[CsvLine]:
+def first_lines(manifest: Manifest, is_name: Callable[[str], bool] | None = None) -> Iterator[CsvLine]:
+    """Yield the lines that may be the header."""
     delimiters = "\t" + DELIMITERS if manifest.extension == "tsv" else DELIMITERS
-    lines = sniff(manifest.lines(), lambda cell: is_known(cell, manifest.options), delimiters)
-    return islice(lines, _MOST_TITLE_LINES + 1)
+    lines = sniff(manifest.lines(), is_name or (lambda cell: is_known(cell, manifest.options)), delimiters)
+    return islice(lines, MOST_TITLE_LINES + 1)
 
 
 def _header_above_media(manifest: Manifest) -> CsvLine | None:
     """Find the line whose media column has media under it, unlike a title such as `File,export.csv`."""
     candidates: list[tuple[CsvLine, list[int]]] = []
-    for line in _first_lines(manifest):
+    text_width = 0  # of a header such as `id,text`, whose rows may hold any word, a column's name included
+    for line in first_lines(manifest):
         for header, places in candidates:
             row = line._replace(delimiter=header.delimiter).cells
             fits = not "".join(row[len(header.cells) :]).strip()
             if fits and any(looks_like_media(row[place]) for place in places if place < len(row)):
                 return header
         places = [place for place, cell in enumerate(line.cells) if names_media(cell, manifest.options)]
-        if places and line.width > 1 and not any(map(looks_like_media, line.cells)):
+        is_wide = line.width > 1 and (line.width > text_width or _has_id(line))
+        if places and is_wide and not any(map(looks_like_media, line.cells)):
             candidates.append((line, places))
         elif manifest.pipe is not None:
             break
+        elif (
+            not text_width and manifest.options.image_column is None and any(map(is_text_column, line.cells))
+        ):
+            text_width = line.width + (not line.cells[0].strip())  # pandas gives its index no name
     return None
 
 
+def _is_text_only(line: CsvLine) -> bool:
+    return "".join(line.cells).strip().lower() in ("prompt", "question", "text")
+
+
+def _has_id(line: CsvLine) -> bool:
+    return find_column(line.cells, "id") is not None
+
+
 def _header_by_names(manifest: Manifest) -> CsvLine | None:
-    is_table = manifest.extension in ("csv", "tsv")
+    is_table = manifest.is_table
     above: list[CsvLine] = []
     lone: CsvLine | None = None  # one known name alone may yet be a title, such as "Photos"
-    for line in _first_lines(manifest):
+    for line in first_lines(manifest):
         if any(map(looks_like_media, [line.text, *line.cells, *re.split('[,;|\t"]', line.text)])):
             return lone or _header_of_row(line, above, manifest)
-        is_text_only = lone is not None and "".join(lone.cells).strip().lower() in (
-            "prompt",
-            "question",
-            "text",
-        )
+        if lone and _is_text_only(lone) and not (line.width > 1 and _has_id(line)):
+            return lone
         if any(is_known(cell, manifest.options) for cell in line.cells):
             if line.width > 1:
                 return line
-            lone = lone if is_text_only else line
-        elif lone is not None and (manifest.pipe is not None or is_text_only):
+            lone = line
+        elif lone and manifest.pipe is not None:
             return lone
         elif not above and not is_table and os.path.lexists(os.path.join(manifest.root, line.text)):
             return None
@@ -131,7 +161,7 @@ def _header_by_names(manifest: Manifest) -> CsvLine | None:
 
 def _header_of_row(row: CsvLine, above: list[CsvLine], manifest: Manifest) -> CsvLine | None:
     """Choose among lines with no known name. The header then only serves to list the columns in a message."""
-    is_table = manifest.extension in ("csv", "tsv")
+    is_table = manifest.is_table
     for line in reversed(above):
         if (line.delimiter, len(line.cells)) == (row.delimiter, len(row.cells)) and (
             row.width > 1 or is_table
@@ -171,8 +201,8 @@ class PathListSource(ManifestSource):
                 pass
 
     def records(self) -> Iterator[PlacedRecord]:
-        for number, text in split_lines(self.manifest.decoder.decode(self.manifest.chunks()), self._nul):
-            place = f"item {number}" if self._nul else f"line {number}"
+        for number, text in self.manifest.lines(as_names=True, nul=self._nul):
+            place = f"item {number}" if self._nul else f"{self.manifest.place} {number}"
             if isinstance(text, RowError):
                 yield place, text
             elif (path := text.removesuffix("\0") if self._nul else self._cleaned(text)).strip():

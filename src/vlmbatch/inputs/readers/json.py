@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from vlmbatch.errors import RowError, VlmbatchError
 from vlmbatch.inputs import limits
-from vlmbatch.inputs.columns import ColumnRoles, is_inline, is_known, name_in
+from vlmbatch.inputs.columns import ColumnRoles, is_inline, is_known, lift_nested, name_in
 from vlmbatch.inputs.manifest import Manifest
 from vlmbatch.inputs.table import ManifestSource, PlacedRecord, drop_uncarried
 from vlmbatch.inputs.text import FENCE, too_long
@@ -44,7 +44,12 @@ class JsonSource(ManifestSource):
             self._scan_file()
 
     def records(self) -> Iterator[PlacedRecord]:
-        return self._read(self.manifest)
+        records, options = self._read(self.manifest), self.manifest.options
+        if options.image_column is None and options.id_column is None:
+            return records
+        return (
+            (place, lift_nested(one, options) if isinstance(one, dict) else one) for place, one in records
+        )
 
     def carry(self, row: Row, roles: ColumnRoles) -> None:
         cells = row.cells = _carried(row.cells, roles)
@@ -52,6 +57,8 @@ class JsonSource(ManifestSource):
         if self.streamed:
             if misfits := self._json.misfits(cells):
                 row.extra = json_text({name: cells.pop(name) for name in misfits})
+                if len(self.late_columns) < limits.JSON_COLUMNS:
+                    self.late_columns.update(misfits)
         elif error := self._json.drop_excess(cells):
             self.fail(row, error)
 
@@ -59,7 +66,7 @@ class JsonSource(ManifestSource):
         sample: Record = {}
         with_media: ColumnRoles | None = None
         for record in self.scan():
-            if not record.keys() <= sample.keys() and len(sample) < limits.COLUMNS:
+            if not record.keys() <= sample.keys() and len(sample) < limits.JSON_COLUMNS:
                 sample |= {name: value for name, value in record.items() if name not in sample}
             roles = self.roles_of(record)
             with_media = with_media or (roles if roles.media else None)

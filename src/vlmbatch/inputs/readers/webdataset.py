@@ -3,6 +3,7 @@
 import re
 import tarfile
 import zlib
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -14,7 +15,7 @@ from vlmbatch.inputs import limits
 from vlmbatch.inputs.columns import is_blank
 from vlmbatch.inputs.files import is_hidden
 from vlmbatch.inputs.manifest import Manifest
-from vlmbatch.inputs.names import KINDS, extension, kind_of, shown, valid_text
+from vlmbatch.inputs.names import KINDS, RAW, extension, kind_of, shown, stamp_of, valid_text
 from vlmbatch.inputs.readers.json import parse_value
 from vlmbatch.inputs.table import ManifestRow, ManifestSource, digest
 from vlmbatch.inputs.text import TextDecoder
@@ -23,6 +24,11 @@ from vlmbatch.rows import Media, Record, Row, find_column
 
 _TEXT = {"txt", "text", "caption", "transcript", "prompt", "question"}
 _NUMBERS = {"cls", "cls2", "class", "index", "inx", "id"}
+# Beside a photo or a clip, these are its original, its source or other data.
+_SECONDARY = {*RAW, "pdf", "ts", "mod"}
+_FIELD_NAME = re.compile(
+    r"(?:[a-z_][\w.-]{0,23}\.|\d{1,2}\.)?\w+", re.IGNORECASE
+)  # as in `left.jpg` or `0.jpg`
 _UNREADABLE = (tarfile.TarError, OSError, EOFError, zlib.error, ValueError)
 
 
@@ -32,6 +38,7 @@ class _ShardSample:
     media: dict[str, bytes] = field(default_factory=dict)  # by the rest of the name, after the key
     cells: Record = field(default_factory=dict)
     error: RowError | None = None
+    is_gap: bool = False  # it stands for samples that damage hides
 
 
 class _CheckedTarInfo(tarfile.TarInfo):
@@ -60,26 +67,49 @@ class ShardSource(ManifestSource):
     def __init__(self, manifest: Manifest, path: str) -> None:
         super().__init__(manifest)
         self._path = path
-        self._json = JsonColumns()
-        options, has_media = manifest.options, False
-        for sample in self._samples(with_media=False):
-            self.total += 1
-            for media in self._chosen(sample).values():
-                has_media = True
-                self.has_video |= media.kind == "video"
-            self._json.add(sample.cells)
+        self._stamp = stamp_of(path)
+        self._keys_have_dots = self._has_media = False
+        options, fields = manifest.options, self._scan()
+        if set(fields.values()) == {1}:
+            # No two samples have the same fields, so this may be an archive of photos such as 2024.05.01.jpg.
+            self._keys_have_dots = not all(_FIELD_NAME.fullmatch(name) for names in fields for name in names)
+            if self._keys_have_dots:
+                self._scan()
+            else:
+                manifest.note(
+                    f"{manifest.name}: files whose names agree up to the first dot are one row, "
+                    "as in WebDataset; unpack it to get a row for each file."
+                )
         types = self._json.settle(pa.null())
         self._id = find_column(types, options.id_column) if options.id_column else None
-        if has_media and options.id_column not in (None, "__key__") and self._id is None:
+        if self._has_media and options.id_column not in (None, "__key__") and self._id is None:
             raise UsageError(
                 f"{manifest.name} has no field {options.id_column!r} for {option_name('id_column')}."
             )
         self.columns = {name: kind for name, kind in types.items() if name != self._id}
         self.wide_integers = self._json.wide_integers()
 
+    def _scan(self) -> Counter[tuple[str, ...]]:
+        """Count the samples and find their columns. Return how often each group of media fields occurs."""
+        self.total, self._json = 0, JsonColumns()
+        fields: Counter[tuple[str, ...]] = Counter()
+        for sample in self._samples(with_media=False):
+            self.total += 1
+            self._json.add(sample.cells)
+            if chosen := self._chosen(sample):
+                self.has_video |= any(media.kind == "video" for media in chosen.values())
+                if len(chosen) > 1:
+                    fields[tuple(chosen)] += 1
+                self._has_media = True
+        return fields
+
     def rows(self) -> Iterator[Row]:
         manifest = self.manifest
         for sample in self._samples(with_media=True):
+            if stamp_of(self._path) != self._stamp:
+                raise manifest.changed()
+            if sample.is_gap:
+                self.mark_unread(shown(sample.key))
             key, cells, chosen = shown(sample.key), sample.cells, self._chosen(sample)
             self._json.convert(cells)
             excess = self._json.drop_excess(cells)
@@ -93,6 +123,8 @@ class ShardSource(ManifestSource):
                 row.source = manifest.path and shown(f"{manifest.path}#{sample.key}.{next(iter(chosen))}")
                 row.stamp = "|".join(digest(media.data) for media in row.media)
             yield row
+        if stamp_of(self._path) != self._stamp:
+            raise manifest.changed()
 
     def _chosen(self, sample: _ShardSample) -> dict[str, Media]:
         """Take `jpg` and not `mask.png`. Without such a plain name, take all: `left.jpg` and `right.jpg`."""
@@ -100,7 +132,10 @@ class ShardSource(ManifestSource):
         if options.image_column is not None:
             names = [name for name in sample.media if name.lower() == options.image_column.lower()]
         else:
-            names = [name for name in sample.media if "." not in name] or list(sample.media)
+            names = [name for name in sample.media if extension("." + name) not in _SECONDARY] or list(
+                sample.media
+            )
+            names = [name for name in names if "." not in name] or names
         return {n: Media(kind_of(extension("." + n), options.media), data=sample.media[n]) for n in names}
 
     def _no_media(self, sample: _ShardSample) -> RowError:
@@ -121,7 +156,7 @@ class ShardSource(ManifestSource):
                     if member.isdir() or any(map(is_hidden, name.split("/"))):
                         continue
                     previous = key
-                    key, ending = _split(name)
+                    key, ending = _split(name, self._keys_have_dots)
                     if sample is not None and (sample.key != key or archive.damaged):
                         yield sample
                         sample = None
@@ -176,14 +211,16 @@ class ShardSource(ManifestSource):
 
 
 def _lost(key: str, cause: str) -> _ShardSample:
-    return _ShardSample(f"after {key}" if key else "start", error=RowError("manifest", cause))
+    return _ShardSample(f"after {key}" if key else "start", error=RowError("manifest", cause), is_gap=True)
 
 
-def _split(name: str) -> tuple[str, str]:
-    """The key ends at the first dot of the file's own name."""
+def _split(name: str, keys_have_dots: bool) -> tuple[str, str]:
+    """Split a path into key and field: at the first dot of the file's own name, or at its extension."""
     folder, slash, base = name.rpartition("/")
-    stem, _, ending = base.partition(".")
-    return folder + slash + stem, ending
+    parts, at = base.split("."), 1
+    if keys_have_dots:
+        at = next((at for at in range(1, len(parts)) if parts[at].lower() in KINDS), max(1, len(parts) - 1))
+    return folder + slash + ".".join(parts[:at]), ".".join(parts[at:])
 
 
 def _add_cells(sample: _ShardSample, ending: str, kind: str, text: str) -> None:
