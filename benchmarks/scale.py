@@ -38,7 +38,7 @@ class NoModel:
         self.notes, self.capacity = [], Capacity(256, 32, 4)
 
     def pipeline(self, task, media):
-        self.fields = task.columns(None)
+        self.task, self.fields = task, task.columns(None)
         return self
 
     def submit(self, row, on_text, on_loaded):

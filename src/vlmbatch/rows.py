@@ -36,6 +36,8 @@ class Row:
     extra: str | None = None  # JSON of a streamed row's fields that did not fit the schema
     error: RowError | None = None  # set when the row could not even be read
     columns: Collection[str] = field(default=(), compare=False)  # of its dataset, nested ones included
+    earlier: list[Record] | None = None  # the stored records of a row that runs again with the same input
+    redo_errors: bool = False  # what failed in `earlier` for a lasting cause is to be tried again too
 
     def cell(self, name: str) -> Any:
         """The value of a column, found in any letter case and spacing; None if there is none."""

@@ -12,13 +12,9 @@ from vlmbatch.api.arrow import schema_of_cells
 from vlmbatch.api.inputs import Inputs
 from vlmbatch.api.records import CallColumns, Delta, Result, result_of
 from vlmbatch.errors import VlmbatchError, keyword_names
-from vlmbatch.options import MediaOptions, ModelOptions
 from vlmbatch.rows import Outcome, Row
-from vlmbatch.run.executors import Executor
 from vlmbatch.run.job import Job
-from vlmbatch.run.loop import Run
-
-OpenExecutor = Callable[[ModelOptions, MediaOptions], Executor]
+from vlmbatch.run.loop import OpenExecutor, Run
 
 
 class Call:
@@ -49,7 +45,7 @@ class Call:
             inputs.open()
             if inputs.names is not None:
                 job.task.check_columns(inputs.names)
-            self.run.open(inputs.dataset, lambda model: open_executor(model, media))
+            self.run.open(inputs.dataset, lambda job: open_executor(replace(job, media=media)))
             if job.output.output is None:
                 self.run.start()
         for note in inputs.notes:

@@ -15,7 +15,6 @@ from vlmbatch.errors import UsageError, VlmbatchError
 from vlmbatch.options import (
     FetchOptions,
     InputOptions,
-    MediaOptions,
     ModelOptions,
     OutputOptions,
     VideoOptions,
@@ -147,8 +146,8 @@ class Model:
         if has_output and self._borrowed:
             raise UsageError("output needs a model that is given by name or folder, to record what it ran.")
 
-        def open_executor(model: ModelOptions, media: MediaOptions) -> Executor:
-            return self._session(model).pipeline(task, media)
+        def open_executor(job: Job) -> Executor:
+            return self._session(job.model).pipeline(job.task, job.media)
 
         # The segments of a video are written at once, and the engine does not say whose text is whose.
         is_live = is_live and not job.media.segment

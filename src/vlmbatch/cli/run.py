@@ -92,11 +92,11 @@ class _Console:
             has = f"it has {', '.join(names)}" if names else "that needs a manifest"
             raise UsageError(f"The input has no column {name!r} for --truth-column; {has}.")
 
-    def _open_executor(self, model: ModelOptions) -> Executor:
-        job, stack = self._job, self._stack
+    def _open_executor(self, job: Job) -> Executor:
+        model, stack = job.model, self._stack
         executor: Executor
         if job.run.dry_run:
-            executor = stack.enter_context(closing(DryRun(model, job.media)))
+            executor = stack.enter_context(closing(DryRun(job)))
         elif job.run.ray is not None:
             from vlmbatch.run.ray_cluster import prepare_import
 

@@ -7,16 +7,30 @@ import pyarrow as pa
 from vlmbatch.results.values import arrow_array
 from vlmbatch.rows import Record
 
-# Every column that vlmbatch can write, in the order in which it writes them.
-COLUMNS = (
-    *("id", "source", "caption", "label", "score", "scores", "labels", "answers", "data"),
-    *("boxes", "width", "height", "embedding", "start", "end", "frame_times", "raw", "logprobs"),
-    *("extra", "finish_reason", "prompt_tokens", "output_tokens", "error", "error_kind"),
+_STEPS = "*"  # the place of columns that the user named
+_ORDER = (
+    *("query", "id", "source", "page", "group", "caption", "label", "score", "scores", "labels", "answers"),
+    *("data", "confidence", "boxes", "width", "height", "embedding", "start", "end", "frame_times", "raw"),
+    *(
+        "logprobs",
+        "extra",
+        "finish_reason",
+        "prompt_tokens",
+        "output_tokens",
+        _STEPS,
+        "corrected",
+        "original",
+    ),
+    *("error", "error_kind"),
 )
+# A manifest's column may have one of these names, unless the output has our column of that name.
+OPTIONAL_COLUMNS = ("query", "page", "group", "confidence", "corrected", "original")
+# The names that are ours in every output.
+COLUMNS = tuple(name for name in _ORDER if name not in (_STEPS, *OPTIONAL_COLUMNS))
 VIDEO_FIELDS = list(
     pa.schema({"start": pa.float64(), "end": pa.float64(), "frame_times": pa.list_(pa.float64())})
 )
-_RANK = {name: rank for rank, name in enumerate(COLUMNS)}
+_RANK = {name: rank for rank, name in enumerate(_ORDER)}
 
 
 class ResultSchema:
@@ -27,10 +41,10 @@ class ResultSchema:
     ) -> None:
         always = ["id", "source", "error", "error_kind", *(["extra"] if extra else [])]
         own = {name: pa.field(name, pa.string()) for name in always} | {f.name: f for f in fields}
-        columns = sorted(own.values(), key=lambda field: _RANK.get(field.name, len(_RANK)))
+        columns = sorted(own.values(), key=lambda field: _RANK.get(field.name, _RANK[_STEPS]))
         self._own = [field.name for field in columns]
         carried = list(carried)
-        self._names = carried_names([field.name for field in carried])
+        self._names = carried_names([field.name for field in carried], self._own)
         columns += [field.with_name(self._names[field.name]) for field in carried]
         self.schema = pa.schema(field.with_nullable(True) for field in columns)
 
@@ -52,13 +66,14 @@ def to_table(rows: Sequence[Record], schema: pa.Schema) -> pa.Table:
     return pa.Table.from_arrays(columns, schema=schema)
 
 
-def carried_names(names: Sequence[str]) -> dict[str, str]:
-    """What each manifest column is called in the output. One of ours takes `input_` until it is free."""
-    taken = {*COLUMNS, *names}
+def carried_names(names: Sequence[str], own: Iterable[str] = ()) -> dict[str, str]:
+    """Names each manifest column in an output that has our columns `own`. A clash takes `input_`."""
+    ours = {*COLUMNS, *own}
+    taken = {*ours, *names}
     renamed = {}
     for name in names:
         new = name
-        if name in _RANK:
+        if name in ours:
             while new in taken:
                 new = f"input_{new}"
             taken.add(new)

@@ -8,8 +8,10 @@ import pyarrow as pa
 
 from vlmbatch import machine
 from vlmbatch.errors import RowError
-from vlmbatch.options import MediaOptions, ModelOptions
+from vlmbatch.options import ModelOptions
 from vlmbatch.rows import Record, Row
+from vlmbatch.run.job import Job
+from vlmbatch.tasks.base import Task
 
 OnText = Callable[[int, str], None]  # is given a branch's number and its text so far
 
@@ -25,7 +27,8 @@ class Capacity(NamedTuple):
 class Executor(Protocol):
     """One task, ready to run. A row's failure is its result."""
 
-    model: ModelOptions  # with the defaults resolved
+    task: Task  # this and `model` have their defaults resolved
+    model: ModelOptions
     fields: list[pa.Field]  # the task's columns
     capacity: Capacity
 
@@ -36,9 +39,10 @@ class Executor(Protocol):
 class DryRun:
     """The executor that only fetches and decodes."""
 
-    def __init__(self, model: ModelOptions, media: MediaOptions) -> None:
+    def __init__(self, job: Job) -> None:
         from vlmbatch.media import MediaLoader  # a rerun with nothing to do decodes nothing
 
+        self.task, model, media = job.task, job.model, job.media
         workers = max(8, machine.cores()) if media.workers is None else max(1, media.workers)
         self.model, self.capacity = model, Capacity(2 * workers, 2 * workers, 2 * workers)
         self.fields: list[pa.Field] = []

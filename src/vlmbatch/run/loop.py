@@ -4,13 +4,13 @@ import queue
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, suppress
+from dataclasses import replace
 from functools import partial
 
 import pyarrow as pa
 
 from vlmbatch.errors import VlmbatchError
 from vlmbatch.inputs import Dataset
-from vlmbatch.options import ModelOptions
 from vlmbatch.ordering import Window
 from vlmbatch.results.schema import VIDEO_FIELDS
 from vlmbatch.results.values import encoder
@@ -18,9 +18,10 @@ from vlmbatch.rows import Outcome, Record, Row
 from vlmbatch.run.executors import Executor, OnText
 from vlmbatch.run.job import Job, Selection
 from vlmbatch.run.progress import Progress
-from vlmbatch.store import Lookup, Output
+from vlmbatch.store import Lookup, Output, Settings
+from vlmbatch.tasks.base import Task
 
-OpenExecutor = Callable[[ModelOptions], Executor]
+OpenExecutor = Callable[[Job], Executor]  # is given the job as its output amended it
 
 _MOST_IN_WINDOW = 20_000  # with the finished rows that wait for their turn
 _READ_AHEAD = 8  # rows of a pipe
@@ -80,7 +81,7 @@ class Run:
         job, dataset = self.job, self._dataset
         if (open_executor := self._open_executor) is None:
             return
-        executor = open_executor(self._output.pin(job.model) if self._output else job.model)
+        executor = open_executor(replace(job, model=self._output.pin(job.model)) if self._output else job)
         lists_video = dataset is not None and not dataset.streamed and dataset.has_video
         with self._lock:
             if not self.is_closed:
@@ -184,20 +185,32 @@ class Run:
 
     def _open_output(self) -> None:
         job, dataset, options = self.job, self._dataset, self.job.output
+
+        def wanted(recorded: Record | None) -> Settings:
+            self.job = replace(job, task=job.task.continuing(recorded))
+            return self.job.settings()
+
+        def used_cells(row: Row) -> Record:
+            return self.job.task.used_cells(row)
+
         if job.run.dry_run:
-            Output.check(options, job.settings())
+            Output.check(options, wanted)
             return
         # Taken first, as a manifest may change while it is read.
         self._manifests = Output.manifests_digest(job.run, job.input, job.task)
         has_work = self._gives_finished or options.overwrite or options.retry_errors or options.prune
         if options.output and dataset is not None and not (has_work or dataset.streamed):
-            asked = job.settings(), dataset, job.task.used_cells, Selection(job.run), self._manifests
+            asked = wanted, dataset, used_cells, Selection(job.run), self._manifests
             if last := Output.unchanged(options.output, *asked):
                 self.progress.finished_before = last.rows - last.missing
                 self.progress.still_missing, self.progress.absent = last.missing, last.absent
                 self.has_all_rows = True
                 return
-        self._output = Output(options, job.settings(), dataset, job.task.used_cells)
+        checks_records = type(job.task).is_finished is not Task.is_finished
+        is_finished = (
+            (lambda row, records: self.job.task.is_finished(row, records)) if checks_records else None
+        )
+        self._output = Output(options, wanted, dataset, used_cells, is_finished)
         self.fields = self._output.fields
 
     def _submit(self, found: Lookup, on_text: OnText | None) -> None:
@@ -226,7 +239,8 @@ class Run:
         self.fields = [*self.executor.fields, *(VIDEO_FIELDS if has_video else ())]
         self._encode, self._has_video = encoder(self.fields), has_video
         if self._output:
-            self._output.declare(self.executor.model, self.fields)
+            ran = replace(self.job, task=self.executor.task, model=self.executor.model)
+            self._output.declare(ran.settings(), self.fields)
 
     def _loaded(self, position: int) -> None:
         self._unloaded.discard(position)

@@ -66,7 +66,7 @@ class Worker:
 
 class RayExecutor:
     def __init__(self, address: str, job: Job, options: ModelOptions) -> None:
-        self._stop = threading.Event()
+        self.task, self._stop = job.task, threading.Event()
         self._waiting: queue.PriorityQueue[_Waiting] = queue.PriorityQueue()
         self._numbers = itertools.count()
         with ExitStack() as stack:

@@ -47,7 +47,7 @@ def merge_shards(
             if not force:
                 raise VlmbatchError(f"Cannot merge: {'; '.join(problems)}. --force merges what there is.")
             log.warning(f"Merging although {'; '.join(problems)}.")
-        store = stack.enter_context(closing(Store(output, parts[0].settings, overwrite)))
+        store = stack.enter_context(closing(Store(output, lambda _: parts[0].settings, overwrite)))
         store.declare(parts[0].settings, merge_fields(*(part.contents.notes.fields for part in parts)))
         count = 0
         for _, _, stored, contents in heapq.merge(*map(_by_position, parts)):

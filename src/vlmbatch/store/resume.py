@@ -20,7 +20,7 @@ from vlmbatch.rows import Record, Row
 from vlmbatch.store import journal
 from vlmbatch.store.index import RowKey, StoredRow
 from vlmbatch.store.journal import RowBody, RowHeader
-from vlmbatch.store.settings import Settings
+from vlmbatch.store.settings import Settings, Wanted
 from vlmbatch.store.store import Store
 from vlmbatch.store.unchanged import Fingerprint, LastRun, RowSelection, manifests_digest, read_last_run
 
@@ -60,21 +60,22 @@ class Output:
     def __init__(
         self,
         options: OutputOptions,
-        wanted: Settings,
+        wanted: Wanted,
         dataset: Dataset | None,
         used_cells: Callable[[Row], Record],
+        is_finished: Callable[[Row, list[Record]], bool] | None,
     ) -> None:
         assert options.output is not None
         schema = pa.schema([]) if dataset is None else dataset.schema
         self._columns = _CarriedColumns(schema, dataset is not None and dataset.streamed)
-        self._options, self._wanted = options, wanted
+        self._options, self._is_finished = options, is_finished
         self._fingerprint = Fingerprint(schema, used_cells)
         self._rows = self._missing = 0
         self._leaves_work = False
         self._store = Store(options.output, wanted, options.overwrite)
 
     @staticmethod
-    def check(options: OutputOptions, wanted: Settings) -> None:
+    def check(options: OutputOptions, wanted: Wanted) -> None:
         """Raises what opening it would, and leaves nothing behind."""
         assert options.output is not None
         formats.check_name(options.output)
@@ -84,7 +85,7 @@ class Output:
     @staticmethod
     def unchanged(
         path: Path,
-        wanted: Settings,
+        wanted: Wanted,
         dataset: Dataset,
         used_cells: Callable[[Row], Record],
         selection: RowSelection,
@@ -107,8 +108,8 @@ class Output:
     def pin(self, model: ModelOptions) -> ModelOptions:
         return self._store.recorded.pin(model) if self._store.recorded else model
 
-    def declare(self, model: ModelOptions, fields: list[pa.Field]) -> None:
-        self._store.declare(self._wanted.resolved(model), fields)
+    def declare(self, ran: Settings, fields: list[pa.Field]) -> None:
+        self._store.declare(self._store.wanted.resolved(ran), fields)
 
     def look_up(self, position: int, row: Row, schema: pa.Schema | None = None) -> Lookup:
         """`schema` is that of the row's cells, where it is not the dataset's."""
@@ -125,9 +126,15 @@ class Output:
                     return Lookup(position, row, "to do", key, columns, None, may_replace)
                 head = stored.head
                 index.place(position, head.slot)
-                found = Lookup(
-                    position, row, self._verdict(head, row), key, columns, stored, head.may_replace
-                )
+                verdict = self._verdict(head, row)
+                if head.stamp == row.stamp and (verdict == "to do" or self._is_finished):
+                    records, row.redo_errors = (
+                        self._store.contents.body(stored).records,
+                        self._options.retry_errors,
+                    )
+                    if verdict == "to do" or (verdict == "finished" and not self._is_finished(row, records)):
+                        verdict, row.earlier = "to do", records
+                found = Lookup(position, row, verdict, key, columns, stored, head.may_replace)
                 if found.verdict != "to do":
                     self._missing += found.verdict == "still missing"
                     self._follow(found, stored)
@@ -155,7 +162,9 @@ class Output:
         kinds = [record["error_kind"] for record in records]
         if kinds == ["not_found"] and _is_missing(found.row):
             self._missing += 1
-        elif not TRANSIENT_ERRORS.isdisjoint(kinds):
+        elif not TRANSIENT_ERRORS.isdisjoint(kinds) or (
+            self._is_finished and not self._is_finished(found.row, records)
+        ):
             self._leaves_work = True
 
     def complete(self, inputs: Record, is_whole: bool, manifests: str) -> tuple[int, int]:

@@ -1,6 +1,7 @@
 """What decides an output's results, and whether another run may add to it."""
 
 import json
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -29,10 +30,25 @@ class Settings:
         for group in (model, *others):
             values |= group.settings()
             defaults |= group.default_settings()
-        return cls(json.loads(json.dumps(values, default=str)), model.settings(), defaults)
+        values, asked = json.loads(json.dumps(values, default=str)), model.settings()
+        if "steps" in values:
+            steps = values["steps"].items()
+            asked["steps"] = {name: {key: step.get(key) for key in _LEFT_OPEN} for name, step in steps}
+        return cls(values, asked, defaults)
 
-    def resolved(self, model: ModelOptions) -> "Settings":
-        return replace(self, values=self.values | model.settings())
+    def resolved(self, ran: "Settings") -> "Settings":
+        """Takes the values of `ran`, in which the model has settled what was left open."""
+        return replace(self, values=ran.values)
+
+    def new_steps(self, wanted: "Settings") -> list[str]:
+        return [name for name in wanted.values.get("steps", ()) if name not in self.values.get("steps", ())]
+
+    def with_steps_of(self, wanted: "Settings") -> "Settings":
+        if not (names := self.new_steps(wanted)):
+            return self
+        steps = self.values["steps"] | {name: wanted.values["steps"][name] for name in names}
+        asked = self.asked["steps"] | {name: wanted.asked["steps"][name] for name in names}
+        return replace(self, values=self.values | {"steps": steps}, asked=self.asked | {"steps": asked})
 
     def with_remarks(self, values: Record) -> "Settings":
         return replace(self, values=self.values | {key: values[key] for key in _REMARKS if values.get(key)})
@@ -46,22 +62,36 @@ class Settings:
 
     def differences(self, wanted: "Settings") -> list[str]:
         """Where a run that wants `wanted` would not give the results that these settings gave."""
-        keys = ["task"] if self.values["task"] != wanted.values["task"] else self.values | wanted.values
-        return [
-            difference
-            for key in keys
-            if not self._allows(key, wanted.values.get(key))
-            for difference in _differences(
-                key, self.values.get(key, wanted.defaults.get(key)), wanted.values.get(key)
-            )
-        ]
+        if self.values["task"] != wanted.values["task"]:
+            return _differences("task", self.values["task"], wanted.values["task"])
+        found = []
+        for key in self.values | wanted.values:
+            value = wanted.values.get(key)
+            if key == "steps":
+                found += self._step_differences(value or {})
+            elif not self._allows(key, value):
+                found += _differences(key, self.values.get(key, wanted.defaults.get(key)), value)
+        return found
+
+    def _step_differences(self, wanted: dict[str, Record]) -> Iterator[str]:
+        """Steps may be added, but not changed or left out."""
+        for name, values in self.values["steps"].items():
+            if name not in wanted:
+                yield f"the step {name} is now left out"
+                continue
+            step = Settings(values, self.asked["steps"][name])
+            yield from (f"in the step {name}, {one}" for one in step.differences(Settings(wanted[name], {})))
 
     def _allows(self, key: str, value: Any) -> bool:
         if key in _REMARKS or (key in _LEFT_OPEN and value == _LEFT_OPEN[key]):
             return True
-        if key == "revision" and len(value or "") >= 7 and (self.values[key] or "").startswith(value):
+        if key == "revision" and len(value or "") >= 7 and (self.values.get(key) or "").startswith(value):
             return True
         return key in self.asked and value == self.asked[key]
+
+
+# Gives a run's settings from those that its output recorded, which are None for a new output.
+Wanted = Callable[[Record | None], Settings]
 
 
 def _differences(key: str, old: Any, new: Any) -> list[str]:

@@ -20,7 +20,7 @@ from vlmbatch.rows import Record
 from vlmbatch.store import journal
 from vlmbatch.store.contents import JournalContents
 from vlmbatch.store.journal import JournalFile, RowBody, RowHeader
-from vlmbatch.store.settings import Settings
+from vlmbatch.store.settings import Settings, Wanted
 
 log = logging.getLogger("vlmbatch")
 
@@ -32,7 +32,7 @@ _PUBLISH_SHARE = 0.02  # of the run's time, as the file grows
 class Store:
     """Nothing is written before the first row, or `finish`. Hold `lock` to use `contents`, or to `put`."""
 
-    def __init__(self, path: Path, wanted: Settings, overwrite: bool = False) -> None:
+    def __init__(self, path: Path, wanted: Wanted, overwrite: bool = False) -> None:
         formats.check_name(path)
         self.path = path
         self.lock = threading.RLock()
@@ -48,11 +48,14 @@ class Store:
             try:
                 self.contents = JournalContents(self._journal.file, None if overwrite else self._journal.path)
                 self._stale = overwrite or not self.contents.matches_file(path)
-                self.recorded = self._check_settings(wanted)
+                self.wanted = wanted(self.contents.notes.recorded)
+                self.recorded = self._check_settings(self.wanted)
+                if self.recorded is None:
+                    self.wanted = wanted(None)
             except BaseException:
                 self._journal.close()
                 raise
-        self._settings = self.recorded or wanted
+        self._settings = self.recorded or self.wanted
 
     def _check_settings(self, wanted: Settings) -> Settings | None:
         """The settings to go on with; None to start afresh."""
@@ -93,7 +96,8 @@ class Store:
     def declare(self, settings: Settings, fields: list[pa.Field]) -> None:
         """What the model resolved to, and the task's columns."""
         with self.lock, self.writing():
-            self._settings, self._fields = self.recorded or settings, fields
+            self._settings = self.recorded.with_steps_of(settings) if self.recorded else settings
+            self._fields = fields
             if self._started:
                 self._note_declared()
 

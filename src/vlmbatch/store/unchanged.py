@@ -14,7 +14,7 @@ from vlmbatch.inputs.names import stamp_of
 from vlmbatch.options import InputOptions, RunOptions
 from vlmbatch.rows import Record, Row
 from vlmbatch.store import journal
-from vlmbatch.store.settings import Settings
+from vlmbatch.store.settings import Wanted
 
 
 class RowSelection(Protocol):
@@ -93,7 +93,7 @@ def manifests_digest(run: RunOptions, reading: InputOptions, task: object) -> st
     return hashlib.sha256(repr((known, os.getcwd(), options)).encode()).hexdigest()
 
 
-def read_last_run(output: Path, wanted: Settings) -> LastRun | None:
+def read_last_run(output: Path, wanted: Wanted) -> LastRun | None:
     """None unless the output is just as the last run left it."""
     path = journal.path_for(output)
     if not output.is_file() or journal.is_running(path):
@@ -101,6 +101,9 @@ def read_last_run(output: Path, wanted: Settings) -> LastRun | None:
     notes = journal.read_notes(path)
     if not (notes.closed and notes.last_run and notes.inputs and notes.settings) or notes.damaged:
         return None
-    if notes.settings.differences(wanted) or files.find_signature(output, notes.outputs[-1:]) is None:
+    settings = wanted(notes.recorded)
+    if notes.settings.differences(settings) or notes.settings.new_steps(settings):
+        return None
+    if files.find_signature(output, notes.outputs[-1:]) is None:
         return None
     return LastRun._make([*notes.last_run, notes.inputs])

@@ -66,6 +66,14 @@ class Task(Options, ABC, Generic[ModelT, MediaT, PreparedT]):
         """Gives the cells that a row's result depends on."""
         return {}
 
+    def continuing(self, recorded: Record | None) -> Task:
+        """Gives the task that runs into an output with these settings. They are None for a new output."""
+        return self
+
+    def is_finished(self, row: Row, records: list[Record]) -> bool:
+        """Tells whether a row's stored records are all there is to do. If not, it runs again with them."""
+        return True
+
     def check_columns(self, names: Iterable[str]) -> None:
         """Raises a UsageError if a column that was asked for is not among `names`."""
 
