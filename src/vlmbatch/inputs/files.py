@@ -111,6 +111,9 @@ class FolderSource(Source):
         try:
             for file in walk(self._path):
                 ending = extension(file.name)
+                if ending in self._kinds and ending not in _SIGNATURES and not (file.skipped or file.error):
+                    yield file  # the usual case
+                    continue
                 if file.may_hide_media:
                     self.unlisted.add(shown(os.path.join(self._path, file.name)))
                 is_media = (
@@ -208,9 +211,10 @@ def walk(top: str) -> Iterator[WalkedFile]:
     while stack:
         prefix, names, unusual = stack[-1]
         folder = prefix[:-1] or real_top
+        is_library = folder.endswith(_APPLE_LIBRARIES)
         for name in names:
             entry = unusual.get(name)
-            if is_hidden(name) or _is_derived(name, folder):
+            if is_hidden(name) or (is_library and _is_derived(name, folder)):
                 yield WalkedFile(prefix + name, True)
             elif entry is None:
                 yield WalkedFile(prefix + name)

@@ -86,13 +86,14 @@ class ManifestSource(Source):
     def roles_of(self, record: Record) -> ColumnRoles:
         return self._roles_of_names(tuple(record))
 
-    def scan(self) -> Iterator[Record]:
-        """Yield the sound records, while counting all and looking for a video."""
+    def scan(self) -> Iterator[tuple[Record, ColumnRoles]]:
+        """Yield the sound records with their roles, while counting all and looking for a video."""
         for _, record in self.records():
             self.total += 1
             if not isinstance(record, RowError):
-                self.has_video = self.has_video or self.is_video(record, self.roles or self.roles_of(record))
-                yield record
+                roles = self.roles or self.roles_of(record)
+                self.has_video = self.has_video or self.is_video(record, roles)
+                yield record, roles
 
     def check(self, sample: Record, roles: ColumnRoles) -> None:
         if note := check_columns(self.manifest.name, sample, self.manifest.options, roles):

@@ -122,12 +122,14 @@ class JsonColumns:
         self._seen: dict[str, SeenValues] = {}
         self._types: dict[str, pa.DataType] = {}
         self._mixed: list[str] = []
+        self.is_full = False  # some columns were past the limit
 
     def add(self, cells: Record) -> None:
         seen = self._seen
         for name, value in cells.items():
             if name not in seen:
                 if len(seen) >= self._limit:
+                    self.is_full = True
                     continue
                 seen[name] = SeenValues()
             seen[name].add(value)
@@ -152,7 +154,7 @@ class JsonColumns:
 
     def drop_excess(self, cells: Record) -> RowError | None:
         """Remove the cells of the columns past the limit, and return the row's error if it had any."""
-        if len(self._types) < self._limit or cells.keys() <= self._types.keys():
+        if not self.is_full or cells.keys() <= self._types.keys():
             return None
         for name in cells.keys() - self._types.keys():
             del cells[name]

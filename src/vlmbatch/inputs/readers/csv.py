@@ -83,7 +83,7 @@ class CsvSource(ManifestSource):
         if not self.streamed:
             # A column with no name and no value is only a spreadsheet's margin.
             self.dropped = [name for name, written in names.items() if not written]
-            for record in self.scan():
+            for record, _ in self.scan():
                 first = first or record
                 if self.dropped:
                     self.dropped = [name for name in self.dropped if not record[name]]

@@ -59,17 +59,17 @@ class JsonSource(ManifestSource):
                 row.extra = json_text({name: cells.pop(name) for name in misfits})
                 if len(self.late_columns) < limits.JSON_COLUMNS:
                     self.late_columns.update(misfits)
-        elif error := self._json.drop_excess(cells):
+        elif self._json.is_full and (error := self._json.drop_excess(cells)):
             self.fail(row, error)
 
     def _scan_file(self) -> None:
         sample: Record = {}
         with_media: ColumnRoles | None = None
-        for record in self.scan():
-            if not record.keys() <= sample.keys() and len(sample) < limits.JSON_COLUMNS:
+        previous: ColumnRoles | None = None
+        for record, roles in self.scan():
+            if roles is not previous and len(sample) < limits.JSON_COLUMNS:  # its keys may be new
                 sample |= {name: value for name, value in record.items() if name not in sample}
-            roles = self.roles_of(record)
-            with_media = with_media or (roles if roles.media else None)
+            previous, with_media = roles, with_media or (roles if roles.media else None)
             self._json.add(_carried(record, roles))
         self.columns = self._json.settle(pa.null())
         self.wide_integers = self._json.wide_integers()
@@ -177,7 +177,7 @@ def parse_value(text: str) -> Any:
             raise json.JSONDecodeError("Extra data", text, end)
     except (ValueError, RecursionError) as error:
         return _as_row_error(error)
-    return _within_depth(value, text)
+    return value if len(text) <= 2 * limits.JSON_DEPTH else _within_depth(value, text)
 
 
 def _as_record(value: Any, text: str) -> Record | RowError:
@@ -202,7 +202,7 @@ def _as_row_error(error: Exception) -> RowError:
 
 
 def _within_depth(value: Any, text: str) -> Any:
-    if len(text) <= 2 * limits.JSON_DEPTH or text.count("[") + text.count("{") <= limits.JSON_DEPTH:
+    if text.count("[") + text.count("{") <= limits.JSON_DEPTH:
         return value
     level = [value] if isinstance(value, dict | list) else []
     for _ in range(limits.JSON_DEPTH):
