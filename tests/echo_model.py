@@ -67,7 +67,7 @@ def spell(tokens, keep_special=False):
 
 class EchoPrompter(Prompter):
     model_type, context, vision_width, language_width, gives_attention = "echo", 4096, 2, VOCABULARY, False
-    caption_prompts = {"brief": READY_PROMPT, "long": READY_PROMPT}  # noqa: RUF012
+    caption_prompts = dict.fromkeys(["brief", "long", "tags"], READY_PROMPT)
     vocabulary = types.SimpleNamespace(
         decode=spell, continuation=lambda before, text: tuple(text.encode()), grammar=lambda schema: None
     )

@@ -4,6 +4,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from vlmbatch.errors import UsageError, option_name
 from vlmbatch.models.prompter import PreparedMedia, Prompter
 from vlmbatch.options.tasks import CaptionOptions
 from vlmbatch.rows import Row
@@ -33,6 +34,12 @@ class Caption(CaptionOptions, GeneratingTask[Prompter, PreparedMedia, None]):
         return named_cells(self.prompt, row) if self.prompt else {}
 
     def columns(self, model: Prompter) -> list[pa.Field]:
+        if (known := model.caption_prompts) and STYLES[self._style].length not in known:
+            styles = ", ".join(name for name, style in STYLES.items() if style.length in known)
+            raise UsageError(
+                f"This model ({model.model_type}) knows only fixed tasks, and has none for "
+                f"{option_name('style', self._style)}. Its styles are {styles}."
+            )
         return [pa.field("caption", pa.string()), *self.generation_columns()]
 
     def work(self, sample: Sample[PreparedMedia, None], model: Prompter) -> Steps[None]:

@@ -1,4 +1,4 @@
-"""RawMedia tasks on the general path."""
+"""Whole tasks on the general path."""
 
 import mlx.core as mx
 import mlx_vlm
@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from models.general.driving import noise, open_session
 
+from vlmbatch.errors import UsageError
 from vlmbatch.options import MediaOptions
 from vlmbatch.rows import Media, Row
 from vlmbatch.tasks.ask import Ask
@@ -37,6 +38,12 @@ def test_captions_do_not_depend_on_the_order_of_the_rows(general, rows, name):
     assert [second, first] == run(session, task, rows[::-1])
     assert first["logprobs"] != second["logprobs"] and first["embedding"] != second["embedding"]
     assert "not batched" in session.notes[0]
+
+
+@pytest.mark.parametrize("name", ["florence2", "paligemma"])
+def test_a_model_of_fixed_tasks_refuses_a_style_that_it_has_no_task_for(general, rows, name):
+    with pytest.raises(UsageError, match=r"has none for .*tags.*Its styles are short, detailed"):
+        run(general(name), Caption(style="tags"), rows)
 
 
 @pytest.mark.parametrize("name", ["florence2", "mllama"])
