@@ -84,8 +84,17 @@ def surface(folder):
     return [*flags(), *columns(folder), *words()]
 
 
+def widens(new, old):
+    """A flag that has become optional, or has more choices, still takes all that it took."""
+    (start, *choices), (old_start, *old_choices) = (re.split("[<|>]", line) for line in (new, old))
+    is_superset = "<" in old and start == old_start and choices[-1] == old_choices[-1]
+    return old == f"{new} required" or (is_superset and set(choices) >= set(old_choices))
+
+
 def test_flags_columns_and_error_kinds_are_pinned(tmp_path):
-    assert set(surface(tmp_path)) == set((HERE / "surface.txt").read_text().splitlines())
+    found, pinned = set(surface(tmp_path)), set((HERE / "surface.txt").read_text().splitlines())
+    assert found <= pinned
+    assert [line for line in pinned - found if not any(widens(new, line) for new in found)] == []
 
 
 @pytest.mark.parametrize(

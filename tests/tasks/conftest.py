@@ -46,3 +46,11 @@ def run():
         return to_table(flat, layout.schema).to_pylist()
 
     return records
+
+
+@pytest.fixture(scope="session")
+def dual(tmp_path_factory):
+    """A tiny dual encoder. Its words mean nothing, but images that look alike get vectors that are alike."""
+    folder = tiny.build("siglip", tmp_path_factory.mktemp("tiny"))
+    with Session(ModelOptions(str(folder), dtype="float32", device="cpu")) as session:
+        yield session

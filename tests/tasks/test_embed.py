@@ -51,17 +51,32 @@ def test_a_row_with_nothing_to_embed_is_an_error(noise, run, row):
 )
 def test_other_tasks_add_the_same_vector_at_no_second_encoding(noise, run, row, task):
     image, encoder = Image.effect_noise((40, 40), 60).convert("RGB"), noise.service.engine.encoder
-    run(noise, task, [])
+    run(noise, task, [row("cat")])  # the first row also prepares the task
     before = encoder.tiles
     found = vectors(run(noise, task, [row(image, title="a")]))
     assert encoder.tiles - before == 1
     assert found == pytest.approx(vectors(run(noise, Embed(), [row(image)])), abs=1e-6)
 
 
-def test_wrong_options_are_refused():
+def test_wrong_options_are_refused(noise):
     with pytest.raises(UsageError, match="--pool mean"):
-        Embed(text_column="title")
+        Embed(text_column="title").default_model(on_gpu=False)
+    with pytest.raises(UsageError, match="--pool mean"):
+        Embed(text_column="title").fields(noise.prompter)
     with pytest.raises(UsageError, match="--pool must be one of"):
         Embed("max")
     with pytest.raises(UsageError, match="no column 'title'; its columns are id, name"):
         Embed("mean", text_column="title").check_columns(["id", "name"])
+
+
+def test_a_dual_encoder_embeds_images_texts_and_both(dual, run, row):
+    rows = [row("cat", text="A cat"), row(text="A cat"), row(text="a  cat"), row(text="a dog"), row(text=" ")]
+    image, text, same, other, empty = (one["embedding"] for one in run(dual, Embed(), rows))
+    assert image == run(dual, Embed(), [row("cat")])[0]["embedding"]
+    assert text == same != other and empty is None and np.linalg.norm(text) == pytest.approx(1)
+    (both,) = run(dual, Embed(prompt="a {animal}"), [row("cat", animal="cat")])
+    assert both["embedding"] == pytest.approx(
+        np.add(image, text) / np.linalg.norm(np.add(image, text)), abs=1e-6
+    )
+    with pytest.raises(UsageError, match="needs a vision-language model"):
+        Embed("mean").fields(dual.prompter)

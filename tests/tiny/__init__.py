@@ -13,6 +13,8 @@ _MODULES = {
 }
 _RECIPES = {name: module for module, names in _MODULES.items() for name in names}
 NAMES = tuple(_RECIPES)
+DUAL_ENCODERS, DETECTORS = ("siglip", "siglip2", "clip"), ("owlvit", "owlv2")
+_RECIPES |= dict.fromkeys(DUAL_ENCODERS + DETECTORS, "encoders")
 
 
 def build(name, folder, *, seed=0, edit=None) -> Path:

@@ -91,11 +91,12 @@ class Model:
 
     @takes(Classify, *_EVERY_TASK)
     def classify(
-        self, inputs: Any, labels: Iterable[str] | Mapping[str, str] | StrPath, **options: Any
+        self, inputs: Any, labels: Iterable[str] | Mapping[str, str] | StrPath | None = None, **options: Any
     ) -> Results:
         """Give each input a `label` and `scores`. `labels` are names, names with descriptions, or a file."""
         each = _own_prompts(options.get("prompt"))
-        task = Classify.pick(options | {"labels": labels} | ({"prompt": "{prompt}"} if each else {}))
+        own = {"labels": labels} | ({"prompt": "{prompt}"} if each else {})
+        task = Classify.pick(self._keywords | options | own)
         return self._call(task, inputs, options, each)
 
     @takes(Ask, *_EVERY_TASK)

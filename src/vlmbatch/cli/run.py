@@ -106,6 +106,8 @@ class _Console:
             executor = remote = stack.enter_context(closing(RayExecutor(job.run.ray, job, model)))
             for line in (describe_model(remote.model), *remote.notes):
                 log.info(line)
+            for note in remote.task_notes:
+                log.log(*note)
         else:
             from vlmbatch.run.session import Session
 

@@ -48,6 +48,8 @@ def classify(options: ClassifyOptions, flags: JobFlags, max_tokens: UnusedMaxTok
     \b
     Examples:
       vlmbatch classify photos/ --labels cat,dog,bird
+      vlmbatch classify photos/ --labels receipt,invoice --other neither
+      vlmbatch classify photos/ --examples sorted/ -o out.parquet
       vlmbatch classify posts.csv --labels labels.txt --text-column title -o out.parquet
       vlmbatch classify test.csv --labels labels.txt --truth-column label -o out.jsonl
     """

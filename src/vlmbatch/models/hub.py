@@ -52,6 +52,11 @@ def folder_of(options: ModelOptions) -> Path:
         return Path(snapshot_download(model, **wanted))
 
 
+def model_type_of(options: ModelOptions) -> str | None:
+    """Reads the `model_type` of a resolved model."""
+    return locate(str(options.model), options.revision)[2].get("model_type")
+
+
 def _is_whole(folder: Path) -> bool:
     index = folder / "model.safetensors.index.json"
     weights = (

@@ -8,20 +8,19 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import mlx.core as mx
-import mlx.nn as nn
 
 from vlmbatch import machine
 from vlmbatch.engine.engine import Engine
 from vlmbatch.engine.features import DiskCache
 from vlmbatch.engine.plan import make_plan
 from vlmbatch.engine.runner import Runner
-from vlmbatch.errors import UsageError, VlmbatchError, option_name
-from vlmbatch.models import devices
+from vlmbatch.errors import UsageError, VlmbatchError, describe, option_name
+from vlmbatch.models import devices, encoders, hub
 from vlmbatch.models.checkpoint import Checkpoint
 from vlmbatch.models.families import family_of
 from vlmbatch.models.ops import Ops
 from vlmbatch.models.packed import PackedRunner
-from vlmbatch.models.prompter import Prompter
+from vlmbatch.models.prompter import Preprocessor, Prompter
 from vlmbatch.models.resolve import resolve, settle
 from vlmbatch.options import ModelOptions
 
@@ -33,7 +32,7 @@ _TIGHT_FOR_A_CORE = 1 << 30
 class Loaded:
     options: ModelOptions  # resolved: the model is named, and nothing is `auto`
     engine: Engine
-    prompter: Prompter
+    prompter: Preprocessor
     notes: list[str]  # for the user
 
 
@@ -52,7 +51,10 @@ def load(options: ModelOptions, borrowed: Checkpoint | None = None) -> Iterator[
         stack.callback(mx.clear_cache)
         # With no cache, the weights that the kernels have repacked go back to the system at once.
         stack.callback(mx.set_cache_limit, mx.set_cache_limit(0))
-        prompter, runner = _build(borrowed or Checkpoint.load(options), options, arithmetic, notes)
+        if not borrowed and hub.model_type_of(options) in encoders.CLASSES:
+            prompter, runner = _build_encoder(options, arithmetic)
+        else:
+            prompter, runner = _build(borrowed or Checkpoint.load(options), options, arithmetic, notes)
         gc.collect()
         machine.return_free_memory()
         free = devices.free_memory(options.device, options.max_memory)
@@ -91,17 +93,38 @@ def _build(
         return open_general(checkpoint, options, arithmetic if is_tuned else None)
     prompter = family(checkpoint, options)
     model, checkpoint.model = checkpoint.model, None
-    return prompter, PackedRunner(prompter, model, _ops(model, arithmetic, is_tuned))
+    if not is_tuned:
+        mx.eval(model.parameters())
+    return prompter, PackedRunner(prompter, model, _ops(arithmetic, is_tuned))
 
 
-def _ops(model: nn.Module, arithmetic: str, is_tuned: bool) -> Ops:
+def _build_encoder(options: ModelOptions, arithmetic: str) -> tuple[Preprocessor, Runner]:
+    from vlmbatch.models.encoders.files import EncoderFiles
+    from vlmbatch.models.encoders.runner import EncoderRunner
+
+    if options.adapter:
+        raise UsageError(
+            f"{option_name('adapter')} needs a vision-language model, which {options.model} is not."
+        )
+    folder, is_tuned = hub.folder_of(options), devices.is_tuned(options.device)
+    try:
+        files = EncoderFiles(folder)
+        runner = EncoderRunner(
+            files, _ops(arithmetic, is_tuned), None if is_tuned else getattr(mx, arithmetic)
+        )
+        return encoders.CLASSES[files.model_type](files, options), runner
+    except (OSError, ValueError, KeyError, AttributeError, RuntimeError) as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else describe(error)
+        raise VlmbatchError(f"Could not load model {options.model}: {cause}.") from error
+
+
+def _ops(arithmetic: str, is_tuned: bool) -> Ops:
     if is_tuned:
         from vlmbatch.models.ops.tuned import TunedOps
 
         return TunedOps(arithmetic)
     from vlmbatch.models.ops.native import NativeOps
 
-    mx.eval(model.parameters())
     return NativeOps(getattr(mx, arithmetic))
 
 

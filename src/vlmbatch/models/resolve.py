@@ -10,7 +10,7 @@ from vlmbatch.options import Device, Dtype, ModelOptions
 
 CPU_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 GPU_MODEL = "Qwen/Qwen3-VL-2B-Instruct"
-_MEASURED_IN_INT8 = ("idefics3", "smolvlm")  # families whose quality is known to hold
+_MEASURED_IN_INT8 = ("idefics3", "smolvlm", "siglip", "owlvit")  # families whose quality is known to hold
 
 
 def resolve(options: ModelOptions) -> ModelOptions:

@@ -71,6 +71,10 @@ Encoding = Annotated[
 ]
 Seed = Annotated[int, Setting("For --sample and --temperature.", "N")]
 NoRemote = Annotated[bool, Option("Download nothing, and refuse rows that name a URL.")]
+AllowPaths = Annotated[
+    tuple[Path, ...],
+    Option("Refuse files outside this folder.", "DIR", ("--allow-path",), parse=absolute_path),
+]
 Overwrite = Annotated[bool, Option("Start the output afresh.")]
 
 
@@ -94,10 +98,7 @@ class FetchOptions(Options):
         int | None, Option("Threads that fetch and decode; 0 does it inline.", "N", least=0)
     ] = None
     no_remote: NoRemote = False
-    allow_paths: Annotated[
-        tuple[Path, ...],
-        Option("Refuse files outside this folder.", "DIR", ("--allow-path",), parse=absolute_path),
-    ] = ()
+    allow_paths: AllowPaths = ()
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from vlmbatch.options.declare import Option, Options, Setting, absolute_path
-from vlmbatch.options.run import Encoding, Seed
+from vlmbatch.options.run import AllowPaths, Encoding, NoRemote, Seed
 
 
 def _not_empty(value: Any) -> str:
@@ -49,6 +49,12 @@ class GenerationOptions(Options):
     embeddings: Embeddings = False
     columns_win: bool = False  # a row's own prompt, question or query beats the task's
 
+    @property
+    def steers_decoder(self) -> bool:
+        """Whether an option is set that only a generative model can follow."""
+        samples = self.temperature or self.top_p != 1 or self.repetition_penalty != 1
+        return bool(samples or self.stop or self.logprobs or self.system is not None)
+
     def settings(self) -> dict[str, Any]:
         # The seed of a preview must not tie its output to it.
         return super().settings() | ({} if self.temperature else {"seed": 0})
@@ -69,7 +75,20 @@ class ClassifyOptions(Options):
             "FILE|a,b,c",
             may_be_path=True,
         ),
-    ]
+    ] = None
+    other: Annotated[str | None, Setting("The label for rows that no label fits.", "NAME")] = None
+    examples: Annotated[
+        Path | None,
+        Setting(
+            "Learn from a folder for each label, or a manifest or corrected result with a label column.",
+            "DIR|MANIFEST",
+            parse=absolute_path,
+        ),
+    ] = None
+    precision: Annotated[
+        float | None,
+        Setting("Label only the rows for which --examples can promise this precision.", "P", above=0, most=1),
+    ] = None
     prompt: Annotated[str | None, Setting("The question that the labels answer.", "TEXT")] = None
     text_column: TextColumn = None
     multi_label: Annotated[bool, Setting("Judge each label alone; a row may get several.")] = False
@@ -83,6 +102,8 @@ class ClassifyOptions(Options):
     system: System = None
     embeddings: Embeddings = False
     encoding: Encoding = None
+    no_remote: NoRemote = False  # the examples are fetched under the same limits as the rows
+    allow_paths: AllowPaths = ()
 
 
 @dataclass(frozen=True)
@@ -123,9 +144,12 @@ class LocalizeOptions(GenerationOptions):
         ),
     ] = ()
     method: Annotated[
-        Literal["auto", "native", "relevance"],
-        Setting("native: the model's own boxes. relevance: coarse ones, from any model."),
+        Literal["auto", "detector", "native", "relevance"],
+        Setting("detector: a model made for boxes. native: a generative model's own. relevance: coarse."),
     ] = "auto"
+    min_score: Annotated[
+        float | None, Setting("Keep only the boxes with at least this score.", "P", least=0, most=1)
+    ] = None
     draw: Annotated[
         Path | None, Setting("Write each image here, with its boxes.", "DIR", parse=absolute_path)
     ] = None
@@ -138,7 +162,9 @@ class LocalizeOptions(GenerationOptions):
 class EmbedOptions(Options):
     pool: Annotated[
         Literal["vision", "mean", "last"],
-        Setting("vision: the vision tower. mean, last: the language model, with the row's text."),
+        Setting(
+            "vision: the vision tower, or a dual encoder. mean, last: the language model, with the text."
+        ),
     ] = "vision"
     prompt: Annotated[
         str | None, Setting("Text to embed with each row. {name} is filled from its column.", "TEXT")

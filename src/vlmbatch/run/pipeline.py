@@ -16,7 +16,7 @@ from vlmbatch.engine.service import Service
 from vlmbatch.errors import RowError, VlmbatchError, describe
 from vlmbatch.media import MediaLoader, is_remote
 from vlmbatch.media.decoded import Clip, Span
-from vlmbatch.models.prompter import Prompter
+from vlmbatch.models.prompter import Preprocessor
 from vlmbatch.options import ModelOptions
 from vlmbatch.rows import Media, Record, Row
 from vlmbatch.run.executors import Capacity, OnText
@@ -53,7 +53,7 @@ class Pipeline:
     """One task on one model. Any thread may submit rows."""
 
     service: Service
-    prompter: Prompter
+    prompter: Preprocessor
     model: ModelOptions
     task: Task
     prepared: object
@@ -104,7 +104,7 @@ class Pipeline:
             for span in self._spans(row):
                 self.service.wait_for_room(active.future.done)
                 if not active.future.done():
-                    sample = Sample(row, [], self.prepared, on_text=active.on_text)
+                    sample: Sample = Sample(row, [], self.prepared, on_text=active.on_text)
                     active.records.append(sample.record)
                     active.count(1)
                     self._advance(active, sample, self._steps(sample, span), None)

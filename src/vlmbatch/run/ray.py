@@ -21,7 +21,7 @@ from vlmbatch.run.executors import Capacity, OnText
 from vlmbatch.run.job import Job
 from vlmbatch.run.ray_cluster import connected, worker_shapes
 from vlmbatch.run.session import Session
-from vlmbatch.tasks.base import Task
+from vlmbatch.tasks.base import Note, Task
 
 log = logging.getLogger("vlmbatch")
 
@@ -51,9 +51,10 @@ class Worker:
     def ping(self) -> None:
         pass
 
-    def open(self, options: ModelOptions) -> tuple[ModelOptions, list[str], list[pa.Field]]:
+    def open(self, options: ModelOptions) -> tuple[ModelOptions, list[str], list[pa.Field], list[Note]]:
         session = self._load(options)
-        return session.options, session.notes, self._task.fields(session.prompter)
+        fields = self._task.fields(session.prompter)
+        return session.options, session.notes, fields, session.task_notes(self._task)
 
     def run(self, options: ModelOptions, rows: list[Row]) -> list[list[Record]]:
         return [outcome.records for outcome in self._load(options).run(self._task, rows, self._media)]
@@ -76,7 +77,7 @@ class RayExecutor:
             actor: Any = ray.remote(max_restarts=-1, max_concurrency=_LANES + 1)(Worker)  # type: ignore[call-overload]
             self._actors = [actor.options(**shape).remote(job.task, job.media) for shape in shapes]
             # One worker resolves what `auto` means, and all follow it.
-            self.model, notes, self.fields = self._open_any(options)
+            self.model, notes, self.fields, self.task_notes = self._open_any(options)
             self.notes = [*notes, f"Running on Ray, with {counted(len(shapes), 'worker')}."]
             self._chunk = options.batch_size or (64 if "num_gpus" in shapes[0] else 16)
             self.capacity = Capacity(*[3 * _LANES * len(shapes) * self._chunk] * 3)
@@ -98,7 +99,7 @@ class RayExecutor:
         on_loaded()
         return waiting.future
 
-    def _open_any(self, options: ModelOptions) -> tuple[ModelOptions, list[str], list[pa.Field]]:
+    def _open_any(self, options: ModelOptions) -> tuple[ModelOptions, list[str], list[pa.Field], list[Note]]:
         """Loads the model on the first worker that is up."""
         for _ in range(_MAX_DEATHS_AT_LOADING):
             pings = {actor.ping.remote(): actor for actor in self._actors}

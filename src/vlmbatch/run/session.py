@@ -2,6 +2,7 @@
 
 import concurrent.futures.thread  # noqa: F401  (its exit hook must be registered before ours, to run after)
 import json
+import logging
 import threading
 import weakref
 from collections import OrderedDict
@@ -21,7 +22,7 @@ from vlmbatch.run.executors import Capacity
 from vlmbatch.run.job import Job
 from vlmbatch.run.loop import Run
 from vlmbatch.run.pipeline import Pipeline, Pools
-from vlmbatch.tasks.base import Task
+from vlmbatch.tasks.base import Note, Task
 
 _WINDOW = 4  # times the rows in the engine: how far the others may run ahead of a slow row
 _DOWNLOADS = 16
@@ -109,6 +110,10 @@ class Session:
             yield from run.outcomes(rows)
             run.finish()
 
+    def task_notes(self, task: Task) -> list[Note]:
+        """Gives the notes that were logged as the task was prepared, for another process's log."""
+        return task.notes(self._prepare(task))
+
     def _prepare(self, task: Task) -> object:
         key = json.dumps([task.name, task.settings()], default=str)
         with self._preparing:
@@ -126,6 +131,8 @@ class Session:
             while True:
                 request = steps.send(self.service.submit(request).result())
         except StopIteration as end:
+            for note in task.notes(end.value):
+                logging.getLogger("vlmbatch").log(*note)
             return end.value
         except RowError as error:
             raise VlmbatchError(f"The {task.name} task cannot start. {error.message}") from error

@@ -69,4 +69,9 @@ def label_names(cell: Any, splits: bool) -> dict[str, str]:
         items = re.split("[,;|]", cell)
     texts = (cell_text(int(one) if isinstance(one, float) and one.is_integer() else one) for one in items)
     names = (" ".join(text.split()) for text in texts)
-    return {unicodedata.normalize("NFKC", name).casefold().replace("_", " "): name for name in names if name}
+    return {label_key(name): name for name in names if name}
+
+
+def label_key(name: str) -> str:
+    """Gives the form in which labels are compared."""
+    return unicodedata.normalize("NFKC", " ".join(name.split())).casefold().replace("_", " ")

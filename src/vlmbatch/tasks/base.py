@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, Generic, TypeVar, cast
+from typing import Any, ClassVar, Generic, Literal, TypeVar, cast
 
 import numpy as np
 import pyarrow as pa
@@ -24,8 +24,11 @@ from vlmbatch.rows import Record, Row
 ModelT = TypeVar("ModelT", bound=Preprocessor)
 MediaT = TypeVar("MediaT")
 PreparedT = TypeVar("PreparedT")
+Note = tuple[int, str]  # a logging level and a message
+ModelKind = Literal["generative", "dual_encoder", "detector"]
 # Work that needs the engine: it yields a request, and is sent its completion or thrown its RowError.
 Steps = Generator[Request, Completion, ResultT]
+RunRequest = Callable[[Request], Steps[Completion]]  # `Task.complete`, for one sample
 
 _LOGPROBS = pa.list_(pa.struct([("token", pa.string()), ("logprob", pa.float64())]))
 
@@ -55,6 +58,10 @@ class Task(Options, ABC, Generic[ModelT, MediaT, PreparedT]):
         """The kinds of model that can run the task with its options."""
         return (Prompter,)
 
+    def default_model(self, on_gpu: bool) -> ModelKind:
+        """Says which kind of model does the task best with its options, for a run that names none."""
+        return "generative"
+
     @abstractmethod
     def columns(self, model: ModelT) -> list[pa.Field]: ...
 
@@ -81,6 +88,10 @@ class Task(Options, ABC, Generic[ModelT, MediaT, PreparedT]):
         """Does the work that is needed once for a model, before any row."""
         yield from ()
         return cast(PreparedT, None)
+
+    def notes(self, prepared: PreparedT) -> list[Note]:
+        """Gives what the user should be told of the preparation."""
+        return []
 
     def min_size(self, model: ModelT, width: int, height: int) -> Size:
         return model.min_size(width, height)

@@ -3,29 +3,39 @@
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from vlmbatch.engine.requests import Branch, Pool
 from vlmbatch.errors import RowError, UsageError, option_name
-from vlmbatch.models.prompter import PreparedMedia, Prompter
+from vlmbatch.models.encoders import DualEncoder
+from vlmbatch.models.prompter import PreparedMedia, Preprocessor, Prompter
 from vlmbatch.options.tasks import EmbedOptions
 from vlmbatch.rows import Row
-from vlmbatch.tasks.base import Sample, Steps, Task, embedding_field, unit_vector
+from vlmbatch.tasks.base import ModelKind, Sample, Steps, Task, embedding_field, unit_vector
 from vlmbatch.tasks.templates import cell_text, message, named_cells, require_column
+from vlmbatch.tasks.vectors import text_vectors
 
 # The last state is about the next word, so it sums up the row only if that word is meant to.
 _SUMMING_UP = "Sum up the above in one word."
 
 
-class Embed(EmbedOptions, Task[Prompter, PreparedMedia, None]):
+class Embed(EmbedOptions, Task[Preprocessor, PreparedMedia, None]):
     name = "embed"
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.pool == "vision" and (self.prompt is not None or self.text_column is not None):
-            pools = " or ".join(option_name("pool", pool) for pool in ("mean", "last"))
-            raise UsageError(f"The vision tower reads no text; add {pools}.")
+        self._reads_text = self.prompt is not None or self.text_column is not None
         self.embeddings = self.pool == "vision"
+
+    @property
+    def capabilities(self) -> tuple[type[Preprocessor], ...]:
+        return (Preprocessor,) if self.pool == "vision" else (Prompter,)
+
+    def default_model(self, on_gpu: bool) -> ModelKind:
+        if self.pool == "vision" and self._reads_text:
+            raise _vision_reads_no_text()
+        return "generative"  # users have stored its vectors, and new ones must compare with them
 
     def check_columns(self, names: Iterable[str]) -> None:
         require_column(self.text_column, names)
@@ -34,27 +44,44 @@ class Embed(EmbedOptions, Task[Prompter, PreparedMedia, None]):
         text = {self.text_column or "text": text} if (text := self._text(row)) else {}
         return named_cells(self.prompt or "", row) | text
 
-    def columns(self, model: Prompter) -> list[pa.Field]:
+    def columns(self, model: Preprocessor) -> list[pa.Field]:
         if self.pool == "vision":
+            if self._reads_text and not isinstance(model, DualEncoder):
+                raise _vision_reads_no_text()
             return []
-        if model.language_width is None:
+        if not isinstance(model, Prompter) or model.language_width is None:
             raise UsageError(f"This model ({model.model_type}) gives no embeddings of its language model.")
         return [embedding_field(model.language_width)]
 
-    def work(self, sample: Sample[PreparedMedia, None], model: Prompter) -> Steps[None]:
-        if self.pool == "vision":
-            yield from self.run(sample, sample.media, [])
-            if "embedding" not in sample.record:
-                raise RowError("unsupported", "The row has no image or video; --pool mean embeds text.")
-            return
-        row, text = sample.row, self._text(sample.row)
+    def work(self, sample: Sample[PreparedMedia, None], model: Preprocessor) -> Steps[None]:
         template = (_SUMMING_UP if self.pool == "last" else "") if self.prompt is None else self.prompt
-        cells = named_cells(template, row)
-        if not (sample.media or text or cells):
+        text, cells = self._text(sample.row), named_cells(template, sample.row)
+        takes_text = self.pool != "vision" or isinstance(model, DualEncoder)
+        if takes_text and not (sample.media or text or cells):
             raise RowError("manifest", "The row has neither media nor text.")
-        prompt = model.prompt(message(template, sample.media, cells, lead=text))
-        results = yield from self.run(sample, sample.media, [Branch(prompt, Pool(self.pool))])
-        sample.record["embedding"] = unit_vector(results[0])
+        parts = message(template, sample.media, cells, lead=text)
+        if self.pool != "vision" and isinstance(model, Prompter):
+            (state,) = yield from self.run(
+                sample, sample.media, [Branch(model.prompt(parts), Pool(self.pool))]
+            )
+            sample.record["embedding"] = unit_vector(state)
+            return
+        yield from self.run(sample, sample.media, [])
+        text = " ".join(part for part in parts if isinstance(part, str)).strip()
+        if text and isinstance(model, DualEncoder):
+            # A row with both media and text gets the vector half way between theirs.
+            (vector,) = yield from text_vectors(model, [text])
+            sample.record["embedding"] = unit_vector(vector + np.float32(sample.record.get("embedding", 0)))
+        if "embedding" not in sample.record:
+            raise RowError("unsupported", "The row has no image or video; --pool mean embeds text.")
 
     def _text(self, row: Row) -> str:
-        return "" if self.pool == "vision" else cell_text(row.cell(self.text_column or "text")).strip()
+        """An image's vector stays that of the image alone, unless its text is asked for."""
+        if self.pool == "vision" and row.media and self.text_column is None:
+            return ""
+        return cell_text(row.cell(self.text_column or "text")).strip()
+
+
+def _vision_reads_no_text() -> UsageError:
+    pools = " or ".join(option_name("pool", pool) for pool in ("mean", "last"))
+    return UsageError(f"The vision tower reads no text; add {pools}, or name a dual encoder as the model.")

@@ -87,6 +87,10 @@ def spacing_after(model: Prompter, prompt: Prompt) -> Spacing:
     return ("a", " ") if end[-1:].strip() else ("\n", "")
 
 
+def spoken(name: str) -> str:
+    return name.replace("_", " ").strip() or name
+
+
 def without_article(phrase: str) -> str:
     return _ARTICLE.sub("", phrase)
 

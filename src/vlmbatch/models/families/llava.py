@@ -15,10 +15,9 @@ from vlmbatch.models.families.square import SquareFamily
 from vlmbatch.models.family import TILE, Tower
 from vlmbatch.models.ops import Ops
 from vlmbatch.models.prompter import PreparedMedia
-from vlmbatch.models.towers.siglip import features_of, tile_features, tiles_of
+from vlmbatch.models.towers.siglip import ACTIVATIONS, features_of, tile_features, tiles_of
 from vlmbatch.options import Detail, ModelOptions
 
-_ACTIVATIONS = {"quick_gelu": "gelu_quick", "gelu_pytorch_tanh": "gelu_tanh", "gelu": "gelu"}
 _LARGEST_SQUARE = 2048
 
 
@@ -28,7 +27,7 @@ class Llava(SquareFamily):
 
     def __init__(self, checkpoint: Checkpoint, options: ModelOptions) -> None:
         super().__init__(checkpoint, options)
-        self._activation = _ACTIVATIONS[_activation(checkpoint)]
+        self._activation = ACTIVATIONS[_activation(checkpoint)]
         self._pads = bool(getattr(self.images, "do_pad", False))
 
     @classmethod
@@ -39,7 +38,7 @@ class Llava(SquareFamily):
             super().can_batch(checkpoint)
             and isinstance(config.vision_feature_layer, int)
             and config.vision_feature_select_strategy == ("default" if is_clip else "full")
-            and _activation(checkpoint) in _ACTIVATIONS
+            and _activation(checkpoint) in ACTIVATIONS
         )
 
     def least_size(self, width: int, height: int, detail: Detail) -> Size:

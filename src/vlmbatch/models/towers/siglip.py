@@ -11,6 +11,9 @@ from vlmbatch.engine.requests import Features, Tensor, Visual
 from vlmbatch.models.decoder import consumed
 from vlmbatch.models.ops import Dense, Heads, NormSpec, Ops
 
+# From the names in a config to those of the operations.
+ACTIVATIONS = {"quick_gelu": "gelu_quick", "gelu_pytorch_tanh": "gelu_tanh", "gelu": "gelu"}
+
 
 class Siglip:
     def __init__(
@@ -36,25 +39,30 @@ class Siglip:
             self._lead_norm = ops.norm(NormSpec.of(module.pre_layrnorm, eps=config.layer_norm_eps))
         if depth is not None:
             del module.encoder.layers[depth:]
-        self._layers = [_layer(layer, ops, activation) for layer in consumed(module.encoder.layers)]
+        self._layers = encoder_layers(module.encoder, ops, activation)
         last = NormSpec.of(module.post_layernorm, eps=config.layer_norm_eps)
         self._norm = ops.norm(last) if depth is None else None
 
     def __call__(self, tiles: Sequence[np.ndarray]) -> Tensor:
         """Maps bytes [height, width, 3] to [tile, row, column, width]."""
-        ops, xp, count, side = self._ops, self._ops.xp, len(tiles), len(tiles[0]) // self._patch
-        pixels = np.stack(tiles)[:, : side * self._patch, : side * self._patch]
-        patches = pixels.reshape(-1, side, self._patch, side, 3 * self._patch).swapaxes(2, 3)
-        x = self._normalise(patches.reshape(count * side**2, -1))
-        x = self._embed(x, xp.tile(self._places, (count, 1)))
+        side = len(tiles[0]) // self._patch
+        return self.tokens(tiles)[:, -(side**2) :].reshape(len(tiles), side, side, -1)
+
+    def tokens(self, tiles: Sequence[np.ndarray], positions: Tensor | None = None) -> Tensor:
+        """Gives [tile, token, width], with CLIP's class token first. `positions` replace the learnt ones."""
+        ops, xp, count, size = self._ops, self._ops.xp, len(tiles), self._patch
+        rows, columns = (edge // size for edge in tiles[0].shape[:2])
+        pixels = np.stack(tiles)[:, : rows * size, : columns * size]
+        patches = pixels.reshape(-1, rows, size, columns, 3 * size).swapaxes(2, 3)
+        positions = xp.tile(self._places if positions is None else positions, (count, 1))
+        x = self._embed(self._normalise(patches.reshape(count * rows * columns, -1)), positions)
         if self._lead is not None:
-            x = xp.concatenate([xp.tile(self._lead, (count, 1, 1)), x.reshape(count, side**2, -1)], axis=1)
+            x = xp.concatenate([xp.tile(self._lead, (count, 1, 1)), x.reshape(count, -1, x.shape[-1])], 1)
             x = self._lead_norm(x.reshape(-1, x.shape[-1]))
         for qkv, out, up, down in self._layers:
             x = out(ops.attend_within(qkv(x).reshape(x.shape[0], -1, self._heads.dim), count, self._heads), x)
             x = down(up(x), x)
-        x = (self._norm(x) if self._norm else x).reshape(count, -1, x.shape[-1])
-        return x[:, -(side**2) :].reshape(count, side, side, -1)
+        return (self._norm(x) if self._norm else x).reshape(count, -1, x.shape[-1])
 
 
 def working_bytes(config: Any, edge: int) -> int:
@@ -69,6 +77,11 @@ def tile_features(visuals: Sequence[Visual], patches: Tensor, tokens: Tensor, op
     """Splits results among visuals of one tile each. `tokens` are [token, width], tile after tile."""
     tokens = tokens.reshape(len(visuals), -1, tokens.shape[-1])
     return [features_of(one, patches[n], {"tokens": tokens[n]}, ops) for n, one in enumerate(visuals)]
+
+
+def encoder_layers(encoder: nn.Module, ops: Ops, activation: str) -> list[tuple[Dense, Dense, Dense, Dense]]:
+    """Gives each layer's projections: into attention and out of it, then up and down in the MLP."""
+    return [_layer(layer, ops, activation) for layer in consumed(encoder.layers)]
 
 
 def _layer(module: nn.Module, ops: Ops, activation: str) -> tuple[Dense, Dense, Dense, Dense]:

@@ -1,21 +1,19 @@
 """Scores labels with a vision-language model, by how likely it is to answer with each."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
 
-from vlmbatch.engine.requests import Branch, Prompt, Request
+from vlmbatch.engine.requests import Prompt, Request
 from vlmbatch.media.decoded import Picture
 from vlmbatch.models.prompter import PreparedMedia, Prompter
 from vlmbatch.tasks import scoring
-from vlmbatch.tasks.base import Steps, visuals_of
+from vlmbatch.tasks.base import RunRequest, Steps, visuals_of
 from vlmbatch.tasks.labels import Label
-from vlmbatch.tasks.scoring import Choices, TokenLogprobs, YesOrNo
+from vlmbatch.tasks.scoring import Choices, YesOrNo
 from vlmbatch.tasks.templates import images_named, message, stand_in_cells
-
-RunBranches = Callable[[Sequence[PreparedMedia], list[Branch[TokenLogprobs]]], Steps[list[TokenLogprobs]]]
 
 
 class RowContent(NamedTuple):
@@ -67,7 +65,7 @@ class SingleLabelScorer:
         if reads_text:
             self._of_text = yield from self._calibrated(_TOPIC, RowContent(text=_NOTHING))
 
-    def probabilities(self, content: RowContent, run: RunBranches) -> Steps[np.ndarray]:
+    def probabilities(self, content: RowContent, run: RunRequest) -> Steps[np.ndarray]:
         gains = np.zeros(len(self._labels))
         if self._template:
             gains += yield from self._gains(self._of_row, content, run)
@@ -92,11 +90,11 @@ class SingleLabelScorer:
         )
 
     def _gains(
-        self, question: _CalibratedQuestion, content: RowContent, run: RunBranches
+        self, question: _CalibratedQuestion, content: RowContent, run: RunRequest
     ) -> Steps[np.ndarray]:
         prompt = question.wording.prompt(self._model, self._system, content)
-        (result,) = yield from run(content.media, [question.choices.branch(prompt)])
-        return question.choices.gains(result, question.prior)
+        completion = yield from run(Request([question.choices.branch(prompt)], visuals_of(content.media)))
+        return question.choices.gains(completion.results[0], question.prior)
 
 
 class MultiLabelScorer:
@@ -107,16 +105,20 @@ class MultiLabelScorer:
         prompt = model.prompt([_grey(model), "Is it?"], system)
         self._answers = YesOrNo(model, [scoring.spacing_after(model, prompt)])
 
-    def probabilities(self, content: RowContent, run: RunBranches) -> Steps[np.ndarray]:
-        wordings = (
-            _Wording(self._question(label, content), template=self._template) for label in self._labels
-        )
+    def probabilities(
+        self, content: RowContent, run: RunRequest, only: int | None = None
+    ) -> Steps[np.ndarray]:
+        """Asks about every label, or `only` about the one at that index."""
+        labels = self._labels if only is None else [self._labels[only]]
+        wordings = (_Wording(self._question(label, content), template=self._template) for label in labels)
         prompts = (wording.prompt(self._model, self._system, content) for wording in wordings)
-        results = yield from run(content.media, [self._answers.branch(prompt) for prompt in prompts])
-        return self._answers.probabilities(results)
+        completion = yield from run(
+            Request(list(map(self._answers.branch, prompts)), visuals_of(content.media))
+        )
+        return self._answers.probabilities(completion.results)
 
     def _question(self, label: Label, content: RowContent) -> str:
-        thing = _spoken(label.name) + (f" ({label.description})" if label.description else "")
+        thing = scoring.spoken(label.name) + (f" ({label.description})" if label.description else "")
         if self._template:
             return f"Is the answer {thing}?"
         if content.text:
@@ -130,13 +132,9 @@ def _grey(model: Prompter) -> PreparedMedia:
     return model.preprocess(Picture.of(image, image.size), "low")
 
 
-def _spoken(name: str) -> str:
-    return name.replace("_", " ").strip() or name
-
-
 def _spellings(label: Label, wording: _Wording) -> list[str]:
     """Gives a label's name and description as the model would write them in that place."""
-    texts = [text for text in (_spoken(label.name), label.description) if text]
+    texts = [text for text in (scoring.spoken(label.name), label.description) if text]
     if not wording.lead:
         return [text[0].upper() + text[1:] for text in texts]
     texts = list(map(scoring.without_article, texts)) if wording.lead.endswith(" a") else texts

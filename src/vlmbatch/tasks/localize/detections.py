@@ -1,15 +1,10 @@
 """What a method finds in one image."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from vlmbatch.engine.requests import Completion, Request
 from vlmbatch.models.grounding import Edges
-from vlmbatch.tasks.base import Steps
-
-RunRequest = Callable[[Request], Steps[Completion]]  # runs the request that holds the whole image
 
 
 @dataclass(frozen=True, slots=True)

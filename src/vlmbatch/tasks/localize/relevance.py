@@ -12,8 +12,8 @@ from vlmbatch.engine.requests import Branch, Request
 from vlmbatch.media.decoded import Picture, Size
 from vlmbatch.models.grounding import Edges
 from vlmbatch.models.prompter import PreparedMedia, Prompter
-from vlmbatch.tasks.base import Steps
-from vlmbatch.tasks.localize.detections import Detection, Detections, RunRequest
+from vlmbatch.tasks.base import RunRequest, Steps
+from vlmbatch.tasks.localize.detections import Detection, Detections
 from vlmbatch.tasks.localize.heatmaps import PatchGraph, as_heat, boxes_in
 from vlmbatch.tasks.localize.pointing import PointingHeads
 from vlmbatch.tasks.scoring import PRESENCE_QUESTION, TokenLogprobs, YesOrNo, fill_phrase

@@ -3,23 +3,27 @@
 import functools
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import pyarrow as pa
 
 from vlmbatch.errors import RowError, UsageError, option_name
 from vlmbatch.media.decoded import Clip, Picture, Size, Sound
+from vlmbatch.models.encoders import Detector
 from vlmbatch.models.grounding import Convention
-from vlmbatch.models.prompter import PreparedMedia, Prompter
+from vlmbatch.models.prompter import PreparedMedia, Preprocessor, Prompter
 from vlmbatch.options.tasks import LocalizeOptions
 from vlmbatch.rows import Record, Row, column_key
-from vlmbatch.tasks.base import GeneratingTask, Sample, Steps
+from vlmbatch.tasks.base import GeneratingTask, ModelKind, Sample, Steps
 from vlmbatch.tasks.localize.detections import Detection, Detections
+from vlmbatch.tasks.localize.detector import DetectorBoxes
 from vlmbatch.tasks.localize.drawing import Canvas, DrawingFolder
 from vlmbatch.tasks.localize.native import NativeBoxes
 from vlmbatch.tasks.localize.relevance import ByAttention, ByCrops, Relevance, RelevanceInput
 from vlmbatch.tasks.templates import cell_items, cell_text, message, named_cells
 
+BoxModel = Prompter | Detector
+BoxFinder = DetectorBoxes | Relevance | None  # None where the model only writes its own boxes
 _QUERY_COLUMNS = ("query", "queries")
 _CORNERS = ("x1", "y1", "x2", "y2")
 _BOX = pa.struct([("label", pa.string()), *((name, pa.float64()) for name in (*_CORNERS, "score", "time"))])
@@ -31,18 +35,20 @@ class _PreparedFrame:
 
     size: Size
     time: float | None
-    media: PreparedMedia | None  # for the native method
+    media: PreparedMedia | None  # for a detector, or the native method
     view: RelevanceInput | None
     canvas: Canvas | None
 
 
-class Localize(LocalizeOptions, GeneratingTask[Prompter, list[_PreparedFrame], Relevance | None]):
+class Localize(LocalizeOptions, GeneratingTask[BoxModel, list[_PreparedFrame], BoxFinder]):
     name = "localize"
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if not all(phrase.strip() for phrase in self.queries):
             raise UsageError("A phrase to look for must be text, and cannot be empty.")
+        if self.method == "detector" and self.steers_decoder:
+            raise UsageError("A detector writes no text, so it takes no system prompt or sampling options.")
         self._drawings = DrawingFolder(self.draw) if self.draw else None
         self._heatmaps = DrawingFolder(self.heatmaps) if self.heatmaps else None
         self.folders_written = tuple(folder for folder in (self.draw, self.heatmaps) if folder)
@@ -51,6 +57,25 @@ class Localize(LocalizeOptions, GeneratingTask[Prompter, list[_PreparedFrame], R
         # Finished rows are not drawn again, so a run that adds pictures is another run.
         pictures = {"draw": self.draw is not None, "heatmaps": self.heatmaps is not None}
         return super().settings() | {"queries": _distinct(self.queries), **pictures}
+
+    @property
+    def capabilities(self) -> tuple[type[Preprocessor], ...]:
+        if self.method == "detector":
+            return (Detector,)
+        return (Prompter, Detector) if self.method == "auto" and not self.steers_decoder else (Prompter,)
+
+    def default_model(self, on_gpu: bool) -> ModelKind:
+        if self.method == "detector":
+            if self.embeddings:
+                raise UsageError(
+                    "A detector's embeddings would not compare with those of other runs; "
+                    f"leave out {option_name('embeddings')}, or name the detector as the model."
+                )
+            return "detector"
+        has_own_boxes = on_gpu and self.min_score is None  # which have no scores
+        if self.embeddings or has_own_boxes or Detector not in self.capabilities:
+            return "generative"
+        return "detector"
 
     def used_cells(self, row: Row) -> dict[str, Any]:
         if own := self._row_phrases(row):
@@ -61,53 +86,58 @@ class Localize(LocalizeOptions, GeneratingTask[Prompter, list[_PreparedFrame], R
         if not self.queries and not any(column_key(name) in _QUERY_COLUMNS for name in names):
             raise UsageError("Say what to look for: give -q PHRASE, or a manifest with a `query` column.")
 
-    def columns(self, model: Prompter) -> list[pa.Field]:
+    def columns(self, model: BoxModel) -> list[pa.Field]:
         sizes = [pa.field(name, pa.int64()) for name in ("width", "height")]
         written = (
             [pa.field("raw", pa.string()), *self.generation_columns()] if self._convention(model) else []
         )
         return [pa.field("boxes", pa.list_(_BOX)), *sizes, *written]
 
-    def prepare(self, model: Prompter) -> Steps[Relevance | None]:
+    def prepare(self, model: BoxModel) -> Steps[BoxFinder]:
+        if isinstance(model, Detector):
+            finder = DetectorBoxes(model, self.min_score, makes_maps=self._heatmaps is not None)
+            yield from finder.vectors([phrase for phrase in _distinct(self.queries) if "{" not in phrase])
+            return finder
         if not self._makes_maps(model):
             return None
         relevance = _relevance(model)(model, maps_absent=self._heatmaps is not None)
         yield from relevance.prepare()
         return relevance
 
-    def min_size(self, model: Prompter, width: int, height: int) -> Size:
+    def min_size(self, model: BoxModel, width: int, height: int) -> Size:
         if self._drawings or self._heatmaps:
             return width, height
-        if self._convention(model):
+        if isinstance(model, Detector) or self._convention(model):
             return model.min_size(width, height)
         return _relevance(model).min_size(model, width, height)
 
-    def preprocess(self, model: Prompter, media: Picture | Clip | Sound) -> list[_PreparedFrame]:
+    def preprocess(self, model: BoxModel, media: Picture | Clip | Sound) -> list[_PreparedFrame]:
         if isinstance(media, Sound):
             raise RowError("unsupported", "Boxes are found in an image or a video, and the row has audio.")
         if isinstance(media, Picture):
             return [self._frame(model, media, None)]
         return [self._frame(model, *timed) for timed in zip(media.frames, media.times, strict=True)]
 
-    def work(self, sample: Sample[list[_PreparedFrame], Relevance | None], model: Prompter) -> Steps[None]:
+    def work(self, sample: Sample[list[_PreparedFrame], BoxFinder], model: BoxModel) -> Steps[None]:
         if len(sample.media) != 1:
             raise RowError(
                 "unsupported", f"Boxes are found in one image or video, and the row has {len(sample.media)}."
             )
         phrases, frames, record = self._phrases(sample.row), sample.media.pop(), sample.record
         record["width"], record["height"] = frames[0].size
-        convention, boxes = self._convention(model), []
-        native = convention and NativeBoxes(self, sample, model, convention)
+        finder, convention, boxes = sample.prepared, self._convention(model), []
+        native = NativeBoxes(self, sample, cast(Prompter, model), convention) if convention else None
+        # Beside native boxes, only the maps are kept of the relevance method, and not its embedding.
+        run = functools.partial(self.complete, replace(sample, record={}, pooled=[]) if native else sample)
         while frames:
             frame, found = frames.pop(0), Detections()  # its pixels and features go when it is done
-            if frame.view and sample.prepared:
-                # Beside native boxes, only the maps are kept of this, and not its embedding.
-                run = functools.partial(
-                    self.complete, replace(sample, record={}, pooled=[]) if native else sample
-                )
-                found = yield from sample.prepared.find(frame.view, phrases, run)
+            if frame.media and isinstance(finder, DetectorBoxes):
+                found = yield from finder.find(frame.media, frame.size, phrases, run)
+            if frame.view and isinstance(finder, Relevance):
+                found = yield from finder.find(frame.view, phrases, run)
             if frame.media and native:
                 found.boxes = yield from native.find(frame.media, phrases, frame.time)
+            found.boxes = [box for box in found.boxes if (box.score or 0) >= (self.min_score or 0)]
             boxes += [_as_record(box, frame) for box in found.boxes]
             if frame.canvas:
                 self._draw(sample.row, frame.canvas, phrases, found)
@@ -132,27 +162,32 @@ class Localize(LocalizeOptions, GeneratingTask[Prompter, list[_PreparedFrame], R
                 return values
         return []
 
-    def _convention(self, model: Prompter) -> Convention | None:
-        """Gives None where the boxes come from relevance maps."""
+    def _convention(self, model: BoxModel) -> Convention | None:
+        """Gives None where the model does not write the boxes."""
+        if isinstance(model, Detector):
+            return None
         convention, name = model.box_convention, f"This model ({model.model_type})"
         if self.method == "native" and convention is None:
             raise UsageError(f"{name} {model.why_no_boxes}; use {option_name('method', 'relevance')}.")
         if convention and not convention.takes_questions and (self.method == "relevance" or self._heatmaps):
             advice = f"use {option_name('method', 'native')}, without {option_name('heatmaps')}"
             raise UsageError(f"{name} gives no relevance maps; {advice}.")
+        if convention and self.method != "relevance" and self.min_score:
+            advice = f"leave out {option_name('min_score')}, or use a detector"
+            raise UsageError(f"{name} writes boxes that have no score; {advice}.")
         return None if self.method == "relevance" else convention
 
-    def _makes_maps(self, model: Prompter) -> bool:
+    def _makes_maps(self, model: BoxModel) -> bool:
         return self._convention(model) is None or self._heatmaps is not None
 
-    def _frame(self, model: Prompter, picture: Picture, time: float | None) -> _PreparedFrame:
-        return _PreparedFrame(
-            (picture.width, picture.height),
-            time,
-            model.preprocess(picture) if self._convention(model) else None,
-            _relevance(model).preprocess(model, picture) if self._makes_maps(model) else None,
-            Canvas(picture, time) if self._drawings or self._heatmaps else None,
-        )
+    def _frame(self, model: BoxModel, picture: Picture, time: float | None) -> _PreparedFrame:
+        size = picture.width, picture.height
+        canvas = Canvas(picture, time) if self.folders_written else None
+        if isinstance(model, Detector):
+            return _PreparedFrame(size, time, model.preprocess(picture), None, canvas)
+        media = model.preprocess(picture) if self._convention(model) else None
+        view = _relevance(model).preprocess(model, picture) if self._makes_maps(model) else None
+        return _PreparedFrame(size, time, media, view, canvas)
 
     def _draw(self, row: Row, canvas: Canvas, phrases: list[str], found: Detections) -> None:
         if self._drawings:

@@ -1,0 +1,44 @@
+"""Gets vectors from a model's towers."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Iterable
+
+import numpy as np
+
+from vlmbatch.engine.requests import Request
+from vlmbatch.models.encoders import TwoTowers
+from vlmbatch.tasks.base import Steps
+
+_TEXTS_IN_A_REQUEST = 64  # so that a long list neither holds up other rows nor delays an interrupt
+_REMEMBERED_TEXTS = 4096
+
+
+def text_vectors(model: TwoTowers, texts: Iterable[str]) -> Steps[np.ndarray]:
+    """Gives a row of length 1 for each text."""
+    inputs, vectors = tuple(map(model.text, texts)), []
+    for first in range(0, len(inputs), _TEXTS_IN_A_REQUEST):
+        completion = yield Request([], inputs[first : first + _TEXTS_IN_A_REQUEST], ("pooled",))
+        vectors += [features["pooled"] for features in completion.features]
+    return np.array(vectors)
+
+
+class TextVectorCache:
+    """Remembers the vectors of recent texts, for a task whose rows bring their own."""
+
+    def __init__(self, model: TwoTowers) -> None:
+        self._model, self._lock = model, threading.Lock()
+        self._vectors: OrderedDict[str, np.ndarray] = OrderedDict()
+
+    def of(self, texts: list[str]) -> Steps[list[np.ndarray]]:
+        with self._lock:
+            known = {text: self._vectors[text] for text in texts if text in self._vectors}
+        if missing := [text for text in texts if text not in known]:
+            known.update(zip(missing, (yield from text_vectors(self._model, missing)), strict=True))
+        with self._lock:
+            for text, vector in known.items():
+                self._vectors[text] = vector
+                self._vectors.move_to_end(text)
+            while len(self._vectors) > _REMEMBERED_TEXTS:
+                self._vectors.popitem(last=False)
+        return [known[text] for text in texts]
