@@ -181,7 +181,7 @@ def _named_columns(names: Sequence[str], wanted: str) -> list[MediaColumn]:
 
 def is_inline(value: Any) -> bool:
     if isinstance(value, str):
-        return is_data_url(value.lstrip())
+        return ":" in value and is_data_url(value.lstrip())
     if isinstance(value, list):
         return any(map(is_inline, value))
     return isinstance(value, bytes) or (isinstance(value, dict) and value.get("bytes") is not None)

@@ -181,10 +181,10 @@ def parse_value(text: str) -> Any:
 
 
 def _as_record(value: Any, text: str) -> Record | RowError:
-    if isinstance(value, str):
-        value = {"path": value}
     if isinstance(value, dict):
         return _EscapedRecord(value) if "\\u" in text and _SURROGATE.search(text) else value
+    if isinstance(value, str):
+        return _as_record({"path": value}, text)
     if isinstance(value, RowError):
         return value
     return RowError("manifest", f"expected a JSON object, found {json.dumps(value):.40}")
