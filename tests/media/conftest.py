@@ -19,11 +19,11 @@ from vlmbatch.rows import Media
 def load():
     """Load a path, a URL or inline data with a loader of its own."""
 
-    def load(source, kind="image", min_size=None, span=None, memory=None, **options):
+    def load(source, kind="image", min_size=None, span=None, memory=None, page=None, **options):
         located = isinstance(source, str) or hasattr(source, "__fspath__")
         media = Media(kind, str(source)) if located else Media(kind, data=source)
         with closing(MediaLoader(MediaOptions(**options), memory)) as loader:
-            return loader.load(media, min_size, span)
+            return loader.load(media, min_size, span, page)
 
     return load
 

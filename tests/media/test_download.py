@@ -1,8 +1,10 @@
 import base64
 import gzip
+import re
 import threading
 import time
 import tracemalloc
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
@@ -32,7 +34,7 @@ def test_redirects_and_compression(load, server, red_png):
         ((429, b"", {"Retry-After": "86400"}), "fetch", "86400 s", 1),
         ((200, b"half", {"Content-Length": 8}), "fetch", "4 attempts", 4),
         ((200, b"not gzip", {"Content-Encoding": "gzip"}), "fetch", "download failed", 1),
-        ((200, b"<html>Sign in</html>"), "decode", "web page", 1),
+        ((200, b"<html>Sign in</html>"), "fetch", "web page", 1),
         ((200, b"", {"Content-Length": 2**40}), "too_large", "limit", 1),
         ((302, b"", {"Location": "/again"}), "fetch", "redirects", 11),
         ((302, b"", {"Location": "file:///no/such.png"}), "not_allowed", "file:", 1),
@@ -129,3 +131,58 @@ def test_a_video_is_downloaded_once_for_its_segments(server, make_video, numbers
         assert len(server.requests) == 1
         loader.load(media)
         assert len(server.requests) == 2  # it was dropped after its last segment
+
+
+@pytest.mark.parametrize("bits", [15, -15], ids=["zlib", "raw"])
+def test_deflate(load, server, red_png, bits):
+    server.replies = [(200, zlib.compress(red_png, wbits=bits), {"Content-Encoding": "deflate"})]
+    assert load(server.url).width == 6
+
+
+def test_a_cookie_lasts_through_one_downloads_redirects(server, red_png):
+    def gate(request):
+        if request.headers["Cookie"] == "seen=1":
+            request.answer(200, red_png)
+        else:
+            request.answer(302, b"", {"Location": "/media", "Set-Cookie": "seen=1"})
+
+    server.replies = [gate]
+    with closing(MediaLoader(MediaOptions())) as loader:
+        assert [loader.load(Media("image", server.url)).width for _ in range(2)] == [6, 6]
+    assert [request.headers["Cookie"] for request in server.requests] == [None, "seen=1"] * 2
+
+
+def test_the_user_agent_has_a_version_and_can_be_set(load, server, red_png):
+    server.replies = [(200, red_png)]
+    load(server.url), load(server.url, user_agent="archive-bot/2")
+    default, given = (request.headers["User-Agent"] for request in server.requests)
+    assert re.fullmatch(r"vlmbatch/\d+\.\d+\S*", default) and given == "archive-bot/2"
+
+
+@pytest.mark.parametrize(
+    ("no_proxy", "proxied"),
+    [("fd00::/8", True), ("fd00::/8, 127.0.0.0/8", False), ("::1,127.0.0.1", False), ("a.example,*", False)],
+)
+def test_proxy_variables(load, server, red_png, monkeypatch, no_proxy, proxied):
+    monkeypatch.setenv("http_proxy", f"127.0.0.1:{server.server_port}")  # the server is its own proxy
+    monkeypatch.setenv("no_proxy", no_proxy)
+    server.replies = [(200, red_png)]
+    assert load(server.url).width == 6
+    assert server.requests[0].path == (server.url if proxied else "/media")
+
+
+@pytest.mark.parametrize("kind", ["image", "video", "audio"])
+@pytest.mark.parametrize("body", [b"", b"Back soon", b'{"error": "maintenance"}', b"<html>Back soon</html>"])
+def test_a_maintenance_page_is_tried_again(failure, server, kind, body):
+    server.replies = [(200, body)]
+    assert failure(server.url, kind).kind == "fetch"
+
+
+def test_a_cut_download_is_tried_again_and_a_corrupt_file_is_not(failure, server, red_png):
+    for reply, kind in (
+        ((200, red_png[:45], {"Content-Length": None}), "fetch"),
+        ((200, gzip.compress(red_png)[:-20], {"Content-Encoding": "gzip"}), "fetch"),
+        ((200, red_png[:45]), "decode"),
+    ):
+        server.replies = [reply]
+        assert failure(server.url).kind == kind

@@ -1,6 +1,7 @@
 import io
 import struct
 import subprocess
+import sys
 import warnings
 import zlib
 from concurrent.futures import ThreadPoolExecutor
@@ -287,3 +288,18 @@ def test_grey_arrays(load, array):
 @pytest.mark.parametrize("data", [np.zeros(5), np.zeros((7, 7, 7)), np.zeros((0, 5)), np.array([["a"]]), 12])
 def test_data_that_is_no_image(failure, data):
     assert failure(data).kind == "unsupported"
+
+
+def test_a_jpeg_imports_no_other_decoder(encode, tmp_path):
+    (tmp_path / "a.jpg").write_bytes(encode(noise(), "JPEG"))
+    script = """
+import sys
+from vlmbatch.media import MediaLoader
+from vlmbatch.options import MediaOptions
+from vlmbatch.rows import Media
+MediaLoader(MediaOptions()).load(Media("image", sys.argv[1]))
+print(*sys.modules)
+"""
+    imported = subprocess.check_output([sys.executable, "-c", script, tmp_path / "a.jpg"], text=True).split()
+    assert "PIL" in imported
+    assert not {"av", "httpx", "imagecodecs", "pillow_heif", "pypdfium2", "rawpy", "tifffile"} & set(imported)

@@ -1,12 +1,15 @@
 import base64
+import errno
+import io
 import os
 import sys
 from urllib.parse import quote_from_bytes
 
 import fsspec
 import pytest
+from PIL import Image
 
-from vlmbatch.inputs.names import printable_location, without_secrets
+from vlmbatch.inputs.names import printable_location, redacted
 from vlmbatch.media import is_remote, limits
 from vlmbatch.rows import Media
 
@@ -132,7 +135,7 @@ def test_object_stores(load, failure, bucket, tmp_path, monkeypatch):
 def test_without_fsspec_the_extra_is_named(failure, monkeypatch):
     monkeypatch.setitem(sys.modules, "fsspec", None)
     error = failure("s3://bucket/a.png")
-    assert error.kind == "unsupported" and "vlmbatch[cloud]" in error.message
+    assert error.kind == "fetch" and "vlmbatch[cloud]" in error.message
 
 
 @pytest.mark.parametrize(
@@ -151,7 +154,36 @@ def test_names_hold_no_credentials(url, name):
 
 def test_a_librarys_message_loses_the_credentials():
     url = "ftp://ann:pa%20ss@example.com/a?sig=abc"
-    assert (
-        without_secrets(f"'pa ss' refused at {url}", url)
-        == "'...' refused at ftp://...:...@example.com/a?..."
-    )
+    assert redacted(f"'pa ss' refused at {url}", url) == "'...' refused at ftp://example.com/a?..."
+
+
+def test_any_text_loses_the_secrets_of_its_urls():
+    text = "Row https://ann:pa/ss@a.example/1.jpg?sig=abc: moved to 'http://b.example/2#key'. Why? a@b"
+    assert redacted(text) == "Row https://a.example/1.jpg?...: moved to 'http://b.example/2?...'. Why? a@b"
+
+
+def test_permission_denied_is_tried_again(failure, folders, monkeypatch):
+    def refuse(*_):
+        raise PermissionError(errno.EACCES, "Permission denied")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "open", refuse)
+        error = failure(folders[0] / "a.png")
+    assert error.kind == "fetch" and "permission" in error.message
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "TIFF", "PDF", "video"])
+def test_a_read_error_is_not_called_damage(failure, encode, make_video, tmp_path, monkeypatch, format):
+    class FailingDisk(io.FileIO):
+        def readinto(self, buffer):
+            if self.tell() >= 1024:
+                raise OSError(errno.ENXIO, "The disk is gone")
+            return super().readinto(memoryview(buffer)[:1024])
+
+    path = make_video(tmp_path / "a.mp4", 60)
+    if format != "video":
+        path.write_bytes(encode(Image.effect_noise((99, 99), 50), format))
+    monkeypatch.setattr(io, "FileIO", FailingDisk)
+    error = failure(path)
+    assert error.kind == "fetch" and "The disk is gone" in error.message

@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
+from vlmbatch.errors import RowError, UsageError
 from vlmbatch.media import Clip, MediaLoader, limits, sampling
 from vlmbatch.media.video import FrameReader
 from vlmbatch.options import MediaOptions
@@ -136,7 +137,7 @@ def test_one_long_group_of_frames_is_decoded_once(load, make_video, numbers, ste
 
 
 def test_fps_is_capped_by_spreading_frames_out(load, make_video, numbers, tmp_path, monkeypatch):
-    monkeypatch.setattr(limits, "FRAMES", 3)
+    monkeypatch.setattr(limits, "FPS_FRAMES", 3)
     assert numbers(load(make_video(tmp_path / "a.mp4", 30), "video", fps=10)) == [5, 15, 25]
 
 
@@ -218,3 +219,58 @@ def test_other_broken_videos(failure, make_video, tmp_path):
         assert failure(broken, "video").kind == "decode"
     assert "ends at 2 s" in failure(data, "video", span=(5, 6)).message
     assert failure(data, "video", memory=1000).kind == "out_of_memory"
+
+
+@pytest.mark.parametrize(
+    ("name", "format", "codec"),
+    [("a.VOB", "vob", "mpeg2video"), ("a.MOD", "dvd", "mpeg2video"), ("a.3g2", "3g2", "mpeg4")],
+)
+def test_camcorder_files(load, make_video, numbers, tmp_path, name, format, codec):
+    path = make_video(tmp_path / name, 5, rate=25, format=format, codec=codec)
+    assert numbers(load(path, "video")) == numbers(load(path, "image")) == [0, 1, 2, 3, 4]
+
+
+def with_bad_packets(path, numbers):
+    with av.open(str(path)) as container:
+        places = [packet.pos for packet in container.demux(video=0) if packet.size]
+    data = bytearray(path.read_bytes())
+    for number in numbers:
+        data[places[number] : places[number] + 4] = b"\0\x10\0\0"  # a length past the packet's end
+    return bytes(data)
+
+
+@pytest.mark.parametrize("bad", [0, 12, 28, 37, 99])
+def test_a_bad_packet_gives_a_nearby_frame(load, make_video, tmp_path, bad):
+    path = make_video(tmp_path / "a.mp4", 100, rate=25)
+    clip = load(with_bad_packets(path, [bad]), "video")
+    assert clip.times == pytest.approx(load(path, "video").times, abs=0.5)
+
+
+def test_seconds_of_damage_are_an_error(failure, make_video, tmp_path):
+    error = failure(with_bad_packets(make_video(tmp_path / "a.mp4", 100, rate=10), range(30, 70)), "video")
+    assert error.kind == "decode" and "damaged" in error.message
+
+
+def test_too_many_frames_are_refused():
+    with pytest.raises(UsageError, match=r"--frames .*10,?000\b"):
+        MediaOptions(frames=100_000_000)
+
+
+@pytest.mark.parametrize("frames", [20, 90])
+def test_a_video_that_is_rewritten_while_it_is_read(failure, make_video, tmp_path, monkeypatch, frames):
+    path, other = make_video(tmp_path / "a.mp4", 60), make_video(tmp_path / "b.mp4", frames).read_bytes()
+    frame_at = FrameReader.frame_at
+    monkeypatch.setattr(FrameReader, "frame_at", lambda *args: (path.write_bytes(other), frame_at(*args))[1])
+    error = failure(path, "video")
+    assert error.kind == "fetch" and "changed while" in error.message
+
+
+def test_segments_never_mix_two_versions(make_video, tmp_path):
+    media = Media("video", str(make_video(tmp_path / "a.mp4", 60)))
+    loader = MediaLoader(MediaOptions(segment=1))
+    first, second = loader.segments(media)
+    loader.load(media, span=first)
+    make_video(tmp_path / "b.mp4", 90).replace(tmp_path / "a.mp4")
+    with pytest.raises(RowError, match="changed while"):
+        loader.load(media, span=second)
+    assert loader.load(media, span=loader.segments(media)[2]).duration == 3

@@ -26,6 +26,7 @@ _LOCAL_URL = re.compile(r"file:(?://(?:localhost)?(?=/)|(?!//))", re.IGNORECASE)
 # The second form is a password with an unescaped slash; digits alone after the colon are a port.
 _USER = re.compile(r"(?<=://)(?:[^/?#]*|[^/:@\[]*:(?!\d*[/?#]|:\w+://)[^@]*)@")
 _QUERY = re.compile(r"[?#].+", re.DOTALL)
+_URL_IN_TEXT = re.compile(r"://\S*[^\s'\"),.:;>]")
 _LONGEST_NAME = 500
 _ESCAPE_LOOKALIKE = re.compile(r"\\(?=x(?:5c|[89a-f][0-9a-f]))")
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -123,13 +124,13 @@ def printable_location(name: str, kind: MediaKind = "image") -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in name)
 
 
-def without_secrets(text: str, url: str) -> str:
-    """Remove from another library's message any credentials of `url` that it repeats."""
+def redacted(text: str, url: str = "") -> str:
+    """Remove the password and query from every URL in a text, and any secrets of `url` that it repeats."""
     secrets = [query[1:] for query in _QUERY.findall(url)]
     secrets += [part for user in _USER.findall(url) for part in user[:-1].split(":", 1)]
     for secret in sorted({*secrets, *map(unquote, secrets)} - {""}, key=len, reverse=True):
         text = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", "...", text)
-    return text
+    return _URL_IN_TEXT.sub(lambda found: _QUERY.sub("?...", _USER.sub("", found[0])), text)
 
 
 def local_path(url: str) -> str | None:

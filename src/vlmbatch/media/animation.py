@@ -1,33 +1,37 @@
-"""Read an animated GIF, PNG, WebP or AVIF as a video. A still image is a video of one frame."""
+"""Read an animated GIF, PNG, WebP or AVIF as a video."""
 
 import itertools
 from typing import IO
 
-from PIL import ImageFile
+from PIL import Image, ImageFile
 
 from vlmbatch.errors import RowError
 from vlmbatch.media import limits, sampling
 from vlmbatch.media.decoded import Clip, MinSize, Span
-from vlmbatch.media.images import conversion_cost, decode_image, load_pixels, open_image, to_picture
+from vlmbatch.media.images import conversion_cost, load_pixels, open_image, to_picture
 from vlmbatch.media.limits import MemoryBudget
 from vlmbatch.options import MediaOptions
 
 _CANVAS_BYTES = 20  # a pixel: the frame, the one before, and what blending them takes
 
 
+def is_animated(image: Image.Image) -> bool:
+    return image.format in ("GIF", "PNG", "WEBP", "AVIF") and getattr(image, "n_frames", 1) > 1
+
+
 class Animation:
     def __init__(self, file: IO[bytes], image: ImageFile.ImageFile, budget: MemoryBudget) -> None:
         self._file, self._image, self._budget = file, image, budget
         self._cost = _CANVAS_BYTES * image.width * image.height
-        count = getattr(image, "n_frames", 1) if image.format in ("GIF", "PNG", "WEBP", "AVIF") else 1
+        count = getattr(image, "n_frames", 1)
         if count * image.width * image.height > limits.ANIMATION_PIXELS:
             raise RowError(
                 "too_large", f"its {count:,} frames have over {limits.ANIMATION_PIXELS:,} pixels in all"
             )
         # An APNG may begin with a picture for viewers that cannot play it.
-        self._frames = range(int(bool(image.info.get("default_image"))), count) if count > 1 else range(0)
+        self._frames = range(int(bool(image.info.get("default_image"))), count)
         delays = []
-        with budget.reserve(self._cost if self._frames else 0):
+        with budget.reserve(self._cost):
             for index in self._frames:
                 image.seek(index)
                 load_pixels(image)
@@ -36,8 +40,6 @@ class Animation:
         *self._times, self.duration = (ms / 1000 for ms in itertools.accumulate(delays, initial=0))
 
     def sample(self, span: Span, options: MediaOptions, min_size: MinSize | None) -> Clip:
-        if not self._frames:
-            return Clip.still(decode_image(self._image, min_size, self._budget))
         chosen = sampling.choose(self._times, span, options)
         image = open_image(self._file)  # afresh: Pillow's decoders rewind unreliably
         assert image is not None
@@ -51,4 +53,4 @@ class Animation:
         return Clip(pictures, times, *span, self.duration, len(self._frames) / self.duration)
 
     def close(self) -> None:
-        self._image.close()
+        Image.Image.close(self._image)  # the file stays open for its owner

@@ -31,6 +31,7 @@ class Picture:
     width: int  # of the upright original
     height: int
     digest: str  # of the pixels in `image`
+    pages: int = 1  # in the PDF or TIFF that it comes from
 
     @classmethod
     def of(cls, image: Image.Image, original: Size) -> Picture:

@@ -26,8 +26,11 @@ def to_grey(image: Image.Image, levels: Levels) -> Image.Image:
     return grey
 
 
-def from_array(array: np.ndarray) -> Image.Image:
-    """Turn an HW, HWC or CHW array into an 8-bit image. Where both layouts fit, HWC is meant."""
+def from_array(array: np.ndarray, bits: int = 16) -> Image.Image:
+    """Turn an HW, HWC or CHW array into an 8-bit image. Where both layouts fit, HWC is meant.
+
+    `bits` says how many bits its values use, and matters only below 8.
+    """
     if array.dtype.kind not in "buif":
         raise RowError("unsupported", f"an array of {array.dtype} is not an image")
     shape = array.shape
@@ -37,8 +40,8 @@ def from_array(array: np.ndarray) -> Image.Image:
         array = array.transpose(1, 2, 0)
     if not array.size or not (array.ndim == 2 or (array.ndim == 3 and array.shape[2] in _CHANNELS)):
         raise RowError("unsupported", f"an array of shape {shape} is not an HW, HWC or CHW image")
-    if array.dtype == bool:
-        array = _to_bytes(array, (0, 1))
+    if array.dtype == bool or bits < 8:
+        array = _to_bytes(array, (0, 1 if array.dtype == bool else 2**bits - 1))
     elif array.dtype != np.uint8:
         array = _to_bytes(array, _levels(*_extremes(array), is_float=array.dtype.kind == "f"))
     return Image.fromarray(array[..., 0] if array.shape[2:] == (1,) else array)

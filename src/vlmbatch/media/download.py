@@ -1,27 +1,33 @@
 """Download a URL within limits of time and size, and retry where that may help."""
 
 import io
+import ipaddress
+import itertools
 import os
 import random
+import re
 import tempfile
 import threading
 import time
+import urllib.request
 import zlib
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
-from contextlib import closing
+from contextlib import closing, suppress
 from email.utils import mktime_tz, parsedate_tz
-from http.cookiejar import CookieJar, DefaultCookiePolicy
 from typing import IO, Any
 
 import httpx
 
+import vlmbatch
 from vlmbatch.errors import RowError, describe
-from vlmbatch.inputs.names import scheme_of, without_secrets
+from vlmbatch.inputs.names import redacted, scheme_of
 from vlmbatch.media import limits
 
 _CHUNK = 2**20
 _MAX_KEPT = 64  # a bound for videos whose segments are never all asked for
+_BINARY = re.compile(rb"%PDF|[\0-\x08]")
+_ZLIB_METHODS = bytes(range(0x08, 0x80, 0x10))
 _IN_MEMORY = 4 * 2**20
 _TRANSIENT_STATUSES = (408, 425, 429, 500, 502, 503, 504, 520, 521, 522, 523, 524)
 
@@ -34,11 +40,22 @@ class _TransientError(Exception):
         self.retry_after = retry_after
 
 
+class Download(tempfile.SpooledTemporaryFile[bytes]):
+    """A downloaded file, which is gone once closed."""
+
+    is_known_whole = False  # the server said where it would end, so a broken connection would have shown
+
+    def is_doubtful(self) -> bool:
+        """Tell whether it may have been cut short, or be a server's message rather than the media."""
+        self.seek(0)
+        return not self.is_known_whole or not _BINARY.search(self.read(1024))
+
+
 class _Buffer:
     """Holds the bytes of one attempt. Closing its file ends the attempt at the next write."""
 
     def __init__(self, limit: int) -> None:
-        self.file: IO[bytes] = tempfile.SpooledTemporaryFile(_IN_MEMORY)  # noqa: SIM115
+        self.file = Download(_IN_MEMORY)
         self.limit = limit
         self.size = 0
 
@@ -51,11 +68,47 @@ class _Buffer:
             raise RowError("fetch", f"it cannot be saved to a temporary file ({error.strerror})") from error
 
 
-class Downloader:
+class _ProxyTransport(httpx.BaseTransport):
+    """Sends each request as the proxy variables say. httpx's own reading of NO_PROXY fails on IPv6 ranges."""
+
     def __init__(self) -> None:
+        self._proxies = urllib.request.getproxies()
+        self._transports: dict[str | None, httpx.HTTPTransport] = {}
+        self._lock = threading.Lock()
+
+    def handle_request(self, request: httpx.Request) -> httpx.Response:
+        proxy = self._proxy_for(request.url)
+        with self._lock:
+            if proxy not in self._transports:
+                pool = httpx.Limits(max_connections=None, max_keepalive_connections=64)
+                self._transports[proxy] = httpx.HTTPTransport(proxy=proxy, limits=pool)
+            transport = self._transports[proxy]
+        return transport.handle_request(request)
+
+    def close(self) -> None:
+        with self._lock:
+            for transport in self._transports.values():
+                transport.close()
+
+    def _proxy_for(self, url: httpx.URL) -> str | None:
+        proxy = self._proxies.get(url.scheme) or self._proxies.get("all")
+        if not proxy or urllib.request.proxy_bypass(url.netloc.decode()):
+            return None
+        for entry in self._proxies.get("no", "").replace(",", " ").split():
+            if entry in ("*", f"{url.scheme}://{url.host}", f"{url.scheme}://{url.netloc.decode()}"):
+                return None
+            with suppress(ValueError):  # one or the other is a name
+                if ipaddress.ip_address(url.host) in ipaddress.ip_network(entry, strict=False):
+                    return None
+        return proxy if "://" in proxy else f"http://{proxy}"
+
+
+class Downloader:
+    def __init__(self, user_agent: str | None = None) -> None:
+        self._user_agent = user_agent or f"vlmbatch/{vlmbatch.__version__}"
         self._closed = threading.Event()
         self._lock = threading.Lock()
-        self._client: httpx.Client | None = None
+        self._transport = _ProxyTransport()
         self._kept: dict[str, tuple[_SharedFile, int]] = {}  # by URL, with the uses left
 
     def fetch(self, url: str, limit: int) -> IO[bytes]:
@@ -98,8 +151,7 @@ class Downloader:
         with self._lock:
             while self._kept:
                 self._kept.popitem()[1][0].close()
-            if self._client:
-                self._client.close()
+        self._transport.close()
 
     def _attempt(self, copy: Callable[[str, _Buffer], None], url: str, limit: int) -> IO[bytes]:
         # Socket timeouts start again with each byte, and do not cover name lookup or fsspec.
@@ -145,6 +197,7 @@ class Downloader:
                 limits.check_bytes(int(length) if length.isdecimal() else 0, buffer.limit)
                 for chunk in _body(response):
                     buffer.write(chunk)
+                buffer.file.is_known_whole = bool(length) or "transfer-encoding" in response.headers
         except (httpx.InvalidURL, httpx.UnsupportedProtocol):
             raise RowError("fetch", "it is not a valid URL") from None
         except httpx.TimeoutException:
@@ -154,7 +207,12 @@ class Downloader:
 
     def _follow(self, url: str) -> httpx.Response:
         # httpx can follow redirects itself, but it reads each one's body, however large, into memory.
-        client = self._http()
+        # Each download has a client of its own, so that cookies last through its redirects and no longer.
+        client = httpx.Client(
+            transport=self._transport,
+            headers={b"User-Agent": self._user_agent.encode(), b"Accept-Encoding": b"identity"},
+            timeout=httpx.Timeout(limits.SILENCE_SECONDS, connect=limits.CONNECT_SECONDS),
+        )
         request = client.build_request("GET", url)
         for _ in range(limits.REDIRECTS + 1):
             response = client.send(request, stream=True)
@@ -166,23 +224,13 @@ class Downloader:
                 raise RowError("not_allowed", f"it redirects to a {request.url.scheme}: URL")
         raise RowError("fetch", f"it redirects more than {limits.REDIRECTS} times")
 
-    def _http(self) -> httpx.Client:
-        with self._lock:
-            self._client = self._client or httpx.Client(
-                headers={"User-Agent": "vlmbatch", "Accept-Encoding": "identity"},
-                cookies=CookieJar(DefaultCookiePolicy(allowed_domains=[])),  # rows share no state
-                timeout=httpx.Timeout(limits.SILENCE_SECONDS, connect=limits.CONNECT_SECONDS),
-                limits=httpx.Limits(max_connections=None, max_keepalive_connections=64),
-            )
-            return self._client
-
 
 def is_http(url: str) -> bool:
     return url.lower().startswith(("http://", "https://"))
 
 
 def _failure(error: Exception, url: str) -> str:
-    return f"the download failed ({without_secrets(describe(error), url)})"
+    return f"the download failed ({redacted(describe(error), url)})"
 
 
 def _check_status(response: httpx.Response) -> None:
@@ -209,14 +257,21 @@ def _body(response: httpx.Response) -> Iterator[bytes]:
     if response.headers.get("content-encoding", "").strip().lower() not in ("gzip", "x-gzip", "deflate"):
         yield from response.iter_raw()
         return
-    inflater = zlib.decompressobj(32 + zlib.MAX_WBITS)  # either a gzip or a zlib header
-    for chunk in response.iter_raw():
+    chunks, head = response.iter_raw(), b""
+    while len(head) < 2 and (chunk := next(chunks, None)) is not None:
+        head += chunk
+    # "deflate" should have a zlib header, but some servers send the bare stream.
+    has_header = head[:2] == b"\x1f\x8b" or (int.from_bytes(head[:2]) % 31 == 0 and head[:1] in _ZLIB_METHODS)
+    inflater = zlib.decompressobj(32 + zlib.MAX_WBITS if has_header else -zlib.MAX_WBITS)
+    for chunk in itertools.chain([head], chunks):
         yield inflater.decompress(chunk, _CHUNK)
         while inflater.unconsumed_tail and not inflater.eof:
             yield inflater.decompress(inflater.unconsumed_tail, _CHUNK)
         if inflater.eof:
             return
     yield inflater.flush()
+    if not inflater.eof:
+        raise _TransientError("the download was cut short")
 
 
 def _copy_fsspec(url: str, buffer: _Buffer) -> None:
@@ -229,7 +284,7 @@ def _copy_fsspec(url: str, buffer: _Buffer) -> None:
         filesystem, path = fsspec.core.url_to_fs(scheme + url[len(scheme) :])
     except ImportError as error:
         raise RowError(
-            "unsupported",
+            "fetch",
             f"{scheme}: URLs need an fsspec driver; 'vlmbatch[cloud]' has those for S3, GCS and Azure",
         ) from error
     try:
@@ -238,6 +293,7 @@ def _copy_fsspec(url: str, buffer: _Buffer) -> None:
             limits.check_bytes(size if isinstance(size, int) else 0, buffer.limit)
             while chunk := file.read(_CHUNK):
                 buffer.write(chunk)
+            buffer.file.is_known_whole = buffer.size == size
     except FileNotFoundError:
         raise RowError("not_found", "there is no such object") from None
     except (ConnectionError, TimeoutError) as error:

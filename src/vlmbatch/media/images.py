@@ -11,30 +11,42 @@ import struct
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import IO, Any
+from typing import IO, Any, Literal
 
 import numpy as np
 from PIL import ExifTags, Image, ImageCms, ImageFile, JpegImagePlugin
 
 from vlmbatch.errors import ErrorKind, RowError, describe
-from vlmbatch.media import depth, limits
+from vlmbatch.media import depth, hdr, jpeg, limits
 from vlmbatch.media.decoded import BAND_PIXELS, MinSize, Picture, Size, bands
 from vlmbatch.media.limits import MemoryBudget
 
 # The Pillow plugins that we use. None starts another program, as EPS does. TGA has no signature, so is last.
 _PLUGINS = "Jpeg Png WebP Gif Tiff Bmp Avif Jpeg2K Ico Ppm Psd Qoi Pcx Dds Sgi Tga"
-_HEIF = re.compile(rb"....ftyp(hei[cxms]|hev[cxms]|mif[12]|msf1)", re.DOTALL)
-_MAX_BOXES = 100  # at the top level of a HEIF file, which usually has three
-_VIDEO = re.compile(
-    rb"....(ftyp(?!avi[fs]|hei[cxms]|hev[cxms]|mif[12]|msf1|crx )|moov|mdat|wide|free|skip)"
+Format = Literal["raw", "tiff", "jxl", "video", "pdf"]
+_SIGNATURES: dict[Format, bytes] = {
+    # The other camera RAW formats begin as a TIFF does.
+    "raw": rb"II\*\0....(CR|IIII)|II(RO|RS|U\0)|MMOR|FUJIFILM|....ftypcrx |II....HEAPCCDR|\0MRM|FOVb",
+    "tiff": rb"II[*+]\0|MM\0[*+]",
+    "jxl": rb"\xff\x0a|\0\0\0\x0cJXL ",
+    "video": rb"....(ftyp(?!avi[fs]|hei[cxms]|hev[cxms]|mif[12]|msf1)|moov|mdat|wide|free|skip)"
     rb"|\x1a\x45\xdf\xa3|RIFF....AVI |FLV\x01|OggS|\x30\x26\xb2\x75|\0\0\x01[\xba\xb3]"
     rb"|(?!GIF8)(G.{187}){3}|(....G.{187}){3}",
-    re.DOTALL,
-)
+    "pdf": rb"[^\0]*?%PDF-\d",
+}
+# The primaries and transfer function in an AVIF's first colour box, a PNG's chunk or an ICC profile's tag.
+_CICP = re.compile(rb"colr(?:nclx\0(.)\0(.)|prof|rICC)|(?:\x04cICP|cicp\0\0\0\0)(.)(.)", re.DOTALL)
+_HEIF = re.compile(rb"....ftyp(hei[cxms]|hev[cxms]|mif[12]|msf1)", re.DOTALL)
+_COLOUR_HEADER_BYTES = 2**14
+_MAX_BOXES = 100  # at the top level of a file, which usually has three
 _OTHER_FILES: tuple[tuple[bytes, ErrorKind, str], ...] = (
     (rb"%PDF", "unsupported", "a PDF document"),
+    (rb"\x76\x2f\x31\x01", "unsupported", "an OpenEXR file"),
+    (rb"#\?(RADIANCE|RGBE)", "unsupported", "a Radiance HDR file"),
+    (rb"gimp xcf", "unsupported", "a GIMP document"),
+    (rb".{128}DICM", "unsupported", "a DICOM file"),
+    (rb"II\xbc\x01", "unsupported", "a JPEG XR file"),
     (rb"%!PS|\xc5\xd0\xd3\xc6", "unsupported", "a PostScript file"),
-    (rb"\xff\x0a|\0\0\0\x0cJXL ", "unsupported", "a JPEG XL file"),
     (rb"#EXTM3U|ffconcat|.*<MPD\b", "unsupported", "a playlist of other files"),
     (rb".*<(!doctype html|html|head|body)\b", "decode", "a web page"),
     (rb".*<svg\b", "unsupported", "an SVG drawing"),
@@ -56,20 +68,22 @@ _loading_inline = threading.Lock()  # a caller may put one unread image in sever
 _pillow_limit = threading.Lock()
 
 
-def _head(file: IO[bytes]) -> bytes:
+def head_of(file: IO[bytes], size: int = 1024) -> bytes:
     file.seek(0)
-    head = file.read(1024)
+    head = file.read(size)
     file.seek(0)
     return head
 
 
-def is_video(file: IO[bytes]) -> bool:
-    return bool(_VIDEO.match(_head(file)))
+def format_of(file: IO[bytes]) -> Format | None:
+    """Recognise the files that Pillow cannot be left to read by itself."""
+    head = head_of(file)
+    return next((name for name, start in _SIGNATURES.items() if re.match(start, head, re.DOTALL)), None)
 
 
 def unknown_format(file: IO[bytes], wanted: str) -> RowError:
     """Build the error for a file that no decoder knows. It names the file's real type where it can."""
-    head = _head(file)
+    head = head_of(file)
     if not head:
         return RowError("decode", "it is empty")
     for pattern, kind, what in _OTHER_FILES:
@@ -83,9 +97,11 @@ def open_image(file: IO[bytes]) -> ImageFile.ImageFile | None:
 
     `Image.open` would refuse a 200-megapixel photo unless its limit were lifted for the whole process.
     """
-    head, failure = _head(file), None
-    if _VIDEO.match(head):
+    head, failure = head_of(file), None
+    if format_of(file) == "video":
         return None
+    if head.startswith(b"MM\0+"):  # Pillow misreads its header, and warns
+        raise RowError("decode", "it is a TIFF that is damaged or cut short")
     if _HEIF.match(head):
         _require_whole_heif(file)
     for factory, signed in _candidates(head):
@@ -100,23 +116,49 @@ def open_image(file: IO[bytes]) -> ImageFile.ImageFile | None:
             failure = error if signed else failure
         else:
             limits.check_pixels(*image.size)
+            if image.format in ("AVIF", "PNG") and (codes := _cicp(file)):
+                image.info["cicp"] = codes
             return image
+    if isinstance(failure, NotImplementedError) or str(failure).startswith("Unsupported"):
+        assert failure is not None
+        raise RowError(
+            "unsupported", f"it is of a kind that we cannot read ({describe(failure)})"
+        ) from failure
     if failure:
         raise RowError("decode", f"it is damaged or cut short ({describe(failure)})") from failure
     return None
 
 
-def _require_whole_heif(file: IO[bytes]) -> None:
-    """A phone's photo is a grid of tiles, and libheif leaves those that are missing blank."""
+def _cicp(file: IO[bytes]) -> bytes:
+    """Read the H.273 numbers of the primaries and transfer function, which Pillow does not report."""
+    position = file.tell()
+    header = re.split(b"IDAT|mdat", head_of(file, _COLOUR_HEADER_BYTES), maxsplit=1)[0]
+    file.seek(position)
+    return _codes_in(header)
+
+
+def _codes_in(data: object) -> bytes:
+    found = _CICP.search(data) if isinstance(data, bytes) else None
+    return b"".join(found.groups(b"")) if found else b""
+
+
+def boxes(file: IO[bytes]) -> Iterator[tuple[bytes, int, int]]:
+    """Yield the name of each top-level box of a HEIF or JPEG XL file, and the bounds of its content."""
     size, start = file.seek(0, os.SEEK_END), 0
     for _ in range(_MAX_BOXES):
         file.seek(start)
         length, name, long_length = struct.unpack(">I4sQ", file.read(16).ljust(16, b"\0"))
-        start += long_length if length == 1 else length
-        if name == b"mdat":
-            limits.check_whole(size, start)
-        if not length or start >= size:
+        end = start + (long_length if length == 1 else length or size - start)
+        yield name, start + (16 if length == 1 else 8), end
+        if (start := end) >= size:
             return
+
+
+def _require_whole_heif(file: IO[bytes]) -> None:
+    """A phone's photo is a grid of tiles, and libheif leaves those that are missing blank."""
+    for name, _, end in boxes(file):
+        if name == b"mdat":
+            limits.check_whole(file.seek(0, os.SEEK_END), end)
 
 
 def _candidates(head: bytes) -> Iterator[tuple[Callable[..., ImageFile.ImageFile], bool]]:
@@ -174,19 +216,66 @@ def _raised_pixel_limit(image: Image.Image) -> Iterator[None]:
             Image.MAX_IMAGE_PIXELS = before
 
 
-def decode_image(image: ImageFile.ImageFile, min_size: MinSize | None, budget: MemoryBudget) -> Picture:
-    """Decode the first frame of a file whose header has been read."""
+def decode_file(file: IO[bytes], min_size: MinSize | None, budget: MemoryBudget, index: int = 0) -> Picture:
+    """Decode with Pillow, or else as an irregular file. If that fails too, Pillow's reason is given."""
+    try:
+        if image := open_image(file):
+            if index:
+                image.seek(index)
+                limits.check_pixels(*image.size)
+            if _pillow_misreads(image):
+                raise RowError(
+                    "decode", "it is a TIFF that is damaged or cut short"
+                )  # unless tifffile reads it
+            return decode_image(image, min_size, budget)
+    except Exception as error:
+        if limits.row_error(error).kind not in ("decode", "unsupported"):
+            raise
+        from vlmbatch.media.irregular import decode_irregular
+
+        try:
+            picture = decode_irregular(file, index, min_size, budget)
+        except (RowError, MemoryError, ImportError):
+            raise
+        except Exception:
+            picture = None
+        if picture is None:
+            raise
+        return picture
+    raise unknown_format(file, "an image")
+
+
+def _pillow_misreads(image: Any) -> bool:
+    """Tell whether this is one of the TIFF layouts for which Pillow gives wrong pixels and no error."""
+    if image.format != "TIFF":
+        return False
+    tags, names = image.tag_v2, ExifTags.Base
+    if image.mode in ("I", "F"):  # it swaps the bytes twice, or takes unsigned values as signed
+        return tags.prefix == b"MM" or tags.get(names.SampleFormat, (1,))[0] == 1
+    is_planar = tags.get(names.PlanarConfiguration) == 2 and len(image.getbands()) > 1
+    return is_planar and (image.mode == "LA" or max(tags.get(names.BitsPerSample, (1,))) > 8)
+
+
+def decode_image(
+    image: Image.Image, min_size: MinSize | None, budget: MemoryBudget, original: Size | None = None
+) -> Picture:
+    """Decode the current frame of an opened file. `original` is the size of what a preview stands for."""
     stored = image.size
     is_jpeg = isinstance(image, JpegImagePlugin.JpegImageFile)
     if is_jpeg:
-        image.draft(None, stored_min_size(stored, _orientation(image), min_size))
-    with budget.reserve(_decoding_cost(image, stored) + conversion_cost(image.size, stored, min_size)):
+        image.draft(None, stored_min_size(original or stored, _orientation(image), min_size))
+    cost = decoding_cost(image, stored) + conversion_cost(image.size, original or stored, min_size)
+    with budget.reserve(cost):
         try:
-            load_pixels(image)
+            if isinstance(image, ImageFile.ImageFile):
+                if is_jpeg and image.info.get("progressive") and image.decoderconfig[:1] == (8,) and image.fp:
+                    image.fp.seek(0)
+                    image.fp = io.BytesIO(jpeg.without_detail(image.fp.read()))
+                load_pixels(image)
             # A TIFF turns itself upright as it loads.
-            return to_picture(image, stored if is_jpeg else image.size, min_size)
+            return to_picture(image, original or (stored if is_jpeg else image.size), min_size)
         finally:
-            image.close()
+            Image.Image.close(image)  # this frees the pixels, and leaves the file to its owner
 
 
 def decode_inline(data: Any, min_size: MinSize | None, budget: MemoryBudget) -> Picture:
@@ -214,7 +303,7 @@ def to_picture(image: Image.Image, stored: Size, min_size: MinSize | None) -> Pi
     """Shrink, convert and turn decoded pixels, in the order that costs least. `image` is not changed."""
     orientation = _orientation(image)
     result = _reduce(image, _reduction(image.size, stored_min_size(stored, orientation, min_size)))
-    result = turn_upright(to_srgb(result, image.info.get("icc_profile")), orientation)
+    result = turn_upright(to_srgb(result, image.info.get("icc_profile"), _hdr_space(image)), orientation)
     if result is image:
         result = image.copy()
     result.info = {}  # or a model's processor might apply the orientation again
@@ -245,7 +334,7 @@ def conversion_cost(size: Size, stored: Size, min_size: MinSize | None) -> int:
     return 12 * pixels // factor**2 + 16 * min(pixels, BAND_PIXELS)
 
 
-def _decoding_cost(image: Any, stored: Size) -> int:
+def decoding_cost(image: Any, stored: Size) -> int:
     per_pixel = _PIXEL_BYTES.get(image.mode, 4) + _DECODER_BYTES.get(image.format, 0)
     cost = image.width * image.height * per_pixel
     if image.info.get("progressive"):
@@ -253,6 +342,13 @@ def _decoding_cost(image: Any, stored: Size) -> int:
         samples = [across * down for _, across, down, _ in image.layer]
         cost += 2 * stored[0] * stored[1] * sum(samples) // max(1, *samples)
     return cost
+
+
+def _hdr_space(image: Image.Image) -> hdr.ColourSpace | None:
+    if nclx := image.info.get("nclx_profile"):
+        return hdr.hdr_space(nclx["color_primaries"], nclx["transfer_characteristics"])
+    codes = image.info.get("cicp") or _codes_in(image.info.get("icc_profile"))
+    return hdr.hdr_space(*codes) if isinstance(codes, bytes) and codes else None
 
 
 def _orientation(image: Image.Image) -> int:
@@ -291,13 +387,15 @@ def _averageable(image: Image.Image) -> Image.Image:
     return image.convert(mode + "A" if image.has_transparency_data else mode)
 
 
-def to_srgb(image: Image.Image, profile: object = None) -> Image.Image:
-    """Apply an ICC profile and a white background. An opaque sRGB image is returned as it is."""
+def to_srgb(image: Image.Image, profile: object = None, space: hdr.ColourSpace | None = None) -> Image.Image:
+    """Apply an HDR space or an ICC profile, and a white background. Opaque sRGB is returned as it is."""
     alpha = image.getchannel("A") if image.mode in ("LA", "RGBA") else None
     if alpha is not None:
         image = image.convert(image.mode[:-1])
     transform = _icc_transform(profile, image.mode) if profile and isinstance(profile, bytes) else None
-    if transform:
+    if space:
+        image = Image.fromarray(hdr.to_srgb(np.asarray(image.convert("RGB")), 255, space))
+    elif transform:
         image = transform.apply(image)
     elif image.mode != "RGB":
         image = image.convert("RGB")

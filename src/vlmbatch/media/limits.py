@@ -1,17 +1,21 @@
-"""Limits on what one row may use, and the memory that decodes share. docs/media.md lists them."""
+"""The limits of one row, the memory that decodes share, and the kind of error that each failure gets."""
 
+import errno
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from vlmbatch import machine
-from vlmbatch.errors import RowError
+from vlmbatch.errors import RowError, describe
 
 PIXELS = 300_000_000
 SIDE = 1_000_000
 IMAGE_BYTES = 2**30
 RECORDING_BYTES = 20 * 2**30  # of a video or sound that is downloaded
-FRAMES = 256  # taken from one segment by `fps`
+FPS_FRAMES = 256  # taken from one segment by `fps`
+PAGES = 100_000
+PROFILE_BYTES = 16 * 2**20  # of a PNG's ICC profile
+DAMAGED_SECONDS = 2.0  # of video in a row that may be skipped
 SEGMENTS = 1_000_000
 ANIMATION_PIXELS = 20 * 10**9  # over all frames: an animation cannot be sought in
 AUDIO_SAMPLES = 200_000_000
@@ -24,6 +28,8 @@ ATTEMPTS = 4
 BACKOFF_SECONDS = 0.5
 RETRY_AFTER_SECONDS = 120.0
 REDIRECTS = 10
+
+_READ_FAULTS = (errno.EIO, errno.ESTALE, errno.EMFILE)
 
 
 def check_pixels(width: int, height: int) -> None:
@@ -38,6 +44,13 @@ def check_pixels(width: int, height: int) -> None:
 def check_bytes(size: int, limit: int) -> None:
     if size > limit:
         raise RowError("too_large", f"it is over the limit of {limit:,} bytes")
+
+
+def check_page(number: int, pages: int) -> None:
+    if pages > PAGES:
+        raise RowError("too_large", f"it is over the limit of {PAGES:,} pages")
+    if not 1 <= number <= pages:
+        raise RowError("decode", f"it has no page {number}; its last is page {pages}")
 
 
 def check_whole(size: int, declared: int) -> None:
@@ -78,3 +91,22 @@ class MemoryBudget:
                     self._unreturned = 0
                 self._used -= size
                 self._freed.notify_all()
+
+
+def row_error(error: Exception) -> RowError:
+    """Give any failure of a decoder its kind. Decoders meet damage with exceptions of every type."""
+    from PIL import Image
+
+    if isinstance(error, RowError):
+        return error
+    if isinstance(error, MemoryError):
+        return RowError("out_of_memory", "there is not enough memory to decode it")
+    if isinstance(error, Image.DecompressionBombError):
+        return RowError("too_large", describe(error))
+    if isinstance(error, ImportError) or (type(error) is OSError and error.errno in _READ_FAULTS):
+        return read_error(error)
+    return RowError("decode", f"it cannot be decoded ({getattr(error, 'strerror', None) or describe(error)})")
+
+
+def read_error(error: Exception) -> RowError:
+    return RowError("fetch", f"it cannot be read ({getattr(error, 'strerror', None) or describe(error)})")

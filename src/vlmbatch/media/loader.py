@@ -8,12 +8,12 @@ import os
 import stat
 import threading
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
-from typing import IO, TYPE_CHECKING
+from typing import IO, TYPE_CHECKING, Any
 
-from vlmbatch.errors import RowError, describe
-from vlmbatch.inputs.names import data_url_bytes, file_url_path, printable_location, scheme_of
+from vlmbatch.errors import RowError
+from vlmbatch.inputs.names import data_url_bytes, file_url_path, printable_location, redacted, scheme_of
 from vlmbatch.media import limits, sampling
 from vlmbatch.media.decoded import Clip, MinSize, Picture, Sound, Span
 from vlmbatch.options import MediaOptions
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 # Many of fsspec's other protocols (local, zip, tar, git, reference, the caches) read this machine's files.
 _STORES = frozenset(("s3", "s3a", "gs", "gcs", "az", "abfs", "abfss", "adl", "oss", "hf", "memory"))
+_MAX_VERSIONS = 4096  # far more files than a run has in flight
 _NO_SUCH_FILE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG)
 
 
@@ -41,23 +42,24 @@ class MediaLoader:
         self._allowed = [Path(os.path.realpath(os.path.expanduser(path))) for path in options.allow_paths]
         self._lock = threading.Lock()
         self._downloader: Downloader | None = None
+        self._versions: dict[str | None, _Version] = {}  # of the files that were split into parts
 
     def load(
-        self, media: Media, min_size: MinSize | None = None, span: Span | None = None
+        self, media: Media, min_size: MinSize | None = None, span: Span | None = None, page: int | None = None
     ) -> Picture | Clip | Sound:
         """Fetch and decode. An "image" that proves to be a video gives a Clip; a "video" always does.
 
         `min_size(width, height)` of the upright original gives the smallest size that the model needs.
-        Decoding may shrink the image, but never below that.
+        Decoding may shrink the image, but never below that. `page` counts from 1, which is the default.
         """
         with _as_row_error(media):
             if _is_pixels(media):
                 return self._load_pixels(media, min_size)
             try:
-                with self.open(media) as file:
-                    return self._decode(media, file, min_size, span)
+                with self._reading(media, is_part=span is not None or page is not None) as file:
+                    return self._decode(media, file, min_size, span, 1 if page is None else page)
             finally:
-                if span is not None and self._downloader and media.location:
+                if self._downloader and media.location:
                     self._downloader.release(media.location)
 
     def segments(self, media: Media) -> list[Span]:
@@ -65,11 +67,24 @@ class MediaLoader:
         with _as_row_error(media):
             if _is_pixels(media):
                 return [(0.0, 0.0)]
-            with self.open(media) as file, closing(self._open_video(file)) as video:
-                spans = sampling.segments(video.duration, self._options.segment)
-                if self._downloader and media.location and is_remote(media):
-                    self._downloader.keep(media.location, file, len(spans))
+            with self._reading(media) as file:
+                spans = [(0.0, 0.0)]
+                if video := self._open_video(file):
+                    with closing(video):
+                        spans = sampling.segments(video.duration, self._options.segment)
+                self._keep(media, file, len(spans))
                 return spans
+
+    def page_count(self, media: Media) -> int | None:
+        """Count the pages of a PDF or TIFF, or return None. A download is kept until each has been loaded."""
+        if media.kind != "image" or _is_pixels(media):
+            return None
+        with _as_row_error(media), self._reading(media) as file:
+            from vlmbatch.media.formats import count_pages
+
+            count = count_pages(file)
+            self._keep(media, file, count or 1)
+            return count
 
     def check(self, media: Media) -> None:
         """Raise what `load` would. Only decoding shows damage, so this decodes, at the smallest size."""
@@ -97,6 +112,38 @@ class MediaLoader:
         limit = limits.IMAGE_BYTES if media.kind == "image" else limits.RECORDING_BYTES
         return self._open_url(media.location, limit)
 
+    @contextmanager
+    def _reading(self, media: Media, is_part: bool = False) -> Iterator[IO[bytes]]:
+        """Open it, and blame the disk or the server rather than the content where they may be at fault."""
+        with self.open(media) as file:
+            if isinstance(file, _LocalFile):
+                with file.watched(
+                    self._versions.get(media.location) if is_part else None, media.kind == "image"
+                ):
+                    yield file
+                return
+            try:
+                yield file
+            except Exception as error:
+                cause = limits.row_error(error)
+                if cause.kind == "decode" and is_remote(media):
+                    from vlmbatch.media.download import Download
+
+                    if isinstance(file, Download) and file.is_doubtful():
+                        raise RowError("fetch", cause.message) from error
+                raise
+
+    def _keep(self, media: Media, file: IO[bytes], parts: int) -> None:
+        """See to it that all the segments or pages of a file come from one version of it."""
+        if isinstance(file, _LocalFile):
+            with self._lock:
+                self._versions.pop(media.location, None)
+                self._versions[media.location] = file.version
+                if len(self._versions) > _MAX_VERSIONS:
+                    del self._versions[next(iter(self._versions))]
+        elif self._downloader and media.location and is_remote(media):
+            self._downloader.keep(media.location, file, parts)
+
     def _open_path(self, path: str) -> IO[bytes]:
         try:
             if self._allowed:
@@ -106,15 +153,15 @@ class MediaLoader:
                 raise RowError("unsupported", f"it is {what}, not a file")
             # Should the file be swapped meanwhile, these flags keep out a symlink and a wait on a FIFO.
             flags = os.O_NONBLOCK | (os.O_NOFOLLOW if self._allowed else 0)
-            return open(path, "rb", opener=lambda name, mode: os.open(name, mode | flags))
+            return _LocalFile(io.FileIO(path, opener=lambda name, mode: os.open(name, mode | flags)))
         except ValueError as error:
             raise RowError("not_found", "it is not a valid path") from error
         except PermissionError as error:
-            raise RowError("not_allowed", "there is no permission to read it") from error
+            raise RowError("fetch", "there is no permission to read it") from error
         except OSError as error:
             if error.errno in _NO_SUCH_FILE:
                 raise RowError("not_found", "there is no such file") from error
-            raise RowError("fetch", f"it cannot be read ({error.strerror or describe(error)})") from error
+            raise limits.read_error(error) from error
 
     def _confined(self, path: str) -> str:
         # Twice: at a symlink loop, realpath gives up and leaves the rest of the path unresolved.
@@ -133,7 +180,7 @@ class MediaLoader:
                 "not_allowed", "with --allow-path, a URL must be http(s) or a plain object store's"
             )
         with self._lock:
-            downloader = self._downloader = self._downloader or Downloader()
+            downloader = self._downloader = self._downloader or Downloader(self._options.user_agent)
         return downloader.fetch(url, limit)
 
     def _load_pixels(self, media: Media, min_size: MinSize | None) -> Picture | Clip:
@@ -145,7 +192,7 @@ class MediaLoader:
         return Clip.still(picture) if media.kind == "video" else picture
 
     def _decode(
-        self, media: Media, file: IO[bytes], min_size: MinSize | None, span: Span | None
+        self, media: Media, file: IO[bytes], min_size: MinSize | None, span: Span | None, page: int
     ) -> Picture | Clip | Sound:
         from vlmbatch.media import images
 
@@ -153,22 +200,95 @@ class MediaLoader:
             from vlmbatch.media.audio import decode_audio
 
             return decode_audio(file, self._budget)
-        if media.kind == "image" and not images.is_video(file):
-            image = images.open_image(file)
-            if image is None:
-                raise images.unknown_format(file, "an image")
-            return images.decode_image(image, min_size, self._budget)
-        with closing(self._open_video(file)) as video:
+        if media.kind == "image" and images.format_of(file) != "video":
+            return self._decode_still(file, min_size, page)
+        if (video := self._open_video(file)) is None:
+            sampling.clamp(span, 0.0)
+            return Clip.still(self._decode_still(file, min_size, page))
+        with closing(video):
             return video.sample(sampling.clamp(span, video.duration), self._options, min_size)
 
-    def _open_video(self, file: IO[bytes]) -> Animation | Video:
+    def _decode_still(self, file: IO[bytes], min_size: MinSize | None, page: int) -> Picture:
+        from vlmbatch.media import images
+
+        if images.format_of(file):
+            from vlmbatch.media.formats import decode_page
+
+            return decode_page(file, page, min_size, self._budget)
+        limits.check_page(page, 1)
+        return images.decode_file(file, min_size, self._budget)
+
+    def _open_video(self, file: IO[bytes]) -> Animation | Video | None:
+        """Return None for a still image."""
         from vlmbatch.media import animation, images
 
-        if (image := images.open_image(file)) is not None:
-            return animation.Animation(file, image, self._budget)
+        if images.format_of(file) not in (None, "video"):
+            return None
+        if images.head_of(file).startswith(b"\x89PNG"):
+            from vlmbatch.media.irregular import strip_png
+
+            file = strip_png(file)[0]
+        try:
+            image = images.open_image(file)
+        except RowError:
+            return None  # it may be irregular, and otherwise fails as a still
+        if image is not None:
+            return animation.Animation(file, image, self._budget) if animation.is_animated(image) else None
         from vlmbatch.media.video import Video
 
         return Video(file, self._budget)
+
+
+_Version = tuple[int, int]  # a file's size and modification time
+
+
+class _LocalFile(io.BufferedReader):
+    """A file that remembers a failed read, which a decoder would hide or report as damage."""
+
+    def __init__(self, raw: io.FileIO) -> None:
+        super().__init__(raw)
+        self.version = self._current_version()
+        self._failure: OSError | None = None
+
+    def read(self, size: int | None = -1) -> bytes:
+        try:
+            return super().read(size)
+        except OSError as error:
+            self._failure = error
+            raise
+
+    def readinto(self, buffer: Any) -> int:
+        try:
+            return super().readinto(buffer)
+        except OSError as error:
+            self._failure = error
+            raise
+
+    @contextmanager
+    def watched(self, version: _Version | None, is_image: bool) -> Iterator[None]:
+        """Fail if a read fails within the block, or the file differs from `version` or changes meanwhile."""
+        try:
+            yield
+        except Exception as error:
+            if is_image and limits.row_error(error).kind == "decode":
+                self._read_through()
+            raise
+        finally:
+            if self._failure:
+                raise limits.read_error(self._failure) from self._failure
+            if self._current_version() != (version or self.version):
+                raise RowError("fetch", "it changed while it was being read")
+
+    def _read_through(self) -> None:
+        """Meet any read error that libtiff or LibRaw met, as they do not read through this object."""
+        with suppress(OSError):
+            self.seek(0)
+            while self.tell() < limits.IMAGE_BYTES and self.read(2**20):
+                pass
+
+    def _current_version(self) -> _Version:
+        status = os.fstat(self.fileno())
+        return status.st_size, status.st_mtime_ns
 
 
 def is_remote(media: Media) -> bool:
@@ -182,22 +302,10 @@ def _is_pixels(media: Media) -> bool:
 
 @contextmanager
 def _as_row_error(media: Media) -> Iterator[None]:
-    """Name the file in every failure. Decoders meet damage with exceptions of every type."""
+    """Name the file in every failure."""
     try:
         yield
     except Exception as error:
-        cause = _row_error(error)
+        cause = limits.row_error(error)
         name = printable_location(media.location or "data:", media.kind)
-        raise RowError(cause.kind, f"{name}: {cause.message.rstrip('.')}.") from error
-
-
-def _row_error(error: Exception) -> RowError:
-    from PIL import Image
-
-    if isinstance(error, RowError):
-        return error
-    if isinstance(error, MemoryError):
-        return RowError("out_of_memory", "there is not enough memory to decode it")
-    if isinstance(error, Image.DecompressionBombError):
-        return RowError("too_large", describe(error))
-    return RowError("decode", f"it cannot be decoded ({getattr(error, 'strerror', None) or describe(error)})")
+        raise RowError(cause.kind, f"{name}: {redacted(cause.message).rstrip('.')}.") from error

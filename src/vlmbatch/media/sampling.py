@@ -8,8 +8,8 @@ from vlmbatch.errors import RowError
 from vlmbatch.media import limits
 from vlmbatch.media.decoded import Span
 from vlmbatch.options import MediaOptions
+from vlmbatch.options.run import DEFAULT_FRAMES
 
-DEFAULT_FRAMES = 8
 TICK = 0.00051  # Matroska rounds timestamps to milliseconds
 
 
@@ -34,7 +34,7 @@ def clamp(span: Span | None, duration: float) -> Span:
 def sample_times(span: Span, options: MediaOptions) -> list[float]:
     """Return steps of 1/fps from the start, or the middles of equal parts."""
     start, end = span
-    count = options.frames or (limits.FRAMES if options.fps else DEFAULT_FRAMES)
+    count = options.frames or (limits.FPS_FRAMES if options.fps else DEFAULT_FRAMES)
     if options.fps and (steps := max(1, math.ceil((end - start - TICK) * options.fps))) <= count:
         return [start + step / options.fps for step in range(steps)]
     return [start + (end - start) * (part + 0.5) / count for part in range(count)]

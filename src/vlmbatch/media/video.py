@@ -10,7 +10,7 @@ from av.video.reformatter import VideoReformatter
 from PIL import Image
 
 from vlmbatch.errors import RowError
-from vlmbatch.media import limits, sampling
+from vlmbatch.media import hdr, limits, sampling
 from vlmbatch.media.containers import open_container, require_whole
 from vlmbatch.media.decoded import Clip, MinSize, Picture, Size, Span
 from vlmbatch.media.images import stored_min_size, to_srgb, turn_upright, turned_size
@@ -78,15 +78,16 @@ class Video:
     def _picture(self, frame: av.VideoFrame, size: Size) -> Picture:
         if frame.colorspace == _RESERVED:  # some encoders write it, and the scaler refuses it
             frame.colorspace = _UNSPECIFIED
+        space = hdr.hdr_space(frame.color_primaries, frame.color_trc)
         has_alpha = frame.format.has_palette or any(part.is_alpha for part in frame.format.components)
-        converted = self._reformatter.reformat(
+        pixels = self._reformatter.reformat(
             frame,
             *size,
-            format="rgba" if has_alpha else "rgb24",
+            format="rgb48le" if space else "rgba" if has_alpha else "rgb24",
             interpolation=None if size == (frame.width, frame.height) else "BICUBIC",
             threads=1,
-        )
-        image = to_srgb(Image.fromarray(converted.to_ndarray()))
+        ).to_ndarray()
+        image = to_srgb(Image.fromarray(hdr.to_srgb(pixels, 65535, space) if space else pixels))
         return Picture.of(turn_upright(image, self._orientation), turned_size(self._size, self._orientation))
 
 
@@ -283,7 +284,7 @@ class FrameReader:
     def _decode(self) -> Generator[TimedFrame]:
         codec = self.stream.codec_context
         may_skip = codec.name == "h264" and self._format in ("mov", "matroska", "mpegts")
-        latest, time, key = -math.inf, None, None
+        latest, time, key, damaged = -math.inf, None, None, 0
         for packet in self._packets():
             key = packet.pts if key is None else key
             if may_skip and packet.pts is not None:
@@ -293,10 +294,17 @@ class FrameReader:
                 latest = max(latest, at) if at <= self._target and not packet.is_discard else latest
             try:
                 frames = packet.decode()
-            except av.InvalidDataError:
-                if key is not None and packet.pts is not None and packet.pts < key:
-                    continue  # it refers to frames before the keyframe that we started at
+            except MemoryError:
                 raise
+            except av.FFmpegError as error:
+                # A packet before the keyframe that we started at is sound, but refers to frames that we lack.
+                damaged += key is None or packet.pts is None or packet.pts >= key
+                if damaged > max(1, limits.DAMAGED_SECONDS * self.fps):
+                    raise RowError(
+                        "decode", f"more than {limits.DAMAGED_SECONDS:g} s of it in a row are damaged"
+                    ) from error
+                continue
+            damaged = 0 if frames else damaged
             for frame in frames:
                 stamp = _timestamp(frame)
                 if stamp is not None:

@@ -16,6 +16,7 @@ Dtype = Literal["auto", "float32", "bfloat16", "float16", "int8"]
 Detail = Literal["auto", "low", "medium", "high"]
 
 DEFAULT_FRAMES = 8
+MAX_FRAMES = 10_000
 _SIZE = re.compile(r"(\d+(?:\.\d*)?|\.\d+)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE)
 
 
@@ -25,6 +26,12 @@ class Shard(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.number}/{self.of}"
+
+
+def _header_value(value: Any) -> str:
+    if not isinstance(value, str) or not value.isprintable():
+        raise ValueError("one line of text")
+    return value.strip()
 
 
 def _shard(value: Any) -> Shard:
@@ -99,13 +106,23 @@ class FetchOptions(Options):
     ] = None
     no_remote: NoRemote = False
     allow_paths: AllowPaths = ()
+    user_agent: Annotated[
+        str | None,
+        Option("The User-Agent header of downloads. Default: vlmbatch/VERSION.", "TEXT", parse=_header_value),
+    ] = None
 
 
 @dataclass(frozen=True)
 class VideoOptions(Options):
     frames: Annotated[
         int | None,
-        Setting(f"Frames to take from each video. Default: {DEFAULT_FRAMES}.", "N", least=1, group="frames"),
+        Setting(
+            f"Frames to take from each video. Default: {DEFAULT_FRAMES}.",
+            "N",
+            least=1,
+            most=MAX_FRAMES,
+            group="frames",
+        ),
     ] = None
     fps: Annotated[
         float | None, Setting("Frames to take from each second of video.", "RATE", above=0, group="frames")

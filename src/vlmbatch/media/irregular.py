@@ -1,0 +1,192 @@
+"""Read the images that viewers show and Pillow refuses: rare layouts, and files with harmless flaws."""
+
+import hashlib
+import io
+import logging
+import os
+import re
+import struct
+import zlib
+from contextlib import suppress
+from typing import IO
+
+import numpy as np
+from PIL import ExifTags, Image, PngImagePlugin
+
+from vlmbatch.errors import RowError
+from vlmbatch.media import depth, images, jpeg, limits
+from vlmbatch.media.decoded import MinSize, Picture, Size, bands
+
+_PIXEL_BYTES = 40  # up to four 16-bit channels, and their conversion
+# What comes before the deflated data in each kind of chunk that may hold some.
+_PNG_DEFLATED = {b"iCCP": rb"[^\0]*\0\0", b"zTXt": rb"[^\0]*\0\0", b"iTXt": rb"[^\0]*\0\x01\0([^\0]*\0){2}"}
+_JPEG_END = b"\xff\xd9"
+_BMP_BITFIELDS = (3, 6)
+
+logging.getLogger("tifffile").addHandler(logging.NullHandler())  # its complaints name no file
+
+
+def decode_irregular(
+    file: IO[bytes], index: int, min_size: MinSize | None, budget: limits.MemoryBudget
+) -> Picture | None:
+    """Return None if the file is beyond help. `index` picks one of a TIFF's images."""
+    head = images.head_of(file)
+    if images.format_of(file) == "tiff":
+        return _decode_tiff(file, index, min_size, budget)
+    if head.startswith(b"\xff\xd8"):
+        image = _jpeg_with_end(file.read(), budget)
+    elif head.startswith(b"\x89PNG"):
+        stripped, profile = strip_png(file)
+        if (image := images.open_image(stripped)) and profile:
+            image.info["icc_profile"] = profile
+    else:
+        return _decode_bitmap(file, head, min_size, budget)
+    return images.decode_image(image, min_size, budget) if image else None
+
+
+def strip_png(file: IO[bytes]) -> tuple[IO[bytes], bytes | None]:
+    """Copy a PNG without the metadata that is over Pillow's limit. Return any ICC profile that was cut."""
+    file.seek(0)
+    stripped, profile = io.BytesIO(), None
+    stripped.write(file.read(8))
+    while len(header := file.read(8)) == 8:
+        length, name = struct.unpack(">I4s", header)
+        limits.check_bytes(file.tell(), limits.IMAGE_BYTES)
+        data = content = file.read(min(length + 4, limits.IMAGE_BYTES))
+        if name in _PNG_DEFLATED and (start := re.match(_PNG_DEFLATED[name], data)):
+            most = limits.PROFILE_BYTES if name == b"iCCP" else PngImagePlugin.MAX_TEXT_CHUNK
+            with suppress(zlib.error):  # Pillow passes over damaged metadata
+                content = zlib.decompressobj().decompress(data[start.end() :], most)
+        if name not in (b"tEXt", *_PNG_DEFLATED) or len(content) < PngImagePlugin.MAX_TEXT_CHUNK:
+            stripped.write(header + data)
+        elif name == b"iCCP" and len(content) < limits.PROFILE_BYTES:
+            profile = content
+    return stripped, profile
+
+
+def _jpeg_with_end(data: bytes, budget: limits.MemoryBudget) -> Image.Image | None:
+    """Open a JPEG that lacks its end marker, if all of its picture data is there.
+
+    libjpeg makes up what is missing before an end marker. But if the pixels are the same whatever bytes
+    are put there, it needed none of them.
+    """
+    end = jpeg.end_of_picture(data)
+    if end is None:
+        return None
+    restarts = b"".join(b"\xff" + bytes([0xD0 + number]) + b"\x5a" * 64 for number in range(8))
+    digests = set()
+    for filler in (b"\0" * 64, b"\xb6" * 64 + restarts):
+        image = images.open_image(io.BytesIO(data[:end] + filler + _JPEG_END))
+        assert image is not None
+        with budget.reserve(images.decoding_cost(image, image.size)):
+            images.load_pixels(image)
+            digests.add(tuple(hashlib.sha256(band.tobytes()).digest() for _, band in bands(image)))
+            image.close()
+    return images.open_image(io.BytesIO(data[:end] + _JPEG_END)) if len(digests) == 1 else None
+
+
+def _decode_tiff(
+    file: IO[bytes], index: int, min_size: MinSize | None, budget: limits.MemoryBudget
+) -> Picture:
+    import tifffile
+
+    with tifffile.TiffFile(file, name="image") as tiff:
+        page = tiff.pages[index].aspage()
+        limits.check_pixels(page.imagewidth, page.imagelength)
+        limits.check_whole(
+            tiff.filehandle.size, max(map(sum, zip(page.dataoffsets, page.databytecounts, strict=True)))
+        )
+        kind = getattr(page.photometric, "name", page.photometric)
+        if kind == "YCBCR" and page.compression == tifffile.COMPRESSION.JPEG:
+            kind = "RGB"  # once it is decoded
+        colours = {"MINISWHITE": 1, "MINISBLACK": 1, "PALETTE": 1, "RGB": 3, "SEPARATED": 4}.get(str(kind))
+        if page.compression not in tifffile.TIFF.DECOMPRESSORS:
+            compression = getattr(page.compression, "name", page.compression)
+            raise RowError("unsupported", f"it is a TIFF whose compression ({compression}) we cannot read")
+        if not colours or page.dtype is None or page.dtype.kind == "c":
+            raise RowError("unsupported", f"it is a TIFF whose kind of pixels ({kind}) we cannot read")
+        if page.size > 4 * limits.PIXELS:
+            raise RowError(
+                "too_large", f"its {page.size:,} samples are over the limit of {4 * limits.PIXELS:,}"
+            )
+        size = page.imagewidth, page.imagelength
+        with budget.reserve(page.nbytes + 14 * page.size + images.conversion_cost(size, size, min_size)):
+            # The axes are separate samples, depth, height, width and interleaved samples.
+            planes = page.asarray(squeeze=False, maxworkers=1)[:, 0]
+            samples = planes[0] if len(planes) == 1 else planes[..., 0].transpose(1, 2, 0)
+            if kind == "PALETTE" and page.colormap is not None:
+                image = depth.from_array(page.colormap.T[samples[..., 0].astype(np.intp)])
+            else:
+                image = depth.from_array(samples[..., :colours], bits=page.bitspersample)
+            if kind == "MINISWHITE":
+                image = image.point(range(255, -1, -1))
+            if kind == "SEPARATED":
+                image = Image.merge("CMYK", image.split())
+            elif page.extrasamples and page.extrasamples[0] != tifffile.EXTRASAMPLE.UNSPECIFIED:
+                image.putalpha(depth.from_array(samples[..., colours], bits=page.bitspersample))
+            image.info["icc_profile"] = page.iccprofile
+            image.getexif()[ExifTags.Base.Orientation] = int(page.tags.valueof("Orientation", 1))
+            return images.to_picture(image, size, min_size)
+
+
+def _decode_bitmap(
+    file: IO[bytes], head: bytes, min_size: MinSize | None, budget: limits.MemoryBudget
+) -> Picture | None:
+    """Decode a BMP, PSD or PCX file whose header Pillow did not accept."""
+    if head.startswith(b"BM"):
+        width, height, _, bits, compression = struct.unpack_from("<iiHHI", head, 18)
+        codec, size = "bmp", (width, abs(height))
+        limits.check_whole(file.seek(0, os.SEEK_END), int.from_bytes(head[2:6], "little"))
+    elif head.startswith(b"8BPS"):
+        height, width = struct.unpack_from(">II", head, 14)
+        codec, size = "psd", (width, height)
+    elif head.startswith(b"\x0a"):
+        left, top, right, bottom = struct.unpack_from("<4H", head, 4)
+        codec, size = "pcx", (right - left + 1, bottom - top + 1)
+    else:
+        return None
+    limits.check_pixels(*size)
+    with budget.reserve(_PIXEL_BYTES * size[0] * size[1]):
+        file.seek(0)
+        if codec == "bmp" and compression in _BMP_BITFIELDS and bits in (16, 32):
+            image = _unpack_bitfields(file.read(), size, bits)
+            image = image.transpose(Image.Transpose.FLIP_TOP_BOTTOM) if height > 0 else image
+        else:
+            image = _decode_with_ffmpeg(file.read(), codec)
+        return images.to_picture(image, image.size, min_size)
+
+
+def _unpack_bitfields(data: bytes, size: Size, bits: int) -> Image.Image:
+    """Unpack a BMP whose masks say which bits are which colour. The libraries know only the usual masks."""
+    start, header_size = struct.unpack_from("<II", data, 10)
+    masks = struct.unpack_from("<4I" if header_size >= 56 else "<3I", data, 54)
+    row = -(-size[0] * bits // 32) * 32 // bits  # rows are padded to four bytes
+    pixels = np.frombuffer(data, f"<u{bits // 8}", row * size[1], start).reshape(-1, row)[:, : size[0]]
+    masks = masks if masks[-1] else masks[:3]
+    channels = [((pixels & mask) * (255 / max(1, mask)) + 0.5).astype(np.uint8) for mask in masks]
+    return Image.fromarray(np.dstack(channels))
+
+
+def _decode_with_ffmpeg(data: bytes, codec: str) -> Image.Image:
+    import av
+
+    decoder = av.CodecContext.create(codec, "r")
+    decoder.options = {"err_detect": "explode"}
+    try:
+        (frame,) = decoder.decode(av.Packet(data))  # type: ignore[attr-defined]
+    except av.error.PatchWelcomeError as error:
+        raise RowError("unsupported", f"it is a kind of {codec.upper()} file that we cannot read") from error
+    if codec == "pcx" and (data[3], data[65], frame.width, frame.height) == (2, 1, 320, 200):
+        return Image.fromarray(_cga_palette(data)[frame.to_ndarray()[0]])
+    return Image.fromarray(frame.to_ndarray(format="rgba"))
+
+
+def _cga_palette(header: bytes) -> np.ndarray:
+    """A CGA screen's header names a background and one of the card's palettes, which FFmpeg reads as RGB."""
+    is_cyan, is_bright = header[19] >> 6 & 1, header[19] >> 5 & 1
+    if header[68]:  # later programs write the first colour itself
+        is_cyan, is_bright = header[20] <= header[21], max(header[20:22]) > 200
+    codes = [header[16] >> 4, *(code + is_cyan + 8 * is_bright for code in (2, 4, 6))]
+    return np.array(
+        [[170 * (code >> bit & 1) + 85 * (code >> 3) for bit in (2, 1, 0)] for code in codes], np.uint8
+    )
