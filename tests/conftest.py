@@ -1,4 +1,5 @@
 import logging
+import shutil
 import signal
 from pathlib import Path
 
@@ -10,6 +11,18 @@ from vlmbatch.cli.app import run
 
 pytest_plugins = ["desk"]
 ROOT = Path(__file__).resolve().parents[1]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def cache_home(tmp_path_factory):
+    """Keeps tests out of the user's cache folder. Compiled kernels last from run to run, in the checkout."""
+    home, kernels = tmp_path_factory.mktemp("cache"), ROOT / ".pytest_cache" / "kernels"
+    kernels.mkdir(parents=True, exist_ok=True)
+    (home / "kernels").symlink_to(kernels)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("VLMBATCH_CACHE_HOME", str(home))
+        yield home
+    shutil.rmtree(home)
 
 
 @pytest.fixture(scope="session")

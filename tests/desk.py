@@ -90,7 +90,9 @@ class Desk:
 
 @pytest.fixture
 def desk(tmp_path, monkeypatch, capsys):
-    for name in [name for name in os.environ if name.startswith("VLMBATCH_")]:
+    for name in [
+        name for name in os.environ if name.startswith("VLMBATCH_") and name != "VLMBATCH_CACHE_HOME"
+    ]:
         monkeypatch.delenv(name)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("ECHO_LOG", str(tmp_path / "echo.log"))

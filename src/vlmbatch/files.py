@@ -9,7 +9,15 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
+import platformdirs
+
 from vlmbatch.rows import Record
+
+
+def cache_folder() -> Path:
+    """Returns the folder for what can be made again. It may not exist yet, and may be read-only."""
+    chosen = os.environ.get("VLMBATCH_CACHE_HOME")
+    return Path(os.path.expanduser(chosen)).absolute() if chosen else platformdirs.user_cache_path("vlmbatch")
 
 
 def sync(descriptor: int) -> None:

@@ -67,7 +67,7 @@ def test_a_nan_reaches_the_sequence_that_generates_from_it_and_no_other(part):
     assert np.isnan(found[0]).any() and np.array_equal(found[1], sound[1])
 
 
-@pytest.mark.parametrize(("target", "dim"), [(TARGETS[0], 22), (TARGETS[1], 20)])  # bytes go in fours
+@pytest.mark.parametrize(("target", "dim"), [(TARGETS[0], 22), (TARGETS[1], 22)])  # bytes go in fours
 @pytest.mark.parametrize("length", [1, 47, 48, 131])
 def test_attention_in_16_bits_is_close_to_floats(target, dim, length):
     qkv = np.random.default_rng(length).standard_normal((2 * length, 6, dim), np.float32)
@@ -76,16 +76,16 @@ def test_attention_in_16_bits_is_close_to_floats(target, dim, length):
     assert errors[..., 1:].max() < 3e-3 and errors[..., 0].max() < 3
 
 
-@pytest.mark.skipif(host().int8 != "vpdpbusd", reason="this processor attends in 16 bits")
 @pytest.mark.parametrize(("length", "dim"), [(1, 20), (47, 20), (48, 64), (131, 72)])
 def test_attention_in_bytes_is_as_close_to_floats_as_a_matmul_in_bytes(length, dim):
+    limit = 0.03 if host().int8 == "vpmaddubsw" else 0.02  # sums in 16 bits leave fewer levels
     qkv = np.random.default_rng(length).standard_normal((2 * length, 6, dim), np.float32)
     qkv[:, 4:, 0] *= 1000
     wanted = within(qkv, 2, dim**-0.5)
     qkv[:, 2:] += 50  # nor must an offset that all keys or all values share
     found = attend_in_integers(qkv, 2, dim**-0.5) - 50
     errors, wanted = (one.reshape(-1, dim) for one in (found - wanted, wanted))
-    assert (np.sqrt((errors**2).mean(axis=0) / (wanted**2).mean(axis=0)) < 0.02).all()
+    assert (np.sqrt((errors**2).mean(axis=0) / (wanted**2).mean(axis=0)) < limit).all()
 
 
 def test_many_small_weights_count_beside_one_large_one():
@@ -100,6 +100,16 @@ def test_equal_scores_and_the_largest_values_do_not_overflow(target):
     assert np.allclose(attend_in_integers(qkv, 1, 0.4, target), 1, atol=1e-3)
     qkv[48:] = -1  # with no mean to take away, every number is at the end of its range
     assert np.allclose(attend_in_integers(qkv, 1, 0.4, target), qkv[:, 4:].reshape(96, -1), atol=1e-3)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("dim", [64, 72, 128])
+def test_queries_along_their_keys_and_weights_along_their_values_do_not_overflow(target, dim):
+    signs = np.random.default_rng(dim).choice(np.float32([-1, 1]), (2, dim))
+    rows = np.concatenate([signs[:1].repeat(24, 0), signs[1:].repeat(24, 0)] * 2)
+    rows[48:] *= -1
+    qkv = np.stack([rows] * 3, axis=1)
+    assert np.allclose(attend_in_integers(qkv, 1, 1.0, target), rows, atol=0.02)
 
 
 def test_dot_products_of_256_bits_attend_in_bytes():

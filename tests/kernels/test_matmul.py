@@ -1,4 +1,5 @@
 import math
+import os
 from dataclasses import replace
 
 import numpy as np
@@ -8,7 +9,7 @@ pytest.importorskip("llvmlite")
 
 from vlmbatch.kernels.arithmetic import arithmetic_for
 from vlmbatch.kernels.elementwise import Norm, activate
-from vlmbatch.kernels.matmul import Linear
+from vlmbatch.kernels.matmul import Linear, is_fast
 from vlmbatch.kernels.target import Target, host
 from vlmbatch.kernels.weights import Weights
 
@@ -150,6 +151,13 @@ def test_other_processors_get_their_own_instructions(triple, features, arithmeti
     target = Target(f"{triple}-unknown-linux-gnu", "generic", frozenset(features.split()))
     layer = Linear(Weights.of("float32", numbers(8, 128)), arithmetic=arithmetic, target=target)
     assert instruction in layer.kernel.assembly()
+
+
+@pytest.mark.skipif(
+    "QEMU_CPU" not in os.environ, reason="only `make test-arm64` knows what its processor has"
+)
+def test_the_dot_products_of_an_arm_processor_are_found_and_sum_right():
+    assert (host().int8, host().bfloat16) == ("sdot", "bfdot") and is_fast("int8") and is_fast("bfloat16")
 
 
 def test_no_sum_of_shorts_is_split_into_two_instructions():

@@ -13,6 +13,8 @@ from vlmbatch.kernels.language import BF16, F16, F32, I8, I16, I32, Pointer, Val
 from vlmbatch.kernels.target import Target
 from vlmbatch.kernels.weights import Weights, inputs_per_word, stacked
 
+_MOST_MULTIPLE = 2**15 - 1
+
 
 class Float32:
     block = 64  # inputs summed at a time: their weights stay in the first-level cache
@@ -78,40 +80,62 @@ class Int8(Float32):
         return stacked([self.rounded(part, target) for part in weights.parts()])
 
     def rounded(self, weights: Weights, target: Target) -> Weights:
+        blocks = self.rotated(weights, target)
+        steps = np.maximum(np.abs(blocks).max(axis=-1) / np.float32(self.largest), 1e-24)
+        codes = np.rint(blocks / steps[..., None]).astype(self.form)
+        # The offsets, kept as integers' bits, undo that of the inputs.
+        offsets = (-self.input_offset(target) * codes.sum(axis=2, dtype=np.int32)).view(np.float32)
+        return Weights.rounded(codes, weights.inputs, np.stack([steps, offsets], axis=2))
+
+    def rotated(self, weights: Weights, target: Target) -> np.ndarray:
         blocks = weights.blocks(self.block)
         if (count := self.rotated_vectors(target)) > 1:
             transform = np.array(_hadamard(list(np.eye(count, dtype=np.float32)))) / count
             blocks = (transform @ blocks.reshape(-1, count, target.lanes)).reshape(blocks.shape)
-        steps = self.weight_steps(blocks)
-        return Weights.rounded(self.form, blocks, steps, weights.inputs, self.input_offset(target))
+        return blocks
 
     def rotated_vectors(self, target: Target) -> int:
         """Returns the number of vectors in one Hadamard transform."""
         return min(8, self.block // target.lanes)
 
-    def weight_steps(self, blocks: np.ndarray) -> np.ndarray:
-        return np.asarray(np.abs(blocks).max(axis=-1) / np.float32(self.largest))
-
-    def input_step(self, code: KernelCode, values: list[Value]) -> Value:
-        largest = peak_of(code, [code.vector(1e-20), *values]).bits_as(I32)
-        return code.reduce(largest, code.maximum).bits_as(F32) / float(self.largest)
+    def levels(self, code: KernelCode, values: list[Value], peak: Value, as_weights: bool) -> Value | float:
+        """Returns the integer that the largest of a block's inputs is rounded to."""
+        return float(self.largest)
 
     def input_offset(self, target: Target) -> int:
         """Returns what is added to the inputs, as x86 multiplies unsigned inputs by signed weights."""
         return 128 if target.int8 in ("vpdpbusd", "vpmaddubsw") else 0
 
     def pack(self, code: KernelCode, values: list[Value], place: Pointer, scale: Pointer) -> None:
+        step, rounded = self.round_inputs(code, self.rotate(code, values), self.input_offset(code.target))
+        scale.store(0, step)
+        for first in range(0, len(rounded), self.per_word):
+            narrow = _joined(rounded[first : first + self.per_word]).convert("trunc", self.element)
+            place.of(self.element).store(first * code.lanes, narrow)
+
+    def rotate(self, code: KernelCode, values: list[Value]) -> list[Value]:
         count = self.rotated_vectors(code.target)
-        values = [value for at in range(0, len(values), count) for value in _hadamard(values[at:][:count])]
-        step = self.input_step(code, values)
-        scale.store(0, step.shuffle([0]))
-        inverse, rounder = 1.0 / step, ROUNDER + self.input_offset(code.target)
-        for index, value in enumerate(values):
-            rounded = code.fma(value, inverse, rounder).bits_as(I32).convert("trunc", self.element)
-            place.of(self.element).store(index * code.lanes, rounded)
+        return [value for at in range(0, len(values), count) for value in _hadamard(values[at:][:count])]
+
+    def round_inputs(
+        self, code: KernelCode, values: list[Value], offset: int, as_weights: bool = False
+    ) -> tuple[Value, list[Value]]:
+        """Returns the step, in a vector of one lane, and words whose low bits are the rounded numbers."""
+        peaks = peak_of(code, [code.vector(1e-20), *values]).bits_as(I32)
+        peak = code.reduce(peaks, code.maximum).bits_as(F32)
+        levels = self.levels(code, values, peak, as_weights)
+        inverse = levels / peak
+        rounded = [code.fma(value, inverse, ROUNDER + offset).bits_as(I32) for value in values]
+        return (peak / levels).shuffle([0]), rounded
 
     def start(self, code: KernelCode, steps: Pointer) -> Value:
-        return steps.of(I32).load(code.target.panel)
+        return self.as_sums(steps.of(I32).load(code.target.panel))
+
+    def as_sums(self, words: Value) -> Value:
+        return words
+
+    def as_floats(self, code: KernelCode, total: Value) -> Value:
+        return total.convert("sitofp", F32)
 
     def multiply_add(self, code: KernelCode, total: Value, inputs: Value, weights: Value) -> Value:
         lanes, kind = code.lanes, total.raw.type
@@ -144,44 +168,44 @@ class Int8InShorts(Int8):
     weight_length, input_length = 140.0, 226.0
     largest_weight = 63.0  # or the instruction's own sum of a pair would saturate
 
-    def prepare(self, weights: Weights, target: Target) -> Weights:
-        weights = super().prepare(weights, target)
-        assert weights.scales is not None
-        scales = weights.scales.copy()
-        pairs = weights.words.view(np.int8).reshape(*scales.shape[:2], -1, 2, 2)
-        offsets = np.einsum("obwhp->obh", pairs, dtype=np.int16) * np.int16(-self.input_offset(target))
-        scales.view(np.int16)[..., 2:] = offsets
-        return replace(weights, scales=scales)
-
-    def weight_steps(self, blocks: np.ndarray) -> np.ndarray:
-        squares = np.einsum("obwi,obwi->obi", *[blocks.reshape(*blocks.shape[:2], -1, 4)] * 2)
-        length = np.sqrt((squares[..., ::2] + squares[..., 1::2]).max(axis=-1))
-        peak = np.abs(blocks).max(axis=-1)
+    def rounded(self, weights: Weights, target: Target) -> Weights:
+        """Gives each half its own step, as a 16-bit multiple of its output's factor."""
+        blocks = self.rotated(weights, target)
+        halves = blocks.reshape(*blocks.shape[:2], -1, 2, 2).swapaxes(2, 3).reshape(*blocks.shape[:2], 2, -1)
+        peak, length = np.abs(halves).max(axis=-1), np.sqrt(np.einsum("...i,...i", halves, halves))
         levels = np.floor(peak / np.maximum(length, 1e-20) * self.weight_length)
-        return np.asarray(peak / levels.clip(1, self.largest_weight))
+        steps = peak / levels.clip(1, self.largest_weight)
+        factors = np.maximum(steps.max(axis=(1, 2), keepdims=True), 1e-20) / _MOST_MULTIPLE
+        multiples = np.ceil(steps / factors).clip(1, _MOST_MULTIPLE)
+        codes = np.rint(halves / (multiples * factors)[..., None]).astype(np.int8)
+        offsets = codes.sum(axis=-1, dtype=np.int16) * np.int16(-self.input_offset(target))
+        scales = np.concatenate([multiples.astype(np.int16), offsets], axis=-1).view(np.float32)
+        codes = codes.view(np.int16).swapaxes(2, 3).reshape(*blocks.shape[:2], -1).view(np.int8)
+        return replace(Weights.rounded(codes, weights.inputs, scales), factors=factors.ravel())
 
-    def input_step(self, code: KernelCode, values: list[Value]) -> Value:
-        step, squares = super().input_step(code, values), code.vector(1e-6)
-        inverse = 1.0 / step
-        for value in values:
-            squares = code.fma(value * inverse, value * inverse, squares)
-        for distance in (1, 4, 8)[: code.lanes.bit_length() - 2]:  # lanes of the same half
-            squares += squares.shuffle([lane ^ distance for lane in range(code.lanes)])
-        length = code.math("sqrt", code.reduce(squares, code.maximum))
-        levels = (self.input_length * self.largest / length - 0.5 + ROUNDER) - ROUNDER
-        return step * (float(self.largest) / code.minimum(levels, float(self.largest)))
+    def levels(self, code: KernelCode, values: list[Value], peak: Value, as_weights: bool) -> Value:
+        squares = functools.reduce(lambda total, x: code.fma(x, x, total), values, code.vector(1e-36))
+        squares = sum_by_half(code, squares)
+        length = code.math("sqrt", code.maximum(squares, squares.exchanged(2)))
+        if as_weights:
+            return levels_within(code, length, peak, self.weight_length, self.largest_weight)
+        return levels_within(code, length, peak, self.input_length, self.largest)
 
-    def start(self, code: KernelCode, steps: Pointer) -> Value:
-        return super().start(code, steps).bits_as(I16, 2 * code.lanes)
+    def as_sums(self, words: Value) -> Value:
+        return words.bits_as(I16, 2 * words.lanes)
+
+    def as_floats(self, code: KernelCode, total: Value, multiples: Value | None = None) -> Value:
+        """Adds up the halves of each word of sums, times their multiples."""
+        multiples = multiples or code.value(1, I16).broadcast(total.lanes)
+        whole = code.call(_PAIRWISE[code.lanes][1], ir.VectorType(I32, code.lanes), total, multiples)
+        return whole.convert("sitofp", F32)
 
     def multiply_add(self, code: KernelCode, total: Value, inputs: Value, weights: Value) -> Value:
         left, right = (word.bits_as(I8, 4 * code.lanes) for word in (inputs, weights))
         return total + code.call(_PAIRWISE[code.lanes][0], total.raw.type, left, right)
 
     def finish(self, code: KernelCode, total: Value, before: Value, scale: Pointer, steps: Pointer) -> Value:
-        ones = code.value(1, I16).broadcast(2 * code.lanes)
-        total = code.call(_PAIRWISE[code.lanes][1], ir.VectorType(I32, code.lanes), total, ones)
-        return super().finish(code, total, before, scale, steps)
+        return code.fma(self.as_floats(code, total, self.as_sums(steps.of(I32).load())), scale[0], before)
 
 
 class Int16(Int8):
@@ -226,6 +250,26 @@ def arithmetic_for(name: str, target: Target, inputs: int) -> Float32:
 def peak_of(code: KernelCode, values: list[Value]) -> Value:
     """Finds each lane's largest magnitude. It compares integers, so that a NaN wins and propagates."""
     return functools.reduce(code.maximum, [value.bits_as(I32) & 0x7FFFFFFF for value in values]).bits_as(F32)
+
+
+def sum_by_half(code: KernelCode, vector: Value) -> Value:
+    """Adds up the lanes whose bytes will lie in the same half of a word."""
+    for distance in (1, 4, 8)[: code.lanes.bit_length() - 2]:
+        vector += vector.exchanged(distance)
+    return vector
+
+
+def levels_within(code: KernelCode, length: Value, peak: Value, longest: float, largest: float) -> Value:
+    """Finds the greatest integer for a vector's peak that keeps the vector's length within `longest`."""
+    levels = (peak * longest / length - 0.5 + ROUNDER) - ROUNDER
+    return code.maximum(code.minimum(levels, float(largest)), 1.0)
+
+
+def _joined(vectors: list[Value]) -> Value:
+    if len(vectors) == 1:
+        return vectors[0]
+    left, right = _joined(vectors[: len(vectors) // 2]), _joined(vectors[len(vectors) // 2 :])
+    return left.shuffle(list(range(2 * left.lanes)), right)
 
 
 def _hadamard(parts: list[Any]) -> list[Any]:

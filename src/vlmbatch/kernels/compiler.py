@@ -1,22 +1,35 @@
-"""Turns kernels into machine code in memory, with the LLVM inside llvmlite."""
+"""Turns kernels into machine code, with the LLVM inside llvmlite."""
 
 import threading
+from collections.abc import Callable
 from typing import Any
 
+import llvmlite
 import llvmlite.binding as llvm
+import numpy as np
 from llvmlite import ir
 
+from vlmbatch.kernels.cache import Fields, cached
 from vlmbatch.kernels.target import Target
 
 _lock = threading.Lock()
 _loaded: list[Any] = []
 
 
-def load(module: ir.Module, target: Target) -> Any:
-    """Compiles a module. Its code stays for the life of the process, as worker threads may be in it."""
+def load(write: Callable[[], ir.Module], target: Target, key: object) -> Any:
+    """Loads the code of a module, which is written and compiled only if the cache lacks `key`.
+
+    The code stays for the life of the process, as worker threads may be in it.
+    """
+
+    def compile_module() -> Fields:
+        return {"code": np.frombuffer(machine.emit_object(_optimised(write(), machine)), np.uint8)}
+
     with _lock:
         machine = _machine(target)
-        engine = llvm.create_mcjit_compiler(_optimised(module, machine), machine)
+        compiled = cached("kernels", (llvmlite.__version__, target.identity, key), compile_module)
+        engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
+        engine.add_object_file(llvm.ObjectFileRef.from_data(compiled["code"].tobytes()))
         engine.finalize_object()
     _loaded.append(engine)
     engine.close = lambda: None

@@ -1,8 +1,9 @@
 """Two-way attention in integers, for vision towers that run in int8.
 
-It has the shape of the float kernel, with four bytes in each word where the processor sums their
-products exactly, and else two 16-bit numbers. A first launch rounds each head's keys and values;
-the second rounds its queries, and its weights block by block.
+It has the shape of the float kernel, with four bytes in each word, or two 16-bit numbers where a head's size
+does not allow bytes. A first launch rounds each head's keys and values; the second rounds its queries, and
+its weights block by block. Without dot products, bytes are summed in 16 bits, so the lengths of the rounded
+vectors are bounded as in the matmul.
 """
 
 import math
@@ -11,7 +12,7 @@ from functools import partial, reduce
 
 import numpy as np
 
-from vlmbatch.kernels.arithmetic import Int8, Int16, peak_of
+from vlmbatch.kernels.arithmetic import Int8, Int8InShorts, Int16, levels_within, peak_of, sum_by_half
 from vlmbatch.kernels.buffers import empty
 from vlmbatch.kernels.functions import MASKED, ROUNDER, exp, polynomial, tile_product
 from vlmbatch.kernels.kernel import KernelCode, kernel, stride
@@ -19,8 +20,12 @@ from vlmbatch.kernels.language import F32, I32, Pointer, Value, Variable
 from vlmbatch.kernels.target import Target, host
 
 _KEYS = 48  # in a block
+_KEY_MULTIPLE = 12  # the last block is padded only to whole strips and words
 _LENGTH = 32000.0  # of a query or a key in 16 bits: their product fits in 32
 _LARGEST_VALUE = {4: 127.0, 2: 8191.0}  # by numbers in a word; a block's weighted values fit too
+# For sums in 16 bits, the lengths of half a block's weights and of one channel's values.
+_WEIGHT_LENGTH, _VALUE_LENGTH = 200.0, 159.0
+_WIDEST_IN_SHORTS = 72  # rounding could lengthen a wider head's vectors past their bounds
 _HEIGHT = 6  # keys or channels in registers at once
 # By numbers in a word: the largest weight, which for a byte leaves room for the series' error,
 _LARGEST_WEIGHT = {4: 254.0, 2: 4096.0}
@@ -34,7 +39,10 @@ def attend_in_integers(
     """Does the work of `attend_within` in integers. The heads' size must be even."""
     target = target or host()
     tokens, heads, dim = len(qkv), qkv.shape[1] // 3, qkv.shape[2]
-    length, per_word = tokens // sequences, 4 if target.int8 == "vpdpbusd" and dim % 4 == 0 else 2
+    length = tokens // sequences
+    # Sums in 16 bits are the coarser, and gain little on a sequence of less than a block.
+    fits_shorts = target.int8 == "vpmaddubsw" and dim <= _WIDEST_IN_SHORTS and length >= _KEYS
+    per_word = 4 if dim % 4 == 0 and (target.int8 == "vpdpbusd" or fits_shorts) else 2
     padded, panels = -(-length // _KEYS) * _KEYS, -(-length // target.panel)
     words = 2 * padded * dim // per_word + 3 * padded + (padded // _KEYS + 1) * dim  # of one rounded head
     rounded, out = empty(sequences * heads, words), empty(tokens, heads * dim)
@@ -50,7 +58,8 @@ class _RoundedHead:
     def __init__(self, code: KernelCode, heads: int, dim: int, per_word: int, splits: bool) -> None:
         self.code, self.dim, self.per_word, self.depth = code, dim, per_word, dim // per_word
         self.pieces = code.pieces(dim)
-        self.arithmetic = Int8() if per_word == 4 else Int16()
+        self.in_shorts = per_word == 4 and code.target.int8 == "vpmaddubsw"
+        self.arithmetic = Int8InShorts() if self.in_shorts else Int8() if per_word == 4 else Int16()
         self.query_offset = self.arithmetic.input_offset(code.target)
         qkv, self.stride, self.length, self.padded = code.pointer(), *(code.integer() for _ in range(3))
         parts = (self.length + (code.target.panel - 1)) // code.target.panel if splits else code.value(1)
@@ -67,20 +76,20 @@ class _RoundedHead:
         self.value_means = self.key_biases + self.padded
         self.value_steps = self.value_means + dim  # [block, dim]
 
-    def store_rounded(self, vectors: list[Value], words: Pointer, offset: int = 0) -> tuple[Value, Value]:
-        """Rounds a query or a key. Returns its step and the sum of its integers, in vectors of one lane."""
-        code, element = self.code, self.arithmetic.element
+    def store_rounded(self, vectors: list[Value], words: Pointer, is_key: bool) -> tuple[Value, Value]:
+        """Rounds a query or a key. Returns its step, and the sums of its integers in each lane."""
+        code, element, offset = self.code, self.arithmetic.element, 0 if is_key else self.query_offset
         if self.per_word == 4:
-            step = self.arithmetic.input_step(code, vectors)
+            step, rounded = self.arithmetic.round_inputs(code, vectors, offset, as_weights=is_key)
         else:
             squares = reduce(lambda total, x: code.fma(x, x, total), vectors, code.vector(1e-30))
             step = code.math("sqrt", code.reduce(squares, Value.__add__)) / _LENGTH
-        inverse, total = 1.0 / step, code.vector(0, I32)
-        for vector, (at, mask) in zip(vectors, self.pieces, strict=True):
-            rounded = code.fma(vector, inverse, ROUNDER + offset).bits_as(I32).convert("trunc", element)
-            words.of(element).store(at, rounded, mask)
-            total += rounded.convert("sext", I32)
-        return step.shuffle([0]), code.reduce(total, Value.__add__).shuffle([0])
+            rounded = [code.fma(vector, 1.0 / step, ROUNDER).bits_as(I32) for vector in vectors]
+        total = code.vector(0, I32)
+        for vector, (at, mask) in zip(rounded, self.pieces, strict=True):
+            words.of(element).store(at, vector.convert("trunc", element), mask)
+            total += vector.convert("trunc", element).convert("sext", I32)
+        return step.shuffle([0]), total
 
 
 class _KeyValueRounding(_RoundedHead):
@@ -95,12 +104,19 @@ class _KeyValueRounding(_RoundedHead):
             self.value_means.store(at, mean, mask)
         with self.code.loop(0, self.padded) as key:
             centred = self.centred(self.keys, key, key_means)
-            step, total = self.store_rounded(centred, self.key_words + key * self.depth)
+            step, total = self.store_rounded(centred, self.key_words + key * self.depth, is_key=True)
             self.key_steps.store(key, step)
-            self.key_starts.store(key, total * -self.query_offset)
+            self.key_starts.store(key, self.start_of(total * -self.query_offset))
             self.key_biases[key] = self.code.select(key < self.length, self.code.value(0.0, F32), -math.inf)
         with self.code.loop(0, self.padded, _KEYS) as block:
             self.round_values(block, value_means)
+
+    def start_of(self, sums: Value) -> Value:
+        """Adds up the lanes into one word. For sums in 16 bits, each half of the word has its own."""
+        if not self.in_shorts:
+            return self.code.reduce(sums, Value.__add__).shuffle([0])
+        halves = sum_by_half(self.code, sums)
+        return (halves.shuffle([0]) & 0xFFFF) + (halves.shuffle([2]) << 16)
 
     def means(self, rows: Pointer) -> list[Value]:
         totals = [Variable(self.code.vector(0.0)) for _ in self.pieces]
@@ -110,20 +126,29 @@ class _KeyValueRounding(_RoundedHead):
                 total.set(total.get() + rows.load(row + at, mask))
         return [total.get() / self.length.convert("sitofp", F32) for total in totals]
 
+    def row(self, rows: Pointer, index: Value) -> Pointer:
+        """Rows past the end repeat the last one."""
+        return rows + self.code.minimum(index, self.length - 1) * self.stride
+
     def centred(self, rows: Pointer, index: Value, means: list[Value]) -> list[Value]:
-        """Loads a row less the means. Rows past the end repeat the last one."""
-        row = rows + self.code.minimum(index, self.length - 1) * self.stride
-        return [vector - mean for vector, mean in zip(row.load_pieces(self.pieces), means, strict=True)]
+        vectors = self.row(rows, index).load_pieces(self.pieces)
+        return [vector - mean for vector, mean in zip(vectors, means, strict=True)]
 
     def round_values(self, block: Value, means: list[Value]) -> None:
-        code, bits, largest = self.code, 32 // self.per_word, _LARGEST_VALUE[self.per_word]
-        peaks = [Variable(code.vector(1e-20)) for _ in means]
-        with code.loop(block, block + _KEYS) as key:
-            for peak, vector in zip(peaks, self.centred(self.values, key, means), strict=True):
-                peak.set(peak_of(code, [peak.get(), vector]))
-        for peak, (at, mask) in zip(peaks, self.pieces, strict=True):
-            self.value_steps.store(block // _KEYS * self.dim + at, peak.get() / largest, mask)
-        factors = [largest / peak.get() for peak in peaks]
+        code, bits, factors = self.code, 32 // self.per_word, []
+        for mean, (at, mask) in zip(means, self.pieces, strict=True):
+            peak, squares = Variable(code.vector(1e-20)), [Variable(code.vector(1e-36)) for _ in range(2)]
+            with code.loop(block, block + _KEYS, 4) as key:
+                for place in range(4):
+                    vector = self.row(self.values, key + place).load(at, mask) - mean
+                    peak.set(peak_of(code, [peak.get(), vector]))
+                    squares[place // 2].set(code.fma(vector, vector, squares[place // 2].get()))
+            levels = code.vector(_LARGEST_VALUE[self.per_word])
+            if self.in_shorts:
+                length = code.math("sqrt", code.maximum(squares[0].get(), squares[1].get()))
+                levels = levels_within(code, length, peak.get(), _VALUE_LENGTH, _LARGEST_VALUE[4])
+            self.value_steps.store(block // _KEYS * self.dim + at, peak.get() / levels, mask)
+            factors.append(levels / peak.get())
         with code.loop(block, block + _KEYS, self.per_word) as key:
             rows = [self.centred(self.values, key + place, means) for place in range(self.per_word)]
             for chunk, (at, mask) in enumerate(self.pieces):
@@ -152,10 +177,10 @@ class _RoundedAttention(_RoundedHead):
         out = code.pointer() + ((self.first_token + first) * heads + self.head) * self.dim
         self.load_queries(first, scale, out, heads)
         with code.loop(0, self.padded, _KEYS) as block:
-            self.score(block)
-            with code.loop(0, self.width, code.lanes) as offset:
-                self.weigh(offset)
-            self.gather(block)
+            left = (self.length - block + (_KEY_MULTIPLE - 1)) // _KEY_MULTIPLE * _KEY_MULTIPLE
+            count = code.minimum(left, _KEYS)
+            self.weigh(count, self.score(block, count))
+            self.gather(block, count)
         inverses = [1.0 / self.mass.load(column) for column in self.columns]
         with code.loop(0, self.dim) as channel:
             for column, inverse in zip(self.columns, inverses, strict=True):
@@ -172,7 +197,7 @@ class _RoundedAttention(_RoundedHead):
             for at, _ in self.pieces:
                 query.prefetch(self.stride * 8 + at)
                 out.prefetch(lane * (heads * self.dim) + at)
-            step, _ = self.store_rounded(query.load_pieces(self.pieces), words, self.query_offset)
+            step, _ = self.store_rounded(query.load_pieces(self.pieces), words, is_key=False)
             self.step.store(lane, step * scale)
             for index in range(self.depth):
                 self.transposed[lane + index * self.width] = words[index]
@@ -183,70 +208,95 @@ class _RoundedAttention(_RoundedHead):
             self.mass.store(column, code.vector(0.0))
 
     def multiply(
-        self, starts: list[Value], depth: int, words: Callable[[Value], list[Value]], panel: Pointer
+        self, starts: list[Value], depth: Value | int, words: Callable[[Value], list[Value]], panel: Pointer
     ) -> list[list[Value]]:
         """Multiplies a row of words for each start by the panel, and returns the sums as floats."""
-        code = self.code
+        code, arithmetic = self.code, self.arithmetic
 
         def multiply_add(word: Value, vector: Value, total: Value) -> Value:
-            return self.arithmetic.multiply_add(code, total, vector, word)
+            return arithmetic.multiply_add(code, total, vector, word)
 
-        tile = [[start.broadcast(code.lanes)] * len(self.columns) for start in starts]
+        tile = [[arithmetic.as_sums(start.broadcast(code.lanes))] * len(self.columns) for start in starts]
         totals = tile_product(tile, depth, words, panel, multiply_add)
-        return [[total.convert("sitofp", F32) for total in row] for row in totals]
+        return [[arithmetic.as_floats(code, total) for total in row] for row in totals]
 
-    def score(self, block: Value) -> None:
+    def score(self, block: Value, count: Value) -> list[Value]:
+        """Stores the block's scores, less the queries' steps, and returns each query's highest."""
         code, depth = self.code, self.depth
-        with code.loop(0, _KEYS, _HEIGHT) as first:
+        peaks = [Variable(code.vector(-math.inf)) for _ in self.columns]
+        with code.loop(0, count, _HEIGHT) as first:
             key = block + first
-            words, starts = self.key_words + key * depth, [self.key_starts[key + n] for n in range(_HEIGHT)]
-            scores = self.multiply(starts, depth, partial(_column, words, 1, depth, _HEIGHT), self.transposed)
-            for row, vectors in enumerate(scores):
+            starts = [self.key_starts[key + row] for row in range(_HEIGHT)]
+            words = partial(_column, self.key_words + key * depth, 1, depth, _HEIGHT)
+            for row, vectors in enumerate(self.multiply(starts, depth, words, self.transposed)):
                 step, bias = self.key_steps[key + row], self.key_biases[key + row]
                 for column, vector in zip(self.columns, vectors, strict=True):
                     self.scores.store((first + row) * self.width + column, code.fma(vector, step, bias))
+        with code.loop(0, count * self.width, _HEIGHT * self.width) as first:
+            for peak, column in zip(peaks, self.columns, strict=True):
+                rows = [self.scores.load(first + (row * self.width + column)) for row in range(_HEIGHT)]
+                peak.set(code.maximum(peak.get(), reduce(code.maximum, rows)))
+        return [peak.get() for peak in peaks]
 
-    def weigh(self, column: Value) -> None:
+    def weigh(self, count: Value, peaks: list[Value]) -> None:
         """Rounds the weights against the block's own peak, so that a higher one elsewhere zeroes none."""
-        code, scores, step = self.code, self.scores + column, self.step.load(column)
-        rows = [scores.load(row * self.width) for row in range(_KEYS)]
-        while len(rows) > 1:
-            rows = [*rows[2:], code.maximum(*rows[:2])]
-        own_peak, slope, top = rows[0] * step, step / math.log(2), math.log2(_LARGEST_WEIGHT[self.per_word])
-        shifts = range(0, 32, 32 // self.per_word)
-        ones, mass = code.vector(sum(1 << shift for shift in shifts), I32), Variable(code.vector(0, I32))
-        rounder = code.vector(ROUNDER).bits_as(I32)
-        with code.loop(0, _KEYS // self.per_word) as index:
-            word = code.vector(0, I32)
+        code = self.code
+        levels = [
+            self.exponentiate(count, column, peak) for column, peak in zip(self.columns, peaks, strict=True)
+        ]
+        for column, highest, level in zip(self.columns, peaks, levels, strict=True):
+            mass, own_peak = self.round_weights(count, column, level), highest * self.step.load(column)
+            peak = code.maximum(own_peak, self.peak.load(column))
+            rescale, gain = exp(code, self.peak.load(column) - peak), exp(code, own_peak - peak) / level
+            self.mass.store(column, code.fma(self.mass.load(column), rescale, mass * gain))
+            for pointer, value in ((self.peak, peak), (self.rescale, rescale), (self.gain, gain)):
+                pointer.store(column, value)
+
+    def exponentiate(self, count: Value, column: int, peak: Value) -> Value:
+        """Turns scores into weights of at most one, and returns the integer that stands for one."""
+        code, slope = self.code, self.step.load(column) / math.log(2)
+        shift, squares = peak * slope * -1.0, [Variable(code.vector(0.0)) for _ in range(2)]
+        with code.loop(0, count * self.width, 4 * self.width) as first:
+            for place in range(4):
+                score = self.scores + (first + (place * self.width + column))
+                weight = self.power(code.fma(score.load(), slope, shift))
+                score.store(0, weight)
+                squares[place // 2].set(code.fma(weight, weight, squares[place // 2].get()))
+        if not self.in_shorts:
+            return code.vector(_LARGEST_WEIGHT[self.per_word])
+        return _WEIGHT_LENGTH / code.math("sqrt", code.maximum(squares[0].get(), squares[1].get()))
+
+    def round_weights(self, count: Value, column: int, level: Value) -> Value:
+        """Stores the weights as words, and returns their sum."""
+        code, shifts = self.code, range(0, 32, 32 // self.per_word)
+        ones = code.vector(sum(1 << shift for shift in shifts), I32)
+        mass, rounder = (
+            Variable(self.arithmetic.as_sums(code.vector(0, I32))),
+            code.vector(ROUNDER).bits_as(I32),
+        )
+        with code.loop(0, count // self.per_word) as index:
+            word = code.vector(0, I32) - sum(rounder << shift for shift in shifts)
             for place, shift in enumerate(shifts):
-                below = scores.load((index * self.per_word + place) * self.width) - rows[0]
-                weight = self.power(code.fma(below, slope, top))
-                word += (weight + ROUNDER).bits_as(I32) << shift
-            word -= sum(rounder << shift for shift in shifts)
+                weight = self.scores.load((index * self.per_word + place) * self.width + column)
+                word += code.fma(weight, level, ROUNDER).bits_as(I32) << shift
             self.weights.store(index * self.width + column, word)
             mass.set(self.arithmetic.multiply_add(code, mass.get(), word, ones))
-        peak = code.maximum(own_peak, self.peak.load(column))
-        rescale, gain = exp(code, self.peak.load(column) - peak), exp(code, own_peak - peak)
-        self.mass.store(
-            column, code.fma(self.mass.load(column), rescale, mass.get().convert("sitofp", F32) * gain)
-        )
-        for pointer, value in ((self.peak, peak), (self.rescale, rescale), (self.gain, gain)):
-            pointer.store(column, value)
+        return self.arithmetic.as_floats(code, mass.get())
 
     def power(self, x: Value) -> Value:
         """Computes 2**x, but never so small that the exponent wraps around."""
-        x = self.code.maximum(x, -2.0)
+        x = self.code.maximum(x, -20.0)
         shifted = x + ROUNDER
         series: Value = polynomial(self.code, x - (shifted - ROUNDER), _POWER[self.per_word])
         return (series.bits_as(I32) + (shifted.bits_as(I32) << 23)).bits_as(F32)
 
-    def gather(self, block: Value) -> None:
+    def gather(self, block: Value, count: Value) -> None:
         code, words = self.code, self.value_words + block * self.depth
         steps = self.value_steps + block // _KEYS * self.dim
         for first, height in code.strips(self.dim, _HEIGHT):
             channels = partial(_column, words + first, self.dim, 1, height)
             sums = self.multiply(
-                [code.value(0, I32)] * height, _KEYS // self.per_word, channels, self.weights
+                [code.value(0, I32)] * height, count // self.per_word, channels, self.weights
             )
             for row, vectors in enumerate(sums):
                 totals, step = self.totals + (first + row) * self.width, steps[first + row]

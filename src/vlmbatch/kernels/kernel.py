@@ -3,12 +3,14 @@
 import functools
 import struct
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from llvmlite import ir
 
 from vlmbatch.kernels import compiler
+from vlmbatch.kernels.cache import source_digest
 from vlmbatch.kernels.language import F32, I64, POINTER, Code, Pointer, Value
 from vlmbatch.kernels.target import Target
 from vlmbatch.kernels.threads import KERNEL_TYPE, pool
@@ -47,7 +49,9 @@ class Kernel:
 
     @functools.cached_property
     def _address(self) -> int:
-        return int(compiler.load(self._module(), self._target).get_function_address("kernel"))
+        source = source_digest(Path(self._write.__code__.co_filename))
+        engine = compiler.load(self._module, self._target, (source, self._write.__name__, self._settings))
+        return int(engine.get_function_address("kernel"))
 
     def _module(self) -> ir.Module:
         module = ir.Module()

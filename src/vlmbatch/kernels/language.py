@@ -68,6 +68,10 @@ class Value:
         order = ir.Constant(ir.VectorType(I32, len(indices)), indices)
         return Value(self.code, self.code.ir.shuffle_vector(self.raw, (more or self).raw, order))
 
+    def exchanged(self, distance: int) -> Value:
+        """Swaps the lanes that lie `distance` apart, which is a power of two."""
+        return self.shuffle([lane ^ distance for lane in range(self.lanes)])
+
     def broadcast(self, lanes: int) -> Value:
         empty = ir.Constant(ir.VectorType(self.element, lanes), ir.Undefined)
         return Value(self.code, self.code.ir.insert_element(empty, self.raw, I32(0))).shuffle([0] * lanes)
@@ -184,7 +188,7 @@ class Code:
         """Combines all lanes pairwise, and leaves the result in every lane."""
         step = vector.lanes // 2
         while step:
-            vector = combine(vector, vector.shuffle([lane ^ step for lane in range(vector.lanes)]))
+            vector = combine(vector, vector.exchanged(step))
             step //= 2
         return vector
 

@@ -18,7 +18,7 @@ from vlmbatch.kernels.kernel import KernelCode, kernel, rows_of, stride
 from vlmbatch.kernels.language import F32, I32, I64, Pointer, Value, Variable
 from vlmbatch.kernels.target import Target, host
 from vlmbatch.kernels.threads import SCRATCH_BYTES, pool
-from vlmbatch.kernels.weights import Weights, inputs_per_word
+from vlmbatch.kernels.weights import PackedWeights, Weights, inputs_per_word
 
 _STRIP = 6  # rows summed in registers at once
 _MOST_ROWS = 132  # in a task
@@ -44,7 +44,7 @@ class Linear:
 
     def __init__(
         self,
-        weights: Weights,
+        weights: Weights | PackedWeights,
         bias: np.ndarray | None = None,
         *,
         norm: Norm | None = None,
@@ -54,22 +54,20 @@ class Linear:
         target: Target | None = None,
     ) -> None:
         target = target or host()
-        precision = arithmetic_for(arithmetic, target, weights.inputs)
-        weights = precision.prepare(weights, target)
-        self.inputs, self.outputs = weights.inputs, len(weights.words) // (1 + gated)
-        per_panel = target.panel // (1 + gated)
-        order = np.arange(-(-self.outputs // per_panel) * per_panel).clip(max=self.outputs - 1)
-        if gated:
-            gates = order.reshape(-1, per_panel)
-            order = np.hstack([gates, gates + self.outputs]).ravel()
-        self._words, self._scales = weights.panels(order, target.panel, precision.block)
+        if isinstance(weights, Weights):
+            weights = pack(weights, arithmetic, gated, target)
+        self.inputs, self.outputs = weights.inputs, weights.outputs
+        self._words, self._scales, self._factors = weights.words, weights.scales, weights.factors
+        order, per_panel = _output_order(self.outputs, gated, target), target.panel // (1 + gated)
         self._bias = np.zeros(len(order), np.float32) if bias is None else bias.astype(np.float32)[order]
         self._norm = (norm.weight, norm.bias) if norm else (None, None)
         # An odd number of cache lines in a row spreads a column over all the cache's sets.
         self._stride = (-(-len(self._words) * per_panel // 16) | 1) * 16
         self._most_rows = min(_MOST_ROWS, SCRATCH_BYTES // (5 * self.inputs + 1024) - _STRIP)
         settings = (norm.centred, norm.eps) if norm else None
-        spec = _LinearSpec(arithmetic, weights.form, weights.group, self.inputs, settings, activation, gated)
+        spec = _LinearSpec(
+            weights.arithmetic, weights.form, weights.group, self.inputs, settings, activation, gated
+        )
         self.kernel = _linear(target, spec)
 
     def __call__(self, x: np.ndarray, residual: np.ndarray | None = None) -> np.ndarray:
@@ -85,10 +83,29 @@ class Linear:
             width = -(-panels // -(-_TASKS_PER_THREAD * pool().size // blocks))
             residual = None if residual is None else rows_of(residual)
             inputs = x, stride(x), rows, height, panels, width
-            weights = *self._norm, self._words, self._scales, self._bias
+            weights = *self._norm, self._words, self._scales, self._factors, self._bias
             outputs = residual, 0 if residual is None else stride(residual), out, self._stride, self.outputs
             self.kernel(blocks * -(-panels // width), *inputs, *weights, *outputs, next(_launches))
         return out
+
+
+def pack(weights: Weights, arithmetic: str, gated: bool, target: Target) -> PackedWeights:
+    precision = arithmetic_for(arithmetic, target, weights.inputs)
+    weights = precision.prepare(weights, target)
+    outputs = len(weights.words) // (1 + gated)
+    order = _output_order(outputs, gated, target)
+    words, scales = weights.panels(order, target.panel, precision.block)
+    factors = np.ones(len(order), np.float32) if weights.factors is None else weights.factors[order]
+    return PackedWeights(
+        arithmetic, weights.form, weights.group, weights.inputs, outputs, words, scales, factors
+    )
+
+
+def _output_order(outputs: int, gated: bool, target: Target) -> np.ndarray:
+    """Lists the matrix's row for each column of each panel. A gate shares a panel with what it gates."""
+    per_panel = target.panel // (1 + gated)
+    order = np.arange(-(-outputs // per_panel) * per_panel).clip(max=outputs - 1).reshape(-1, per_panel)
+    return (np.hstack([order, order + outputs]) if gated else order).ravel()
 
 
 @functools.cache
@@ -122,7 +139,8 @@ class _Matmul:
         x, self.x_stride = code.pointer(), code.integer()
         rows, self.height, panels, width = (code.integer() for _ in range(4))
         self.norm_weight, self.norm_bias = code.pointer(), code.pointer()
-        self.words, self.scales, self.bias = code.pointer(I32), code.pointer(), code.pointer()
+        self.words, self.scales = code.pointer(I32), code.pointer()
+        self.factors, self.bias = code.pointer(), code.pointer()
         residual_address, self.residual_stride = code.integer(), code.integer()
         out, self.out_stride, self.outputs = code.pointer(), code.integer(), code.integer()
         across = (panels + width - 1) // width
@@ -154,6 +172,7 @@ class _Matmul:
         """Packs one row. Rows past the end repeat the last, so that a short strip reads valid numbers."""
         code, size, inputs = self.code, self.arithmetic.block, self.spec.inputs
         row = self.x + code.minimum(index, self.rows - 1) * self.x_stride
+        ahead = row + self.x_stride
         normalise = normaliser(code, row, inputs, *self.spec.norm) if self.spec.norm else None
 
         def read(at: Value | int, count: int) -> Value:
@@ -165,6 +184,8 @@ class _Matmul:
 
         for first, count in code.strips(inputs, size):
             values = [read(first + at, count - at) for at in range(0, size, code.lanes)]
+            for line in range(0, count, 16):
+                ahead.prefetch(first + line)
             place = self.height * (first // size) + index
             self.arithmetic.pack(code, values, self.packed + place * self.depth, self.row_scales + place)
 
@@ -187,11 +208,12 @@ class _Matmul:
                     self.sum_strip(height, block, first, weights, scales, (ahead, pace))
 
     def prefetch_outputs(self, panel: Value, block: Value, first: Value) -> None:
-        """Each of the first blocks prefetches some rows of a strip, so that `finish` waits for no memory."""
+        """Each of the last blocks prefetches some rows of a strip, so that `finish` waits for no memory."""
         code, each = self.code, -(-_STRIP // self.blocks)
         width = self.panel // (1 + self.spec.gated)
-        with code.when(block * each < _STRIP):
-            for row in (first + block * each + offset for offset in range(each)):
+        later = self.blocks - 1 - block
+        with code.when(later * each < _STRIP):
+            for row in (first + later * each + offset for offset in range(each)):
                 for column in (panel * width + line for line in range(0, width, 16)):
                     self.out.prefetch(row * self.out_stride + column)
                     with code.when(self.has_residual):
@@ -245,9 +267,10 @@ class _Matmul:
 
     def finish(self, panel: Value, row: Value) -> None:
         code, values = self.code, []
-        sums, bias = self.sums + row * self.panel, self.bias + panel * self.panel
+        sums, first = self.sums + row * self.panel, panel * self.panel
         for column in range(0, self.panel, code.lanes):
-            values.append(sums.load(column) + bias.load(column))
+            factor, bias = self.factors.load(first + column), self.bias.load(first + column)
+            values.append(code.fma(sums.load(column), factor, bias))
             sums.store(column, code.vector(0.0))
         count = len(values) // (1 + self.spec.gated)
         for index, value in enumerate(values[:count]):

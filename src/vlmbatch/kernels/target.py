@@ -1,9 +1,13 @@
 """What the processor offers to the kernels."""
 
+import ctypes
 import functools
 from dataclasses import dataclass
 
 import llvmlite.binding as llvm
+
+# LLVM does not report these on Arm. Each is a bit of AT_HWCAP or AT_HWCAP2, in Linux's auxiliary vector.
+_ARM_FEATURES = {"dotprod": (16, 20), "bf16": (26, 14)}
 
 
 @dataclass(frozen=True)
@@ -11,6 +15,11 @@ class Target:
     triple: str
     cpu: str
     features: frozenset[str]
+
+    @property
+    def identity(self) -> tuple[str, ...]:
+        """All that compiled code and packed weights depend on, in the same order in every process."""
+        return self.triple, *sorted(self.features)
 
     @property
     def lanes(self) -> int:
@@ -54,5 +63,8 @@ class Target:
 
 @functools.cache
 def host() -> Target:
-    features = frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
-    return Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+    triple, features = llvm.get_process_triple(), dict(llvm.get_host_cpu_features())
+    if triple.startswith("aarch64") and "linux" in triple:
+        read = ctypes.CDLL(None).getauxval
+        features |= {name: read(entry) >> bit & 1 for name, (entry, bit) in _ARM_FEATURES.items()}
+    return Target(triple, llvm.get_host_cpu_name(), frozenset(name for name in features if features[name]))

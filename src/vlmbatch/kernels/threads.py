@@ -31,12 +31,9 @@ class _KernelThreads:
         self._libc = ctypes.CDLL(None)
         self._libc.calloc.restype = ctypes.c_void_p
         self._lock = threading.Lock()
-        shared = self._allocate(8 * _FIELDS)
+        engine = compiler.load(_write_module, host(), "threads")
+        shared = engine.get_global_value_address("shared")
         self._libc.sem_init(ctypes.c_void_p(shared + 8 * _SEMAPHORE), 0, 0)
-        module = ir.Module()
-        _write_run(module, shared)
-        _write_worker(module, shared)
-        engine = compiler.load(module, host())
         signature = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int64, ctypes.c_void_p)
         self._run = signature(engine.get_function_address("run"))
         self._scratch = self._allocate(SCRATCH_BYTES)
@@ -62,9 +59,18 @@ def pool() -> _KernelThreads:
     return _KernelThreads(machine.cores())
 
 
-def _begin(module: ir.Module, name: str, parameters: list[Any], address: int) -> tuple[Code, Pointer]:
+def _write_module() -> ir.Module:
+    module, fields = ir.Module(), ir.ArrayType(I64, _FIELDS)
+    shared = ir.GlobalVariable(module, fields, "shared")
+    shared.initializer, shared.align, shared.type = ir.Constant(fields, None), 64, POINTER
+    _write_run(module)
+    _write_worker(module)
+    return module
+
+
+def _begin(module: ir.Module, name: str, parameters: list[Any]) -> tuple[Code, Pointer]:
     code = Code(ir.Function(module, ir.FunctionType(ir.VoidType(), parameters), name), lanes=1)
-    return code, Pointer(code, code.ir.inttoptr(I64(address), POINTER), I64)
+    return code, Pointer(code, module.globals["shared"], I64)
 
 
 def _read(field: Pointer) -> Value:
@@ -87,8 +93,8 @@ def _work(code: Code, shared: Pointer, scratch: Any) -> None:
             _change(shared + _DONE, "add", 1)
 
 
-def _write_run(module: ir.Module, address: int) -> None:
-    code, shared = _begin(module, "run", [I64, I64, I64, POINTER], address)
+def _write_run(module: ir.Module) -> None:
+    code, shared = _begin(module, "run", [I64, I64, I64, POINTER])
     kernel, arguments, tasks = (Value(code, raw) for raw in code.function.args[:3])
     shared[_KERNEL], shared[_ARGUMENTS], shared[_TASKS], shared[_DONE] = kernel, arguments, tasks, 0
     _change(shared + _UNCLAIMED, "xchg", tasks)
@@ -103,8 +109,8 @@ def _write_run(module: ir.Module, address: int) -> None:
     code.ir.ret_void()
 
 
-def _write_worker(module: ir.Module, address: int) -> None:
-    code, shared = _begin(module, "worker", [POINTER], address)
+def _write_worker(module: ir.Module) -> None:
+    code, shared = _begin(module, "worker", [POINTER])
     idle = Variable(code.value(0))
     with code.repeat(lambda: idle.get() >= 0):
         with code.when(_read(shared + _UNCLAIMED) > 0):

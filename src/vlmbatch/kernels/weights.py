@@ -7,6 +7,7 @@ laid out as [panel, word, output]. So half-precision and quantised checkpoints s
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from string import ascii_lowercase
+from typing import Any
 
 import numpy as np
 
@@ -27,6 +28,7 @@ class Weights:
     inputs: int
     group: int = 0
     scales: np.ndarray | None = None
+    factors: np.ndarray | None = None  # one for each output, which multiplies its sum
 
     @classmethod
     def of(cls, form: str, values: np.ndarray) -> "Weights":
@@ -46,18 +48,10 @@ class Weights:
         return cls(f"q{bits}", words, scales.shape[1] * group, group, np.stack([scales, biases], axis=2))
 
     @classmethod
-    def rounded(
-        cls, form: str, blocks: np.ndarray, steps: np.ndarray, inputs: int, input_offset: int
-    ) -> "Weights":
-        """Rounds `blocks` to int8 or int16, with a step for each.
-
-        The offset, kept as an integer's bits, undoes the inputs' `input_offset`.
-        """
-        steps = np.maximum(steps, 1e-24)
-        codes = np.rint(blocks / steps[..., None]).astype(form)
-        offsets = (-input_offset * codes.sum(axis=2, dtype=np.int32)).view(np.float32)
+    def rounded(cls, codes: np.ndarray, inputs: int, scales: np.ndarray) -> "Weights":
+        """Takes int8 or int16 codes [output, block, input], with the scales that their arithmetic reads."""
         words = codes.reshape(len(codes), -1).view(np.uint32)
-        return cls(form, words, inputs, blocks.shape[2], np.stack([steps, offsets], axis=2))
+        return cls(codes.dtype.name, words, inputs, codes.shape[2], scales)
 
     def floats(self) -> np.ndarray:
         if self.form == "bfloat16":
@@ -102,15 +96,29 @@ def inputs_per_word(form: str) -> int:
     return 32 // int(form.lstrip(ascii_lowercase))
 
 
+@dataclass(frozen=True)
+class PackedWeights:
+    """A matrix that is rounded for one arithmetic, and laid out in panels for one processor."""
+
+    arithmetic: str
+    form: str
+    group: int
+    inputs: int
+    outputs: int
+    words: np.ndarray
+    scales: np.ndarray | None
+    factors: np.ndarray
+
+
 def stacked(parts: list[Weights]) -> Weights:
     """Joins the outputs of several matrices."""
     if len(parts) == 1:
         return parts[0]
     if len({(part.form, part.group) for part in parts}) > 1:
         parts = [Weights.of("float32", part.floats()) for part in parts]
-    scales = [part.scales for part in parts if part.scales is not None]
-    words = np.concatenate([part.words for part in parts])
-    return replace(parts[0], words=words, scales=np.concatenate(scales) if scales else None)
+    names = [name for name in ("words", "scales", "factors") if getattr(parts[0], name) is not None]
+    joined: Any = {name: np.concatenate([getattr(part, name) for part in parts]) for name in names}
+    return replace(parts[0], **joined)
 
 
 def _pad(array: np.ndarray, multiple: int) -> np.ndarray:

@@ -1,0 +1,104 @@
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from vlmbatch.errors import UsageError
+from vlmbatch.kernels import cache
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path, monkeypatch):
+    monkeypatch.setenv("VLMBATCH_CACHE_HOME", str(tmp_path / "home"))
+    return tmp_path / "home"
+
+
+def entry(seed=0):
+    words = np.random.default_rng(seed).integers(2**32, size=(50, 501), dtype=np.uint32)
+    return {"name": "a", "scales": None, "odd": np.ones(3, np.int8), "words": words}
+
+
+def is_entry(found, seed=0):
+    return found.keys() == entry().keys() and all(
+        np.array_equal(found[name], one) for name, one in entry(seed).items()
+    )
+
+
+def test_an_entry_is_made_once_and_is_mapped_with_no_open_file():
+    before = len(os.listdir("/dev/fd"))
+    assert is_entry(cache.cached("weights", "key", entry))
+    found = cache.cached("weights", "key", pytest.fail)
+    assert is_entry(found) and found["words"].ctypes.data % 64 == 0 and not found["words"].flags.writeable
+    assert len(os.listdir("/dev/fd")) == before
+    assert cache.read("weights", "another key") is None
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda content: b"",
+        lambda content: content[:11],
+        lambda content: content[:-1],
+        lambda content: content[:9] + b"\xff" + content[10:],
+        lambda content: content[:4096] + bytes(4096) + content[8192:],
+        lambda content: content[:-1] + bytes([content[-1] ^ 1]),
+    ],
+)
+def test_a_damaged_entry_is_made_again(home, damage):
+    cache.write("weights", "key", entry())
+    (file,) = (home / "weights").iterdir()
+    sound = file.read_bytes()
+    file.write_bytes(damage(sound))
+    assert is_entry(cache.cached("weights", "key", entry)) and file.read_bytes() == sound
+
+
+def test_an_entry_under_the_name_of_another_is_not_trusted(home):
+    for seed in range(2):
+        cache.write("weights", seed, entry(seed))
+    one, other = (home / "weights").iterdir()
+    one.replace(other)
+    assert [cache.read("weights", seed) for seed in range(2)] == [None, None]
+
+
+def test_a_home_that_cannot_be_written_costs_only_time(home):
+    home.write_text("not a folder")
+    assert is_entry(cache.cached("weights", "key", entry))
+
+
+def test_writers_of_one_entry_do_not_disturb_each_other_or_a_reader(home):
+    held = cache.cached("weights", "key", entry)
+
+    def rewrite(_):
+        cache.write("weights", "key", entry())
+        return cache.read("weights", "key")
+
+    with ThreadPoolExecutor(8) as pool:
+        assert all(map(is_entry, [*pool.map(rewrite, range(40)), held]))
+    assert len(list((home / "weights").iterdir())) == 1
+
+
+def test_the_limit_evicts_what_was_used_longest_ago_but_nothing_of_this_run(home, monkeypatch):
+    for seed in range(3):
+        cache.write("weights", seed, entry(seed))
+        os.utime(max((home / "weights").iterdir(), key=os.path.getmtime), (seed, seed))
+    monkeypatch.setenv("VLMBATCH_CACHE_HOME_GB", "0.00035")
+    cache.read("weights", 0)
+    assert cache.write("weights", 3, entry(3)) and cache.read("weights", 1) is None
+    assert cache.read("weights", 2) and not cache.write("weights", 4, entry(4))
+    assert sum(file.stat().st_size for file in (home / "weights").iterdir()) <= 350_000
+    monkeypatch.setenv("VLMBATCH_CACHE_HOME_GB", "plenty")
+    with pytest.raises(UsageError, match="a number of gigabytes"):
+        cache.write("weights", 5, entry())
+
+
+def test_a_second_process_compiles_nothing():
+    pytest.importorskip("llvmlite")
+    work = "from vlmbatch.kernels import compiler, elementwise; {}; print(elementwise.activate('silu', {}))"
+    first, second = (
+        subprocess.check_output([sys.executable, "-c", work.format(change, "compiler.np.arange(3)")])
+        for change in ("pass", "del compiler._optimised")
+    )
+    assert first == second and b"0.731" in first
