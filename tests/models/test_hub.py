@@ -1,15 +1,20 @@
-"""Each way of not finding a model, against a hub of our own on the loopback address."""
+"""Downloads, and each way that they fail, against a hub of our own on the loopback address."""
 
+import hashlib
+import io
+import json
 import logging
 import socket
+import sys
 import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
+from http.server import BaseHTTPRequestHandler, HTTPServer, ThreadingHTTPServer
 
 import pytest
 from huggingface_hub import constants
 
 from vlmbatch.errors import VlmbatchError
 from vlmbatch.models import hub
+from vlmbatch.options import ModelOptions
 
 ANSWERS = {"absent": (404, "RepoNotFound"), "gated": (403, "GatedRepo"), "old": (404, "RevisionNotFound")}
 
@@ -30,6 +35,7 @@ def use_port(monkeypatch, tmp_path):
     def use(port):
         template = f"http://127.0.0.1:{port}/{{repo_id}}/resolve/{{revision}}/{{filename}}"
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "ENDPOINT", f"http://127.0.0.1:{port}")
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
 
@@ -59,6 +65,106 @@ def test_no_network_is_one_sentence(use_port, monkeypatch, caplog):
         with pytest.raises(VlmbatchError, match=r"not in the download cache, .* cannot be reached\.$"):
             hub.locate("someone/model", None)
     assert caplog.messages == []
+
+
+class Repository(Hub):
+    """Serves `server.files` at `server.commit`, but refuses the paths that hold `server.refused`."""
+
+    def do_HEAD(self):
+        files, name = self.server.files, self.path.rsplit("/", 1)[-1]
+        self.server.asked.append(self.path)
+        if self.server.refused in self.path:
+            return self.send_error(403)
+        listing = [
+            {"type": "file", "path": one, "size": len(files[one]), "oid": digest(files[one])} for one in files
+        ]
+        body = json.dumps(listing).encode() if "/tree/" in self.path else files[name]
+        self.send_response(200)
+        self.send_header("X-Repo-Commit", self.server.commit)
+        self.send_header("ETag", digest(body))
+        self.send_header("Content-Length", len(body))
+        self.end_headers()
+        return self.wfile.write(body if self.command == "GET" else b"")
+
+    do_GET = do_HEAD
+
+
+def digest(content):
+    return hashlib.sha1(content).hexdigest()
+
+
+@pytest.fixture
+def repository(use_port):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Repository) as server:
+        server.files = {"config.json": b"{}", "tokenizer.json": b"[]", "model.safetensors": bytes(5000)}
+        server.commit, server.refused, server.asked = "a" * 40, "nothing", []
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        use_port(server.server_port)
+        yield server
+        server.shutdown()
+
+
+def fetch(revision=None):
+    model, commit, _ = hub.locate("someone/model", revision)
+    return hub.folder_of(ModelOptions(model, revision=commit))
+
+
+def test_a_model_with_no_preprocessor_config_counts_as_cached(repository):
+    folder = fetch()
+    repository.asked.clear()
+    assert fetch(folder.name) == folder and repository.asked == []
+
+
+def test_a_cut_download_is_finished(repository):
+    (fetch() / "tokenizer.json").unlink()
+    assert (fetch() / "tokenizer.json").read_bytes() == b"[]"
+
+
+def test_a_cached_model_runs_when_the_hub_or_a_proxy_refuses(repository, monkeypatch):
+    folder, repository.refused = fetch(), "/"
+    assert fetch() == folder
+
+    def refuse(*_, **__):
+        raise OSError("403 Forbidden, from the proxy")
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", refuse)
+    assert fetch() == folder
+    with pytest.raises(VlmbatchError, match="from the proxy"):
+        fetch("other-branch")
+
+
+def test_a_failed_upgrade_leaves_the_earlier_revision_in_use(repository, caplog):
+    earlier = fetch()
+    repository.files["model.safetensors"] = bytes(6000)
+    repository.commit, repository.refused = "b" * 40, "model.safetensors"
+    assert [fetch(), fetch()] == [earlier, earlier]
+    assert "Using revision aaaaaaa from the download cache." in caplog.text
+    with pytest.raises(VlmbatchError):
+        fetch("b" * 40)
+    repository.refused = "nothing"
+    assert fetch().name == "b" * 40
+
+
+@pytest.mark.parametrize("is_quiet", [False, True])
+@pytest.mark.parametrize("is_terminal", [False, True])
+def test_a_download_is_one_bar_or_plain_lines_or_silent(
+    repository, monkeypatch, caplog, is_terminal, is_quiet
+):
+    stderr = io.StringIO()
+    stderr.isatty = lambda: is_terminal
+    monkeypatch.setattr("sys.stderr", stderr)
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setattr(
+        sys.modules["huggingface_hub.utils.tqdm"], "are_progress_bars_disabled", lambda _: False
+    )
+    monkeypatch.setattr(hub, "_LOG_SECONDS", 0)
+    caplog.set_level(logging.WARNING if is_quiet else logging.INFO, "vlmbatch")
+    fetch()
+    frames = [frame for frame in stderr.getvalue().split("\r") if frame.strip()]
+    assert bool(frames) == (is_terminal and not is_quiet)
+    assert all(frame.startswith("someone/model: ") and "\n" not in frame for frame in frames)
+    assert ("Downloaded 0.00 of 0.00 GB." in caplog.messages) == (not is_terminal and not is_quiet)
+    assert bool(caplog.messages) != is_quiet
 
 
 def test_a_folder_that_is_no_model_is_named(tmp_path):

@@ -19,6 +19,7 @@ from vlmbatch.models.patches import patched, quiet
 from vlmbatch.options import ModelOptions
 
 _DEFAULT_CONTEXT = 8192
+_FOREIGN_METHODS = {"awq": "AWQ", "gptq": "GPTQ", "bitsandbytes": "bitsandbytes", "hqq": "HQQ"}
 
 
 @dataclass
@@ -56,7 +57,8 @@ class Checkpoint:
                 needed = option_name("trust_remote_code")
                 message = f"The model {options.model} has its own code, which runs only with {needed}."
                 raise VlmbatchError(message) from error
-            raise VlmbatchError(f"The model {options.model} cannot be loaded: {describe(error)}.") from error
+            cause = _foreign_quantisation(folder) or describe(error)
+            raise VlmbatchError(f"The model {options.model} cannot be loaded: {cause}.") from error
         return cls(_checked(model, f"The model {options.model}"), processor, folder)
 
     @classmethod
@@ -111,6 +113,18 @@ class Checkpoint:
     def saved(self, part: str) -> dict[str, Any]:
         """Gives a section of config.json as it was written, for the settings that mlx-vlm does not read."""
         return (json.loads((self.folder / "config.json").read_bytes()).get(part) or {}) if self.folder else {}
+
+
+def _foreign_quantisation(folder: Path) -> str | None:
+    """Names the cause where a checkpoint is quantised for another runtime, and mlx-vlm has failed on it."""
+    config = json.loads((folder / "config.json").read_bytes())
+    method = (config.get("quantization_config") or {}).get("quant_method")
+    if method not in _FOREIGN_METHODS:
+        return None
+    return (
+        f"it is quantised with {_FOREIGN_METHODS[method]}, which MLX cannot read; "
+        "use the model that it was made from, or a version that is quantised for MLX"
+    )
 
 
 def _checked(model: nn.Module, subject: str) -> Any:

@@ -3,9 +3,8 @@
 import gc
 import hashlib
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
-from pathlib import Path
 
 import mlx.core as mx
 
@@ -15,10 +14,14 @@ from vlmbatch.engine.features import DiskCache
 from vlmbatch.engine.plan import make_plan
 from vlmbatch.engine.runner import Runner
 from vlmbatch.errors import UsageError, VlmbatchError, describe, option_name
+from vlmbatch.kernels import cache
 from vlmbatch.models import devices, encoders, hub
 from vlmbatch.models.checkpoint import Checkpoint
 from vlmbatch.models.families import family_of
+from vlmbatch.models.families.smolvlm import SmolVlm, SmolVlm2
+from vlmbatch.models.family import Family
 from vlmbatch.models.ops import Ops
+from vlmbatch.models.outline import MatrixNotCachedError, outline_of, restore
 from vlmbatch.models.packed import PackedRunner
 from vlmbatch.models.prompter import Preprocessor, Prompter
 from vlmbatch.models.resolve import resolve, settle
@@ -53,8 +56,12 @@ def load(options: ModelOptions, borrowed: Checkpoint | None = None) -> Iterator[
         stack.callback(mx.set_cache_limit, mx.set_cache_limit(0))
         if not borrowed and hub.model_type_of(options) in encoders.CLASSES:
             prompter, runner = _build_encoder(options, arithmetic)
+        elif not borrowed and devices.is_tuned(options.device):
+            prompter, runner = _build_with_cache(options, arithmetic, notes)
         else:
-            prompter, runner = _build(borrowed or Checkpoint.load(options), options, arithmetic, notes)
+            checkpoint = _adapted(borrowed or Checkpoint.load(options), options)
+            prompter, runner = _build(checkpoint, options, arithmetic, notes)
+            del checkpoint  # or its processor and unused weights would stay for the whole run
         gc.collect()
         machine.return_free_memory()
         free = devices.free_memory(options.device, options.max_memory)
@@ -74,12 +81,40 @@ def load(options: ModelOptions, borrowed: Checkpoint | None = None) -> Iterator[
         yield Loaded(options, Engine(runner, plan, disk), prompter, notes)
 
 
-def _build(
-    checkpoint: Checkpoint, options: ModelOptions, arithmetic: str, notes: list[str]
-) -> tuple[Prompter, Runner]:
+def _build_with_cache(options: ModelOptions, arithmetic: str, notes: list[str]) -> tuple[Prompter, Runner]:
+    """Starts from what an earlier run left in the cache folder, or else leaves it for the next run."""
+    folder = hub.folder_of(options)
+    identity = hub.weights_identity(folder, options.adapter)
+    key = "outline", identity, options.trust_remote_code
+    if outline := cache.read("weights", key):
+        outlined = Checkpoint(*restore(outline), folder)
+        if _is_outlined(family_of(outlined.model_type)):
+            with suppress(MatrixNotCachedError):
+                return _build(outlined, options, arithmetic, notes)
+    checkpoint = _adapted(Checkpoint.load(options), options)
+    family = family_of(checkpoint.model_type)
+    # Another package's family may change the weights, and may itself change unnoticed.
+    if family is None or family.__module__.startswith("vlmbatch."):
+        hub.set_cache_keys(checkpoint.model, identity)
+    if family and _is_outlined(family) and family.can_batch(checkpoint) and (made := outline_of(checkpoint)):
+        cache.write("weights", key, made)
+    return _build(checkpoint, options, arithmetic, notes)
+
+
+def _is_outlined(family: type[Family] | None) -> bool:
+    return family in (SmolVlm, SmolVlm2)  # the others use more of their processors than an outline has
+
+
+def _adapted(checkpoint: Checkpoint, options: ModelOptions) -> Checkpoint:
     from vlmbatch.models.adapters import fuse_adapters
 
     fuse_adapters(checkpoint.model, options.adapter)
+    return checkpoint
+
+
+def _build(
+    checkpoint: Checkpoint, options: ModelOptions, arithmetic: str, notes: list[str]
+) -> tuple[Prompter, Runner]:
     is_tuned = devices.is_tuned(options.device)
     if not is_tuned:
         checkpoint.model.set_dtype(getattr(mx, arithmetic))
@@ -132,10 +167,8 @@ def _identity(options: ModelOptions, arithmetic: str, borrowed: Checkpoint | Non
     """Digests all that features depend on, other than the pixels and how they are tiled."""
     if borrowed:
         raise UsageError(f"{option_name('cache')} needs a model that is given by name or folder.")
-    places = [
-        Path(place) for place in (None if options.revision else options.model, options.adapter) if place
+    stamps = [
+        stamp[:3] for stamp in hub.file_stamps(None if options.revision else options.model, options.adapter)
     ]
-    files = sorted(file for place in places for file in ([place] if place.is_file() else place.glob("*.*")))
-    stamps = [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
     facts = (options.model, options.revision, options.dtype, arithmetic, devices.pick(options.device), stamps)
     return hashlib.sha256(repr(facts).encode()).hexdigest()

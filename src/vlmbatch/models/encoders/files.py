@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from vlmbatch.models.hub import set_cache_keys, weights_identity
+
 if TYPE_CHECKING:
     import mlx.nn as nn
     from tokenizers import Tokenizer
@@ -53,6 +55,7 @@ class EncoderFiles:
 
     def __init__(self, folder: Path) -> None:
         self._folder, config = folder, json.loads((folder / "config.json").read_bytes())
+        self._identity = weights_identity(folder)
         self.model_type: str = config["model_type"]
         self.is_siglip = self.model_type.startswith("siglip")
         vision, text = _DEFAULTS[self.model_type]
@@ -97,7 +100,9 @@ class EncoderFiles:
         if not own:
             raise ValueError(f"it has no weights for {prefix}")
         eps = (self.text if prefix.startswith("text") else self.vision).layer_norm_eps
-        return _module(prefix, tree_unflatten(own), eps)
+        module = _module(prefix, tree_unflatten(own), eps)
+        set_cache_keys(module, f"{self._identity} {prefix}")
+        return module
 
     def tokenizer(self) -> Tokenizer:
         """Gives a tokenizer that cuts texts to the tower's length, and takes no text for a special token."""

@@ -1,4 +1,8 @@
-"""The operations on the tuned CPU kernels. Tensors are numpy arrays of float32."""
+"""The operations on the tuned CPU kernels. Tensors are numpy arrays of float32.
+
+A layer with a `cache_key`, which `hub.set_cache_keys` gives it, is rounded and packed only once: later
+runs map the result from the cache folder, and never read the layer's own matrix.
+"""
 
 import mmap
 from collections.abc import Callable, Sequence
@@ -11,11 +15,12 @@ import numpy as np
 from vlmbatch.engine.runner import Chunk
 from vlmbatch.kernels.attention import AttentionPlan, attend, attend_within
 from vlmbatch.kernels.buffers import empty
+from vlmbatch.kernels.cache import Fields, cached
 from vlmbatch.kernels.elementwise import Norm, activate, delta_rule, rotate_and_store
 from vlmbatch.kernels.kernel import rows_of
-from vlmbatch.kernels.matmul import Linear, precise_arithmetic
+from vlmbatch.kernels.matmul import Linear, pack, precise_arithmetic
 from vlmbatch.kernels.target import host
-from vlmbatch.kernels.weights import Weights, stacked
+from vlmbatch.kernels.weights import PackedWeights, Weights, stacked
 from vlmbatch.models.ops import Heads, NormSpec
 
 
@@ -34,19 +39,16 @@ class TunedOps:
         gated: bool = False,
         precise: bool = True,
     ) -> Linear:
-        parts = [weights_of(module) for module in modules]
         biases = [
-            host_array(module.bias) if "bias" in module else np.zeros(len(part.words), np.float32)
-            for module, part in zip(modules, parts, strict=True)
+            host_array(module.bias) if "bias" in module else np.zeros(module.weight.shape[0], np.float32)
+            for module in modules
         ]
-        weights = stacked(parts)
         return Linear(
-            weights,
+            packed_weights(modules, self._arithmetic, precise, gated),
             np.concatenate(biases),
             norm=self.norm(norm) if norm else None,
             activation=activation,
             gated=gated,
-            arithmetic=precise_arithmetic(self._arithmetic, weights) if precise else self._arithmetic,
         )
 
     def norm(self, spec: NormSpec) -> Norm:
@@ -55,7 +57,7 @@ class TunedOps:
         return Norm(weight, bias, spec.eps, spec.centred)
 
     def embedding(self, module: Any) -> Callable[[np.ndarray], np.ndarray]:
-        table = weights_of(module)
+        table = Weights(**_converted([module], "table", lambda: vars(weights_of(module))))
 
         def look_up(tokens: np.ndarray) -> np.ndarray:
             scales = None if table.scales is None else table.scales[tokens]
@@ -167,6 +169,26 @@ class TunedDeltaRule:
         return out, after
 
 
+def packed_weights(
+    modules: Sequence[Any], arithmetic: str, precise: bool, gated: bool = False
+) -> PackedWeights:
+    """Packs the matrices of linear layers side by side. `precise` ones keep 16 bits under int8."""
+
+    def make() -> Fields:
+        weights = stacked([weights_of(module) for module in modules])
+        chosen = precise_arithmetic(arithmetic, weights) if precise else arithmetic
+        return vars(pack(weights, chosen, gated, host()))
+
+    return PackedWeights(**_converted(modules, (arithmetic, precise, gated, host().identity), make))
+
+
+def _converted(modules: Sequence[Any], settings: object, make: Callable[[], Fields]) -> Fields:
+    keys = [vars(module).get("cache_key") for module in modules]
+    if not all(keys):
+        return make()
+    return cached("weights", (keys, settings), make)
+
+
 def host_array(array: Any) -> np.ndarray:
     """Converts to numpy, with floats as float32. It shares memory where it can."""
     if isinstance(array, mx.array) and array.dtype == mx.bfloat16:
@@ -175,9 +197,9 @@ def host_array(array: Any) -> np.ndarray:
     return array.astype(np.float32, copy=False) if array.dtype.kind == "f" else array
 
 
-def weights_of(module: Any, weight: Any | None = None) -> Weights:
+def weights_of(module: Any) -> Weights:
     """Returns the matrix of a linear layer or an embedding, quantised or not."""
-    weight = module.weight if weight is None else weight
+    weight = module.weight
     if "scales" in module:
         if module.mode == "affine":
             scales, biases = host_array(module.scales), host_array(module.biases)

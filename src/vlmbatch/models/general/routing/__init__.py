@@ -15,12 +15,12 @@ import mlx.nn as nn
 import numpy as np
 from mlx_vlm.models.switch_layers import QuantizedSwitchLinear, SwitchLinear
 
-from vlmbatch.kernels.matmul import Linear, precise_arithmetic
+from vlmbatch.kernels.matmul import Linear
 from vlmbatch.models.adapters import is_adapted
 from vlmbatch.models.checkpoint import Checkpoint
 from vlmbatch.models.general.routing.functions import routes
 from vlmbatch.models.general.routing.host import floats, or_mlx, values
-from vlmbatch.models.ops.tuned import host_array, weights_of
+from vlmbatch.models.ops.tuned import host_array, packed_weights
 from vlmbatch.models.patches import Patch, patched, unpatched
 
 _MATRIX = ("weight", "scales", "biases")
@@ -84,10 +84,7 @@ def _method(original: Callable[..., Any], route: Callable[..., Any]) -> Callable
 
 def _pack(module: nn.Module, arithmetic: str, is_precise: bool) -> Linear:
     bias = host_array(module["bias"]) if module.get("bias") is not None else None
-    weights = weights_of(module)
-    return Linear(
-        weights, bias, arithmetic=precise_arithmetic(arithmetic, weights) if is_precise else arithmetic
-    )
+    return Linear(packed_weights([module], arithmetic, is_precise), bias)
 
 
 def _project(linear: Linear, x: Any) -> np.ndarray:
@@ -129,7 +126,7 @@ def _route_experts(module: nn.Module, pack: _Pack) -> None:
 def _part(module: nn.Module, take: Callable[..., Any]) -> Any:
     """Gives a module with the same settings, and what `take` makes of each array."""
     part = nn.Module()
-    vars(part).update(vars(module))
+    vars(part).update(vars(module), cache_key=None)
     dict.update(part, {name: take(array) for name, array in module.items() if isinstance(array, mx.array)})
     return part
 
