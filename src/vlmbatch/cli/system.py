@@ -19,7 +19,8 @@ from vlmbatch.results.terminal import printable
 _BENCH_DEFAULTS = {"cpu": ([1, 4, 16], 32), "gpu": ([8, 32, 128], 512)}  # batch sizes, and rows
 _HEADINGS = ("Family", "model_type", "Video frames", "Boxes", "Run on real weights")
 _NOTES = """
-All of these are batched, and do every task on one image, several images, video or text.
+All of these are batched. Those with no decoder, in the last rows, write no text: dual encoders classify,
+search and embed, and detectors localize. The others do every task on images, video or text.
 None of them accepts audio. Any other model that mlx-vlm loads runs too, row by row and more slowly."""
 
 
@@ -43,6 +44,7 @@ def models(as_json: AsJson = False) -> None:
 
 
 def _describe_families() -> list[dict[str, Any]]:
+    from vlmbatch.models.encoders import CLASSES, Detector
     from vlmbatch.models.families import families
     from vlmbatch.models.grounding import convention_of
 
@@ -60,6 +62,11 @@ def _describe_families() -> list[dict[str, Any]]:
                     "real_weights": vars(family).get("has_run_on_real_weights", False),
                 }
             )
+    for model_type, model in CLASSES.items():
+        family = model.families[model_type]
+        boxes = "detector" if model is Detector else "none"
+        facts = {"video": "one by one", "boxes": boxes, "real_weights": family.has_run_on_real_weights}
+        found.append({"family": family.title, "model_types": [model_type], **facts})
     return found
 
 

@@ -30,14 +30,13 @@ _CLIP_FITTING_COSINE = 0.23  # CLIP was trained only to rank, so this is a guess
 @dataclass(frozen=True)
 class EncoderFamily:
     title: str
-    model_type: str
     has_run_on_real_weights: bool
 
 
 class TwoTowers(Preprocessor):
     """An image tower and a text tower. The engine gives each input's vector as its "pooled" feature."""
 
-    families: ClassVar[tuple[EncoderFamily, ...]]
+    families: ClassVar[dict[str, EncoderFamily]]  # by the model_type of config.json
     vision_width: int
 
     def __init__(self, files: EncoderFiles, options: ModelOptions) -> None:
@@ -98,11 +97,11 @@ class DualEncoder(TwoTowers):
     """Embeds images and texts in one space, as vectors of length 1."""
 
     kind = "a dual encoder"
-    families = (
-        EncoderFamily("SigLIP, SigLIP 2", "siglip", True),
-        EncoderFamily("SigLIP 2 NaFlex", "siglip2", False),
-        EncoderFamily("CLIP", "clip", False),
-    )
+    families: ClassVar = {
+        "siglip": EncoderFamily("SigLIP, SigLIP 2", True),
+        "siglip2": EncoderFamily("SigLIP 2 NaFlex", False),
+        "clip": EncoderFamily("CLIP", False),
+    }
 
     def __init__(self, files: EncoderFiles, options: ModelOptions) -> None:
         super().__init__(files, options)
@@ -142,7 +141,7 @@ class Detector(TwoTowers):
     """Predicts a box at each patch of an image, and scores it against the vector of a phrase."""
 
     kind = "a detector"
-    families = (EncoderFamily("OWL-ViT", "owlvit", True), EncoderFamily("OWLv2", "owlv2", False))
+    families: ClassVar = {"owlvit": EncoderFamily("OWL-ViT", True), "owlv2": EncoderFamily("OWLv2", False)}
     features = ("boxes", "classes")  # what the engine must hand back for `boxes` and `scores`
 
     def __init__(self, files: EncoderFiles, options: ModelOptions) -> None:
@@ -180,7 +179,7 @@ class Detector(TwoTowers):
         return ndimage.zoom(square, (zoom, zoom, 1), order=1, mode="mirror", grid_mode=True)
 
 
-CLASSES = {family.model_type: one for one in (DualEncoder, Detector) for family in one.families}
+CLASSES = {model_type: one for one in (DualEncoder, Detector) for model_type in one.families}
 
 
 def _centre(image: Image.Image, width: int, height: int) -> Image.Image:

@@ -32,7 +32,7 @@ class Example:
     def preprocess(self, loader: MediaLoader, model: Preprocessor) -> list[PreparedMedia]:
         if self.row.error:
             raise self.row.error
-        decoded = (loader.load(media, model.min_size, self.span) for media in self.row.media)
+        decoded = (loader.load(one, model.min_size, self.span, self.page) for one in self.row.media)
         return list(map(model.preprocess, decoded))
 
     def digest(self) -> str:
