@@ -8,6 +8,7 @@ import pytest
 from PIL import Image, ImageCms
 
 from vlmbatch.errors import RowError
+from vlmbatch.media.containers import _LENIENT_TAGS
 
 
 def difference(a, b):
@@ -16,7 +17,7 @@ def difference(a, b):
 
 def by_ffmpeg(path):
     """The first frame on white, by decoders that share no code with Pillow's."""
-    with av.open(str(path), metadata_errors="replace") as container:
+    with av.open(str(path), **_LENIENT_TAGS) as container:
         frame = next(container.decode(video=0))
     if frame.format.name == "pal8":
         indices, palette = frame.to_ndarray()

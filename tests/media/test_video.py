@@ -274,3 +274,8 @@ def test_segments_never_mix_two_versions(make_video, tmp_path):
     with pytest.raises(RowError, match="changed while"):
         loader.load(media, span=second)
     assert loader.load(media, span=loader.segments(media)[2]).duration == 3
+
+
+def test_a_tag_that_is_not_utf8(load, make_video, numbers, tmp_path):
+    path = make_video(tmp_path / "a.mp4", 2, prepare=lambda s: s.container.metadata.update(title="Cafe!"))
+    assert numbers(load(path.read_bytes().replace(b"Cafe!", b"Caf\xe9!"), "video")) == [0, 1]

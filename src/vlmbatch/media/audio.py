@@ -21,7 +21,7 @@ def decode_audio(file: IO[bytes], budget: limits.MemoryBudget) -> Sound:
         if stream is None or stream.codec_context is None:
             raise RowError("unsupported", "it has no sound track that we can read")
         require_whole(file, stream)
-        rate, pieces, count = stream.rate, [], 0
+        rate, pieces, count = stream.codec_context.rate, [], 0
         declared = max(0, container.duration or 0) * rate // 10**6
         with budget.reserve(8 * min(declared, limits.AUDIO_SAMPLES)):
             for piece in _mono(container.decode(stream), rate):

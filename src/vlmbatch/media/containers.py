@@ -1,7 +1,7 @@
 """Open a video or sound file with FFmpeg, which gets to read that one file and nothing else."""
 
 import os
-from typing import IO
+from typing import IO, Any
 
 import av
 from av.container import InputContainer
@@ -14,6 +14,8 @@ _FORMATS = (
     "mov,matroska,avi,mpegts,mpeg,mpegvideo,flv,asf,ogg,mxf,dv,ivf,h264,hevc,m4v,yuv4mpegpipe,"
     "wav,w64,mp3,flac,aac,aiff,caf,au,amr,ac3,eac3,wv,ape"
 )
+# PyAV 18, the last for Python 3.11, must be told to accept tags that are not UTF-8. 19 has no such argument.
+_LENIENT_TAGS: dict[str, Any] = {"metadata_errors": "replace"} if av.__version__.startswith("18.") else {}
 _MATROSKA_SEGMENT = b"\x18\x53\x80\x67"
 
 
@@ -21,7 +23,7 @@ def open_container(file: IO[bytes], wanted: str) -> InputContainer:
     file.seek(0)
     options = {"format_whitelist": _FORMATS, "protocol_whitelist": "none"}
     try:
-        return av.open(file, "r", container_options=options, metadata_errors="replace")
+        return av.open(file, "r", container_options=options, **_LENIENT_TAGS)
     except MemoryError:
         raise
     except (av.FFmpegError, OSError, ValueError) as error:
