@@ -36,7 +36,7 @@ TIMED = """async ([id, value]) => {
 ACTIONS = {
     "first search": ("search", ["red dog"]),
     "later searches": ("search", ["tree", "old house", "img_0099", "zebra", ""]),
-    "label filter": ("label", ["1", "2", "3", "4", ""]),
+    "label filter": ("label", [*LABELS[1:5], ""]),
     "status filter": ("status", ["failed", "wrong", "right", "error: decode", ""]),
     "order": ("order", ["most", "input", "least"]),
     "turning to a page of originals": ("page", ["100", "101", "102", "103", "104"]),
@@ -94,10 +94,10 @@ def main() -> None:
         with results.open("w") as file:
             file.writelines(json.dumps(row) + "\n" for row in made_up_rows(arguments.rows, Path(folder)))
         for options in (ReportOptions(thumbnails=0), ReportOptions()):
-            start = time.perf_counter()
+            start = time.process_time()
             write_report(open_results(results), report, options)
-            seconds, size = time.perf_counter() - start, report.stat().st_size / 1e6
-            print(f"write, {options.thumbnails:,} thumbnails: {seconds:.1f} s, {size:.0f} MB")
+            seconds, size = time.process_time() - start, report.stat().st_size / 1e6
+            print(f"write, {options.thumbnails:,} thumbnails: {seconds:.1f} core-seconds, {size:.0f} MB")
         page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
         page.on("console", lambda message: print(f"console: {message.text}"))
         page.on("pageerror", lambda error: print(f"console: {error}"))

@@ -70,6 +70,8 @@ def test_the_commands_run(page, desk, command, monkeypatch):
         if {"--ray", "-m", "--model", "--adapter"} & set(rest):
             root().commands[name].make_context(name, rest)
             continue
+        if name == "export" and {"sidecar", "xmp", "srt"} & set(rest):  # four tokens end no caption
+            arguments.append("--include-unfinished")
         (desk / "stdin").write_bytes(subprocess.check_output(feeder, shell=True) if feeder else b"")
         with open(desk / "stdin" if feeder else os.devnull) as stdin:
             monkeypatch.setattr("sys.stdin", stdin)

@@ -40,7 +40,9 @@ def photo(path, orientation=1, format=None):
 def video(path):
     """Four seconds at 5 frames a second. The red patch is there only at 1.0 s."""
     with av.open(str(path), "w") as container:
-        stream = container.add_stream("libx264", 5, width=160, height=100)
+        stream = container.add_stream(
+            "libvpx" if path.suffix == ".webm" else "libx264", 5, width=160, height=100
+        )
         for number in range(20):
             image = Image.new("RGB", (160, 100), "blue")
             if number == 5:
@@ -86,6 +88,20 @@ def export(results, format, output=None, **options):
     return "\n".join(export_results(open_results(results), format, ExportOptions(output, **options)).lines())
 
 
+def job(path, rows, **steps):
+    """Results as `vlmbatch run` writes them. Each step is its task's name, or its settings."""
+    steps = {name: {"task": step} if isinstance(step, str) else step for name, step in steps.items()}
+    return save(path, rows, {"task": "run", "steps": steps})
+
+
+def scored(**scores):
+    return [{"label": label, "score": score} for label, score in scores.items()]
+
+
 def files_in(folder):
-    paths = (path for path in folder.rglob("*") if not path.is_dir() and path.name != ".vlmbatch-export")
+    paths = (
+        path
+        for path in folder.rglob("*")
+        if not path.is_dir() and not path.name.endswith(("-export", ".exports"))
+    )
     return sorted(str(path.relative_to(folder)) for path in paths)

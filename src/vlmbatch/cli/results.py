@@ -17,6 +17,9 @@ log = logging.getLogger("vlmbatch")
 
 _RESULT_FILE = "The .jsonl or .parquet file of a run."
 ResultPath = Annotated[Path, Option(_RESULT_FILE, "RESULTS", is_positional=True)]
+_ExportFormat = Literal[
+    "sidecar", "xmp", "srt", "imagefolder", "coco", "yolo", "label-studio", "folders", "csv", "xlsx"
+]
 _STATES = {
     "interrupted": "interrupted; run the same command to go on",
     "unknown": "unknown, as it has no journal beside it",
@@ -78,9 +81,7 @@ def report(
 
 def export(
     results: ResultPath,
-    to: Annotated[
-        Literal["sidecar", "imagefolder", "coco", "yolo", "folders", "csv"], Option("The format to write.")
-    ],
+    to: Annotated[_ExportFormat, Option("The format to write.")],
     options: ExportOptions,
 ) -> None:
     """Write results in the form that another tool reads.
@@ -90,7 +91,8 @@ def export(
       vlmbatch export captions.jsonl --to sidecar --prefix "sks, "
       vlmbatch export boxes.parquet --to yolo -o dataset
       vlmbatch export labels.jsonl --to folders -o sorted
-      vlmbatch export answers.jsonl --to csv -o answers.csv
+      vlmbatch export captions.parquet --to xmp
+      vlmbatch export answers.jsonl --to xlsx -o answers.xlsx
     """
     from vlmbatch.review.export import export_results
     from vlmbatch.store import open_results

@@ -2,10 +2,12 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from vlmbatch.options.declare import Option, Options
 from vlmbatch.options.run import Encoding, NoRemote
+
+MovedTo = Annotated[Path | None, Option("The folder that the files have moved to since the run.", "DIR")]
 
 
 @dataclass(frozen=True)
@@ -13,29 +15,35 @@ class ExportOptions(Options):
     output: Annotated[
         Path | None,
         Option(
-            "Default: beside each image (sidecar), stdout (csv), or a folder beside RESULTS.",
+            "Default: beside each original (sidecar, xmp, srt), stdout (csv), or beside RESULTS.",
             "PATH",
             ("-o", "--output"),
         ),
     ] = None
-    overwrite: Annotated[bool, Option("Replace an earlier export.")] = False
+    overwrite: Annotated[bool, Option("Replace files that were edited or made by hand too.")] = False
     copy: Annotated[bool, Option("Copy the originals instead of linking to them.")] = False
     no_remote: NoRemote = False
-    column: Annotated[str | None, Option("sidecar, folders: the column to use, or data.FIELD.", "NAME")] = (
-        None
-    )
+    column: Annotated[str | None, Option("The column, step or data.FIELD to export.", "NAME")] = None
+    columns: Annotated[
+        str | None, Option("The columns of a table, in order; for xmp, those that give keywords.", "A,B")
+    ] = None
+    min_score: Annotated[
+        float | None, Option("Leave out labels, boxes and hits that score less.", "P", least=0, most=1)
+    ] = None
     prefix: Annotated[str, Option("sidecar: goes before each caption, exactly as given.", "TEXT")] = ""
     suffix: Annotated[str, Option("sidecar: goes after each caption, exactly as given.", "TEXT")] = ""
     extension: Annotated[str, Option("sidecar: the text files' ending.", "EXT")] = "txt"
-    include_unfinished: Annotated[
-        bool, Option("sidecar, coco: keep captions that were cut off or looped.")
-    ] = False
+    include_unfinished: Annotated[bool, Option("Keep captions that were cut off or looped.")] = False
     class_map: Annotated[
         Path | None, Option("coco, yolo: lines of phrase,class or a JSON object, in id order.", "FILE")
     ] = None
     encoding: Encoding = None
     val_fraction: Annotated[float, Option("yolo: the share held out.", "SHARE")] = 0.2
     seed: Annotated[int, Option("yolo: picks the split.", "N")] = 0
+    xmp_name: Annotated[Literal["long", "short"], Option("xmp: IMG.jpg.xmp (long) or IMG.xmp (short).")] = (
+        "long"
+    )
+    moved_to: MovedTo = None
 
 
 @dataclass(frozen=True)
@@ -48,3 +56,4 @@ class ReportOptions(Options):
         False
     )
     no_remote: NoRemote = False
+    moved_to: MovedTo = None

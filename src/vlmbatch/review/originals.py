@@ -17,9 +17,9 @@ from vlmbatch.media.decoded import MinSize
 from vlmbatch.options import InputOptions, MediaOptions
 from vlmbatch.ordering import ordered_map
 from vlmbatch.results.schema import carried_names
-from vlmbatch.review.rows import is_video, manifest_of, path_of
-from vlmbatch.rows import Media, Record, Row
-from vlmbatch.store.reader import ResultFile
+from vlmbatch.review.results import ReviewResults
+from vlmbatch.review.rows import ReviewRow, manifest_of
+from vlmbatch.rows import Media, Row
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -29,7 +29,7 @@ _INSTANT = 0.0002  # seconds
 class Originals:
     """Reads the media of a result file. `open` and `picture` are thread-safe, and raise only RowError."""
 
-    def __init__(self, results: ResultFile, no_remote: bool = False) -> None:
+    def __init__(self, results: ReviewResults, no_remote: bool = False) -> None:
         options = MediaOptions(no_remote=no_remote, frames=1)
         self._loader = MediaLoader(options, memory=machine.memory_limit() // 4)
         self._inline = _InlineMedia(results)
@@ -42,7 +42,7 @@ class Originals:
         self._download.cache_clear()
 
     def map(
-        self, function: Callable[[T, Media], U], items: Iterable[tuple[Record, T]]
+        self, function: Callable[[T, Media], U], items: Iterable[tuple[ReviewRow, T]]
     ) -> Iterator[tuple[T, U | RowError]]:
         """Calls `function` on each item and its row's media, in threads, and yields the results in order."""
 
@@ -59,13 +59,16 @@ class Originals:
     def open(self, media: Media) -> IO[bytes]:
         return self._loader.open(media)
 
-    def picture(self, media: Media, time: float | None = None, min_size: MinSize | None = None) -> Picture:
+    def picture(
+        self, media: Media, time: float | None, page: int | None, min_size: MinSize | None = None
+    ) -> Picture:
         """Decodes the image upright. For a video, it is the frame at `time`, or else the middle one."""
-        if time is not None and is_remote(media):
-            with self._downloading:  # once for all of a video's frames and segments
+        if (time is not None or page) and is_remote(media):
+            with self._downloading:  # once for all of a video's frames, or a document's pages
                 copy = self._download(media)
-            return self.picture(Media(media.kind, copy.name), time, min_size)
-        decoded = self._loader.load(media, min_size, None if time is None else (time, time + _INSTANT))
+            return self.picture(Media(media.kind, copy.name), time, page, min_size)
+        span = None if time is None else (time, time + _INSTANT)
+        decoded = self._loader.load(media, min_size, span, page=page)
         if isinstance(decoded, Clip):
             return decoded.frames[0]
         if not isinstance(decoded, Picture):
@@ -79,16 +82,16 @@ class Originals:
         copy.flush()
         return copy
 
-    def _find(self, row: Record) -> Media | RowError:
-        if manifest := manifest_of(row["source"]):
+    def _find(self, row: ReviewRow) -> Media | RowError:
+        if manifest := manifest_of(row.location or ""):
             return self._inline.find(manifest, row)
-        return Media("video" if is_video(row) else "image", path_of(row) or row["source"])
+        return Media("video" if row.is_video else "image", row.path or row.location)
 
 
 class _InlineMedia:
     """Looks up media stored inside a manifest, fastest in input order. It never guesses between rows."""
 
-    def __init__(self, results: ResultFile) -> None:
+    def __init__(self, results: ReviewResults) -> None:
         self._columns = set(results.schema.names)
         self._written = os.path.getmtime(results.path)
         self._stack = ExitStack()
@@ -102,10 +105,10 @@ class _InlineMedia:
     def close(self) -> None:
         self._stack.close()
 
-    def find(self, path: str, row: Record) -> Media | RowError:
+    def find(self, path: str, row: ReviewRow) -> Media | RowError:
         if path != self._path:
             self._open(path)
-        position = self._positions.get((row["source"], row["id"]))
+        position = self._positions.get((row.location, row["id"]))
         if position is None:
             return RowError("not_found", f"Its inline data cannot be found again in {path}.")
         if position < self._position:

@@ -10,7 +10,7 @@ import pytest
 from review.samples import FAILED, SIZE, box, export, files_in, photo, row, save, video
 
 from vlmbatch.errors import UsageError
-from vlmbatch.review.export.destination import folded
+from vlmbatch.review.export.names import folded
 
 AWKWARD = [
     *(
@@ -58,7 +58,7 @@ def test_sorts_links_by_label(tmp_path):
     out = tmp_path / "r-folders"
     assert files_in(out) == ["_unlabelled/sub_a.tif", "cat/a.JPG", "cat/v.mp4", "dog/a.JPG", "dog/v.mp4"]
     assert (out / "dog/a.JPG").readlink() == tmp_path / "a.JPG"
-    assert "Sorted 5 files into 3 folders" in told and "Could not export 1" in told
+    assert "Wrote 5 files in 3 folders" in told and "Could not export 1" in told
 
 
 def test_copies_when_told(tmp_path):
@@ -91,8 +91,6 @@ def test_a_second_export_replaces_only_what_the_first_wrote(tmp_path):
     (out / "cat/mine.txt").write_text("mine")
     photo(out / "dog/a.jpg")
     results = save(tmp_path / "r.jsonl", [row(a, label="dog")])
-    with pytest.raises(UsageError, match="--overwrite"):
-        export(results, "folders", out)
     export(results, "folders", out, overwrite=True)
     assert files_in(out) == ["cat/mine.txt", "dog/a-2.jpg", "dog/a.jpg"]
     assert a.exists() and not (out / "bird").exists()

@@ -26,7 +26,7 @@ def test_keeps_existing_files_unless_told_and_never_writes_through_a_link(tmp_pa
     results = save(tmp_path / "r.jsonl", [row(photo(tmp_path / "a.jpg"), caption="new")])
     (tmp_path / "mine").write_text("mine")
     (tmp_path / "a.txt").symlink_to(tmp_path / "mine")
-    assert "Skipped 1 because the file exists" in export(results, "sidecar")
+    assert "Kept 1 because the file exists" in export(results, "sidecar")
     assert (tmp_path / "a.txt").read_text() == "mine"
     export(results, "sidecar", overwrite=True)
     assert ((tmp_path / "a.txt").read_text(), (tmp_path / "mine").read_text()) == ("new\n", "mine")
@@ -122,3 +122,10 @@ def test_never_replaces_the_results(tmp_path):
     before = results.read_text()
     assert "is an input" in export(results, "sidecar", extension="jsonl", overwrite=True)
     assert results.read_text() == before
+
+
+def test_of_a_raw_and_jpeg_pair_the_jpeg_has_the_text(tmp_path):
+    (tmp_path / "a.CR2").write_bytes(b"raw")
+    rows = [row(tmp_path / "a.CR2", caption="raw"), row(photo(tmp_path / "a.JPG"), caption="jpeg")]
+    assert "a.CR2 with a.JPG" in export(save(tmp_path / "r.jsonl", rows), "sidecar")
+    assert (tmp_path / "a.txt").read_text() == "jpeg\n"

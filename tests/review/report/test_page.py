@@ -1,10 +1,12 @@
 """The page in a real browser."""
 
 import io
+import itertools
+import os
 
 import pytest
 from PIL import Image
-from review.samples import FAILED, RED, SIZE, box, photo, red_patch, row, video
+from review.samples import FAILED, RED, SIZE, box, photo, red_patch, row, save, video
 
 MARKUP = '</script><!--<script><img src=x onerror="alert(1)"><b>&amp; /* script */ \u2028\\'
 
@@ -129,7 +131,7 @@ def test_order_filters_search_histogram_and_matrix(review):
     page = review(rows)
     assert ids(page) == ["doubtful", "mistaken", "unknown", "sure", "failed"]
     assert page.locator(".card").nth(1).locator(".bar").all_text_contents() == ["cat70%", "dog30%"]
-    assert page.locator("#histogram button").all_text_contents() == ["cat2", "dog1", "(no label)1"]
+    assert page.locator(".histogram button").all_text_contents() == ["cat2", "dog1", "(no label)1"]
     assert page.locator("#matrix thead th").all_text_contents() == ["", "cat", "dog", "(no label)"]
     assert page.locator("#matrix tbody :is(th, td)").all_text_contents() == [
         "cat",
@@ -144,7 +146,7 @@ def test_order_filters_search_histogram_and_matrix(review):
     assert page.locator("#totals div").last.text_content() == "right, of 333.3%"
     page.get_by_title("dog taken for cat").click()
     assert ids(page) == ["mistaken"] and page.text_content("#count") == "1 of 5 rows"
-    page.locator("#histogram button").first.click()
+    page.locator(".histogram button").first.click()
     page.select_option("#order", "input")
     assert ids(page) == ["sure", "mistaken"]
     page.click("#clear")
@@ -216,3 +218,132 @@ def test_thumbnails_in_the_folder_load(review, tmp_path):
 
 def test_results_without_rows(review):
     assert review([]).text_content("#cards") == "There are no rows."
+
+
+def test_a_count_of_one_label_leads_to_that_labels_rows(review):
+    pairs = [(["cat"], "cat; dog"), (["dog"], "cat; dog"), (["dog", "fox"], "dog"), (["cat", "dog"], "fox")]
+    page = review(
+        [row(None, str(n), labels=given, input_labels=true) for n, (given, true) in enumerate(pairs)]
+    )
+    for title, expected in {"dog missed": ["0"], "dog wrongly given": ["3"], "dog found": ["1", "2"]}.items():
+        page.get_by_title(title).click()
+        assert ids(page) == expected
+
+
+def test_a_search_ignores_accents_and_stays_when_a_bar_is_clicked(review):
+    page = review(
+        [classified(id, label, 0.9) for id, label in (("Café", "cat"), ("cafe", "dog"), ("tea", "cat"))]
+    )
+    page.fill("#search", "cafe")
+    assert ids(page) == ["Café", "cafe"]
+    page.locator(".histogram button").first.click()
+    assert (ids(page), page.input_value("#search")) == (["Café"], "cafe")
+
+
+def test_selecting_text_opens_nothing_and_the_photo_still_does(review, tmp_path):
+    page = review([row(photo(tmp_path / "a.jpg"), caption="A caption that is worth copying")])
+    text = page.locator(".card .text").bounding_box()
+    page.mouse.move(text["x"] + 1, text["y"] + 8)
+    page.mouse.down()
+    page.mouse.move(text["x"] + 90, text["y"] + 8)
+    page.mouse.up()
+    assert page.evaluate("String(getSelection())") and not page.is_visible("#detail")
+    page.click(".card img")
+    assert page.is_visible("#detail")
+
+
+def test_long_cells_many_scores_and_the_end_of_a_long_path_all_show(review):
+    scores = [{"label": f"tag {n}", "score": 1 - n / 3000} for n in range(3000)]
+    labels, note = [each["label"] for each in scores[:1500]], "word " * 200 + "needle"
+    page = review([row(None, "folder/" * 30 + "IMG_1.jpg", labels=labels, scores=scores, note=note)])
+    page.fill("#search", 'needle "tag 1499"')
+    card, name = page.locator(".card").bounding_box(), page.locator(".card .name").bounding_box()
+    assert (
+        name["width"] > 40 and name["x"] + name["width"] < card["x"] + card["width"] and card["height"] < 600
+    )
+    page.click(".card")
+    page.click("#row summary")
+    page.wait_for_selector("#row details .bar")
+    assert page.locator("#row .bar").count() == 3000 and note in page.text_content("#row")
+
+
+def test_box_labels_hide_neither_each_other_nor_a_small_box(review, tmp_path):
+    boxes = [box(label, (40, 30, 110, 80), 0.9) for label in ("cat", "kitten", "a small animal")]
+    boxes += [box("button", (10, 60, 14, 64), 0.5), box("at the very edge", (150, 0, 160, 8), 0.5)]
+    page = review([row(photo(tmp_path / "a.jpg"), boxes=boxes, **SIZE)])
+    page.wait_for_function("document.querySelector('.box span').style.left")
+    frame, labels = page.locator(".frame").bounding_box(), page.locator(".box span").all()
+    small = [
+        each for each in (one.bounding_box() for one in page.locator(".box").all()) if each["width"] < 30
+    ]
+
+    def overlap(a, b):
+        spans = [
+            min(a[p] + a[s], b[p] + b[s]) - max(a[p], b[p]) for p, s in (("x", "width"), ("y", "height"))
+        ]
+        return max(0, spans[0]) * max(0, spans[1]) / (a["width"] * a["height"])
+
+    assert len(labels) == 5 and len(small) == 2 and all(label.is_visible() for label in labels)
+    places = [label.bounding_box() for label in labels]
+    assert all(overlap(place, frame) > 0.98 for place in places)
+    assert all(overlap(a, b) < 0.02 for a, b in itertools.combinations(places + small, 2))
+    colours = """all => all.map(each =>
+        getComputedStyle(each)[each.matches(".box") ? "outlineColor" : "backgroundColor"])"""
+    of_boxes, of_labels, of_tags = (
+        page.locator(s).evaluate_all(colours) for s in (".box", ".box span", ".tag")
+    )
+    assert of_boxes == of_labels == of_tags[::-1] and len(set(of_boxes)) == 5
+
+
+def test_a_replaced_photo_gets_a_note_and_no_boxes_and_a_moved_one_is_found(review, tmp_path):
+    results = save(tmp_path / "r.jsonl", [row(photo(tmp_path / "old/a.jpg"), boxes=[box("patch")], **SIZE)])
+    (tmp_path / "old").rename(tmp_path / "new")
+    page = review(results, thumbnails=0, moved_to=tmp_path / "new")
+    assert pictures(page) == [(tmp_path / "new/a.jpg").as_uri()] and page.locator(".box").count() == 1
+    Image.new("RGB", (90, 90)).save(tmp_path / "new/a.jpg")
+    page.reload()
+    page.get_by_text("The file changed after the run").wait_for()
+    os.utime(photo(tmp_path / "old/a.jpg"), (2e9, 2e9))
+    page = review(results)
+    assert "file changed after the run" in page.text_content(".card") and page.locator(".box").count() == 0
+
+
+def test_on_a_phone_a_tap_on_the_matrix_shows_its_cards_and_pages_turn_below_them(review):
+    page = review([classified(str(n), f"kind {n % 9}", 0.9, input_label="kind 0") for n in range(600)])
+    page.set_viewport_size({"width": 360, "height": 640})
+    page.get_by_title("kind 0 taken for kind 1").click()
+    assert 0 < page.locator(".card").first.bounding_box()["y"] < 400
+    page.click("#lower-next")
+    assert ids(page)[0] == "541" and 0 <= page.locator(".card").first.bounding_box()["y"] < 400
+    assert page.evaluate("document.documentElement.scrollWidth") == 360
+    page.locator(".card").first.click()
+    page.click("#right")
+    close = page.locator("#close").bounding_box()
+    assert close["x"] + close["width"] <= 360
+
+
+@pytest.mark.parametrize(
+    ("column", "values", "headings"),
+    [
+        ("query", ["snow", "a dog"], ["snow 2 hits", "a dog 1 hit"]),
+        ("group", [7, 3], ["Group 7 2 files", "Group 3 1 file"]),
+    ],
+)
+def test_hits_and_twins_are_shown_in_their_groups(review, column, values, headings):
+    found = [("a", values[0], 0.9), ("b", values[1], 0.1), ("c", values[0], 0.5)]
+    page = review([{"id": id, "source": None, column: value, "score": score} for id, value, score in found])
+    assert (ids(page), page.locator("#cards h2").all_text_contents()) == (["a", "c", "b"], headings)
+    page.select_option("#group", str(values[1]))
+    assert ids(page) == ["b"] and "score 0.100" in page.text_content(".card")
+
+
+@pytest.mark.parametrize("column", ["confidence", "data_confidence"])
+def test_sorts_by_the_confidence_of_a_field(review, column):
+    own = {"confidence": "mine"} if column == "data_confidence" else {}
+    fields = {"a": {"x": 0.9, "y": 0.5}, "b": {"x": 0.6, "y": 0.99}}
+    page = review(
+        [row(None, id, data={"x": 1, "y": 2}, **own, **{column: each}) for id, each in fields.items()]
+    )
+    assert ids(page) == ["a", "b"] and page.locator(".card dt").first.text_content() == "x · 90%"
+    page.select_option("#order", label="Least confident in x")
+    assert ids(page) == ["b", "a"]

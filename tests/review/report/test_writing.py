@@ -4,10 +4,11 @@ import json
 import re
 
 import pytest
-from review.samples import photo, row, save
+from PIL import Image
+from review.samples import RED, photo, red_patch, row, save
 
 from vlmbatch.errors import UsageError
-from vlmbatch.review.report import ReportOptions, write_report
+from vlmbatch.review.report import ReportOptions, cards, write_report
 from vlmbatch.store.reader import open_results
 
 
@@ -74,3 +75,19 @@ def test_the_folder_of_thumbnails_follows_the_files(tmp_path):
     again, new = thumbnails()
     assert again == kept and new[0] != old[0]
     assert len(list((tmp_path / "r-thumbnails").iterdir())) == 2
+
+
+def test_a_thumbnail_is_of_the_rows_page(tmp_path):
+    first, second = Image.new("RGB", (160, 100), "blue"), Image.open(photo(tmp_path / "p.png"))
+    first.save(tmp_path / "scan.tif", save_all=True, append_images=[second])
+    results = save(tmp_path / "r.jsonl", [row(tmp_path / "scan.tif", caption="x", page=n) for n in (1, 2)])
+    pictures = written(results, "pictures", thumbnails=0, all_thumbnails=True)
+    assert [red_patch(Image.open(tmp_path / url)) for _, ((_, url),) in pictures] == [None, RED]
+
+
+def test_where_scores_are_too_many_for_the_page_it_says_how_many_it_lacks(tmp_path, monkeypatch):
+    monkeypatch.setattr(cards, "_SCORES_IN_PAGE", 40)
+    scores = [{"label": str(n), "score": n / 50} for n in range(50)]
+    results = save(tmp_path / "r.jsonl", [row(None, id, labels=["0"], scores=scores) for id in "ab"])
+    (part,) = written(results, "rows")[0]["parts"]
+    assert (len(part["scores"]), part["scores"][0][1], part["moreScores"]) == (20, 0.98, 30)

@@ -8,13 +8,14 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from vlmbatch.errors import UsageError
-from vlmbatch.files import replacing
+from vlmbatch.options.review import ExportOptions
 from vlmbatch.results.terminal import counted
-from vlmbatch.review.export.destination import ExportFolder, check_replaceable
-from vlmbatch.review.export.images import TrainingImage, images_of, place_images
-from vlmbatch.review.export.job import ExportJob, ExportOptions
+from vlmbatch.review.export.destination import ExportFolder
+from vlmbatch.review.export.images import TrainingImage, images_and_file, images_of, place_images
+from vlmbatch.review.export.job import ExportJob
 from vlmbatch.review.export.sidecar import captioned
-from vlmbatch.review.rows import early_stop, find_column, manifest_of, read_rows, texts_of
+from vlmbatch.review.results import ResultStep
+from vlmbatch.review.rows import early_stop, manifest_of, texts_of
 from vlmbatch.rows import Record
 from vlmbatch.tasks.lists import read_list
 from vlmbatch.tasks.templates import cell_items
@@ -44,10 +45,14 @@ class _ClassIds:
     def id_of(self, phrase: str) -> int:
         return self._phrases[_compared(phrase)][1]
 
-    def to_json(self) -> bytes:
+    def save(self, folder: ExportFolder, root: Path) -> None:
+        """A saved map that was edited has been read, so it can be rewritten to hold new phrases too."""
         pairs = sorted(self._phrases.values(), key=lambda pair: pair[1])
         mapping = {phrase: self.names[number] for phrase, number in pairs}
-        return json.dumps(mapping, ensure_ascii=False, indent=2).encode() + b"\n"
+        saved = root / _CLASS_MAP
+        if saved.is_file() and set(_read_class_map(saved)) < set(mapping.items()):
+            saved.unlink()
+        folder.write(_CLASS_MAP, json.dumps(mapping, ensure_ascii=False, indent=2).encode() + b"\n")
 
     def _number_of(self, name: str) -> int:
         number = self._numbers.setdefault(_compared(name), len(self.names))
@@ -57,24 +62,17 @@ class _ClassIds:
 
 
 def write_coco(job: ExportJob) -> str:
-    results, target = job.results, job.output
-    if target.suffix.lower() == ".json":
-        root = target.with_name(target.stem + "-images")
-    else:
-        root, target = target / "images", target / "annotations.json"
-    images: Iterable[TrainingImage]
-    if "boxes" in results.schema.names:
-        images, classes = _gather(job, root)
-    elif "caption" in results.schema.names:
-        images, classes = captioned(job, results.rows(), lambda row: row["caption"]), None
-    else:
+    results, (root, name) = job.results, images_and_file(job.output, "annotations.json")
+    if not (job.options.column or results.step("boxes", "caption")):
         raise UsageError(f"{results.path} has neither boxes nor captions, which are what COCO files hold.")
-    check_replaceable(target, job)
+    step, read = results.select(job.options.column, ("boxes", "caption"))
+    images: Iterable[TrainingImage]
+    images, classes = _gather(job, step, root) if step.kind == "boxes" else (captioned(job, step, read), None)
     entries: list[Record] = []
     annotations: list[Record] = []
-    with ExportFolder(root, job, _CLASS_MAP) as folder:
+    with ExportFolder(job, root, name, _CLASS_MAP) as folder:
         if classes:
-            folder.write(_CLASS_MAP, classes.to_json())
+            classes.save(folder, root)
         for number, image in enumerate(place_images(job, folder, images, TrainingImage.stem), 1):
             entry = {"id": number, "file_name": image.path, "width": image.size[0], "height": image.size[1]}
             time = {} if image.time is None else {"time": image.time}
@@ -82,22 +80,23 @@ def write_coco(job: ExportJob) -> str:
             found = _boxes(job, image, classes) if classes else None
             for annotation in [{"caption": image.text}] if found is None else map(_instance, found):
                 annotations.append({"id": len(annotations) + 1, "image_id": number} | annotation)
-    document = {
-        "info": {"description": f"Model-labelled by {(results.settings or {}).get('model') or 'vlmbatch'}"},
-        "licenses": [],
-        "images": entries,
-        "annotations": annotations,
-    }
-    if classes:
-        document["categories"] = [
-            {"id": number, "name": name, "supercategory": name}
-            for number, name in enumerate(classes.names, 1)
-        ]
-    with replacing(target) as file:
-        file.write(json.dumps(document).encode())  # ASCII, because pycocotools reads in the locale's encoding
+        model = step.settings.get("model") or "vlmbatch"
+        document = {
+            "info": {"description": f"Model-labelled by {model}"},
+            "licenses": [],
+            "images": entries,
+            "annotations": annotations,
+        }
+        if classes:
+            document["categories"] = [
+                {"id": number, "name": name, "supercategory": name}
+                for number, name in enumerate(classes.names, 1)
+            ]
+        with folder.create(name) as file:
+            file.write(json.dumps(document).encode())  # ASCII, as pycocotools reads in the locale's encoding
     return (
-        f"Wrote {counted(len(annotations), 'annotation')} to {target}, "
-        f"and {counted(len(entries), 'image')} to {root}."
+        f"{counted(len(annotations), 'annotation')} in {os.path.normpath(root / name)}, "
+        f"and {counted(len(entries), 'image')} in {root}"
     )
 
 
@@ -113,7 +112,10 @@ def write_yolo(job: ExportJob) -> str:
     root, options = job.output, job.options
     if not 0 <= options.val_fraction < 1:
         raise UsageError("--val-fraction must be at least 0 and below 1.")
-    images, classes = _gather(job, root)
+    step = job.results.select(options.column, ())[0] if options.column else job.results.step("boxes")
+    if step is None or step.kind != "boxes":
+        raise UsageError(f"{job.results.path} has no boxes; this format needs the results of `localize`.")
+    images, classes = _gather(job, step, root)
     held_out = _held_out({image.row["id"] for image in images}, options)
     counts, boxes = {"train": 0, "val": 0}, 0
 
@@ -123,28 +125,31 @@ def write_yolo(job: ExportJob) -> str:
     def stem(image: TrainingImage) -> str:
         return f"images/{split_of(image)}/{image.stem(flat=True)}"
 
-    with ExportFolder(root, job, "data.yaml", _CLASS_MAP) as folder:
-        folder.write(_CLASS_MAP, classes.to_json())
+    with ExportFolder(job, root, "data.yaml", _CLASS_MAP) as folder:
+        classes.save(folder, root)
         for name in _YOLO_FOLDERS:
             if folder.subfolder(name) != name:
                 raise UsageError(f"{root / name} is taken by a file or a link; name another folder with -o.")
-        for image in place_images(job, folder, images, stem):
+        for image in place_images(job, folder, images, stem, companion=_label_file):
             width, height = image.size
             lines = [
                 f"{number} {(x1 + x2) / 2 / width:.6f} {(y1 + y2) / 2 / height:.6f} "
                 f"{(x2 - x1) / width:.6f} {(y2 - y1) / height:.6f}\n"
                 for number, (x1, y1, x2, y2), _ in _boxes(job, image, classes)
             ]
-            name = os.path.splitext(image.path)[0].removeprefix("images/")
-            folder.write(f"labels/{name}.txt", "".join(lines).encode())
-            counts[split_of(image)] += 1
+            folder.write(_label_file(image.path), "".join(lines).encode(), may_be_empty=True)
+            counts[image.path.split("/")[1]] += 1
             boxes += len(lines)
         folder.write("data.yaml", _data_yaml(classes, "val" if counts["val"] else "train").encode())
     return (
-        f"Wrote {counted(sum(counts.values()), 'image')} "
+        f"{counted(sum(counts.values()), 'image')} "
         f"({counts['train']:,} train, {counts['val']:,} val) with "
-        f"{counted(boxes, 'box', 'boxes')} of {counted(len(classes.names), 'class', 'classes')} to {root}."
+        f"{counted(boxes, 'box', 'boxes')} of {counted(len(classes.names), 'class', 'classes')} in {root}"
     )
+
+
+def _label_file(image: str) -> str:
+    return f"labels/{os.path.splitext(image)[0].removeprefix('images/')}.txt"
 
 
 def _held_out(ids: set[str], options: ExportOptions) -> set[str]:
@@ -171,29 +176,27 @@ def _quoted(text: str) -> str:
     return '"' + "".join(c if c.isprintable() and c not in '"\\' else f"\\U{ord(c):08x}" for c in text) + '"'
 
 
-def _gather(job: ExportJob, root: Path) -> tuple[list[TrainingImage], _ClassIds]:
+def _gather(job: ExportJob, step: ResultStep, root: Path) -> tuple[list[TrainingImage], _ClassIds]:
     """Merges the rows about each image. An image is left out if one of them failed."""
-    results = job.results
-    if "boxes" not in results.schema.names:
-        raise UsageError(f"{results.path} has no boxes; this format needs the results of `localize`.")
     class_map = job.options.class_map or (root / _CLASS_MAP if (root / _CLASS_MAP).is_file() else None)
     classes = _ClassIds(_read_class_map(class_map, job.options.encoding) if class_map else ())
-    asked = texts_of((results.settings or {}).get("queries"))
+    asked = texts_of(step.settings.get("queries"))
     phrases = {phrase for phrase in asked if "{" not in phrase}  # one with a `{column}` is a template
-    query = find_column(results, "query") or find_column(results, "queries") or ""
+    query = job.results.find_column("query") or job.results.find_column("queries") or ""
     images: dict[tuple[object, float | None], TrainingImage] = {}
     failed = set()
-    for number, row in enumerate(read_rows(results)):
+    for number, row in enumerate(map(step.view, job.rows([step]))):
         source = row.get("source")
-        file = source if source and not manifest_of(source) else number
+        file = (source, row.page) if source and not manifest_of(source) else number
         phrases.update(texts_of(cell_items(row.get(query))), (box["label"] for box in row.get("boxes") or ()))
-        if not list(job.succeeded([row])):
+        if not job.has_succeeded(row):
             failed.add((file, row.get("start") or 0))
             continue
         if early_stop(row):
             job.note("Boxes may be missing for", "the answer was cut off or looped", row["id"])
         kept = ("id", "source", "width", "height", "start", "end", "frame_times", "boxes")
-        for image in images_of({name: row.get(name) for name in kept} | {"boxes": row.get("boxes") or []}):
+        small = row.with_columns({name: row.get(name) for name in kept} | {"boxes": row["boxes"] or []})
+        for image in images_of(small):
             known = images.setdefault((file, image.time), image)
             known.boxes += [box for box in image.boxes if box not in known.boxes]
     classes.add(phrases)

@@ -10,9 +10,10 @@ from vlmbatch.results.values import json_line
 from vlmbatch.review.export.destination import ExportFolder
 from vlmbatch.review.export.images import TrainingImage, images_of, place_images
 from vlmbatch.review.export.job import ExportJob
+from vlmbatch.review.rows import ReviewRow
 
 _METADATA = "metadata.jsonl"
-_LEFT_OUT = ("source", "error", "error_kind", "raw", "logprobs")
+_LEFT_OUT = ("error", "error_kind", "raw", "logprobs")
 # `datasets` takes these words in a path for splits, and then finds no metadata. It is case-sensitive.
 _SPLIT_WORD = re.compile(
     r"(?<![^-._ 0-9/])(train(ing)?|valid(ation)?|dev|val|test(ing)?|eval(uation)?)(?![^-._ 0-9/])"
@@ -22,17 +23,19 @@ _TYPED_BYTES = 8 << 20  # `datasets` fixes the columns' types from the first 10 
 
 def write(job: ExportJob) -> str:
     results, root = job.results, job.output
-    names = _column_names(results.schema.names)
-    images = (image for row in job.succeeded(results.rows()) for image in images_of(row))
+    chosen = [results.find_field(name)[0] for name in job.columns]
+    names = _column_names(chosen or [name for name in results.schema.names if not _is_left_out(name, job)])
+    step = results.step("boxes")
+    images = (image for row in _rows(job) for image in images_of(row, step.column if step else None))
     written = 0
     filled: set[tuple[str, ...]] = set()
     with (
-        ExportFolder(root, job, _METADATA) as folder,
+        ExportFolder(job, root, _METADATA) as folder,
         folder.create(_METADATA) as file,
         tempfile.TemporaryFile(dir=root) as rest,
     ):
         for image in place_images(job, folder, images, _stem, reads_exif=True):
-            row = image.row | {"boxes": image.boxes}
+            row = image.row | ({step.column: image.boxes} if step else {})
             record = {"file_name": image.path} | {new: row.get(old) for old, new in names.items()}
             # A late row that is the first to fill a column moves up to where its type is seen.
             paths = set(_filled(record))
@@ -42,7 +45,18 @@ def write(job: ExportJob) -> str:
             written += 1
         rest.seek(0)
         shutil.copyfileobj(rest, file)
-    return f"Wrote {counted(written, 'image')} and {_METADATA} to {root}."
+    return f"{counted(written, 'image')} and {_METADATA} in {root}"
+
+
+def _rows(job: ExportJob) -> Iterator[ReviewRow]:
+    steps = job.results.steps
+    rows = job.rows(steps, job.results.schema.names)
+    return (row for row in rows if job.has_succeeded(*(step.view(row) for step in steps)))
+
+
+def _is_left_out(column: str, job: ExportJob) -> bool:
+    of_steps = (step.columns.get(name) for step in job.results.steps for name in _LEFT_OUT)
+    return column in ("source", "error", "error_kind", *of_steps)
 
 
 def _stem(image: TrainingImage) -> str:
@@ -56,8 +70,7 @@ def _column_names(columns: list[str]) -> dict[str, str]:
         name = re.sub(r"(^|_)file_(names?)$", r"\1file\2", column)
         while name == "image" or (name != column and name in columns):
             name = f"input_{name}"
-        if column not in _LEFT_OUT:
-            names[column] = name
+        names[column] = name
     return names
 
 

@@ -1,19 +1,22 @@
 """A training set's images. Each is linked if a trainer will see what the model saw, or else converted."""
 
 import io
+import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import IO, NamedTuple
 
 from PIL import ExifTags
 
 from vlmbatch.errors import RowError, describe
 from vlmbatch.inputs.names import extension
-from vlmbatch.media.images import open_image, turned_size
-from vlmbatch.review.export.destination import ExportFolder, stem_of
+from vlmbatch.media.images import format_of, open_image, turned_size
+from vlmbatch.review.export.destination import ExportFolder
 from vlmbatch.review.export.job import ExportJob
+from vlmbatch.review.export.names import stem_of
 from vlmbatch.review.originals import Originals
-from vlmbatch.review.rows import file_name, has_image, is_video, middle_time, path_of
+from vlmbatch.review.rows import ReviewRow
 from vlmbatch.rows import Media, Record
 
 _ENDINGS = {"JPEG": ("jpg", "jpeg"), "PNG": ("png",), "WEBP": ("webp",)}  # what every trainer reads
@@ -22,17 +25,24 @@ _PLAIN_MODES = ("1", "L", "LA", "P", "RGB", "RGBA")
 
 @dataclass(slots=True)
 class TrainingImage:
-    """A row's photo, or one frame of its video. `place_images` fills in its path and size."""
+    """A row's photo, a page, or a frame of its video. `place_images` fills in its path and size."""
 
-    row: Record
+    row: ReviewRow
     time: float | None = None
     boxes: list[Record] = field(default_factory=list)
     text: str = ""
     path: str = ""  # within the export's folder
     size: tuple[int, int] = (0, 0)
 
+    @property
+    def part(self) -> str:
+        """What tells this image from the other frames or pages of its file."""
+        if self.row.page:
+            return f"_p{self.row.page:04}"
+        return "" if self.time is None else f"_{self.time * 1000:08.0f}ms"
+
     def stem(self, flat: bool = False) -> str:
-        return stem_of(self.row["id"], flat) + ("" if self.time is None else f"_{self.time * 1000:08.0f}ms")
+        return stem_of(self.row["id"], flat) + self.part
 
 
 class _ImageFile(NamedTuple):
@@ -42,16 +52,23 @@ class _ImageFile(NamedTuple):
     conversion_reason: str = ""
 
 
-def images_of(row: Record) -> list[TrainingImage]:
+def images_and_file(output: Path, default_name: str) -> tuple[Path, str]:
+    """Returns the folder of images, and the path from it to the JSON file that lists them."""
+    if output.suffix.lower() == ".json":
+        return output.with_name(f"{output.stem}-images"), f"../{output.name}"
+    return output / "images", f"../{default_name}"
+
+
+def images_of(row: ReviewRow, box_column: str | None = "boxes") -> list[TrainingImage]:
     """A video with boxes gives each frame that the model saw; one without gives its middle frame."""
-    boxes = row.get("boxes")
-    if not is_video(row):
+    boxes = row.get(box_column) if box_column else None
+    if not row.is_video:
         return [TrainingImage(row, None, list(boxes or ()))]
     if boxes is None:
-        return [TrainingImage(row, middle_time(row))]
+        return [TrainingImage(row, row.middle_time)]
     images = {round(time, 3): TrainingImage(row, time) for time in row.get("frame_times") or ()}
     for box in boxes:
-        time = middle_time(row) if box.get("time") is None else box["time"]
+        time = row.middle_time if box.get("time") is None else box["time"]
         images.setdefault(round(time or 0, 3), TrainingImage(row, time)).boxes.append(box)
     return [images[time] for time in sorted(images)]
 
@@ -62,7 +79,7 @@ def place_images(
     images: Iterable[TrainingImage],
     stem: Callable[[TrainingImage], str],
     reads_exif: bool = False,
-    companion: str | None = None,
+    companion: Callable[[str], str] | None = None,
 ) -> Iterator[TrainingImage]:
     """Puts each image at `stem(image)`. `reads_exif` says that the trainer rotates photos itself."""
 
@@ -74,9 +91,9 @@ def place_images(
             raise RowError("decode", f"it was {seen[0]}x{seen[1]} in the run, and is now {now}")
         return file
 
-    def with_media() -> Iterator[tuple[Record, TrainingImage]]:
+    def with_media() -> Iterator[tuple[ReviewRow, TrainingImage]]:
         for image in images:
-            if has_image(image.row):
+            if image.row.has_image:
                 yield image.row, image
             else:
                 job.skip("the row names no image", image.row["id"])
@@ -86,9 +103,12 @@ def place_images(
             job.fail(image.row, file)
             continue
         parent, _, name = stem(image).rpartition("/")
-        path = folder.place(folder.subfolder(parent), name, file.ending, file.content, companion)
+        wanted = os.path.join(folder.subfolder(parent), name)
+        path = folder.place(image.row, wanted, file.ending, file.content, image.part, companion)
+        if path is None:
+            continue
         if file.conversion_reason:
-            job.note("Wrote new images for", file.conversion_reason, image.row["id"])
+            job.note("Converted", file.conversion_reason, image.row["id"])
         if not path.endswith(name + file.ending):
             job.note("Renamed", "the name was taken", f"{image.row['id']} as {path}")
         image.path, image.size = path, file.size
@@ -97,23 +117,25 @@ def place_images(
 
 def _prepare(image: TrainingImage, media: Media, originals: Originals, reads_exif: bool) -> _ImageFile:
     reason, lossless = "they are frames of videos", False
-    if media.kind != "video":
+    if image.row.page:
+        reason = "they are pages of documents"
+    elif media.kind != "video":
         with originals.open(media) as opened:
             kind, mode, size, orientation = _header(opened)
             opened.seek(0)
-            content = path_of(image.row) or opened.read()
+            content = image.row.path or opened.read()
         if kind not in _ENDINGS or mode not in _PLAIN_MODES:
             reason = "many trainers cannot read their format"
         elif orientation != 1 and not reads_exif:
             reason = "many trainers ignore the rotation tag"
         else:
-            own = file_name(image.row).rpartition(".")[2]
+            own = image.row.file_name.rpartition(".")[2]
             ending = own if extension(f".{own}") in _ENDINGS[kind] else _ENDINGS[kind][0]
             return _ImageFile(content, f".{ending}", turned_size(size, orientation))
         lossless = kind in ("PNG", "GIF", "BMP")
         if isinstance(content, bytes):
             media = Media(media.kind, media.location, content)
-    picture = originals.picture(media, image.time)
+    picture = originals.picture(media, image.time, image.row.page)
     buffer = io.BytesIO()
     lossless = lossless or max(picture.image.size) > 65_000  # JPEG's limit
     picture.image.save(buffer, "PNG" if lossless else "JPEG", quality=95)
@@ -123,7 +145,7 @@ def _prepare(image: TrainingImage, media: Media, originals: Originals, reads_exi
 def _header(file: IO[bytes]) -> tuple[str, str, tuple[int, int], int]:
     """Reads the format, mode, stored size and EXIF orientation."""
     try:
-        header = open_image(file)
+        header = None if format_of(file) else open_image(file)
         if header is None:
             return "", "", (0, 0), 1
         orientation = header.getexif().get(ExifTags.Base.Orientation, 1)

@@ -1,27 +1,74 @@
 """One export: its options, and a count of the rows that it skipped or could not write."""
 
+import os
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 
 from vlmbatch.options.review import ExportOptions
-from vlmbatch.results.terminal import printable
+from vlmbatch.results.terminal import counted, printable
 from vlmbatch.review.originals import Originals
-from vlmbatch.rows import Record
-from vlmbatch.store.reader import ResultFile
+from vlmbatch.review.results import ResultStep, ReviewResults, ValueReader
+from vlmbatch.review.rows import ReviewRow, confidence_of, early_stop, texts_of
 
 _MAX_EXAMPLES = 3
 
 
 class ExportJob:
-    def __init__(self, results: ResultFile, format: str, options: ExportOptions) -> None:
+    def __init__(self, results: ReviewResults, format: str, options: ExportOptions) -> None:
         self.results = results
+        self.format = format
         self.options = options
         self.originals = Originals(results, options.no_remote)
         self.output = options.output or results.path.with_name(f"{results.path.stem}-{format}")
+        self.columns = [name.strip() for name in (options.columns or "").split(",") if name.strip()]
         self.headline = ""
-        self.failures = 0  # rows that should have been exported, but could not be read or written
+        self.ids: set[str] = set()  # of the rows that were read
+        self.failed_ids: set[str] = set()  # of the rows whose files could not be read or written
+        self.exported = 0  # rows or files that are in the export, whenever they were written
+        self.unchanged = 0  # files that were up to date
+        self.written = 0  # files that were added or updated
+        self._missing = 0
         self._counts: Counter[tuple[str, str]] = Counter()
         self._examples: dict[tuple[str, str], list[str]] = defaultdict(list)
+
+    @property
+    def failures(self) -> bool:
+        """Whether a row could not be exported, or there were rows and none was of use."""
+        return bool(self.failed_ids or (self.ids and not self.exported))
+
+    def rows(self, steps: Sequence[ResultStep], columns: Sequence[str] | None = None) -> Iterator[ReviewRow]:
+        """Reads the rows without what `steps` scored below --min-score, and skips those left empty."""
+        min_score = self.options.min_score
+        for row in self.results.rows(columns):
+            self.ids.add(str(row["id"]))
+            emptied = [min_score is not None and _drop_weak(row, step, min_score) for step in steps]
+            if all(emptied):
+                self.skip("the score is below --min-score", row["id"])
+            else:
+                yield row
+
+    def succeeded(self, step: ResultStep) -> Iterator[ReviewRow]:
+        """Yields the step's view of each row in which it succeeded, and counts the others."""
+        return filter(self.has_succeeded, map(step.view, self.rows([step])))
+
+    def has_succeeded(self, *views: ReviewRow) -> bool:
+        """Tells whether any step of a row succeeded, and counts the row if none did."""
+        if all(view.get("error") is not None for view in views):
+            self.skip("the row failed in the run", views[0]["id"])
+            return False
+        if self.results.has_changed(views[0]):
+            self.note("Results may be out of date for", "the file changed after the run", views[0]["id"])
+        return True
+
+    def text_of(self, view: ReviewRow, read: ValueReader) -> str:
+        """Returns the row's text on one line. If it has none that is fit to use, the row is counted."""
+        text = " ".join(", ".join(texts_of(read(view))).split())
+        if early_stop(view) and not self.options.include_unfinished:
+            self.skip("the text was cut off or looped (--include-unfinished keeps it)", view["id"])
+            return ""
+        if not text:
+            self.skip("the row has no text", view["id"])
+        return text
 
     def note(self, verb: str, reason: str, example: str, count: int = 1) -> None:
         self._counts[verb, reason] += count
@@ -31,19 +78,48 @@ class ExportJob:
     def skip(self, reason: str, example: str, count: int = 1) -> None:
         self.note("Skipped", reason, example, count)
 
-    def fail(self, row: Record, cause: object) -> None:
-        self.failures += 1
-        self.note("Could not export", "of errors", f"{row['id']} ({cause})")
+    def keep(self, name: str, reason: str = "the file was edited by hand") -> None:
+        self.note("Kept", f"{reason} (--overwrite replaces it)", name)
 
-    def succeeded(self, rows: Iterable[Record]) -> Iterator[Record]:
-        """Yields the rows without an error, and counts the others."""
-        for row in rows:
-            if row.get("error") is None:
-                yield row
-            else:
-                self.skip("the row failed in the run", row["id"])
+    def fail(self, row: ReviewRow, cause: object) -> None:
+        self.failed_ids.add(str(row["id"]))
+        self.note("Could not export", "of errors", f"{row['id']} ({cause})")
+        self._missing += bool(row.path) and not os.path.exists(row.path or "")
 
     def lines(self) -> Iterator[str]:
-        yield self.headline
+        verbs = {verb for verb, _ in self._counts}
+        if self.ids and not self.exported:
+            yield f"Nothing was exported: no row of {self.results.path} can be used for {self.format}."
+        elif not (self.unchanged or verbs & {"Kept", "Left out", "Removed"}):
+            yield f"Wrote {self.headline}."
+        elif "Kept" in verbs:  # an edited table may lack rows, so the headline would say too much
+            yield f"Added or updated {counted(self.written, 'file')}; {self.unchanged:,} needed no change."
+        elif self.written or "Removed" in verbs:
+            yield f"Added or updated {counted(self.written, 'file')}. The export has {self.headline}."
+        else:
+            yield f"The export is up to date: {self.headline}."
         for (verb, reason), count in self._counts.items():
             yield f"{verb} {count:,} because {reason}: {printable('; '.join(self._examples[verb, reason]))}"
+        if self._missing and not self.options.moved_to:
+            yield "If the files have moved, name their new folder with --moved-to."
+
+
+def _drop_weak(row: ReviewRow, step: ResultStep, min_score: float) -> bool:
+    """Removes the step's results that score too low from the row. Returns whether that left none."""
+    view = step.view(row)
+    if view["corrected"] or view.get("error") is not None:
+        return False
+    if step.kind == "boxes":  # the image stays, as one in which nothing was found
+        boxes = view["boxes"] or ()
+        row[step.column] = [box for box in boxes if box.get("score") is None or box["score"] >= min_score]
+        return False
+    if step.kind == "labels":
+        weak = {each["label"] for each in view["scores"] or () if each["score"] < min_score}
+        row[step.column] = [label for label in view["labels"] or () if label not in weak]
+        if view["label"] in weak and "label" in step.columns:
+            row[step.columns["label"]] = None
+        return not row[step.column]
+    confidence = confidence_of(view)
+    if is_weak := confidence is not None and confidence < min_score:
+        row[step.column] = None
+    return is_weak

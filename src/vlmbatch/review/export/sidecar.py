@@ -1,118 +1,112 @@
 """A text file for each image, under the image's own name, as kohya and diffusers trainers read them."""
 
-import itertools
 import os
 import re
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from vlmbatch.errors import UsageError
-from vlmbatch.inputs.names import KINDS, extension, valid_text
+from vlmbatch.inputs.names import KINDS, RAW, extension, valid_text
 from vlmbatch.results.terminal import counted
-from vlmbatch.review.export.destination import ExportFolder, folded
+from vlmbatch.review.export.destination import ExportFolder, ExportLog
 from vlmbatch.review.export.images import TrainingImage, place_images
-from vlmbatch.review.export.job import ExportJob, ExportOptions
-from vlmbatch.review.rows import (
-    ValueReader,
-    early_stop,
-    group_segments,
-    middle_time,
-    path_of,
-    read_rows,
-    texts_of,
-    value_reader,
-)
-from vlmbatch.rows import Record
-from vlmbatch.store.reader import ResultFile
+from vlmbatch.review.export.job import ExportJob
+from vlmbatch.review.export.names import namesakes
+from vlmbatch.review.results import ResultStep, ValueReader
+from vlmbatch.review.rows import ReviewRow, group_by_input
 
 
 def write(job: ExportJob) -> str:
     options = job.options
     ending = "." + options.extension.removeprefix(".")
-    if not re.fullmatch(r"(\.[\w-]+)+", ending) or extension(ending) in (*KINDS, "journal"):
+    if not re.fullmatch(r"(\.[\w-]+)+", ending) or extension(ending) in (*KINDS, "journal", "xmp"):
         raise UsageError(f"--extension {options.extension} does not suit a text file; try txt or caption.")
-    read = value_reader(job.results, options.column, ("caption", "answers", "labels", "label"))
+    step, read = job.results.select(options.column, ("caption", "answers", "labels", "label"))
     if options.output is None:
-        return f"Wrote {counted(_write_beside(job, read, ending), f'{ending} file')} beside the originals."
+        _write_beside(job, step, read, ending)
+        return f"{counted(job.exported, f'{ending} file')} beside the originals"
+
+    def text_file(image: str) -> str:
+        return os.path.splitext(image)[0] + ending
+
     written = 0
-    with ExportFolder(options.output, job) as folder:
-        images = captioned(job, read_rows(job.results), read)
-        for image in place_images(job, folder, images, lambda image: image.stem(flat=True), companion=ending):
-            folder.write(os.path.splitext(image.path)[0] + ending, _content(image.text, options))
+    with ExportFolder(job, options.output) as folder:
+        images = captioned(job, step, read)
+        for image in place_images(
+            job, folder, images, lambda image: image.stem(flat=True), companion=text_file
+        ):
+            folder.write(text_file(image.path), _content(job, image.text))
             written += 1
-    return f"Wrote {counted(written, 'image')}, each with a {ending} file, to {options.output}."
+    return f"{counted(written, 'image')}, each with a {ending} file, in {options.output}"
 
 
-def captioned(job: ExportJob, rows: Iterable[Record], read: ValueReader) -> Iterator[TrainingImage]:
-    """Yields the rows whose text is fit to train on. It is put on one line, as trainers expect."""
-    for row in job.succeeded(rows):
-        text = " ".join(", ".join(texts_of(read(row))).split())
-        if early_stop(row) and not job.options.include_unfinished:
-            job.skip("the text was cut off or looped (--include-unfinished keeps it)", row["id"])
-        elif not text:
-            job.skip("the row has no text", row["id"])
-        else:
-            yield TrainingImage(row, middle_time(row), text=text)
+def captioned(job: ExportJob, step: ResultStep, read: ValueReader) -> Iterator[TrainingImage]:
+    """Yields an image for each row whose text is fit to train on."""
+    for row in job.succeeded(step):
+        if text := job.text_of(row, read):
+            yield TrainingImage(row, row.middle_time, text=text)
 
 
-def _content(text: str, options: ExportOptions) -> bytes:
-    return valid_text(f"{options.prefix}{text}{options.suffix}\n").encode()
+class SidecarNames:
+    """Names the file that goes beside each original. `a.jpg` and `a.png` cannot both have `a.txt`."""
 
+    def __init__(self, job: ExportJob, ending: str, goes_first: Callable[[str], bool] | None) -> None:
+        """Without `goes_first` the original's extension is kept. With it, it picks among namesakes."""
+        self._job = job
+        self._ending = ending
+        self._goes_first = goes_first
+        paths = (row.path for row in job.results.rows(["source"]) if row.path)
+        self._namesakes = namesakes(paths) if goes_first else {}
 
-def _write_beside(job: ExportJob, read: ValueReader, ending: str) -> int:
-    results, options = job.results, job.options
-    namesakes = _namesakes(results)
-    written: set[str] = set()
-    for rows in group_segments(read_rows(results)):
-        images = list(captioned(job, rows, read))
-        if not images:
-            continue
-        row, path = rows[0], path_of(rows[0])
-        target = Path(os.path.splitext(path or "")[0] + ending)
-        reason, example = "", row["id"]
+    def beside(self, row: ReviewRow, count: int = 1) -> Path | None:
+        """Returns the row's sidecar. If it can have none, `count` rows are counted as skipped."""
+        job, path = self._job, row.path
         if path is None:
-            reason = "there is no file to write beside (-o FOLDER takes URLs and inline data)"
-        elif len(images) < len(rows):
-            reason = "another segment of the video was skipped"
-        elif not os.path.isfile(path):
-            job.fail(row, f"{row['source']} is not there")
-        elif path in namesakes:
-            reason = "two files would share one caption (rename one, or use -o FOLDER)"
-            example = f"{row['id']} with {namesakes[path]}"
-        elif path in written:
-            reason = "an earlier row is about the same file"
-        elif os.path.lexists(target) and not options.overwrite:
-            reason, example = "the file exists (--overwrite replaces it)", target.name
-        elif target.exists() and (target.samefile(results.path) or target.samefile(path)):
+            job.skip("there is no file to write beside, as for a URL or inline data", row["id"], count)
+            return None
+        if not os.path.isfile(path):
+            job.fail(row, f"{row.location} is not there")
+            return None
+        if self._goes_first is None:
+            return Path(path + self._ending)
+        target = Path(os.path.splitext(path)[0] + self._ending)
+        for other in self._namesakes.get(path, ()):
+            if self._goes_first(other) or not self._goes_first(path):
+                is_tie = self._goes_first(other) == self._goes_first(path)
+                reason = "two files would share one sidecar" if is_tie else "its twin has the sidecar"
+                job.skip(reason, f"{row['id']} with {os.path.basename(other)}", count)
+                return None
+        if target.exists() and (target.samefile(job.results.path) or target.samefile(path)):
             job.fail(row, f"{target} is an input")
-        else:
-            try:
-                target.unlink(missing_ok=True)  # never write through a link
-                with open(target, "xb") as file:
-                    file.write(_content(" ".join(dict.fromkeys(image.text for image in images)), options))
-                written.add(path)
-            except OSError as error:
-                job.fail(row, f"{target}: {error.strerror}")
-        if reason:
-            job.skip(reason, example, len(images))
-    return len(written)
+            return None
+        return target
 
 
-def _namesakes(results: ResultFile) -> dict[str, str]:
-    """Maps each file to the name of another that differs only in its extension, if there is one."""
-    by_stem = defaultdict(list)
-    for path in dict.fromkeys(filter(None, map(path_of, results.rows(["source"])))):
-        by_stem[folded(os.path.splitext(path)[0])].append(path)
-    return {
-        path: os.path.basename(other)
-        for paths in by_stem.values()
-        for path, other in itertools.permutations(paths, 2)
-        if _share_stem(path, other)
-    }
+def write_sidecar(job: ExportJob, log: ExportLog, row: ReviewRow, target: Path, content: bytes) -> None:
+    """One folder that cannot be written to does not stop the others."""
+    try:
+        log.write(target, content)
+        job.exported += 1
+    except OSError as error:
+        job.fail(row, f"{target}: {error.strerror}")
 
 
-def _share_stem(path: str, other: str) -> bool:
-    """Asks the file system, which decides whether `A.png` and `a.jpg` have the same stem."""
-    twin = os.path.splitext(path)[0] + os.path.splitext(other)[1]
-    return os.path.exists(twin) and os.path.exists(other) and os.path.samefile(twin, other)
+def _write_beside(job: ExportJob, step: ResultStep, read: ValueReader, ending: str) -> None:
+    names = SidecarNames(job, ending, goes_first=lambda path: extension(path) not in RAW)
+    done: set[Path] = set()
+    with ExportLog(job) as log:
+        for rows in group_by_input(map(step.view, job.rows([step]))):
+            texts = [text for row in rows if job.has_succeeded(row) and (text := job.text_of(row, read))]
+            if not texts or not (target := names.beside(rows[0], len(texts))):
+                continue
+            if len(texts) < len(rows):
+                job.skip("another segment or page of the file was skipped", rows[0]["id"], len(texts))
+            elif target in done:
+                job.skip("an earlier row is about the same file", rows[0]["id"], len(texts))
+            else:
+                write_sidecar(job, log, rows[0], target, _content(job, " ".join(dict.fromkeys(texts))))
+                done.add(target)
+
+
+def _content(job: ExportJob, text: str) -> bytes:
+    return valid_text(f"{job.options.prefix}{text}{job.options.suffix}\n").encode()

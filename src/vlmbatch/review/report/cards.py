@@ -1,133 +1,208 @@
 """Each row in the compact form that the page's script reads."""
 
-import math
+import logging
 import os
+from collections.abc import Iterator
+from functools import cached_property
 
+import pyarrow as pa
+
+from vlmbatch.errors import UsageError
 from vlmbatch.inputs.names import extension, is_url, printable_location
-from vlmbatch.results.schema import COLUMNS
-from vlmbatch.review.rows import as_text, early_stop, is_video, path_of, texts_of
+from vlmbatch.results.values import is_list
+from vlmbatch.review.report.thumbnails import ThumbnailCandidate, has_picture
+from vlmbatch.review.results import ResultStep, ReviewResults, original_of
+from vlmbatch.review.rows import ReviewRow, as_text, confidence_of, early_stop, field_confidences, texts_of
 from vlmbatch.rows import Record
 from vlmbatch.tasks.accuracy import label_names
 
-_MAX_SCORES = 10
-_MAX_CELL_LENGTH = 500
+log = logging.getLogger("vlmbatch")
+_MIN_SCORES, _SCORES_IN_PAGE = 10, 2_000_000  # for one row, and for all rows together
+_MAX_TEXT, _MAX_DATA = 100_000, 500  # characters of a cell that holds text, and of bytes or a vector
+_BOX_FIELDS = ("label", "x1", "y1", "x2", "y2", "score", "time")
 _BROWSER_FORMATS = ("jpg", "jpeg", "jfif", "png", "gif", "bmp", "avif", "webp")
 
 
-class LabelNumbers:
-    """Numbers the labels, so that a card need not repeat their text."""
+class Cards:
+    """Iterates the cards once, and keeps what the rest of the page needs to know of them."""
 
-    def __init__(self) -> None:
-        self.numbers: dict[str, int] = {}
-        self.predicted: set[int] = set()
+    def __init__(self, results: ReviewResults, truth_column: str | None) -> None:
+        self._results = results
+        self._is_truth_asked_for = truth_column is not None
+        self._judged_step, self._truth_column = _find_truth(results, truth_column)
+        # Cards name a scored or true label by its number, since its text would be repeated in each.
+        self._labels = [_numbered(_asked_labels(step)) for step in results.steps]
+        self._truths: dict[str, int] = {}
+        self._cell_limits = {
+            name: _cell_limit(results.schema.field(name).type) for name in results.own_columns
+        }
+        self.count = self.changed = 0
+        self.candidates: list[ThumbnailCandidate] = []
 
-    def number(self, label: object, predicted: bool = True) -> int:
-        number = self.numbers.setdefault(str(label), len(self.numbers))
-        if predicted:
-            self.predicted.add(number)
-        return number
+    def __iter__(self) -> Iterator[Record]:
+        for row in self._results.rows():
+            card = self._card(row)
+            if has_picture(row):
+                is_shown = card.get("original") == "shown"
+                self.candidates.append(ThumbnailCandidate(self.count, is_shown, card.get("confidence")))
+            self.count += 1
+            self.changed += "changed" in card
+            yield card
 
-    def canonical(self) -> list[int]:
-        """Maps each label to the predicted label that it matches: the truth `Golf_Ball` is `golf ball`."""
-        own = {_compared(name): number for name, number in self.numbers.items() if number in self.predicted}
-        return [
-            number if number in self.predicted else own.setdefault(_compared(name), number)
-            for name, number in self.numbers.items()
+    def about(self) -> Record:
+        """Describes the whole file. Call it after the cards have been read."""
+        results, column = self._results, self._truth_column
+        judged = results.steps.index(self._judged_step) if self._judged_step else 0
+        # Labels match as under `classify --truth-column`: the truth `Golf_Ball` is `golf ball`.
+        labels = {_compared(label): label for label in self._labels[judged]}
+        if column and not any(_compared(truth) in labels for truth in self._truths):
+            log.warning(f"The column {column} holds none of the labels, so it cannot be the truth.")
+            column = column if self._is_truth_asked_for else None
+        steps = [
+            {"name": step.name, "kind": step.kind, "column": step.column, "labels": list(numbers)}
+            for step, numbers in zip(results.steps, self._labels, strict=True)
         ]
+        return {
+            "name": results.path.name,
+            "path": os.path.abspath(results.path),
+            "task": results.file.task if results.settings or not results.group_column else None,
+            "settings": results.file.settings,
+            "steps": steps,
+            "groupColumn": results.group_column,
+            "judgedStep": judged,
+            "truthColumn": column,
+            "truths": [labels.setdefault(_compared(truth), truth) for truth in self._truths],
+        }
+
+    def _card(self, row: ReviewRow) -> Record:
+        results, source = self._results, row.get("source")
+        views = [step.view(row) for step in results.steps]
+        parts = [self._part(number, view) for number, view in enumerate(views)]
+        failed: Record = next((view for view in views if view.get("error") is not None), {})
+        card = _compact(
+            id=str(row["id"]),
+            source=None if not source or is_url(source) else source,
+            url=printable_location(source) if source and is_url(source) else None,
+            movedTo=row.location if row.location != source else None,
+            original=_original(row, has_boxes=any(view["boxes"] for view in views)),
+            changed=results.has_changed(row) or None,
+            video=row.is_video or None,
+            start=row.get("start"),
+            end=row.get("end"),
+            page=row.page,
+            parts=parts,
+            confidence=min((part["confidence"] for part in parts if "confidence" in part), default=None),
+            errorKind=(failed.get("error_kind") or "unknown") if failed else None,
+            cells=[
+                [name, _cut(as_text(row[name]), limit)]
+                for name, limit in self._cell_limits.items()
+                if row.get(name) is not None and not (name == "page" and row.page)
+            ],
+        )
+        if self._judged_step and (cell := row.get(self._truth_column or "")) is not None:
+            is_multi_label = self._judged_step.kind == "labels"
+            truths = label_names(cell, is_multi_label).values()
+            if truths or (is_multi_label and isinstance(cell, list)):  # an empty list says that none is true
+                card["truth"] = [self._truths.setdefault(name, len(self._truths)) for name in truths]
+        return card
+
+    def _part(self, number: int, view: ReviewRow) -> Record:
+        """Returns one step's share of a card."""
+        step, labels = self._results.steps[number], self._labels[number]
+        value, confidence = view.get(step.kind), confidence_of(view)
+        for label in texts_of(value) if step.kind in ("label", "labels") else ():
+            labels.setdefault(label, len(labels))
+        if step.kind == "boxes" and value is not None:
+            value = [[box.get(name) for name in _BOX_FIELDS] for box in value]
+        scores = view["scores"] or ([view] if view["label"] is not None and not view["corrected"] else ())
+        scores = sorted(
+            (each for each in scores if each.get("score") is not None), key=lambda each: -each["score"]
+        )
+        shown = scores if len(scores) <= _MIN_SCORES else scores[: self._max_scores]
+        original = original_of(view)
+        part = _compact(
+            scores=[
+                [labels.setdefault(each["label"], len(labels)), round(each["score"], 4)] for each in shown
+            ],
+            moreScores=len(scores) - len(shown) or None,
+            confidence=None if confidence is None else round(confidence, 8),
+            fields=field_confidences(view) or None,
+            size=[view["width"], view["height"]] if view["width"] and view["height"] else None,
+            stopped=early_stop(view),
+            error=view.get("error"),
+            raw=view["raw"] if view["data"] is None else None,
+            corrected=view["corrected"] or None,
+        )
+        if view["corrected"] and original.get(step.column, view.get(step.kind)) != view.get(step.kind):
+            part["original"] = ", ".join(texts_of(original[step.column])) or "nothing"
+        if value is not None and step.kind != "embedding":
+            part["value"] = _safe_numbers(value) if step.kind == "data" else value
+        return part
+
+    @cached_property
+    def _max_scores(self) -> int:
+        rows = sum(1 for _ in self._results.file.rows(["id"]))
+        return max(_MIN_SCORES, _SCORES_IN_PAGE // rows)
+
+
+def _find_truth(results: ReviewResults, asked: str | None) -> tuple[ResultStep | None, str | None]:
+    """Returns the step whose labels can be judged, and the column of true labels."""
+    steps = [step for step in results.steps if step.kind in ("label", "labels")]
+    if not steps:
+        if asked is not None:
+            raise UsageError(f"{results.path} has no labels; --truth-column needs the results of `classify`.")
+        return None, None
+    step = next((step for step in steps if step.settings.get("truth_column")), steps[0])
+    if asked is None:
+        names = filter(None, (step.settings.get("truth_column"), "input_label", "input_labels"))
+        return step, next(filter(None, (results.find_column(name, own_only=True) for name in names)), None)
+    if (column := results.find_column(asked, own_only=True)) is None:
+        raise UsageError(f"{results.path} has no column {asked}; it has {', '.join(results.schema.names)}.")
+    return next((each for each in steps if results.manifest_name(column) == each.name), step), column
+
+
+def _asked_labels(step: ResultStep) -> list[str]:
+    asked = texts_of(step.settings.get("labels")) + texts_of(step.settings.get("other"))
+    return list(dict.fromkeys(asked))
+
+
+def _numbered(labels: list[str]) -> dict[str, int]:
+    return {label: number for number, label in enumerate(labels)}
 
 
 def _compared(label: str) -> tuple[str, ...]:
-    """Normalises a label as `classify --truth-column` does, so that both give the same accuracy."""
     return tuple(label_names([label], False))
 
 
-def card_of(row: Record, labels: LabelNumbers, truth_column: str | None) -> Record:
-    source = row.get("source")
-    boxes = row.get("boxes") or ()
-    answers = () if "data" in row else row.get("answers") or ()  # under a schema, they repeat `data`
-    given = row.get("labels") if "labels" in row else boxes or row.get("label")
-    card = {
-        "id": str(row["id"]),
-        "source": printable_location(source) if source and is_url(source) else source,
-        "original": _original(row),
-        "caption": row.get("caption"),
-        "answers": [[each.get("question"), each.get("answer")] for each in answers],
-        "data": _data(row.get("data")),
-        "labels": [labels.number(label) for label in texts_of(given)],
-        "scores": _scores(row, labels),
-        "confidence": _rounded(_confidence(row), 8),
-        "boxes": [
-            [
-                labels.number(box["label"]),
-                *(_rounded(box[name], 1) for name in ("x1", "y1", "x2", "y2")),
-                *(_rounded(box.get(name)) for name in ("score", "time")),
-            ]
-            for box in boxes
-        ],
-        "size": [row["width"], row["height"]] if row.get("width") and row.get("height") else None,
-        "video": is_video(row) or None,
-        "span": None if row.get("end") is None else [_rounded(row.get("start") or 0), _rounded(row["end"])],
-        "stopped": early_stop(row),
-        "error": row.get("error"),
-        "kind": row.get("error") and (row.get("error_kind") or "unknown"),
-        "raw": row.get("raw") if row.get("data") is None else None,
-        "cells": [
-            [name, as_text(value)[:_MAX_CELL_LENGTH]]
-            for name, value in row.items()
-            if (name not in COLUMNS or name == "extra") and value is not None
-        ],
-    }
-    card = {name: value for name, value in card.items() if value is not None and value != []}
-    if (truths := _truths(row, truth_column)) is not None:
-        card["truth"] = [labels.number(name, predicted=False) for name in truths]
-    return card
+def _compact(**values: object) -> Record:
+    return {name: value for name, value in values.items() if value is not None and value != []}
 
 
-def _original(row: Record) -> str | None:
+def _original(row: ReviewRow, has_boxes: bool) -> str | None:
     """Returns `shown` if a browser can show the file as the model saw it, or `linked` if it cannot."""
-    path = path_of(row)
-    if path is None or path != row["source"] or not os.path.isabs(path) or not os.path.isfile(path):
+    path = row.path
+    if path is None or path != row.location or not os.path.isabs(path) or not os.path.isfile(path):
         return None
     ending = extension(path)
     # Browsers disagree on a WebP's rotation tag, and the boxes must lie right.
-    if ending not in _BROWSER_FORMATS or is_video(row) or (ending == "webp" and row.get("boxes")):
+    if ending not in _BROWSER_FORMATS or row.is_video or (ending == "webp" and has_boxes):
         return "linked"
     return "linked" if row.get("error_kind") in ("decode", "too_large", "not_allowed") else "shown"
 
 
-def _data(data: object) -> list[list[str]] | None:
-    if data is None:
-        return None
-    fields = data if isinstance(data, dict) else {"data": data}
-    return [[name, "null" if value is None else as_text(value)] for name, value in fields.items()]
+def _cell_limit(kind: pa.DataType) -> int:
+    is_vector = is_list(kind) and pa.types.is_floating(kind.value_type)
+    return _MAX_DATA if is_vector or pa.types.is_binary(kind) or pa.types.is_large_binary(kind) else _MAX_TEXT
 
 
-def _scores(row: Record, labels: LabelNumbers) -> list[list[float | None]]:
-    scores = row.get("scores") or ([row] if row.get("label") is not None else ())
-    best = sorted((each for each in scores if each.get("score") is not None), key=lambda each: -each["score"])
-    return [[labels.number(each["label"]), round(each["score"], 4)] for each in best[:_MAX_SCORES]]
+def _cut(text: str, limit: int) -> str:
+    return text if len(text) <= limit else f"{text[:limit]}… ({len(text):,} characters in all)"
 
 
-def _truths(row: Record, column: str | None) -> list[str] | None:
-    """Returns None if the truth is unknown. For multi-label results, an empty list means no label."""
-    cell = row.get(column) if column else None
-    names = list(label_names(cell, "labels" in row).values()) if cell is not None else []
-    return names if names or ("labels" in row and isinstance(cell, list)) else None
-
-
-def _confidence(row: Record) -> float | None:
-    """Returns the probability of the row's weakest decision."""
-    scores = [each["score"] for each in row.get("scores") or () if each.get("score") is not None]
-    if "labels" in row and scores:
-        return min(max(score, 1 - score) for score in scores)
-    if row.get("score") is not None or scores:
-        return row["score"] if row.get("score") is not None else max(scores)
-    if scores := [box["score"] for box in row.get("boxes") or () if box.get("score") is not None]:
-        return min(scores)
-    if logprobs := [each["logprob"] for each in row.get("logprobs") or () if each.get("logprob") is not None]:
-        return math.exp(min(0, sum(logprobs) / len(logprobs)))
-    return None
-
-
-def _rounded(value: float | None, digits: int = 4) -> float | None:
-    return None if value is None else round(value, digits)
+def _safe_numbers(value: object) -> object:
+    """A browser would round an integer beyond 2**53, so it becomes text."""
+    if isinstance(value, dict):
+        return {name: _safe_numbers(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_safe_numbers(item) for item in value]
+    return str(value) if isinstance(value, int) and abs(value) >= 2**53 else value

@@ -1,19 +1,20 @@
 // The histogram and the confusion matrix, both of all rows. `filter(values)` makes a button set the filters.
 
-const MOST_BARS = 200;
-const MOST_MATRIX_LABELS = 30;
+const MAX_BARS = 200;
+const MAX_MATRIX_LABELS = 30;
 
 function heading(title, note) {
   return make("h2", title, " ", make("span.note", note));
 }
 
-function histogram(counts, filter) {
+function histogram(step, filter) {
+  const counts = tally(rows, (row) => labelKeys(row, step));
   const sorted = [...counts].sort((a, b) => b[1] - a[1] || byName(a[0], b[0]));
   const bars = sorted
-    .slice(0, MOST_BARS)
-    .map(([label, count]) => filter(bar("button.bar", nameOf(label), count / sorted[0][1], number(count)), { label }));
-  const note = sorted.length > MOST_BARS ? `the ${MOST_BARS} most common of ${number(sorted.length)}` : "by number of rows";
-  return [heading("Labels", note), make("div.scroll", bars)];
+    .slice(0, MAX_BARS)
+    .map(([label, count]) => filter(bar("button.bar", nameOf(step, label), count / sorted[0][1], number(count)), { label }));
+  const note = sorted.length > MAX_BARS ? `the ${MAX_BARS} most common of ${number(sorted.length)}` : "by number of rows";
+  return [heading(step.name || "Labels", note), make("div.scroll", bars)];
 }
 
 function headCell(text, selector = "span") {
@@ -32,19 +33,19 @@ function table(head, lines) {
 }
 
 function confusionMatrix(judged, filter) {
-  const pairOf = (row) => [row.truth[0], labelsOf(row)[0]];
+  const pairOf = (row) => [row.truth[0], labelKeys(row, judgedStep)[0]];
   const totals = tally(judged, (row) => [row.truth[0]]);
   const cells = tally(judged, (row) => [String(pairOf(row))]);
   const mistakes = tally(judged, (row) => (row.right ? NOTHING : pairOf(row)));
   const all = [...tally(judged, pairOf).keys()];
   all.sort((a, b) => (mistakes.get(b) ?? 0) - (mistakes.get(a) ?? 0));
-  const labels = all.slice(0, MOST_MATRIX_LABELS).sort(byName);
+  const labels = all.slice(0, MAX_MATRIX_LABELS).sort(byName);
   const line = (truth) =>
     make(
       "tr",
-      headCell(nameOf(truth)),
+      headCell(nameOf(judgedStep, truth)),
       labels.map((label) => {
-        const title = `${nameOf(truth)} taken for ${nameOf(label)}`;
+        const title = `${nameOf(judgedStep, truth)} taken for ${nameOf(judgedStep, label)}`;
         const count = cells.get(String([truth, label]));
         return countCell(count, totals.get(truth), truth === label, title, { truth, label }, filter);
       }),
@@ -53,7 +54,7 @@ function confusionMatrix(judged, filter) {
   return [
     heading("Confusion matrix", `${about.truthColumn} down, the model's label across${part}`),
     table(
-      labels.map((label) => headCell(nameOf(label), "span.upright")),
+      labels.map((label) => headCell(nameOf(judgedStep, label), "span.upright")),
       labels.filter((label) => totals.has(label)).map(line),
     ),
   ];
@@ -61,23 +62,26 @@ function confusionMatrix(judged, filter) {
 
 // A row with several labels has no one cell in a matrix, so each label gets its own counts.
 function labelTable(judged, filter) {
-  const found = tally(judged, (row) => row.truth.filter((label) => labelsOf(row).includes(label)));
   const truths = tally(judged, (row) => row.truth);
-  const given = tally(judged, (row) => row.labels ?? NOTHING);
-  const labels = [...new Set([...truths.keys(), ...given.keys()])].sort(byName);
+  const missed = tally(judged, (row) => row.missed);
+  const wronglyGiven = tally(judged, (row) => row.wronglyGiven);
+  const mistakes = (label) => (missed.get(label) ?? 0) + (wronglyGiven.get(label) ?? 0);
+  const all = [...new Set([...truths.keys(), ...wronglyGiven.keys()])].sort((a, b) => mistakes(b) - mistakes(a));
   const line = (label) => {
-    const [both, isTrue, isGiven] = [found, truths, given].map((counts) => counts.get(label) ?? 0);
-    const total = isTrue + isGiven - both;
+    const name = nameOf(judgedStep, label);
+    const [isTrue, isMissed, isWrong] = [truths, missed, wronglyGiven].map((counts) => counts.get(label) ?? 0);
+    const total = isTrue + isWrong;
     return make(
       "tr",
-      headCell(nameOf(label)),
-      countCell(both, total, true, "", { truth: label, label }, filter),
-      countCell(isTrue - both, total, false, "", { truth: label, status: "wrong" }, filter),
-      countCell(isGiven - both, total, false, "", { label, status: "wrong" }, filter),
+      headCell(name),
+      countCell(isTrue - isMissed, total, true, `${name} found`, { truth: label, label }, filter),
+      countCell(isMissed, total, false, `${name} missed`, { truth: label, status: "missed" }, filter),
+      countCell(isWrong, total, false, `${name} wrongly given`, { label, status: "wrongly given" }, filter),
     );
   };
+  const part = all.length > MAX_BARS ? `; the ${MAX_BARS} most confused of ${number(all.length)} labels` : "";
   return [
-    heading("Confusion by label", `against ${about.truthColumn}`),
-    table(["found", "missed", "wrongly given"].map((text) => headCell(text)), labels.slice(0, MOST_BARS).map(line)),
+    heading("Confusion by label", `against ${about.truthColumn}${part}`),
+    table(["found", "missed", "wrongly given"].map((text) => headCell(text)), all.slice(0, MAX_BARS).sort(byName).map(line)),
   ];
 }

@@ -11,29 +11,75 @@ const [about] = readBlocks("about");
 const rows = readBlocks("rows");
 for (const [number, pictures] of readBlocks("pictures")) rows[number].pictures = pictures;
 
-const NO_LABEL = -1;
 const NOTHING = Object.freeze([]);
-const UNLABELLED = Object.freeze([NO_LABEL]);
 const STOPS = { length: "cut off", repetition: "looped" };
+const BOX_FIELDS = ["label", "x1", "y1", "x2", "y2", "score", "time"];
 
-const nameOf = (label) => about.labels[label] ?? (about.localized ? "(nothing found)" : "(no label)");
-const labelsOf = (row) => row.labels ?? (row.error || !about.labelled ? NOTHING : UNLABELLED);
-const byName = (a, b) => (a === NO_LABEL) - (b === NO_LABEL) || nameOf(a).localeCompare(nameOf(b));
+// A row has one part for each step. The results of a single task have one step, which has no name.
+const steps = about.steps.map((step, index) => ({ ...step, index }));
+const labelledSteps = steps.filter((step) => ["label", "labels", "boxes"].includes(step.kind));
+const judgedStep = steps[about.judgedStep];
+const partOf = (row, step) => row.parts[step.index];
+const byName = (a, b) => a.endsWith(")") - b.endsWith(")") || a.localeCompare(b, "en", { numeric: true });
 
-for (const row of rows) {
-  const isJudged = row.truth && about.truthColumn && !row.error;
-  row.truth = isJudged ? [...new Set(row.truth.map((label) => about.canonical[label]))] : undefined;
-  if (!isJudged) continue;
-  const given = labelsOf(row);
-  const allTrue = given.every((label) => row.truth.includes(label));
-  row.right = about.multiLabel ? row.truth.length === (row.labels?.length ?? 0) && (allTrue || !row.labels) : allTrue;
-  if (row.right && !about.multiLabel) row.truth = given;  // of several acceptable labels, the one given
+// Filters and charts know a label by its key, which is its name after that of its step.
+const keyOf = (step, label) => (step.name ? `${step.name}: ${label}` : label);
+const nameOf = (step, key) => key.slice(keyOf(step, "").length);
+const noLabel = (step) => (step.kind === "boxes" ? "(nothing found)" : "(no label)");
+
+// The step's result as the result file has it.
+function savedValue(row, step) {
+  const { value = null } = partOf(row, step);
+  if (step.kind !== "boxes" || value === null) return value;
+  return value.map((box) => Object.fromEntries(BOX_FIELDS.map((name, at) => [name, box[at]])));
+}
+
+function givenLabels(row, step) {
+  const { value } = partOf(row, step);
+  if (step.kind === "boxes") return [...new Set(value?.map(([label]) => label))];
+  return [value ?? NOTHING].flat().map(String);
+}
+
+function labelKeys(row, step) {
+  const given = givenLabels(row, step);
+  if (!given.length && !partOf(row, step).error) given.push(noLabel(step));
+  return given.map((label) => keyOf(step, label));
+}
+
+function judge(row) {
+  const isJudged = row.truth && about.truthColumn && !partOf(row, judgedStep).error;
+  if (!isJudged) return void (row.truth = undefined);
+  const given = givenLabels(row, judgedStep).map((label) => keyOf(judgedStep, label));
+  row.truth = [...new Set(row.truth.map((number) => keyOf(judgedStep, about.truths[number])))];
+  const wronglyGiven = given.filter((key) => !row.truth.includes(key));
+  if (judgedStep.kind === "labels") {
+    row.missed = row.truth.filter((key) => !given.includes(key));
+    row.wronglyGiven = wronglyGiven;
+    row.right = !row.missed.length && !wronglyGiven.length;
+  } else {
+    row.right = given.length > 0 && !wronglyGiven.length;
+    if (row.right) row.truth = given; // of several acceptable labels, the one given
+  }
+}
+
+for (const [number, row] of rows.entries()) {
+  row.number = number;
+  row.labels = labelledSteps.flatMap((step) => labelKeys(row, step));
+  if (about.groupColumn) row.group = String(row.parts[0].value ?? "(none)");
+  judge(row);
 }
 
 function statusesOf(row) {
-  const statuses = row.error ? ["failed", `error: ${row.kind}`] : ["succeeded"];
-  if (row.stopped) statuses.push(STOPS[row.stopped]);
+  const statuses = row.errorKind ? ["failed", `error: ${row.errorKind}`] : ["succeeded"];
+  for (const [reason, status] of Object.entries(STOPS)) {
+    if (row.parts.some((part) => part.stopped === reason)) statuses.push(status);
+  }
   if (row.truth) statuses.push(row.right ? "right" : "wrong");
+  if (row.missed?.length) statuses.push("missed");
+  if (row.wronglyGiven?.length) statuses.push("wrongly given");
+  if (row.parts.some((part) => part.corrected)) statuses.push("corrected");
+  if (row.edits) statuses.push("edited here");
+  if (row.changed) statuses.push("file changed");
   return statuses;
 }
 
@@ -43,39 +89,75 @@ function tally(items, keysOf) {
   return counts;
 }
 
-const fold = (text) => text.normalize("NFKC").toLowerCase();
+const asText = (value) => (typeof value === "string" ? value : JSON.stringify(value));
+const isObject = (value) => value !== null && typeof value === "object" && !Array.isArray(value);
+
+// Each question with its answer, or each field with its value.
+function pairsOf(step, value) {
+  if (value === null || value === undefined) return NOTHING;
+  if (step.kind === "answers") return value.map(({ question, answer }) => [question, answer]);
+  if (step.kind === "data") return Object.entries(isObject(value) ? value : { data: value });
+  return NOTHING;
+}
+
+// Case and the accents of Latin, Greek and Cyrillic letters do not count.
+const fold = (text) =>
+  text.normalize("NFKD").toLowerCase().replace(/[\u0300-\u036f]/g, "").replaceAll("ß", "ss").normalize("NFC");
 
 function searchText(row) {
   if (row.text === undefined) {
-    const parts = [row.id, row.caption, row.error, row.raw];
-    for (const label of row.labels ?? NOTHING) parts.push(nameOf(label));
-    for (const pairs of [row.answers, row.data, row.cells]) for (const pair of pairs ?? NOTHING) parts.push(pair[1]);
-    parts.push(row.source?.slice(row.source.lastIndexOf("/") + 1));
-    row.text = fold(parts.join("\n"));
+    const texts = [row.id, row.group, (row.source ?? row.url)?.split("/").pop()];
+    for (const step of steps) {
+      const { value, error, raw } = partOf(row, step);
+      texts.push(error, raw, ...pairsOf(step, value).map(([, each]) => asText(each)));
+      if (step.kind === "caption") texts.push(value, row.edits?.[step.column]?.value);
+    }
+    for (const step of labelledSteps) texts.push(givenLabels(row, step).join("\n"));
+    for (const [, text] of row.cells ?? NOTHING) texts.push(text);
+    row.text = fold(texts.join("\n"));
   }
   return row.text;
 }
 
-const orders = { input: rows };
-
-function ordered(order) {
-  if (!orders[order]) {
-    const sign = order === "least" ? 1 : -1;
-    const scored = rows.filter((row) => row.confidence !== undefined);
-    scored.sort((a, b) => sign * (a.confidence - b.confidence));
-    orders[order] = scored.concat(rows.filter((row) => row.confidence === undefined));
+// What the rows can be sorted by: their weakest decision, each step's, and each field's.
+const confidences = new Map([["", (row) => row.confidence]]);
+for (const step of steps) {
+  if (step.name) confidences.set(step.name, (row) => partOf(row, step).confidence);
+  for (const field of tally(rows, (row) => Object.keys(partOf(row, step).fields ?? NOTHING)).keys()) {
+    confidences.set(step.name ? `${step.name}.${field}` : field, (row) => partOf(row, step).fields?.[field]);
   }
-  return orders[order];
+}
+
+const orders = new Map();
+
+// `order` is `input`, `least` or `most`, or `least NAME` for a step or a field. Groups stay together.
+function ordered(order) {
+  if (!orders.has(order)) {
+    const confidenceOf = confidences.get(order.split(" ").slice(1).join(" "));
+    const sign = order === "most" ? -1 : 1;
+    const scored = order === "input" ? [] : rows.filter((row) => confidenceOf(row) !== undefined);
+    scored.sort((a, b) => sign * (confidenceOf(a) - confidenceOf(b)));
+    const all = [...new Set([...scored, ...rows])];
+    orders.set(order, about.groupColumn ? [...Map.groupBy(all, (row) => row.group).values()].flat() : all);
+  }
+  return orders.get(order);
+}
+
+function hasStatus(row, { status, label, truth }) {
+  if (status === "missed" && truth) return row.missed?.includes(truth);
+  if (status === "wrongly given" && label) return row.wronglyGiven?.includes(label);
+  return statusesOf(row).includes(status);
 }
 
 // Every word, and every "quoted phrase", must occur in the row.
-function select({ search, label, truth, status, order }) {
-  const terms = (fold(search).match(/"[^"]+"|[^\s"]+/g) ?? []).map((term) => term.replaceAll('"', ""));
-  return ordered(order).filter(
+function select(view) {
+  const terms = (fold(view.search).match(/"[^"]+"|[^\s"]+/g) ?? []).map((term) => term.replaceAll('"', ""));
+  return ordered(view.order).filter(
     (row) =>
-      (label === "" || labelsOf(row).includes(Number(label))) &&
-      (truth === "" || row.truth?.includes(Number(truth))) &&
-      (status === "" || statusesOf(row).includes(status)) &&
+      (!view.label || row.labels.includes(view.label)) &&
+      (!view.truth || row.truth?.includes(view.truth)) &&
+      (!view.group || row.group === view.group) &&
+      (!view.status || hasStatus(row, view)) &&
       terms.every((term) => searchText(row).includes(term)),
   );
 }

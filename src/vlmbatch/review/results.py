@@ -1,0 +1,235 @@
+"""A result file as the report and the exports see it, whether one task, a job or a search wrote it."""
+
+import itertools
+import json
+import os
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import pyarrow as pa
+
+from vlmbatch.errors import UsageError
+from vlmbatch.inputs.names import extension, shown
+from vlmbatch.results.values import is_list, is_text
+from vlmbatch.review.rows import ReviewRow, unescaped
+from vlmbatch.rows import Record, find_column
+from vlmbatch.store.reader import ResultFile
+
+ValueReader = Callable[[Record], object]
+_ROW_COLUMNS = ("id", "source", "start", "end", "frame_times", "error", "error_kind")
+# Each task's result columns. Its main result is the first of them that it has.
+_TASK_COLUMNS = (("labels", "label"), ("boxes",), ("data", "answers"), ("caption",))
+_MAIN_COLUMNS = (*itertools.chain(*_TASK_COLUMNS), "embedding")
+_DETAIL_COLUMNS = (
+    *("score", "scores", "width", "height", "raw", "logprobs"),
+    *("finish_reason", "prompt_tokens", "output_tokens"),
+)
+_STEP_COLUMNS = (*_MAIN_COLUMNS, *_DETAIL_COLUMNS, "confidence")
+_GROUPED_TASKS = {"query": "search", "group": "duplicates"}
+_MOVE_SAMPLES = 2000  # files that are looked for under --moved-to, at most 20 from a folder
+
+
+@dataclass(frozen=True)
+class ResultStep:
+    """The columns that one task wrote. Only the steps of a `run` have a name."""
+
+    name: str
+    kind: str  # what a task that runs alone calls the main result, such as `caption`
+    columns: dict[str, str]  # from that task's name for each column to its name in the file
+    settings: Record
+
+    @property
+    def column(self) -> str:
+        return self.columns.get(self.kind, "")
+
+    def view(self, row: ReviewRow) -> ReviewRow:
+        """Returns the row as if this step had run alone. `corrected` then speaks of this step's result."""
+        view = row.with_columns({"error": None, "error_kind": None} | row)
+        view.update(dict.fromkeys(_STEP_COLUMNS))
+        view.update((name, row.get(column)) for name, column in self.columns.items())
+        view["corrected"] = row.get("corrected") is True and (
+            not self.name or self.column in original_of(row)
+        )
+        if view["corrected"] or (self.name and view[self.kind] is not None and "error" not in self.columns):
+            view["error"] = view["error_kind"] = None
+        elif view.get("error") is None and view.get(self.kind) is None and not view["scores"]:
+            view["error"], view["error_kind"] = row.get("error"), row.get("error_kind")
+        return view
+
+
+class ReviewResults:
+    def __init__(self, file: ResultFile, moved_to: Path | None = None) -> None:
+        self.file = file
+        self.path = file.path
+        self.schema = file.schema
+        self.settings = file.settings or {}
+        self.steps = self._job_steps() or self._task_steps()
+        self._moved = self._find_move(moved_to) if moved_to else None
+
+    @property
+    def group_column(self) -> str | None:
+        """`query` for the results of `search`, and `group` for those of `duplicates`."""
+        return self.steps[0].kind if self.steps[0].kind in _GROUPED_TASKS else None
+
+    @cached_property
+    def own_columns(self) -> list[str]:
+        """The columns that came from the user's manifest."""
+        ours = {*_ROW_COLUMNS, *(column for step in self.steps for column in step.columns.values())}
+        if self.settings.get("pages") or self.group_column:
+            ours.add("page")
+        if "corrected" in self.schema.names and "original" in self.schema.names:
+            ours.update(("corrected", "original"))
+        return [name for name in self.schema.names if name not in ours]
+
+    def rows(self, columns: Sequence[str] | None = None) -> Iterator[ReviewRow]:
+        """Reads the `columns` that exist. By default, that is all but embeddings, which are large."""
+        if columns is None:
+            embeddings = {step.columns.get("embedding") for step in self.steps}
+            columns = [name for name in self.schema.names if name not in embeddings]
+        may_have_pages = self.file.settings is None or "page" not in self.own_columns
+        for row in self.file.rows([name for name in dict.fromkeys(columns) if name in self.schema.names]):
+            source, page = row.get("source"), row.get("page")
+            is_page = may_have_pages and isinstance(page, int) and _may_be_paged(source, self.settings)
+            if self._moved and source and source.startswith(self._moved[0]):
+                source = self._moved[1] + source.removeprefix(self._moved[0])
+            yield ReviewRow(row, source, page if is_page else None)
+
+    def has_changed(self, row: ReviewRow) -> bool:
+        """Tells whether the row's file is no longer what the model saw."""
+        if not (path := row.path) or not os.path.isfile(path):
+            return False
+        return not self._moved and os.path.getmtime(path) > self._written
+
+    def step(self, *kinds: str) -> ResultStep | None:
+        """Returns the first step with the first of `kinds` that any step has."""
+        return next((step for kind in kinds for step in self.steps if kind in step.columns), None)
+
+    def select(self, name: str | None, kinds: Sequence[str]) -> tuple[ResultStep, ValueReader]:
+        """Finds a column, a `data.FIELD` or one of `kinds`. The reader takes the step's view of a row."""
+        if name is None:
+            if (step := self.step(*kinds)) is None:
+                raise UsageError(
+                    f"{self.path} has none of the columns {', '.join(kinds)}; name another with --column."
+                )
+            name = next(step.columns[kind] for kind in kinds if kind in step.columns)
+        column, fields = self.find_field(name)
+        for step in self.steps:
+            for key in (key for key, own in step.columns.items() if own == column):
+                return step, field_reader(key, fields)
+        return ResultStep("", "value", {"value": column}, {}), field_reader("value", fields)
+
+    def find_field(self, name: str) -> tuple[str, list[str]]:
+        """Splits `data.FIELD` into its column and the fields within it. It raises if there is none."""
+        if column := self.find_column(name):
+            return column, []
+        head, *fields = name.split(".")
+        column = self.find_column(head)
+        kind = self.schema.field(column).type if column else None
+        for part in fields:
+            kind = {field.name: field.type for field in getattr(kind, "fields", ())}.get(part)
+        if column is None or kind is None:
+            raise UsageError(f"{self.path} has no column {name}; it has {', '.join(self.schema.names)}.")
+        return column, fields
+
+    def find_column(self, name: str, own_only: bool = False) -> str | None:
+        """Finds a column in any letter case and spacing. With `own_only`, `label` means `input_label`."""
+        names = self.own_columns if own_only else self.schema.names
+        return find_column(names, name) or find_column(names, f"input_{name}")
+
+    def manifest_name(self, column: str) -> str:
+        """Returns what the manifest called a column, which got `input_` if its name was one of ours."""
+        name = column.removeprefix("input_")
+        was_taken = name in (*_ROW_COLUMNS, *_MAIN_COLUMNS, *_DETAIL_COLUMNS) or name in self.schema.names
+        return name if column in self.own_columns and was_taken and name not in self.own_columns else column
+
+    @cached_property
+    def _written(self) -> float:
+        return os.path.getmtime(self.path)
+
+    def _task_steps(self) -> list[ResultStep]:
+        """One task gives one step. A table that was joined by other means may have the columns of several."""
+        names = self.schema.names
+        shared = {name: name for name in (*_DETAIL_COLUMNS, "embedding") if name in names}
+        # In older results, a column named `confidence` is the manifest's own.
+        for name in ("confidence", "data_confidence"):
+            if name in names and "data" in names and pa.types.is_struct(self.schema.field(name).type):
+                shared["confidence"] = name
+        steps: list[ResultStep] = []
+        for main_columns in _TASK_COLUMNS:
+            if found := [name for name in main_columns if name in names]:
+                columns = shared | {name: name for name in found}
+                if steps:  # the scores are those of the labels, which come first
+                    columns = {key: name for key, name in columns.items() if key not in ("score", "scores")}
+                steps.append(ResultStep("", found[0], columns, self.settings))
+        for column, task in _GROUPED_TASKS.items():
+            if column in names and not steps and (self.settings.get("task") == task or "score" in names):
+                steps.append(ResultStep("", column, shared | {column: column}, self.settings))
+        return steps or [ResultStep("", "embedding", shared, self.settings)]
+
+    def _job_steps(self) -> list[ResultStep]:
+        names = self.schema.names
+        steps = self.settings.get("steps") if self.settings.get("task") == "run" else {}
+        if self.file.settings is None and not set(names) & set(_DETAIL_COLUMNS):  # saved stdout
+            steps = {name: {} for name in names if f"{name}_error" in names}
+        return [self._job_step(name, own) for name, own in (steps or {}).items() if name in names]
+
+    def _job_step(self, name: str, settings: Record) -> ResultStep:
+        rest = (*_STEP_COLUMNS, "error", "error_kind")
+        columns = {key: f"{name}_{key}" for key in rest if f"{name}_{key}" in self.schema.names}
+        kind = self.schema.field(name).type
+        if settings.get("task") == "classify" or "scores" in columns:
+            main = "labels" if is_list(kind) or settings.get("multi_label") else "label"
+        elif settings.get("task") == "localize" or "width" in columns:
+            main = "boxes"
+        elif settings.get("schema") or not (is_list(kind) or is_text(kind)):
+            main = "data"
+        elif is_list(kind):
+            main = "answers" if pa.types.is_struct(kind.value_type) else "embedding"
+        else:
+            main = "caption"
+        return ResultStep(name, main, columns | {main: name}, settings)
+
+    def _find_move(self, folder: Path) -> tuple[str, str]:
+        """Finds the folder that became `folder`: the one that accounts for the most files."""
+        new = os.path.join(os.path.abspath(folder), "")
+        sampled: Counter[str] = Counter()
+        found: Counter[str] = Counter()
+        for row in self.file.rows(["source"]) if "source" in self.schema.names else ():
+            source = row["source"] or ""
+            if not source.startswith("/") or sampled[os.path.dirname(source)] >= 20:
+                continue
+            sampled[os.path.dirname(source)] += 1
+            for cut in (at + 1 for at, letter in enumerate(source) if letter == "/"):
+                path = new + unescaped(source[cut:])
+                found[source[:cut]] += os.path.isfile(path) or os.path.isfile(path.partition("#")[0])
+            if sampled.total() >= _MOVE_SAMPLES:
+                break
+        if not found.total():
+            raise UsageError(f"{folder} holds none of the files that {self.path} is about.")
+        return found.most_common(1)[0][0], shown(new)
+
+
+def field_reader(column: str, fields: Sequence[str] = ()) -> ValueReader:
+    def read(row: Record) -> object:
+        value = row.get(column)
+        for field in fields:
+            value = value and value.get(field)
+        return value
+
+    return read
+
+
+def original_of(row: Record) -> Record:
+    """Returns the model's own values of the columns that were corrected."""
+    try:
+        original = json.loads(row.get("original") or "{}") if row.get("corrected") is True else {}
+    except (TypeError, ValueError):  # the manifest has columns of these names
+        return {}
+    return original if isinstance(original, dict) else {}
+
+
+def _may_be_paged(source: str | None, settings: Record) -> bool:
+    return bool(settings.get("pages")) or extension(source or "") in ("pdf", "tif", "tiff")

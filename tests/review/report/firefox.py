@@ -1,0 +1,108 @@
+"""Drives a stock Firefox over WebDriver BiDi, with the few methods of Playwright's page that the tests use.
+
+Playwright itself needs its own build of Firefox.
+"""
+
+import contextlib
+import itertools
+import json
+import re
+import subprocess
+import time
+
+from websockets.sync.client import connect
+
+_KEYS = {
+    "Tab": "\ue004",
+    "Enter": "\ue007",
+    "Escape": "\ue00c",
+    "ArrowLeft": "\ue012",
+    "ArrowRight": "\ue014",
+}
+
+
+@contextlib.contextmanager
+def launch_firefox(program, profile):
+    command = [program, "--headless", "--offline", "--profile", profile, "--remote-debugging-port", "0"]
+    with open(profile / "log", "w") as log, subprocess.Popen(command, stdout=log, stderr=log) as process:
+        try:
+            address = _wait(lambda: re.search(r"ws://\S+\d(?=\s)", (profile / "log").read_text()), 60)[0]
+            with connect(f"{address}/session", proxy=None, max_size=None) as socket:
+                yield FirefoxPage(socket)
+        finally:
+            process.terminate()
+
+
+class FirefoxPage:
+    def __init__(self, socket):
+        self._socket, self._ids = socket, itertools.count()
+        self._send("session.new", capabilities={})
+        self._context = self._send("browsingContext.create", type="tab")["context"]
+        self.keyboard = self
+
+    def goto(self, url):
+        self._send("browsingContext.navigate", context=self._context, url=url, wait="complete")
+
+    def reload(self):
+        self._send("browsingContext.reload", context=self._context, wait="complete")
+
+    def go_back(self):
+        self._send("browsingContext.traverseHistory", context=self._context, delta=-1)
+
+    def evaluate(self, expression):
+        answer = self._send(
+            "script.evaluate",
+            expression=f"Promise.resolve({expression}).then((value) => JSON.stringify(value ?? null))",
+            target={"context": self._context},
+            awaitPromise=True,
+        )
+        assert answer["type"] == "success", answer
+        return json.loads(answer["result"]["value"])
+
+    def wait_for_function(self, expression):
+        def is_true():
+            with contextlib.suppress(AssertionError):  # the page may be between two documents
+                return self.evaluate(f"Boolean({expression})")
+
+        _wait(is_true, 30)
+
+    def click(self, selector):
+        element = f"document.querySelector({json.dumps(selector)})"
+        box = self.evaluate(
+            f"({element}.scrollIntoView({{block: 'center'}}), {element}.getBoundingClientRect())"
+        )
+        move = {
+            "type": "pointerMove",
+            "x": int(box["x"] + box["width"] / 2),
+            "y": int(box["y"] + box["height"] / 2),
+        }
+        self._perform(
+            "pointer", [move, *({"type": each, "button": 0} for each in ("pointerDown", "pointerUp"))]
+        )
+
+    def press(self, key):
+        self._perform("key", [{"type": each, "value": _KEYS.get(key, key)} for each in ("keyDown", "keyUp")])
+
+    def type(self, text):
+        for letter in text:
+            self.press(letter)
+
+    def _perform(self, device, actions):
+        source = {"type": device, "id": device, "actions": actions}
+        self._send("input.performActions", context=self._context, actions=[source])
+
+    def _send(self, method, **params):
+        id = next(self._ids)
+        self._socket.send(json.dumps({"id": id, "method": method, "params": params}))
+        while (answer := json.loads(self._socket.recv(60))).get("id") != id:
+            pass
+        assert answer["type"] == "success", answer
+        return answer["result"]
+
+
+def _wait(condition, seconds):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "Firefox did not get there in time"
+        time.sleep(0.05)
+    return value
