@@ -1,9 +1,11 @@
 """Label sets for `classes.py`. Photos keep the truth of ImageNet's and COCO's crowd workers.
 
-The other names for their classes, and the texts, are model-labelled.
+The other names for their classes, and the texts, are model-labelled. Of each set of photos, the even-numbered
+ones chose the constants, and the odd-numbered ones are reported.
 """
 
 import csv
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +14,7 @@ from PIL import Image, ImageFilter
 from benchmarks.common import DATA, coco_truth
 from vlmbatch.rows import Media, Row
 
+CHOSEN_ON, REPORTED, ALL = slice(0, None, 2), slice(1, None, 2), slice(None)
 CLASSES = "fish,dog,cassette player,chain saw,church,French horn,garbage truck,gas pump,golf ball,parachute"
 # For each of the classes in turn; "-" leaves it out.
 RENAMED = {
@@ -23,7 +26,8 @@ RENAMED = {
     "Labels that start alike": "-,dog,-,-,church,-,-,-,golf ball,-,dog food,church bell,golf",
     "Codes with descriptions": "K1: an animal that swims,K2: a pet that barks,-,-,K3: a place of worship,-,"
     "K4: a vehicle that collects rubbish,-,-,-",
-    "German": "Fisch,Hund,-,-,Kirche,-,Müllwagen,-,-,Fallschirm",
+    "German": "Fisch,Hund,Kassettenrekorder,Kettensäge,Kirche,Waldhorn,Müllwagen,Zapfsäule,Golfball,"
+    "Fallschirm",
 }
 TEXTS = {
     "travel": [
@@ -57,11 +61,11 @@ def _row(file: Any, **cells: str) -> Row:
     return Row(str(file), str(file), (Media("image", str(file)),), cells)
 
 
-def classes(names: str = CLASSES, each: int | None = None) -> LabelSet:
+def classes(names: str = CLASSES, each: int | None = None, half: slice = REPORTED) -> LabelSet:
     """`each` photos of each class, under other `names`. Names past the tenth are true of no photo."""
     renamed = dict(zip(CLASSES.split(","), names.split(","), strict=False))
     with (DATA / "classes" / "truth.csv").open() as file:
-        photos = list(csv.DictReader(file))
+        photos = list(csv.DictReader(file))[half]
     found = LabelSet(list(dict.fromkeys(name for name in names.split(",") if name != "-")), [], [])
     for own, name in renamed.items():
         for photo in [one for one in photos if one["label"] == own and name != "-"][:each]:
@@ -70,8 +74,8 @@ def classes(names: str = CLASSES, each: int | None = None) -> LabelSet:
     return found
 
 
-def coco(count: int, commonest: int | None = None) -> LabelSet:
-    photos = coco_truth()[:count]
+def coco(count: int | None, commonest: int | None = None) -> LabelSet:
+    photos = coco_truth()[REPORTED][:count]
     truths = [{box["label"] for box in photo["boxes"]} for photo in photos]
     labels = (DATA / "coco" / "labels.txt").read_text().splitlines()
     labels = sorted(labels, key=lambda label: -sum(label in truth for truth in truths))[:commonest]
@@ -79,9 +83,23 @@ def coco(count: int, commonest: int | None = None) -> LabelSet:
     return LabelSet(labels, rows, [truth & set(labels) for truth in truths])
 
 
-def altered(before: str, after: str, alter: Any) -> LabelSet:
-    """A photo of each class, as it is and altered."""
-    rows = classes(each=1).rows
+def blurred(image: Image.Image) -> Image.Image:
+    return image.filter(ImageFilter.GaussianBlur(2))
+
+
+def grey(image: Image.Image) -> Image.Image:
+    return image.convert("L")
+
+
+def altered(
+    before: str,
+    after: str,
+    alter: Callable[[Image.Image], Image.Image],
+    each: int | None,
+    half: slice = REPORTED,
+) -> LabelSet:
+    """`each` photos of each class, as they are and altered."""
+    rows = classes(each=each, half=half).rows
     images = [alter(Image.open(str(row.source)).convert("RGB")) for row in rows]
     copies = [Row(after, media=(Media("image", data=image),)) for image in images]
     return LabelSet([before, after], rows + copies, [{name} for name in (before, after) for _ in rows])
@@ -94,12 +112,10 @@ def texts() -> LabelSet:
     return LabelSet(list(TEXTS), rows, [{name} for name, _ in pairs], {"text_column": "text"})
 
 
-def others(each: int, count: int) -> dict[str, LabelSet]:
+def others(each: int | None, count: int | None) -> dict[str, LabelSet]:
     return {name: classes(names, each) for name, names in RENAMED.items()} | {
         "COCO's 80 things": coco(count),
-        "Sharp or blurry": altered(
-            "sharp", "blurry", lambda image: image.filter(ImageFilter.GaussianBlur(4))
-        ),
-        "Colour or not": altered("colour", "black and white", lambda image: image.convert("L")),
+        "Sharp or blurry": altered("sharp", "blurry", blurred, each),
+        "Colour or not": altered("colour", "black and white", grey, each or 3),
         "Topics that only the text gives": texts(),
     }
