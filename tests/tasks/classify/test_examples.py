@@ -95,6 +95,10 @@ def test_a_damaged_example_is_left_out_and_named(labelled, tmp_path, caplog):
     write(tmp_path, 4)["red"][0].write_bytes(b"not a photo")
     assert labelled(examples=tmp_path) == ["K0", "K1", "K2"]
     assert "Left out 1 example" in caplog.text and "K0/0.png" in caplog.text
+    for path in tmp_path.glob("K[12]/**/*.png"):
+        path.write_bytes(b"")
+    with pytest.raises(UsageError, match="at least two labels"):
+        labelled(examples=tmp_path)
 
 
 def test_examples_outside_the_allowed_paths_are_not_read(labelled, tmp_path):

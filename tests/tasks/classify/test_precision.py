@@ -44,6 +44,7 @@ def test_it_takes_59_right_rows_to_promise_95_percent():
     assert promise([True] * 59, 0.95).min_score == 0.5
     assert "at least 1 more" in promise([True] * 58, 0.95).message
     assert "at least 59 more" in promise([], 0.95).message
+    assert "Lower --precision, or give at least 57 more" in promise([False, True], 0.95).message
     assert "Lower --precision" in promise([False, True] * 50, 0.95).message
 
 

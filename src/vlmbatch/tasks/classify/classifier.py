@@ -67,8 +67,10 @@ class Classifier:
             if self._words is None:
                 raise UsageError(f"No labelled image of {option_name('examples')} could be read.")
             return
-        if truth.any(axis=0).sum() < 2 and not isinstance(self._model, DualEncoder):
-            raise UsageError("A vision-language model needs examples of at least two labels.")
+        # With one label, a dual encoder can still tell its examples' like from what the words or `other` get.
+        has_rival = self._words or self.other or self._options.multi_label or self._options.precision
+        if truth.any(axis=0).sum() < 2 and not (has_rival and isinstance(self._model, DualEncoder)):
+            raise UsageError(f"{option_name('examples')} needs readable images of at least two labels.")
         vectors = np.array([evidence.vector for evidence, _ in examples])
         words = np.array([evidence.logits for evidence, _ in examples]) if self._words else None
         self._probe = LinearProbe(vectors, truth, words, self._options.multi_label)

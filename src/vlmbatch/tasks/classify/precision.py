@@ -61,19 +61,27 @@ def find_promise(
 
 def _advice(mistakes: np.ndarray, precision: float, learnt: int, has_words: bool) -> str:
     """Estimates how many checked rows would do, if further ones are like these."""
-    count = len(mistakes)
-    found = f"Of {count} checked rows that were not learnt from, {count - mistakes.max(initial=0)} are right."
+    count, given, right = len(mistakes), len(mistakes) + learnt, len(mistakes) - mistakes.max(initial=0)
+
+    def more_rows(wrong: np.ndarray, sizes: np.ndarray) -> int | None:
+        total = given
+        while total < 20 * max(given, rows_needed(precision)):
+            total += 1 + total // 200
+            growth = (total - rows_to_learn_from(total, precision, has_words)) / sizes[-1]
+            if (_chance_of_so_few(wrong * growth, sizes * growth, precision) <= RISK).any():
+                return total - given
+        return None
+
+    found = f"On the checked rows that were not learnt from, {right} of {count} labels were right."
+    if_all_right = more_rows(np.zeros(1), np.ones(1)) or 0
     # The first few rows are right by luck too often to say anything about more of them.
-    sizes = np.arange(1, count + 1)[count // 4 :] if count else np.ones(1)
-    wrong = mistakes[count // 4 :] if count else np.zeros(1)
-    total = given = count + learnt
-    while total < 20 * max(given, rows_needed(precision)):
-        total += 1 + total // 200
-        growth = (total - rows_to_learn_from(total, precision, has_words)) / max(1, count)
-        if (_chance_of_so_few(wrong * growth, sizes * growth, precision) <= RISK).any():
-            return f"{found} It needs at least {total - given} more checked rows, picked at random."
-    more = f"give {given} more checked rows to learn from"
-    return f"{found} Lower {option_name('precision')}, reword the labels, or {more}."
+    more = more_rows(mistakes[count // 4 :], np.arange(1, count + 1)[count // 4 :]) if count else if_all_right
+    if more:
+        return f"{found} It needs at least {more} more checked rows, picked at random."
+    more = max(given, if_all_right)
+    return (
+        f"{found} Lower {option_name('precision')}, or give at least {more} more checked rows to learn from."
+    )
 
 
 def _chance_of_so_few(mistakes: np.ndarray, size: np.ndarray, precision: float) -> np.ndarray:
