@@ -23,6 +23,15 @@ def text_vectors(model: TwoTowers, texts: Iterable[str]) -> Steps[np.ndarray]:
     return np.array(vectors)
 
 
+def kept_text_vectors(model: TwoTowers, texts: list[str]) -> Steps[np.ndarray]:
+    """Keeps them for later runs too, which then need neither the tokenizer nor the text tower."""
+    vectors = model.kept_vectors(texts)
+    if vectors is None:
+        vectors = yield from text_vectors(model, texts)
+        model.keep_vectors(texts, vectors)
+    return vectors
+
+
 class TextVectorCache:
     """Remembers the vectors of recent texts, for a task whose rows bring their own."""
 

@@ -2,9 +2,12 @@ import logging
 
 import numpy as np
 import pytest
+import tiny
 from PIL import Image
 
 from vlmbatch.errors import UsageError
+from vlmbatch.options import ModelOptions
+from vlmbatch.run.session import Session
 from vlmbatch.tasks.classify import Classify
 from vlmbatch.tasks.embed import Embed
 
@@ -47,6 +50,19 @@ def test_texts_are_encoded_once_and_no_score_depends_on_other_labels(dual, run, 
     assert encoder.tiles - before == 64 / 1024  # the image's patches, and no token of text
     (one,) = run(dual, Classify(labels[7:8], multi_label=True), [row("cat")])
     assert len(many["scores"]) == 300 and scores(one) == {"thing 7": scores(many)["thing 7"]}
+
+
+def test_a_later_run_finds_the_labels_vectors_unless_the_model_differs(run, row, tmp_path):
+    def classified(dtype="float32"):
+        with Session(ModelOptions(str(tmp_path), dtype=dtype, device="cpu")) as session:
+            (record,) = run(session, Classify(["cat", "dog"]), [row("cat")])
+            return record["score"], session.service.engine.encoder.tiles * 1024 > 64
+
+    tiny.build("siglip", tmp_path)
+    score, encodes_text = classified()
+    assert encodes_text and classified() == (score, False) and classified("int8")[1]
+    tiny.build("siglip", tmp_path, seed=1)
+    assert classified()[1]
 
 
 @pytest.mark.parametrize(("logits", "label"), [((-0.1, -3), "rest"), ((0.1, -3), "cat"), ((4, 9), "dog")])
@@ -97,9 +113,6 @@ def test_the_default_is_a_dual_encoder_unless_embeddings_are_wanted():
 
 @pytest.mark.real_model
 def test_the_default_model_is_right_on_the_samples_and_refuses_what_fits_no_label(run, row):
-    from vlmbatch.options import ModelOptions
-    from vlmbatch.run.session import Session
-
     truth = {"astronaut": "person", "photographer": "person", "brick_wall": "wall", "galaxies": "galaxy"}
     truth |= {name: name for name in ("cat", "coffee", "horse", "rocket")}
     rows = list(map(row, truth))

@@ -55,7 +55,7 @@ class EncoderFiles:
 
     def __init__(self, folder: Path) -> None:
         self._folder, config = folder, json.loads((folder / "config.json").read_bytes())
-        self._identity = weights_identity(folder)
+        self.identity = weights_identity(folder)
         self.model_type: str = config["model_type"]
         self.is_siglip = self.model_type.startswith("siglip")
         vision, text = _DEFAULTS[self.model_type]
@@ -101,7 +101,7 @@ class EncoderFiles:
             raise ValueError(f"it has no weights for {prefix}")
         eps = (self.text if prefix.startswith("text") else self.vision).layer_norm_eps
         module = _module(prefix, tree_unflatten(own), eps)
-        set_cache_keys(module, f"{self._identity} {prefix}")
+        set_cache_keys(module, f"{self.identity} {prefix}")
         return module
 
     def tokenizer(self) -> Tokenizer:

@@ -14,6 +14,7 @@ from PIL import Image
 
 from vlmbatch.engine.requests import Visual
 from vlmbatch.errors import RowError, VlmbatchError, describe
+from vlmbatch.kernels import cache
 from vlmbatch.media.decoded import Clip, Picture, Size, Sound
 from vlmbatch.models.encoders.files import EncoderFiles
 from vlmbatch.models.prompter import PreparedMedia, Preprocessor
@@ -40,10 +41,14 @@ class TwoTowers(Preprocessor):
     vision_width: int
 
     def __init__(self, files: EncoderFiles, options: ModelOptions) -> None:
+        from vlmbatch.models import devices
+
         self.model_type, self._files, self._name = files.model_type, files, options.model
         self._edge, self._is_exact = files.vision.image_size, options.dtype == "float32"
         self._filter = Image.Resampling(files.image_processor.get("resample", Image.Resampling.BICUBIC))
-        self._tokenizer_lock = threading.Lock()
+        self._tokenizer_lock, device = threading.Lock(), options.device
+        arithmetic = devices.arithmetic(options.dtype, device)
+        self._identity = files.identity, arithmetic, devices.pick(device), devices.is_tuned(device)
 
     def min_size(self, width: int, height: int, detail: Detail | None = None) -> Size:
         """Under float32 an image is decoded whole, so that its pixels are the ones that transformers uses."""
@@ -62,6 +67,14 @@ class TwoTowers(Preprocessor):
         """Makes an input of the text tower, cut to the length that it reads."""
         tokens = np.array(self._encode(text).ids)
         return Visual(f"text {tokens.tobytes().hex()}", 0, len(tokens) / TILE_TOKENS, {"text": tokens})
+
+    def kept_vectors(self, texts: list[str]) -> np.ndarray | None:
+        """Gives the vectors of a list of texts, if an earlier run has kept them."""
+        return (cache.read("weights", (self._identity, texts)) or {}).get("vectors")
+
+    def keep_vectors(self, texts: list[str], vectors: np.ndarray) -> None:
+        if np.isfinite(vectors).all():
+            cache.write("weights", (self._identity, texts), {"vectors": vectors})
 
     def reads_whole(self, text: str) -> bool:
         return not self._encode(text).overflowing

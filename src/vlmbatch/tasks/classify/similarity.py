@@ -6,7 +6,7 @@ from vlmbatch.models.encoders import DualEncoder
 from vlmbatch.tasks.base import Steps
 from vlmbatch.tasks.labels import Label
 from vlmbatch.tasks.scoring import spoken, without_article
-from vlmbatch.tasks.vectors import text_vectors
+from vlmbatch.tasks.vectors import kept_text_vectors
 
 # A text's vector is the mean of these prompts'. Alone, the bare words find things best, at half the cost.
 _PROMPTS, _MULTI_LABEL_PROMPTS = ("{}", "a photo of a {}"), ("{}",)
@@ -24,7 +24,7 @@ class SimilarityScorer:
     def prepare(self) -> Steps[None]:
         prompts = _MULTI_LABEL_PROMPTS if self._multi_label else _PROMPTS
         texts = [without_article(text) for own in self._texts for text in own]
-        vectors = yield from text_vectors(
+        vectors = yield from kept_text_vectors(
             self._model, [one.format(text) for text in texts for one in prompts]
         )
         means = vectors.reshape(len(texts), len(prompts), -1).mean(axis=1)
