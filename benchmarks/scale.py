@@ -31,14 +31,17 @@ DONE.set_result([RECORD])
 
 
 class NoModel:
-    """Stands for a session and for its executor."""
+    """Stands for the sessions and for their executor."""
 
-    def __init__(self, options):
-        self.options = self.model = replace(options, model="no model")
-        self.notes, self.capacity = [], Capacity(256, 32, 4)
+    def __init__(self, on_load):
+        self.capacity = Capacity(256, 32, 4)
 
-    def pipeline(self, task, media):
-        self.task, self.fields = task, task.columns(None)
+    def pipeline(self, job):
+        self.task, self.model, self.fields = (
+            job.task,
+            replace(job.model, model="no model"),
+            job.task.columns(None),
+        )
         return self
 
     def submit(self, row, on_text, on_loaded):
@@ -50,7 +53,7 @@ class NoModel:
 
 
 def without_model() -> None:
-    sys.modules["vlmbatch.run.session"] = SimpleNamespace(Session=NoModel)
+    sys.modules["vlmbatch.run.session"] = SimpleNamespace(Sessions=NoModel)
     cli.main()
 
 

@@ -152,23 +152,26 @@ class EchoRunner:
 _ONE_HOT = np.eye(VOCABULARY, dtype=np.float32)
 
 
-@contextmanager
-def load(options, borrowed=None):
-    if options.model == "no/such":
-        raise VlmbatchError("There is no model no/such.")
-    log(load=asdict(options))
-    print("a library's chatter")
+def resolve(options):
     release = os.environ.get("ECHO_RELEASE", "1")
-    resolved = replace(
+    return replace(
         options,
         model=options.model or f"scripted/v{release}",
         revision=options.revision if len(options.revision or "") == 40 else release * 40,
         dtype={"1": "float32", "2": "int8"}[release] if options.dtype == "auto" else options.dtype,
         detail="low" if options.detail == "auto" else options.detail,
     )
+
+
+@contextmanager
+def load(options, borrowed=None):
+    if options.model == "no/such":
+        raise VlmbatchError("There is no model no/such.")
+    log(load=asdict(options))
+    print("a library's chatter")
     plan = Plan(rows=options.batch_size or 4, step_tokens=1000, step_tiles=1, cached_tokens=100_000)
     yield types.SimpleNamespace(
-        options=resolved, engine=Engine(EchoRunner(), plan, None), prompter=EchoPrompter(), notes=[]
+        options=resolve(options), engine=Engine(EchoRunner(), plan, None), prompter=EchoPrompter(), notes=[]
     )
 
 

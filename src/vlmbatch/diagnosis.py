@@ -63,7 +63,10 @@ def _examine_device(found: Diagnosis) -> None:
         found.facts.update(device="CPU", kernels="MLX's own")
         if sys.platform == "linux":
             found.advice.append("Unset VLMBATCH_KERNELS: on Linux, MLX's own CPU kernels are far slower.")
-    model, family = (resolve.GPU_MODEL, "qwen3_vl") if is_gpu else (resolve.CPU_MODEL, "idefics3")
+    model, family = (
+        resolve.default_model(ModelOptions(purpose="generative")),
+        "qwen3_vl" if is_gpu else "smolvlm",
+    )
     defaults = resolve.settle(ModelOptions(), {"model_type": family})
     found.facts["defaults"] = f"{model}, {defaults.dtype}, {defaults.detail} detail"
 

@@ -17,6 +17,7 @@ ErrorKind = Literal[
     "model",
     "parse",
 ]
+TRANSIENT_ERRORS = frozenset({"not_found", "fetch", "out_of_memory"})  # which the next run tries again
 _AS_KEYWORDS = ContextVar("as_keywords", default=False)
 
 

@@ -77,7 +77,7 @@ class Gate:
     """Stands between the engine's steps, so that a test decides when the model gets on."""
 
     def __init__(self, model, monkeypatch, soon):
-        self.service = next(iter(model._sessions.values())).service
+        self.service = next(iter(model._sessions.loaded.values())).service
         self.engine, self._soon = self.service.engine, soon
         self._steps, self._is_open = threading.Semaphore(0), False
         step = self.engine.step

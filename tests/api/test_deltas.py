@@ -63,7 +63,7 @@ def test_text_comes_before_the_row_ends_and_dropping_cancels(model, paths, hold)
 
 def test_deltas_add_up_after_the_engine_starts_over(load, paths, captions, monkeypatch):
     with load() as model:
-        runner = next(iter(model._sessions.values())).service.engine.runner
+        runner = next(iter(model._sessions.loaded.values())).service.engine.runner
         forward, calls = runner.forward, itertools.count()
 
         def failing(*arguments):

@@ -138,7 +138,7 @@ def test_closing_the_model_ends_its_calls_with_an_error(load, paths, hold):
 def test_a_model_lives_as_long_as_its_calls_and_no_longer(load, paths, captions, soon):
     before = set(threading.enumerate())
     model = load()
-    engine = weakref.ref(next(iter(model._sessions.values())).service.engine)
+    engine = weakref.ref(next(iter(model._sessions.loaded.values())).service.engine)
     results = model.caption(paths, max_tokens=8)
     del model
     gc.collect()
@@ -153,7 +153,7 @@ sys.modules["torch"] = None  # as in a user's install; transformers would spend 
 model = vlmbatch.Model(sys.argv[1], dtype="float32", device="cpu", batch_size=1, workers=2)
 results = model.caption(itertools.repeat(sys.argv[2]), max_tokens=8)
 assert next(results).ok
-engine = next(iter(model._sessions.values())).service.engine
+engine = next(iter(model._sessions.loaded.values())).service.engine
 step = engine.step
 engine.step = lambda: (time.sleep(0.1), print("step", flush=True), step())
 time.sleep(0.2)

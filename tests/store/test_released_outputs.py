@@ -48,7 +48,7 @@ def test_it_opens_and_no_photo_is_run_again(desk, folder, arguments):
 def test_float32_results_are_the_same_today(folder, smolvlm, command, monkeypatch, arguments):
     from vlmbatch.run import session
 
-    monkeypatch.setattr(session, "Session", lambda options: smolvlm)
+    monkeypatch.setattr(session, "Session", lambda *_: smolvlm)
     monkeypatch.setattr(smolvlm, "close", lambda: None)
     kept = arguments[-1]
     code, _, err = command(*arguments[:-1], f"new-{kept}", "-m", smolvlm.options.model, "--limit", 2)

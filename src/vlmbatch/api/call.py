@@ -29,7 +29,7 @@ class Call:
         self.ready: deque[Result | Delta] = deque()
         self.gives_deltas = self.is_complete = False
         self.reader: int | None = None  # the id of the stream that reads it
-        self._open_executor: OpenExecutor | None = open_executor  # it keeps the model from being freed
+        self._open_executor: OpenExecutor | None = open_executor
         self._is_live, self._count = is_live, 0
         self._texts: dict[int, _StreamedText] = {}
         self._bar: Any = None
@@ -87,7 +87,9 @@ class Call:
         self.columns.fields = self.run.fields
         text = self._texts.pop(outcome.position, None)
         for record in outcome.records:
-            (text.finish if text else self.ready.append)(result_of(outcome, record, self.columns))
+            (text.finish if text else self.ready.append)(
+                result_of(outcome, record, self.columns, self.run.job.steps)
+            )
         if self._bar is not None:
             if outcome.failure:
                 self._bar.set_postfix(failed=self.run.progress.failures, refresh=False)

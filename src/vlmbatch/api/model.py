@@ -5,6 +5,7 @@ import os
 import threading
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, Self
 
 from vlmbatch.api.call import Call
@@ -21,13 +22,15 @@ from vlmbatch.options import (
 )
 from vlmbatch.run.executors import Executor
 from vlmbatch.run.job import Job
-from vlmbatch.run.session import Session
+from vlmbatch.run.job_file import JobFile, read_toml
+from vlmbatch.run.session import Session, Sessions
 from vlmbatch.tasks.ask import Ask
 from vlmbatch.tasks.base import Task
 from vlmbatch.tasks.caption import Caption
 from vlmbatch.tasks.classify import Classify
 from vlmbatch.tasks.embed import Embed
 from vlmbatch.tasks.localize import Localize
+from vlmbatch.tasks.workflow import Workflow
 
 StrPath = str | os.PathLike[str]
 PerInputTexts = Iterable[str | Sequence[str] | None]
@@ -35,9 +38,10 @@ _EVERY_TASK = (InputOptions, VideoOptions, OutputOptions)
 
 
 class Model:
-    """A vision-language model, loaded once. Calls from any thread or asyncio task share its batches.
+    """A model, loaded once. Calls from any thread or asyncio task share its batches.
 
     `model` is a Hugging Face id or a folder; or a model from `mlx_vlm.load`, with its `processor`.
+    Without one, each task loads its own default when it is first needed.
     The keywords, here and on each task, are the command line's flags. With `output`, a task resumes.
 
     The `inputs` of a task are a folder, glob or manifest; an Arrow table or a DataFrame; any iterable of
@@ -55,15 +59,17 @@ class Model:
             )
         self._asked = ModelOptions.pick(options | {"model": model if is_named else None})
         self._keywords = vars(self._asked) | vars(FetchOptions.pick(options))
-        self._borrowed = None if is_named else (model, processor)
-        self._sessions: dict[ModelOptions, Session] = {}
+        self._is_borrowed = not is_named
+        self._sessions = Sessions(_log_notes, None if is_named else (model, processor))
         self._writing: weakref.WeakSet[Call] = weakref.WeakSet()  # the calls that hold an output open
-        self._loading, self._is_closed = threading.Lock(), False
         weakref.finalize(self, _abandon, self._sessions)
-        self._options = self._session(self._asked).options
+        is_chosen = model is not None or self._asked.adapter or self._asked.revision
+        self._options = self._sessions.get(self._asked).options if is_chosen else None
 
     def __repr__(self) -> str:
-        options, state = self._options, ", closed" if self._is_closed else ""
+        options, state = self._options, ", closed" if self._sessions.is_closed else ""
+        if options is None:
+            return f"<Model with each task's default{state}>"
         return f"<Model {options.model or 'from mlx_vlm'}, {options.dtype}, detail {options.detail}{state}>"
 
     def __enter__(self) -> Self:
@@ -74,11 +80,9 @@ class Model:
 
     def close(self) -> None:
         """Free the model. Calls that are unfinished raise `VlmbatchError`."""
-        self._is_closed = True
         for call in list(self._writing):
             call.close(VlmbatchError("The model is closed."))
-        with self._loading:
-            _close(self._sessions)
+        self._sessions.close()
 
     @takes(Caption, *_EVERY_TASK)
     def caption(
@@ -138,60 +142,67 @@ class Model:
         task = Localize.pick(options | {"queries": queries, "columns_win": bool(each)})
         return self._call(task, inputs, options, each)
 
+    @takes(*_EVERY_TASK)
+    def run(self, job: StrPath | Iterable[Mapping[str, Any]], inputs: Any = None, **options: Any) -> Results:
+        """Run several tasks over each input in one pass. A result's `steps` has each one's own result.
+
+        `job` is a TOML file, as for `vlmbatch run`, or a list of its steps as dicts.
+        """
+        if isinstance(job, str | os.PathLike):
+            file = JobFile(place := Path(job).expanduser(), read_toml(place))
+        else:
+            file = JobFile(Path("job"), {"step": list(job)})
+        for name in sorted(file.values.keys() & {"limit", "sample", "shard", "ray", "dry_run"}):
+            raise UsageError(f"{job}: {name} is for the command line only.")
+        if inputs is None:
+            if len(file.values.get("inputs", ())) != 1:
+                raise UsageError("Give inputs, or a job file that names just one.")
+            (inputs,) = file.values["inputs"]
+        defaults = vars(ModelOptions()) | vars(FetchOptions())
+        chosen = {name: value for name, value in self._keywords.items() if value != defaults[name]}
+        values = file.values | chosen | options | {"inputs": ()}
+        return self._call(file.workflow(values), inputs, values, None)
+
     def _call(
-        self, task: Task, inputs: Any, options: dict[str, Any], each: PerInput | None, is_live: bool = False
+        self,
+        task: Task | Workflow,
+        inputs: Any,
+        options: dict[str, Any],
+        each: PerInput | None,
+        is_live: bool = False,
     ) -> Results:
-        self._require_open()
+        if self._sessions.is_closed:
+            raise VlmbatchError("The model is closed.")
         job = Job.of(task, self._keywords | options)
         has_output = job.output.output is not None
-        if has_output and self._borrowed:
+        if has_output and self._is_borrowed:
             raise UsageError("output needs a model that is given by name or folder, to record what it ran.")
-
-        def open_executor(job: Job) -> Executor:
-            return self._session(job.model).pipeline(job.task, job.media)
 
         # The segments of a video are written at once, and the engine does not say whose text is whose.
         is_live = is_live and not job.media.segment
         rows = Inputs(inputs, job.input, each, fingerprint=has_output, no_remote=job.media.no_remote)
-        call = Call(job, rows, open_executor, is_live)
+        call = Call(job, rows, self._pipeline, is_live)
         if has_output:
             self._writing.add(call)
         return Results(call)
 
-    def _session(self, options: ModelOptions) -> Session:
-        """An output goes on with the model that it recorded, which may not be loaded yet."""
-        with self._loading:
-            self._require_open()
-            if options not in self._sessions:
-                same = (
-                    one for one in self._sessions.values() if one.options.settings() == options.settings()
-                )
-                self._sessions[options] = next(same, None) or self._load(options)
-            return self._sessions[options]
+    def _pipeline(self, job: Job) -> Executor:
+        """A call holds this method, and so keeps the model from being freed."""
+        return self._sessions.pipeline(job)
 
-    def _load(self, options: ModelOptions) -> Session:
-        session = Session(options, self._borrowed)
-        for note in session.notes:
-            logging.getLogger("vlmbatch").warning(note)
-        return session
 
-    def _require_open(self) -> None:
-        if self._is_closed:
-            raise VlmbatchError("The model is closed.")
+def _log_notes(session: Session) -> None:
+    for note in session.notes:
+        logging.getLogger("vlmbatch").warning(note)
 
 
 def _own_prompts(prompt: Any) -> PerInput | None:
     return None if prompt is None or isinstance(prompt, str) else PerInput("prompt", prompt, "prompt")
 
 
-def _close(sessions: dict[ModelOptions, Session]) -> None:
-    while sessions:
-        sessions.popitem()[1].close()
-
-
-def _abandon(sessions: dict[ModelOptions, Session]) -> None:
+def _abandon(sessions: Sessions) -> None:
     """The collector may call this on one of the model's own threads, which cannot wait for the others."""
     if threading.current_thread() is threading.main_thread():
-        _close(sessions)
-    elif sessions:
-        threading.Thread(target=_close, args=(sessions,), name="close", daemon=True).start()
+        sessions.close()
+    elif not sessions.is_closed:
+        threading.Thread(target=sessions.close, name="close", daemon=True).start()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 
 from vlmbatch.errors import ErrorKind
 from vlmbatch.rows import Outcome, Record
+from vlmbatch.tasks.workflow import JobStep
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,6 +77,7 @@ class Result:
     start: float | None = None
     end: float | None = None
     frame_times: list[float] | None = None
+    page: int | None = None
     raw: str | None = None
     logprobs: list[tuple[str, float]] | None = None
     finish_reason: str | None = None
@@ -83,6 +86,7 @@ class Result:
     error: str | None = None
     error_kind: ErrorKind | None = None
     columns: dict[str, Any] = field(default_factory=dict)  # the input's other columns, by their own names
+    steps: dict[str, Result] | None = None  # of `run`, by name
     _written: Written | None = None
 
     @property
@@ -110,15 +114,41 @@ class Delta:
     result: Result | None = None
 
 
-_FROM_RECORD = {one.name for one in fields(Result)} - {"index", "id", "source", "columns", "_written"}
+_FROM_RECORD = {one.name for one in fields(Result)} - {
+    "index",
+    "id",
+    "source",
+    "columns",
+    "steps",
+    "_written",
+}
 _SHOWN = (
     *("id", "start", "end", "caption", "label", "score", "labels", "answers", "data", "boxes", "embedding"),
+    "steps",
     *("error_kind", "error"),
 )
 
 
-def result_of(outcome: Outcome, record: Record, call: CallColumns) -> Result:
-    index, row = outcome.position, outcome.row
+def result_of(outcome: Outcome, record: Record, call: CallColumns, steps: Sequence[JobStep]) -> Result:
+    row = outcome.row
+    # A column of mixed types is text in a table, but `cell` still knows what the manifest held.
+    shared: Record = {
+        "index": outcome.position,
+        "id": row.id,
+        "source": row.source,
+        "columns": {name: row.cell(name) for name in row.cells},
+    }
+    written = Written(call, record, row.cells, row.extra)
+    if steps[0].name is None:
+        return Result(**shared, **_values(record), _written=written)
+    own = {str(step.name): Result(**shared, **_values(step.own_record(record))) for step in steps}
+    common = {
+        name: record.get(name) for name in ("start", "end", "frame_times", "page", "error", "error_kind")
+    }
+    return Result(**shared, **common, steps=own, _written=written)
+
+
+def _values(record: Record) -> Record:
     if record.get("embedding") is not None:  # an eighth of the memory of a list
         record["embedding"] = np.asarray(record["embedding"], np.float32)
     values = {name: value for name, value in record.items() if name in _FROM_RECORD and value is not None}
@@ -129,10 +159,7 @@ def result_of(outcome: Outcome, record: Record, call: CallColumns) -> Result:
     for name, kind in (("answers", Answer), ("boxes", Box)):
         if name in values:
             values[name] = [kind(**one) for one in values[name]]
-    # A column of mixed types is text in a table, but `cell` still knows what the manifest held.
-    columns = {name: row.cell(name) for name in row.cells}
-    written = Written(call, record, row.cells, row.extra)
-    return Result(index=index, id=row.id, source=row.source, columns=columns, _written=written, **values)
+    return values
 
 
 def _brief(value: Any) -> str:

@@ -15,7 +15,7 @@ from vlmbatch.errors import UsageError, VlmbatchError, describe
 from vlmbatch.results.terminal import printable
 
 COMMANDS = (
-    *(tasks.caption, tasks.classify, tasks.ask, tasks.localize, tasks.embed),
+    *(tasks.caption, tasks.classify, tasks.ask, tasks.localize, tasks.embed, tasks.run),
     *(results.status, results.report, results.export, results.merge),
     *(system.models, system.bench, system.doctor),
 )

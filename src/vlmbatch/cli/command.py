@@ -63,16 +63,15 @@ def _parameter(one: Declared) -> inspect.Parameter:
         "show_default": False,
         "readable": False,
     }
+    # A file of defaults is read first, so that it sets them before the other flags are read.
+    shared["is_eager"] = one.name in ("config", "job")
+    shared["callback"] = config.apply_config if shared["is_eager"] else _set_debug if one is _DEBUG else None
     if option.is_positional:
         info = typer.Argument(**shared)
     else:
-        # --config is eager, so that it sets the other flags' defaults before they are read.
-        callback: Any = {"config": config.apply_config, "debug": _set_debug}.get(one.name)
-        info = typer.Option(
-            *one.flags, case_sensitive=False, callback=callback, is_eager=one.name == "config", **shared
-        )
+        info = typer.Option(*one.flags, case_sensitive=False, **shared)
     annotation = Annotated[(list[kind] if one.is_repeatable else kind) | None, info]  # type: ignore[valid-type]
-    default = inspect.Parameter.empty if one.default is dataclasses.MISSING else None
+    default = inspect.Parameter.empty if one.is_required else None
     return inspect.Parameter(one.key, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
 
 

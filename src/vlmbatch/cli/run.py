@@ -4,19 +4,21 @@ import logging
 import signal
 import sys
 from contextlib import ExitStack, closing, redirect_stdout, suppress
-from typing import TextIO
+from typing import TYPE_CHECKING, TextIO
 
 from vlmbatch.cli.display import ProgressDisplay
 from vlmbatch.cli.signals import Signals, kept_awake
 from vlmbatch.errors import UsageError
 from vlmbatch.inputs import Dataset, open_inputs
-from vlmbatch.options import ModelOptions
 from vlmbatch.results.stream import ReaderGone, RowWriter
 from vlmbatch.rows import Outcome, find_column
 from vlmbatch.run.executors import DryRun, Executor
 from vlmbatch.run.job import Job
 from vlmbatch.run.loop import Run
 from vlmbatch.tasks.accuracy import Accuracy
+
+if TYPE_CHECKING:
+    from vlmbatch.run.session import Session
 
 log = logging.getLogger("vlmbatch")
 
@@ -41,10 +43,9 @@ def run_job(job: Job) -> int:
     return 128 + (signals.received or signal.SIGINT)
 
 
-def describe_model(model: ModelOptions) -> str:
-    revision = f" (revision {model.revision[:12]})" if model.revision else ""
-    adapter = f", adapter {model.adapter}" if model.adapter else ""
-    return f"Model: {model.model}{revision}{adapter}, {model.dtype}, {model.detail} detail."
+def log_model(session: "Session") -> None:
+    for line in (session.describe(), *session.notes):
+        log.info(line)
 
 
 class _Console:
@@ -93,7 +94,7 @@ class _Console:
             raise UsageError(f"The input has no column {name!r} for --truth-column; {has}.")
 
     def _open_executor(self, job: Job) -> Executor:
-        model, stack = job.model, self._stack
+        stack = self._stack
         executor: Executor
         if job.run.dry_run:
             executor = stack.enter_context(closing(DryRun(job)))
@@ -103,20 +104,16 @@ class _Console:
             prepare_import(job.run.ray)
             from vlmbatch.run.ray import RayExecutor
 
-            executor = remote = stack.enter_context(closing(RayExecutor(job.run.ray, job, model)))
-            for line in (describe_model(remote.model), *remote.notes):
-                log.info(line)
-            for note in remote.task_notes:
+            executor = remote = stack.enter_context(closing(RayExecutor(job.run.ray, job)))
+            for note in remote.notes:
                 log.log(*note)
         else:
-            from vlmbatch.run.session import Session
+            from vlmbatch.run.session import Sessions
 
-            session = Session(model)
+            sessions = Sessions(log_model)
             # Closing waits for the model's step, which can take many seconds.
-            stack.callback(lambda: None if self._signals.received else session.close())
-            for line in (describe_model(session.options), *session.notes):
-                log.info(line)
-            executor = session.pipeline(job.task, job.media)
+            stack.callback(lambda: None if self._signals.received else sessions.close())
+            executor = sessions.pipeline(job)
         self._display.open(has_total=not self._dataset.streamed or bool(job.run.limit or job.run.sample))
         return executor
 

@@ -12,7 +12,7 @@ from vlmbatch.cli.command import AsJson, ConfigFile
 from vlmbatch.errors import VlmbatchError
 from vlmbatch.options import InputOptions, MediaOptions, ModelOptions
 from vlmbatch.options.declare import Option
-from vlmbatch.options.run import parse_batch_size
+from vlmbatch.options.run import Purpose, parse_batch_size
 from vlmbatch.options.tasks import CaptionPrompt, CaptionStyle, MaxTokens
 from vlmbatch.results.terminal import printable
 
@@ -143,7 +143,6 @@ def bench(
       vlmbatch bench photos/
       vlmbatch bench photos/ --style detailed --sizes 8,32 --limit 64
     """
-    from vlmbatch.cli.run import describe_model
     from vlmbatch.inputs import open_inputs
     from vlmbatch.models import devices
     from vlmbatch.run.session import Session
@@ -159,10 +158,9 @@ def bench(
         raise VlmbatchError("The input has no rows to time.")
     tried = sorted(size for size in asked or usual if size and (asked or size <= len(rows)))
     trials = []
-    with Session(replace(model, batch_size=None, cache=None)) as session:
-        logging.getLogger("vlmbatch").info(
-            f"{describe_model(session.options)} Timing {len(rows)} rows at each size."
-        )
+    purpose: Purpose = "embeddings" if model.adapter or model.revision else "generative"
+    with Session(replace(model, batch_size=None, cache=None, purpose=purpose)) as session:
+        logging.getLogger("vlmbatch").info(f"{session.describe()} Timing {len(rows)} rows at each size.")
         print("batch size   rows/s   memory")
         for trial in sweep(session, task, rows, media, [*tried, None]):
             trials.append(trial)

@@ -1,7 +1,8 @@
-"""The five task commands."""
+"""The five task commands, and `run`, which joins them."""
 
 from dataclasses import dataclass
-from typing import Annotated
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -10,23 +11,35 @@ from vlmbatch.options import InputOptions, MediaOptions, ModelOptions, OutputOpt
 from vlmbatch.options.declare import Option, Options
 from vlmbatch.options.tasks import AskOptions, CaptionOptions, ClassifyOptions, EmbedOptions, LocalizeOptions
 
+if TYPE_CHECKING:
+    from vlmbatch.tasks.base import Task
+    from vlmbatch.tasks.workflow import Workflow
+
 UnusedMaxTokens = Annotated[int | None, Option("No effect here, as no text is generated.", "N", least=1)]
 
 
 @dataclass(frozen=True)
-class JobFlags(RunOptions, MediaOptions, InputOptions, ModelOptions, OutputOptions):
-    """The flags of every task."""
+class RunFlags(RunOptions, MediaOptions, InputOptions, ModelOptions, OutputOptions):
+    """The flags of every run."""
 
+
+@dataclass(frozen=True)
+class JobFlags(RunFlags):
     config: ConfigFile = None
 
 
 def _run(name: str, options: Options, flags: JobFlags) -> None:
-    from vlmbatch.cli.run import run_job
-    from vlmbatch.run.job import Job
     from vlmbatch.tasks import task_class
 
+    _start(task_class(name).pick(vars(options)), flags)
+
+
+def _start(task: "Task | Workflow", flags: RunFlags) -> None:
+    from vlmbatch.cli.run import run_job
+    from vlmbatch.run.job import Job
+
     values = vars(flags) | ({"output": None} if str(flags.output) == "-" else {})
-    raise typer.Exit(run_job(Job.of(task_class(name).pick(vars(options)), values)))
+    raise typer.Exit(run_job(Job.of(task, values)))
 
 
 def caption(options: CaptionOptions, flags: JobFlags) -> None:
@@ -88,3 +101,19 @@ def embed(options: EmbedOptions, flags: JobFlags, max_tokens: UnusedMaxTokens = 
       vlmbatch embed posts.csv --pool mean --text-column title -o vectors.parquet
     """
     _run("embed", options, flags)
+
+
+def run(
+    job: Annotated[Path, Option("A TOML file of flags and [[step]] tables.", "JOB", is_positional=True)],
+    flags: RunFlags,
+) -> None:
+    """Run several tasks over each row in one pass, into one table.
+
+    \b
+    Examples:
+      vlmbatch run shop.toml
+      vlmbatch run shop.toml products.xlsx -o products.parquet
+    """
+    from vlmbatch.run.job_file import JobFile, read_toml
+
+    _start(JobFile(job, read_toml(job)).workflow(vars(flags)), flags)

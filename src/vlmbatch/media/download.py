@@ -138,11 +138,11 @@ class Downloader:
             if len(self._kept) > _MAX_KEPT:
                 self._kept.pop(next(iter(self._kept)))[0].close()
 
-    def release(self, url: str) -> None:
+    def release(self, url: str, uses: int = 1) -> None:
         with self._lock:
             shared, left = self._kept.pop(url, (None, 0))
-            if shared and left > 1:
-                self._kept[url] = shared, left - 1
+            if shared and left > uses:
+                self._kept[url] = shared, left - uses
             elif shared:
                 shared.close()
 

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 # Many of fsspec's other protocols (local, zip, tar, git, reference, the caches) read this machine's files.
 _STORES = frozenset(("s3", "s3a", "gs", "gcs", "az", "abfs", "abfss", "adl", "oss", "hf", "memory"))
 _MAX_VERSIONS = 4096  # far more files than a run has in flight
+_ANY_NUMBER = 2**40  # of loads
 _NO_SUCH_FILE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG)
 
 
@@ -36,9 +37,9 @@ class MediaLoader:
     `memory` is a number of bytes that the decodes in flight share; a decode waits until there is room.
     """
 
-    def __init__(self, options: MediaOptions, memory: int | None = None) -> None:
+    def __init__(self, options: MediaOptions, memory: int | limits.MemoryBudget | None = None) -> None:
         self._options = options
-        self._budget = limits.MemoryBudget(memory)
+        self._budget = memory if isinstance(memory, limits.MemoryBudget) else limits.MemoryBudget(memory)
         self._allowed = [Path(os.path.realpath(os.path.expanduser(path))) for path in options.allow_paths]
         self._lock = threading.Lock()
         self._downloader: Downloader | None = None
@@ -85,6 +86,20 @@ class MediaLoader:
             count = count_pages(file)
             self._keep(media, file, count or 1)
             return count
+
+    @contextmanager
+    def holding(self, media: Media) -> Iterator[None]:
+        """Download it once for all the loads within the block."""
+        if not (media.location and is_remote(media)):
+            yield
+            return
+        with _as_row_error(media), self.open(media) as file:
+            self._keep(media, file, _ANY_NUMBER)
+        try:
+            yield
+        finally:
+            if self._downloader:
+                self._downloader.release(media.location, _ANY_NUMBER)
 
     def check(self, media: Media) -> None:
         """Raise what `load` would. Only decoding shows damage, so this decodes, at the smallest size."""

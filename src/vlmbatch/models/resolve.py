@@ -8,16 +8,24 @@ from vlmbatch.errors import VlmbatchError
 from vlmbatch.models import hub
 from vlmbatch.options import Device, Dtype, ModelOptions
 
-CPU_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 GPU_MODEL = "Qwen/Qwen3-VL-2B-Instruct"
+_DEFAULTS = {  # by purpose: on a CPU, and on a GPU
+    "embeddings": ("HuggingFaceTB/SmolVLM-256M-Instruct", GPU_MODEL),  # users have stored these vectors
+    "generative": ("HuggingFaceTB/SmolVLM2-500M-Video-Instruct", GPU_MODEL),
+    "dual_encoder": ("google/siglip2-base-patch16-224",) * 2,
+    "detector": ("google/owlvit-base-patch32",) * 2,
+}
 _MEASURED_IN_INT8 = ("idefics3", "smolvlm", "siglip", "owlvit")  # families whose quality is known to hold
 
 
-def resolve(options: ModelOptions) -> ModelOptions:
+def default_model(options: ModelOptions) -> str:
     from vlmbatch.models import devices
 
-    default = GPU_MODEL if devices.pick(options.device) == "gpu" else CPU_MODEL
-    model, revision, config = hub.locate(options.model or default, options.revision)
+    return _DEFAULTS[options.purpose][devices.pick(options.device) == "gpu"]
+
+
+def resolve(options: ModelOptions) -> ModelOptions:
+    model, revision, config = hub.locate(options.model or default_model(options), options.revision)
     adapter = options.adapter and os.path.abspath(os.path.expanduser(options.adapter))
     if adapter and not os.path.exists(adapter):
         raise VlmbatchError(f"The adapter {options.adapter} does not exist.")

@@ -68,13 +68,17 @@ class Declared:
         return self.flags[-1].lstrip("-").replace("-", "_")
 
     @property
+    def is_required(self) -> bool:
+        return self.default is dataclasses.MISSING
+
+    @property
     def is_path(self) -> bool:
         return self.kind is Path or self.option.may_be_path
 
     def convert(self, value: Any, place: str | None = None) -> Any:
         """The value in its declared type, once it is known to be in range. None means the default."""
         if value is None:
-            return None if self.default is dataclasses.MISSING else self.default
+            return None if self.is_required else self.default
         try:
             if not self.is_repeatable:
                 return self._convert_one(value)

@@ -3,16 +3,18 @@
 import codecs
 import os
 import re
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from numbers import Integral
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from vlmbatch.errors import UsageError
 from vlmbatch.options.declare import Option, Options, Setting, absolute_path, path
 
 Device = Literal["auto", "cpu", "gpu"]
 Dtype = Literal["auto", "float32", "bfloat16", "float16", "int8"]
+Purpose = Literal["embeddings", "generative", "dual_encoder", "detector"]
 Detail = Literal["auto", "low", "medium", "high"]
 
 DEFAULT_FRAMES = 8
@@ -104,6 +106,10 @@ class FetchOptions(Options):
     workers: Annotated[
         int | None, Option("Threads that fetch and decode; 0 does it inline.", "N", least=0)
     ] = None
+    timeout: Annotated[
+        float | None,
+        Option("Give up on a file after so long. Default: 120, or 3600 for video.", "SECONDS", above=0),
+    ] = None
     no_remote: NoRemote = False
     allow_paths: AllowPaths = ()
     user_agent: Annotated[
@@ -149,7 +155,7 @@ class ModelOptions(Options):
     model: Annotated[
         str | None,
         Setting(
-            "A Hugging Face id or a folder. The default suits the device.",
+            "A Hugging Face id or a folder. The default suits the task.",
             "ID|DIR",
             ("-m", "--model"),
             parse=_path_or_name,
@@ -184,6 +190,11 @@ class ModelOptions(Options):
         int | None, Option("Most that --cache may hold. Default: 10GB.", "SIZE", parse=_size)
     ] = None
     trust_remote_code: Annotated[bool, Option("Run code that comes with the model.")] = False
+    purpose: Purpose = "embeddings"  # picks the model where none is named
+
+    def pinned(self, recorded: Mapping[str, Any]) -> Self:
+        """Takes the choices that an output recorded, so that a new default cannot change a job."""
+        return replace(self, **{name: recorded[name] for name in self.settings() if name in recorded})
 
     @property
     def cache_bytes(self) -> int:

@@ -170,3 +170,12 @@ class EmbedOptions(Options):
         str | None, Setting("Text to embed with each row. {name} is filled from its column.", "TEXT")
     ] = None
     text_column: TextColumn = None
+
+
+TASK_OPTIONS: dict[str, type[Options]] = {
+    "caption": CaptionOptions,
+    "classify": ClassifyOptions,
+    "ask": AskOptions,
+    "localize": LocalizeOptions,
+    "embed": EmbedOptions,
+}

@@ -12,6 +12,7 @@ from vlmbatch.options import ModelOptions
 from vlmbatch.rows import Record, Row
 from vlmbatch.run.job import Job
 from vlmbatch.tasks.base import Task
+from vlmbatch.tasks.workflow import Workflow
 
 OnText = Callable[[int, str], None]  # is given a branch's number and its text so far
 
@@ -27,7 +28,7 @@ class Capacity(NamedTuple):
 class Executor(Protocol):
     """One task, ready to run. A row's failure is its result."""
 
-    task: Task  # this and `model` have their defaults resolved
+    task: Task | Workflow  # this and `model` have their defaults resolved
     model: ModelOptions
     fields: list[pa.Field]  # the task's columns
     capacity: Capacity

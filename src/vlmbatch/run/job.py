@@ -5,8 +5,8 @@ import heapq
 import os
 import random
 import sys
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any, Self, cast
@@ -17,11 +17,12 @@ from vlmbatch.options import InputOptions, MediaOptions, ModelOptions, OutputOpt
 from vlmbatch.rows import Record, Row
 from vlmbatch.store.settings import Settings
 from vlmbatch.tasks.base import Task
+from vlmbatch.tasks.workflow import JobStep, Workflow
 
 
 @dataclass(frozen=True, slots=True)
 class Job:
-    task: Task
+    task: Task | Workflow
     model: ModelOptions = field(default_factory=ModelOptions)
     media: MediaOptions = field(default_factory=MediaOptions)
     input: InputOptions = field(default_factory=InputOptions)
@@ -29,10 +30,19 @@ class Job:
     run: RunOptions = field(default_factory=RunOptions)
 
     @classmethod
-    def of(cls, task: Task, values: Mapping[str, Any]) -> Self:
+    def of(cls, task: Task | Workflow, values: Mapping[str, Any]) -> Self:
         """Sorts the values of options into their groups."""
         groups = ModelOptions, MediaOptions, InputOptions, OutputOptions, RunOptions
         return cls(task, *(cast(Any, group.pick(values)) for group in groups))
+
+    @property
+    def steps(self) -> Sequence[JobStep]:
+        return self.task.steps if isinstance(self.task, Workflow) else [JobStep(None, self.task, self.model)]
+
+    def with_steps(self, steps: Sequence[JobStep]) -> Self:
+        if isinstance(self.task, Workflow):
+            return replace(self, task=Workflow(tuple(steps)))
+        return replace(self, task=steps[0].task, model=steps[0].model)
 
     def settings(self) -> Settings:
         settings = Settings.of(self.task.name, self.model, self.task, self.media, self.input, self.run)
@@ -41,7 +51,8 @@ class Job:
     def check_paths(self, dataset: Dataset) -> None:
         """A run must not write what it, or the next one, would read."""
         if (output := self.output.output) is not None:
-            values = (getattr(self.task, one.name) for one in self.task.declared() if one.is_path)
+            tasks = (step.task for step in self.steps)
+            values = (getattr(task, one.name) for task in tasks for one in task.declared() if one.is_path)
             read = {os.path.realpath(value) for value in values if isinstance(value, str | Path)}
             if dataset.covers(output) or os.path.realpath(output) in read:
                 raise UsageError(f"The output {output} is also an input; name another file.")

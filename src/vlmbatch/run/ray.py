@@ -14,14 +14,13 @@ import ray
 from ray.exceptions import GetTimeoutError, OutOfMemoryError, RayActorError, RayTaskError
 
 from vlmbatch.errors import RowError, VlmbatchError, describe
-from vlmbatch.options import MediaOptions, ModelOptions
 from vlmbatch.results.terminal import counted
 from vlmbatch.rows import Record, Row
 from vlmbatch.run.executors import Capacity, OnText
 from vlmbatch.run.job import Job
 from vlmbatch.run.ray_cluster import connected, worker_shapes
-from vlmbatch.run.session import Session
-from vlmbatch.tasks.base import Note, Task
+from vlmbatch.run.session import Sessions, run_rows
+from vlmbatch.tasks.base import Note
 
 log = logging.getLogger("vlmbatch")
 
@@ -43,43 +42,40 @@ class _Waiting(NamedTuple):
 class Worker:
     """The Ray actor. It loads on first use, and so again after a restart."""
 
-    def __init__(self, task: Task, media: MediaOptions) -> None:
-        self._task, self._media = task, media
-        self._session: Session | None = None
-        self._loading = threading.Lock()
+    def __init__(self) -> None:
+        self._lines: list[str] = []
+        self._sessions = Sessions(lambda session: self._lines.extend([session.describe(), *session.notes]))
 
     def ping(self) -> None:
         pass
 
-    def open(self, options: ModelOptions) -> tuple[ModelOptions, list[str], list[pa.Field], list[Note]]:
-        session = self._load(options)
-        fields = self._task.fields(session.prompter)
-        return session.options, session.notes, fields, session.task_notes(self._task)
+    def open(self, job: Job) -> tuple[Job, list[Note], list[pa.Field]]:
+        """Gives the job with its models resolved, what to log, and the columns."""
+        pipeline = self._sessions.pipeline(job)
+        notes = [(logging.INFO, line) for line in self._lines]
+        notes += [note for stage in pipeline.stages for note in stage.step.task.notes(stage.prepared)]
+        return pipeline.job, notes, pipeline.fields
 
-    def run(self, options: ModelOptions, rows: list[Row]) -> list[list[Record]]:
-        return [outcome.records for outcome in self._load(options).run(self._task, rows, self._media)]
-
-    def _load(self, options: ModelOptions) -> Session:
-        with self._loading:
-            self._session = self._session or Session(options)
-            return self._session
+    def run(self, job: Job, rows: list[Row]) -> list[list[Record]]:
+        return [outcome.records for outcome in run_rows(self._sessions.pipeline(job), rows)]
 
 
 class RayExecutor:
-    def __init__(self, address: str, job: Job, options: ModelOptions) -> None:
-        self.task, self._stop = job.task, threading.Event()
+    def __init__(self, address: str, job: Job) -> None:
+        self._stop = threading.Event()
         self._waiting: queue.PriorityQueue[_Waiting] = queue.PriorityQueue()
         self._numbers = itertools.count()
         with ExitStack() as stack:
             shapes = worker_shapes(
-                stack.enter_context(connected(address)), options.device, job.run.ray_workers
+                stack.enter_context(connected(address)), job.model.device, job.run.ray_workers
             )
             actor: Any = ray.remote(max_restarts=-1, max_concurrency=_LANES + 1)(Worker)  # type: ignore[call-overload]
-            self._actors = [actor.options(**shape).remote(job.task, job.media) for shape in shapes]
+            self._actors = [actor.options(**shape).remote() for shape in shapes]
             # One worker resolves what `auto` means, and all follow it.
-            self.model, notes, self.fields, self.task_notes = self._open_any(options)
-            self.notes = [*notes, f"Running on Ray, with {counted(len(shapes), 'worker')}."]
-            self._chunk = options.batch_size or (64 if "num_gpus" in shapes[0] else 16)
+            self.job, notes, self.fields = self._open_any(job)
+            self.notes = [*notes, (logging.INFO, f"Running on Ray, with {counted(len(shapes), 'worker')}.")]
+            self.task, self.model = self.job.task, self.job.model
+            self._chunk = job.model.batch_size or (64 if "num_gpus" in shapes[0] else 16)
             self.capacity = Capacity(*[3 * _LANES * len(shapes) * self._chunk] * 3)
             for actor in self._actors:
                 for alone in [threading.Lock()] * _LANES:
@@ -99,14 +95,14 @@ class RayExecutor:
         on_loaded()
         return waiting.future
 
-    def _open_any(self, options: ModelOptions) -> tuple[ModelOptions, list[str], list[pa.Field], list[Note]]:
+    def _open_any(self, job: Job) -> tuple[Job, list[Note], list[pa.Field]]:
         """Loads the model on the first worker that is up."""
         for _ in range(_MAX_DEATHS_AT_LOADING):
             pings = {actor.ping.remote(): actor for actor in self._actors}
             while not (ready := ray.wait(list(pings), timeout=60)[0]):
                 log.info("Waiting for the Ray cluster to have room for a worker.")
             try:
-                return self._get(pings[ready[0]].open.remote(options))
+                return self._get(pings[ready[0]].open.remote(job))
             except _LOST as error:
                 lost = error
                 self._stop.wait(2)
@@ -144,7 +140,7 @@ class RayExecutor:
         """A worker takes no rows until it has the model, so one that never comes back holds none up."""
         while True:
             try:
-                self._get(actor.open.remote(self.model))
+                self._get(actor.open.remote(self.job))
                 return
             except _LOST:
                 self._stop.wait(1)
@@ -168,7 +164,7 @@ class RayExecutor:
 
     def _run_chunk(self, actor: Any, chunk: list[_Waiting]) -> None:
         try:
-            results = self._get(actor.run.remote(self.model, [each.row for each in chunk]))
+            results = self._get(actor.run.remote(self.job, [each.row for each in chunk]))
         except _LOST:
             log.debug("A Ray worker was lost; its rows go to the others.", exc_info=True)
             for each in chunk:

@@ -1,14 +1,14 @@
-"""A loaded model, with the threads that feed it. Any number of tasks may run on it at once."""
+"""Loaded models, with the threads that feed them. Any number of jobs may run on them at once."""
 
-import concurrent.futures.thread  # noqa: F401  (its exit hook must be registered before ours, to run after)
 import json
 import logging
 import threading
+import time
 import weakref
 from collections import OrderedDict
-from collections.abc import Generator, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from typing import Any, Self
 
 from vlmbatch import machine
@@ -16,17 +16,21 @@ from vlmbatch.engine.engine import Engine
 from vlmbatch.engine.service import Service
 from vlmbatch.errors import RowError, VlmbatchError
 from vlmbatch.media import MediaLoader
+from vlmbatch.media.limits import MemoryBudget
 from vlmbatch.options import MediaOptions, ModelOptions
 from vlmbatch.rows import Outcome, Row
 from vlmbatch.run.executors import Capacity
 from vlmbatch.run.job import Job
 from vlmbatch.run.loop import Run
-from vlmbatch.run.pipeline import Pipeline, Pools
-from vlmbatch.tasks.base import Note, Task
+from vlmbatch.run.pipeline import Pipeline, Stage
+from vlmbatch.run.workers import WorkerPool
+from vlmbatch.tasks.base import Task
+from vlmbatch.tasks.workflow import JobStep
 
 _WINDOW = 4  # times the rows in the engine: how far the others may run ahead of a slow row
 _DOWNLOADS = 16
 _PREPARED_TASKS = 16
+_EXIT_SECONDS = 2
 
 
 class Session:
@@ -44,7 +48,8 @@ class Session:
 
         self.service = Service(open_engine)
         self._prepared: OrderedDict[str, object] = OrderedDict()
-        self._pools: dict[int | None, Pools] = {}
+        self._pools: dict[int | None, dict[str, WorkerPool]] = {}
+        self._budget = MemoryBudget(self.service.engine.scheduler.plan.decode_bytes)
         self._loaders: dict[MediaOptions, MediaLoader] = {}
         self._pipelines: weakref.WeakSet[Pipeline] = weakref.WeakSet()
         self._lock, self._preparing = threading.Lock(), threading.Lock()
@@ -65,54 +70,51 @@ class Session:
                 pipeline.abort(VlmbatchError("The model is closed."))
             for loader in self._loaders.values():
                 loader.close()
-            for pool in (pool for pools in self._pools.values() for pool in pools.values()):
-                pool.shutdown(wait=False, cancel_futures=True)
+            for pool in self.pools():
+                pool.close()
 
-    def pipeline(self, task: Task, media: MediaOptions) -> Pipeline:
-        """The local executor for a task. This may block, as a new task can have work to do first."""
-        fields, prepared, plan = (
-            task.fields(self.prompter),
-            self._prepare(task),
-            self.service.engine.scheduler.plan,
-        )
+    def describe(self) -> str:
+        model = self.options
+        revision = f" (revision {model.revision[:12]})" if model.revision else ""
+        adapter = f", adapter {model.adapter}" if model.adapter else ""
+        return f"Model: {model.model}{revision}{adapter}, {model.dtype}, {model.detail} detail."
+
+    def pools(self) -> list[WorkerPool]:
+        return [pool for pools in self._pools.values() for pool in pools.values()]
+
+    def stage(self, step: JobStep) -> Stage:
+        """This may block, as a new task can have work to do before its first row."""
+        fields = step.fields(step.task.fields(self.prompter))
+        step = replace(step, model=self.options)
+        return Stage(step, self.service, self.prompter, self._prepare(step.task), fields)
+
+    def pipeline(self, job: Job, stages: Sequence[Stage]) -> Pipeline:
+        """Gives the local executor of a job, on this session's threads."""
+        media, most_rows = job.media, max(stage.service.engine.scheduler.plan.rows for stage in stages)
         workers = min(32, max(2, machine.cores())) if media.workers is None else media.workers
         downloads = media.workers or _DOWNLOADS
         unloaded = 2 * max(workers, downloads)
-        rows = 1 if plan.rows == 1 and not workers else _WINDOW * plan.rows + unloaded
+        rows = 1 if most_rows == 1 and not workers else _WINDOW * most_rows + unloaded
         with self._lock:
             if self.is_closed:
                 raise VlmbatchError("The model is closed.")
             if media not in self._loaders:
-                self._loaders[media] = MediaLoader(media, plan.decode_bytes)
+                self._loaders[media] = MediaLoader(media, self._budget)
             if media.workers not in self._pools:
                 # Finishing has its own threads, as loaders wait while the engine has enough in hand.
-                sizes = {"load": workers, "fetch": downloads, "finish": workers} if workers else {}
-                self._pools[media.workers] = {name: ThreadPoolExecutor(n, name) for name, n in sizes.items()}
-            pipeline = Pipeline(
-                service=self.service,
-                prompter=self.prompter,
-                model=self.options,
-                task=task,
-                prepared=prepared,
-                fields=fields,
-                capacity=Capacity(rows, unloaded, max(1, 2 * workers)),
-                loader=self._loaders[media],
-                pools=self._pools[media.workers],
-                splits_video=media.segment is not None,
+                sizes = {"load": workers, "fetch": downloads if workers else 0, "finish": workers}
+                self._pools[media.workers] = {name: WorkerPool(name, size) for name, size in sizes.items()}
+            job, capacity = (
+                job.with_steps([stage.step for stage in stages]),
+                Capacity(rows, unloaded, max(1, 2 * workers)),
             )
+            pipeline = Pipeline(job, list(stages), capacity, self._loaders[media], self._pools[media.workers])
             self._pipelines.add(pipeline)
         return pipeline
 
     def run(self, task: Task, rows: Iterable[Row], media: MediaOptions) -> Generator[Outcome]:
-        """Runs rows without an output. Closing the generator cancels those in flight."""
-        with closing(Run(Job(task, self.options, media))) as run:
-            run.open(None, lambda _: self.pipeline(task, media))
-            yield from run.outcomes(rows)
-            run.finish()
-
-    def task_notes(self, task: Task) -> list[Note]:
-        """Gives the notes that were logged as the task was prepared, for another process's log."""
-        return task.notes(self._prepare(task))
+        job = Job(task, self.options, media)
+        return run_rows(self.pipeline(job, [self.stage(step) for step in job.steps]), rows)
 
     def _prepare(self, task: Task) -> object:
         key = json.dumps([task.name, task.settings()], default=str)
@@ -138,11 +140,75 @@ class Session:
             raise VlmbatchError(f"The {task.name} task cannot start. {error.message}") from error
 
 
+class Sessions:
+    """Loads each model when a job first needs it. `on_load` is told of each."""
+
+    def __init__(self, on_load: Callable[[Session], None], borrowed: tuple[Any, Any] | None = None) -> None:
+        self._on_load, self._borrowed = on_load, borrowed
+        self.loaded: dict[ModelOptions, Session] = {}
+        self._lock, self.is_closed = threading.Lock(), False
+
+    def get(self, options: ModelOptions) -> Session:
+        from vlmbatch.models import loading
+
+        with self._lock:
+            if self.is_closed:
+                raise VlmbatchError("The model is closed.")
+            if options not in self.loaded:
+                same = None
+                if self.loaded and not self._borrowed:
+                    wanted = loading.resolve(options).settings()
+                    same = next(
+                        (one for one in self.loaded.values() if one.options.settings() == wanted), None
+                    )
+                self.loaded[options] = same or Session(options, self._borrowed)
+                if same is None:
+                    self._on_load(self.loaded[options])
+            return self.loaded[options]
+
+    def pipeline(self, job: Job) -> Pipeline:
+        sessions = [self.get(step.model if self._borrowed else _model_for(step)) for step in job.steps]
+        return sessions[0].pipeline(
+            job, [one.stage(step) for one, step in zip(sessions, job.steps, strict=True)]
+        )
+
+    def close(self) -> None:
+        self.is_closed = True
+        with self._lock:
+            while self.loaded:
+                self.loaded.popitem()[1].close()
+
+
+def run_rows(pipeline: Pipeline, rows: Iterable[Row]) -> Generator[Outcome]:
+    """Runs rows without an output. Closing the generator cancels those in flight."""
+    with closing(Run(Job(pipeline.task, pipeline.model, pipeline.job.media))) as run:
+        run.open(None, lambda _: pipeline)
+        yield from run.outcomes(rows)
+        run.finish()
+
+
+def _model_for(step: JobStep) -> ModelOptions:
+    """Gives the model that the step's output recorded, or else says what the default one is for."""
+    options, task = step.model.pinned(step.recorded), step.task
+    # New vectors must compare with stored ones, and an adapter or a revision belongs to the first default.
+    if options.model or options.adapter or options.revision or task.embeddings:
+        return options
+    from vlmbatch.models import devices
+
+    purpose = task.default_model(devices.pick(options.device) == "gpu")
+    # Relevance maps were worked out on the first default.
+    keeps_first = purpose == "generative" and task.name in ("embed", "localize")
+    return options if keeps_first else replace(options, purpose=purpose)
+
+
 def _close_all() -> None:
-    for session in list(_SESSIONS):
+    for session in (sessions := list(_SESSIONS)):
         session.close()
+    until = time.monotonic() + _EXIT_SECONDS
+    for pool in (pool for session in sessions for pool in session.pools()):
+        pool.join(until)
 
 
 _SESSIONS: weakref.WeakSet[Session] = weakref.WeakSet()
-# Python lets thread pools finish their queues before it runs `atexit`, which for us can take minutes.
+# Python waits for other threads before it runs `atexit`, and one of them may be waiting for results.
 threading._register_atexit(_close_all)  # type: ignore[attr-defined]

@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 
 import pyarrow as pa
 
-from vlmbatch.errors import option_name
+from vlmbatch.errors import TRANSIENT_ERRORS, option_name
 from vlmbatch.inputs import Dataset
 from vlmbatch.options import ModelOptions, OutputOptions
 from vlmbatch.results import formats
@@ -24,7 +24,6 @@ from vlmbatch.store.settings import Settings, Wanted
 from vlmbatch.store.store import Store
 from vlmbatch.store.unchanged import Fingerprint, LastRun, RowSelection, manifests_digest, read_last_run
 
-TRANSIENT_ERRORS = frozenset({"not_found", "fetch", "out_of_memory"})
 _sorted_json = json.JSONEncoder(sort_keys=True, default=str).encode
 
 Verdict = Literal["to do", "finished", "still missing"]
@@ -106,7 +105,7 @@ class Output:
         return self._store.contents.notes.fields
 
     def pin(self, model: ModelOptions) -> ModelOptions:
-        return self._store.recorded.pin(model) if self._store.recorded else model
+        return model.pinned(self._store.recorded.values) if self._store.recorded else model
 
     def declare(self, ran: Settings, fields: list[pa.Field]) -> None:
         self._store.declare(self._store.wanted.resolved(ran), fields)

@@ -56,10 +56,6 @@ class Settings:
     def without_shard(self) -> "Settings":
         return replace(self, values={key: value for key, value in self.values.items() if key != "shard"})
 
-    def pin(self, model: ModelOptions) -> ModelOptions:
-        """`model` with the recorded choices, so that a new default cannot change a job halfway."""
-        return replace(model, **{key: self.values[key] for key in model.settings() if key in self.values})
-
     def differences(self, wanted: "Settings") -> list[str]:
         """Where a run that wants `wanted` would not give the results that these settings gave."""
         if self.values["task"] != wanted.values["task"]:

@@ -52,6 +52,7 @@ class Canvas:
 
     def __init__(self, picture: Picture, time: float | None) -> None:
         self.digest, self.time = picture.digest, time
+        self.page: int | None = None
         image = picture.image
         if (excess := max(image.size) / _JPEG_SIDE) > 1:
             image = image.resize((max(1, int(image.width / excess)), max(1, int(image.height / excess))))
@@ -104,6 +105,7 @@ def _name(row: Row, canvas: Canvas, phrases: list[str], words: list[str]) -> str
     """Readable at the start. The hash tells apart all that would be drawn differently, and nothing else."""
     identity = ascii((row.id, row.source or canvas.digest, canvas.time, phrases))
     moment = [] if canvas.time is None else [f"{canvas.time:09.3f}s"]
+    moment += [f"p{canvas.page}"] if canvas.page else []
     return ".".join([_slug(row.id, 100), *moment, *words, hashlib.sha256(identity.encode()).hexdigest()[:16]])
 
 

@@ -140,6 +140,7 @@ class Localize(LocalizeOptions, GeneratingTask[BoxModel, list[_PreparedFrame], B
             found.boxes = [box for box in found.boxes if (box.score or 0) >= (self.min_score or 0)]
             boxes += [_as_record(box, frame) for box in found.boxes]
             if frame.canvas:
+                frame.canvas.page = sample.record.get("page")
                 self._draw(sample.row, frame.canvas, phrases, found)
         record["boxes"] = sorted(boxes, key=lambda box: -(box["score"] or 0))
         if native:

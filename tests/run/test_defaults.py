@@ -1,0 +1,52 @@
+"""Which model a run gets when it names none."""
+
+import pytest
+
+import vlmbatch
+from vlmbatch.models import devices
+from vlmbatch.models.resolve import default_model
+from vlmbatch.options import ModelOptions
+
+FIRST, GENERATIVE = "HuggingFaceTB/SmolVLM-256M-Instruct", "HuggingFaceTB/SmolVLM2-500M-Video-Instruct"
+DUAL, DETECTOR, GPU = (
+    "google/siglip2-base-patch16-224",
+    "google/owlvit-base-patch32",
+    "Qwen/Qwen3-VL-2B-Instruct",
+)
+
+
+@pytest.mark.parametrize(
+    ("command", "on_cpu", "on_gpu"),
+    [
+        ("caption", GENERATIVE, GPU),
+        ("ask -q Why?", GENERATIVE, GPU),
+        ("classify --labels a,b", DUAL, DUAL),
+        ("classify --labels a,b --detail high --max-tokens 3", DUAL, DUAL),
+        ("classify --labels a,b --prompt What?", GENERATIVE, GPU),
+        ("classify --labels a,b --system x", GENERATIVE, GPU),
+        ("localize -q cat", DETECTOR, GPU),
+        ("localize -q cat --method detector", DETECTOR, DETECTOR),
+        ("localize -q cat --method relevance", FIRST, GPU),
+        ("localize -q cat --logprobs", FIRST, GPU),
+        ("embed", FIRST, GPU),
+        ("caption --embeddings", FIRST, GPU),
+        ("classify --labels a,b --embeddings", FIRST, GPU),
+        ("classify --labels a,b --revision main", FIRST, GPU),
+        ("caption --adapter lora", FIRST, GPU),
+    ],
+)
+def test_each_task_takes_the_best_model_for_its_job(desk, monkeypatch, command, on_cpu, on_gpu):
+    desk.photos(1)
+    for has_gpu, expected in ((False, on_cpu), (True, on_gpu)):
+        monkeypatch.setattr(devices, "has_gpu", lambda has_gpu=has_gpu: has_gpu)
+        (load,) = desk(*command.split(), "photos").loads
+        assert default_model(ModelOptions.pick(load)) == expected
+
+
+def test_python_loads_each_model_when_it_is_first_needed(desk):
+    desk.photos(1)
+    desk.log.write_text("")
+    with vlmbatch.Model() as model:
+        assert desk.events("load") == []
+        assert next(model.caption("photos")).ok and next(model.ask("photos", "Why?")).ok
+        assert [load["purpose"] for load in desk.events("load")] == ["generative"]
