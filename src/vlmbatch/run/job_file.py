@@ -13,7 +13,7 @@ from vlmbatch.options import InputOptions, MediaOptions, ModelOptions, OutputOpt
 from vlmbatch.options.declare import Declared, Options
 from vlmbatch.options.tasks import TASK_OPTIONS
 from vlmbatch.tasks import task_class
-from vlmbatch.tasks.workflow import Step, Workflow
+from vlmbatch.tasks.workflow import JobStep, Workflow
 
 Layer = dict[str, tuple[Any, str]]  # a value, and where it was found
 
@@ -41,7 +41,7 @@ class JobFile:
             raise UsageError(f"{self._path} has no steps; give each a [[step]] table with a name and a task.")
         return Workflow(tuple(self._step(number, table, given) for number, table in enumerate(tables, 1)))
 
-    def _step(self, number: int, table: Mapping[str, Any], given: Mapping[str, Any]) -> Step:
+    def _step(self, number: int, table: Mapping[str, Any], given: Mapping[str, Any]) -> JobStep:
         rest = {key.strip().lower(): value for key, value in table.items()}
         task = str(rest.pop("task", "")).strip().lower()
         name = str(rest.pop("name", task)).strip()
@@ -66,7 +66,7 @@ class JobFile:
             missing = [one.key for one in known.values() if one.is_required and one.name not in values]
             if missing:
                 raise UsageError(f"It needs {missing[0]}.")
-            return Step(
+            return JobStep(
                 name, task_class(task).pick(values | {"columns_win": False}), ModelOptions.pick(values)
             )
         except UsageError as error:
