@@ -30,7 +30,7 @@ def test_only_results_go_to_stdout_and_the_run_names_its_model(desk):
         ("00.jpg", "photo 0", None),
         ("bad.jpg", None, "decode"),
     ]
-    _, model, summary = done.err.splitlines()
+    _, _, model, summary = done.err.splitlines()
     assert model == "Model: scripted/v1 (revision 111111111111), float32, low detail."
     assert re.fullmatch(
         r"Done: 2 rows run in .+ rows/s\), 1 failed \(1 decode\)\. Left out: 1 \.txt file\.", summary

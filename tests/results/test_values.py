@@ -18,8 +18,8 @@ from vlmbatch.results.values import encoder, json_line
 def through_parquet(values, was, now=None):
     """Stored under the type `was`, and written under `now`."""
     encode, file = encoder([pa.field("x", was)]), io.BytesIO()
-    rows = [(json.loads(json.dumps(encode({"x": value}))), 1) for value in values]
-    formats.write_parquet(file, rows, pa.schema({"x": now or was}), {})
+    rows = [json.loads(json.dumps(encode({"x": value}))) for value in values]
+    formats.write_parquet(file, [rows], pa.schema({"x": now or was}), {})
     return pq.read_table(file, use_threads=False)["x"].combine_chunks()
 
 

@@ -27,6 +27,15 @@ def test_killed_at_50_random_moments_each_resumed_output_equals_a_whole_run(desk
     assert done.stdout == "50\n", done.stderr[-2000:]
 
 
+@pytest.mark.parametrize("scenario", ["crashing_rows", "plain_kills", "many_nights"])
+def test_the_nights_after_a_death(desk, scenario):
+    env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    done = subprocess.run(
+        [sys.executable, HERE / "nights.py", scenario], env=env, capture_output=True, text=True
+    )
+    assert done.stdout == "passed\n", done.stderr[-2000:]
+
+
 def test_a_disk_that_fills_up_leaves_the_earlier_output_and_the_finished_rows(desk, out):
     ids = desk.photos(60)
     desk("caption", "photos", "-o", out, "--limit", 20)

@@ -60,6 +60,15 @@ def test_a_killed_run_goes_on_with_its_model(desk, old, monkeypatch):
     assert essence(desk.rows("killed.parquet")) == EXPECTED
 
 
+def test_corrections_and_vectors_of_format_2_are_read(desk):
+    shutil.copy(FIXTURES / "format-2/corrected.jsonl.journal", desk.folder)
+    lay_out_inputs(desk.folder)
+    assert desk(*COMMAND, "--embeddings", "-o", "corrected.jsonl").loads == []
+    cat = desk.rows("corrected.jsonl")[0]
+    assert (cat["caption"], cat["original"]) == ("a kitten", '{"caption": "a cat"}')
+    assert cat["embedding"] == pytest.approx([0.99503719, 0.09950372])
+
+
 def test_a_newer_format_is_refused_and_left_as_it_is(desk, out, monkeypatch):
     desk.photos(1)
     with monkeypatch.context() as newer:

@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from vlmbatch.run.job import Selection
-from vlmbatch.store import resume
+from vlmbatch.store import unchanged
 
 
 def test_a_rerun_does_nothing_and_writes_nothing(desk, out):
@@ -146,7 +146,7 @@ def test_errors_that_can_pass_are_retried_and_the_rest_on_request(desk, out):
     desk.write("list.txt", "decode.jpg\nfetch.jpg\nout_of_memory.jpg\ngood.jpg\nlate.jpg\n")
     assert desk("caption", "list.txt", "-o", out).code == 3
     desk.write("late.jpg", "here")
-    assert desk("caption", "list.txt", "-o", out).ran == ["fetch.jpg", "out_of_memory.jpg", "late.jpg"]
+    assert desk("caption", "list.txt", "-o", out).ran == ["late.jpg", "fetch.jpg", "out_of_memory.jpg"]
     retried = desk("caption", "list.txt", "-o", out, "--retry-errors")
     assert retried.ran == ["decode.jpg", "fetch.jpg", "out_of_memory.jpg"]
     assert desk.column(out, "error_kind") == ["decode", "fetch", "out_of_memory", None, None]
@@ -160,7 +160,7 @@ def test_an_old_lasting_error_is_no_failure_of_this_run_but_a_missing_file_is(de
     desk("caption", "list.txt", "-o", "out.jsonl")
     again = desk("caption", "list.txt", "-o", "out.jsonl")
     assert (again.code, again.loads) == (3, [])
-    assert "1 failed (1 not_found)" in again.err
+    assert "2 failed (1 decode, 1 not_found; 1 from earlier runs" in again.err
 
 
 def test_two_manifests_with_overlapping_ids(desk, out):
@@ -343,9 +343,10 @@ def test_a_rerun_on_the_very_same_inputs_skips_the_index_and_says_the_same(desk,
     desk("caption", desk.write("list.txt", "photos/02.jpg\n"), "-o", out)
     desk("caption", desk.write("list.txt", "photos/00.jpg\nphotos/01.jpg\ngone.jpg\n"), "-o", out)
     with monkeypatch.context() as patch:
-        patch.setattr(resume, "read_last_run", lambda *_: None)
+        patch.setattr(unchanged, "_read_last_run", lambda *_: None)
         looked_up = desk("caption", "list.txt", "-o", out)
-    assert "1 failed (1 not_found), 2 already finished, 1 absent row kept" in looked_up.err
+    assert "2 failed (1 decode, 1 not_found; 1 from earlier runs" in looked_up.err
+    assert "1 already finished, 1 absent row kept" in looked_up.err
     monkeypatch.delattr(sqlite3, "connect")
     assert desk("caption", "list.txt", "-o", out) == looked_up
 

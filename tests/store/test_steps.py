@@ -84,3 +84,12 @@ def test_a_manifests_column_yields_its_name_only_to_a_column_that_is_there():
     carried = [pa.field(name, pa.string()) for name in ("page", "group", "alt")]
     assert ResultSchema([], carried).schema.names[-3:] == ["page", "group", "alt"]
     assert ResultSchema(carried[::2], carried).schema.names[-3:] == ["input_page", "group", "input_alt"]
+
+
+def test_a_steps_correction_outlives_an_added_step(desk, out):
+    desk.photos(1)
+    run(out, title={})
+    desk("correct", out, desk.manifest("fixes.jsonl", [{"id": "00.jpg", "title": "mine"}]))
+    assert run(out, title={}, alt={}) == [("00.jpg", "alt")]
+    (row,) = desk.rows(out)
+    assert (row["title"], row["alt"], row["original"]) == ("mine", "v2", '{"title": "v2"}')

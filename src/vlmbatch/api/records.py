@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
@@ -83,6 +84,8 @@ class Result:
     finish_reason: str | None = None
     prompt_tokens: int | None = None
     output_tokens: int | None = None
+    corrected: bool = False  # by `vlmbatch correct`
+    original: dict[str, Any] | None = None  # the model's values of the corrected columns
     error: str | None = None
     error_kind: ErrorKind | None = None
     columns: dict[str, Any] = field(default_factory=dict)  # the input's other columns, by their own names
@@ -152,6 +155,8 @@ def _values(record: Record) -> Record:
     if record.get("embedding") is not None:  # an eighth of the memory of a list
         record["embedding"] = np.asarray(record["embedding"], np.float32)
     values = {name: value for name, value in record.items() if name in _FROM_RECORD and value is not None}
+    if "original" in values:
+        values["original"] = json.loads(values["original"])
     if "scores" in values:
         values["scores"] = {one["label"]: one["score"] for one in values["scores"]}
     if "logprobs" in values:

@@ -16,7 +16,7 @@ from vlmbatch.results.terminal import printable
 
 COMMANDS = (
     *(tasks.caption, tasks.classify, tasks.ask, tasks.localize, tasks.embed, tasks.run),
-    *(results.status, results.report, results.export, results.merge),
+    *(results.status, results.report, results.correct, results.export, results.merge),
     *(system.models, system.bench, system.doctor),
 )
 

@@ -1,4 +1,4 @@
-"""The commands that read results: status, report, export and merge."""
+"""The commands that read results: status, report, correct, export and merge."""
 
 import json
 import logging
@@ -10,7 +10,7 @@ import typer
 from vlmbatch.cli.command import AsJson
 from vlmbatch.options.declare import Option
 from vlmbatch.options.review import ExportOptions, ReportOptions
-from vlmbatch.options.run import Overwrite
+from vlmbatch.options.run import Encoding, Overwrite
 from vlmbatch.results.terminal import counted, printable
 
 log = logging.getLogger("vlmbatch")
@@ -102,6 +102,30 @@ def export(
         log.info(line)
     if summary.failures:
         raise typer.Exit(3)
+
+
+def correct(
+    results: ResultPath,
+    corrections: Annotated[
+        Path,
+        Option("JSONL, CSV or xlsx with `id` and the columns to set.", "CORRECTIONS", is_positional=True),
+    ],
+    encoding: Encoding = None,
+) -> None:
+    """Apply the corrections saved by a report, or an exported sheet that was edited.
+
+    \b
+    Examples:
+      vlmbatch correct captions.jsonl corrections.jsonl
+      vlmbatch correct products.parquet edited.xlsx
+    """
+    from vlmbatch.store.correct import correct_results
+
+    corrected, lines = correct_results(results, corrections, encoding)
+    if corrected:
+        log.info(f"Corrected {counted(corrected, 'row')} of {results}.")
+    else:
+        log.info(f"Nothing to correct: {corrections} has {counted(lines, 'line')}, and changes no row.")
 
 
 def merge(

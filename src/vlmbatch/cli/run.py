@@ -10,6 +10,7 @@ from vlmbatch.cli.display import ProgressDisplay
 from vlmbatch.cli.signals import Signals, kept_awake
 from vlmbatch.errors import UsageError
 from vlmbatch.inputs import Dataset, open_inputs
+from vlmbatch.inputs.names import redacted
 from vlmbatch.results.stream import ReaderGone, RowWriter
 from vlmbatch.rows import Outcome, find_column
 from vlmbatch.run.executors import DryRun, Executor
@@ -53,9 +54,9 @@ class _Console:
         self._job, self._dataset, self._signals, self._stack = job, dataset, signals, stack
         labels = job.task.settings().get("labels") or ()
         self._accuracy = Accuracy(labels) if job.task.truth_column and not job.run.dry_run else None
-        self._run = Run(job, gives_finished=self._accuracy is not None)
+        self._run = Run(job, gives_finished=self._accuracy is not None, is_command=True)
         self._display = ProgressDisplay(self._run.progress)
-        self._notes_shown = 0
+        self._notes_shown = self._failures = 0
 
     def show_run(self, stdout: TextIO | None) -> int:
         run, progress = self._run, self._run.progress
@@ -96,6 +97,8 @@ class _Console:
     def _open_executor(self, job: Job) -> Executor:
         stack = self._stack
         executor: Executor
+        if not job.run.dry_run:
+            log.info("Loading the model.")  # before its imports, which take seconds
         if job.run.dry_run:
             executor = stack.enter_context(closing(DryRun(job)))
         elif job.run.ray is not None:
@@ -134,11 +137,12 @@ class _Console:
 
     def _show_failure(self, outcome: Outcome) -> None:
         assert outcome.failure is not None
-        failed, is_dry = self._run.progress.failed.total(), self._job.run.dry_run
+        self._failures += 1
+        failed, is_dry = self._failures, self._job.run.dry_run
         if failed <= _ERRORS_SHOWN or is_dry:
             log.log(
                 logging.WARNING if is_dry else logging.INFO,
-                f"{outcome.row.id} failed: {outcome.failure['error']}",
+                redacted(f"{outcome.row.id} failed: {outcome.failure['error']}"),
             )
         elif failed == _ERRORS_SHOWN + 1:
             log.info("Further failures are only counted here; the output has them all.")

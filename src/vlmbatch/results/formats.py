@@ -1,18 +1,21 @@
 """JSONL and Parquet files, from rows in their JSON form."""
 
+import io
 import json
-from collections.abc import Iterable, Iterator, Sequence
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, TypeVar
 
 import pyarrow as pa
 
 from vlmbatch.errors import UsageError, VlmbatchError, describe
-from vlmbatch.inputs.values import is_list
-from vlmbatch.results.schema import to_table
-from vlmbatch.results.values import decoder
+from vlmbatch.inputs.values import is_text
+from vlmbatch.results.values import decoded_array, map_type
 from vlmbatch.rows import Record
+
+Item = TypeVar("Item")
 
 METADATA_KEY = b"vlmbatch"
 _CHUNK_ROWS = 2_000  # held as Python objects
@@ -24,7 +27,14 @@ def is_parquet(path: Path) -> bool:
     return path.suffix.lower() == ".parquet"
 
 
+def refuse_url(path: Path) -> None:
+    """As a path, `s3://bucket/name` would be a local folder named `s3:`."""
+    if len(path.parts) > 1 and re.fullmatch(r"[A-Za-z][A-Za-z0-9+.-]+:", scheme := path.parts[0]):
+        raise UsageError(f"The output must be a local file, not a URL; copy it to {scheme}// afterwards.")
+
+
 def check_name(path: Path) -> None:
+    refuse_url(path)
     if path.is_dir():
         raise UsageError(f"The output {path} is a folder; name a .jsonl or .parquet file.")
     if path.suffix.lower() not in (".jsonl", ".parquet"):
@@ -34,20 +44,40 @@ def check_name(path: Path) -> None:
         raise UsageError(f"The output {path} is not an ordinary file; leave out -o to write to stdout.")
 
 
-def write_parquet(
-    file: BinaryIO, rows: Iterable[tuple[Record, int]], schema: pa.Schema, about: Record
-) -> None:
-    """Each row comes with its rough size in bytes, which bounds how many are held at once."""
+def check_columns(schema: pa.Schema, parquet: bool) -> None:
+    """Refuses a carried column of a type that the output cannot hold, before any work is done."""
+    for field in schema if parquet else ():
+        if not _fits_parquet(field.type):
+            raise UsageError(
+                f"The column {field.name!r} has the type {field.type}, which cannot be written to Parquet; "
+                "leave it out, or write a .jsonl file."
+            )
+
+
+def _fits_parquet(kind: pa.DataType) -> bool:
+    if is_text(kind) or pa.types.is_integer(kind) or pa.types.is_float64(kind):
+        return True
+    try:
+        write_parquet(io.BytesIO(), [[{}]], pa.schema({"column": kind}), {})
+    except pa.ArrowException:
+        return False
+    return True
+
+
+def write_parquet(file: BinaryIO, chunks: Iterable[list[Record]], schema: pa.Schema, about: Record) -> None:
     import pyarrow.parquet as pq
 
-    fields = [field.with_type(_storable(field.type)) for field in schema]
+    fields = [field.with_type(map_type(field.type, _storable)) for field in schema]
     schema = pa.schema(fields, {METADATA_KEY: json.dumps(about)})
-    decode = decoder(schema)
     group: list[pa.Table] = []
     group_bytes = 0
     with pq.ParquetWriter(file, schema, compression="zstd") as writer:
-        for chunk in _chunks(rows):
-            group.append(to_table([decode(row) for row in chunk], schema))
+        for rows in chunks:
+            columns = [
+                decoded_array([row.get(name) for row in rows], kind)
+                for name, kind in zip(schema.names, schema.types, strict=True)
+            ]
+            group.append(pa.Table.from_arrays(columns, schema=schema))
             group_bytes += group[-1].nbytes
             if group_bytes >= _GROUP_BYTES:
                 writer.write_table(pa.concat_tables(group))
@@ -80,11 +110,12 @@ def _open_parquet(path: Path) -> Iterator["pa.parquet.ParquetFile"]:
         raise VlmbatchError(f"Cannot read {path}: {describe(error)}.") from error
 
 
-def _chunks(rows: Iterable[tuple[Record, int]]) -> Iterator[list[Record]]:
+def in_chunks(items: Iterable[Item], size_of: Callable[[Item], int]) -> Iterator[list[Item]]:
+    """Groups rows so that only a few megabytes of them are Python objects at once."""
     chunk, held = [], 0
-    for row, size in rows:
-        chunk.append(row)
-        held += size
+    for item in items:
+        chunk.append(item)
+        held += size_of(item)
         if len(chunk) >= _CHUNK_ROWS or held >= _CHUNK_BYTES:
             yield chunk
             chunk, held = [], 0
@@ -93,10 +124,8 @@ def _chunks(rows: Iterable[tuple[Record, int]]) -> Iterator[list[Record]]:
 
 
 def _storable(kind: pa.DataType) -> pa.DataType:
-    """Parquet has no struct without fields, so `{}` is stored as JSON text."""
-    if pa.types.is_struct(kind):
-        fields = [field.with_type(_storable(field.type)) for field in kind]
-        return pa.struct(fields) if fields else pa.string()
-    if is_list(kind) and (item := _storable(kind.value_type)) != kind.value_type:
-        return pa.list_(item)
+    if pa.types.is_struct(kind) and not kind.num_fields:
+        return pa.string()  # Parquet has no struct without fields, so `{}` is stored as JSON text
+    if pa.types.is_dictionary(kind) and kind.index_type.bit_width < 32:
+        return pa.dictionary(pa.int32(), kind.value_type, kind.ordered)  # other inputs may add categories
     return kind

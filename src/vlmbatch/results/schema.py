@@ -1,6 +1,6 @@
 """The columns of an output: their order, their names, and their types from run to run."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import pyarrow as pa
 
@@ -42,23 +42,30 @@ class ResultSchema:
         always = ["id", "source", "error", "error_kind", *(["extra"] if extra else [])]
         own = {name: pa.field(name, pa.string()) for name in always} | {f.name: f for f in fields}
         columns = sorted(own.values(), key=lambda field: _RANK.get(field.name, _RANK[_STEPS]))
-        self._own = [field.name for field in columns]
+        self._blank: Record = {field.name: False if field.name == "corrected" else None for field in columns}
         carried = list(carried)
-        self._names = carried_names([field.name for field in carried], self._own)
+        self._names = carried_names([field.name for field in carried], self._blank)
+        self.carried = list(self._names.values())
         columns += [field.with_name(self._names[field.name]) for field in carried]
         self.schema = pa.schema(field.with_nullable(True) for field in columns)
 
     def flatten(
         self, id: str, source: str | None, records: Iterable[Record], cells: Mapping, extra: str | None
-    ) -> Iterator[Record]:
-        """The output rows of one input, each with every column."""
+    ) -> list[Record]:
+        """Returns the output rows of one input, each with every column."""
         shared = {"id": id, "source": source}
-        if "extra" in self._own:
+        if "extra" in self._blank:
             shared["extra"] = extra
         for own_name, name in self._names.items():
             shared[name] = cells.get(own_name)
+        blank, rows = self._blank, []
         for record in records:
-            yield {name: record.get(name) for name in self._own} | shared
+            row = blank | record
+            if len(row) > len(blank):  # a record may hold more than is published
+                row = {name: row[name] for name in blank}
+            row.update(shared)
+            rows.append(row)
+        return rows
 
 
 def to_table(rows: Sequence[Record], schema: pa.Schema) -> pa.Table:

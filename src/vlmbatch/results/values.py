@@ -5,6 +5,7 @@ import json
 import re
 import uuid
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from datetime import date, datetime, timedelta
 from decimal import Decimal
 from typing import Any
@@ -24,6 +25,10 @@ _LINE_BREAK = re.compile("[\x85\u2028\u2029]")  # legal in JSON, but some reader
 _strict_json = json.JSONEncoder(ensure_ascii=False, allow_nan=False).encode
 
 
+def is_vector(kind: pa.DataType) -> bool:
+    return types.is_fixed_size_list(kind) and types.is_float32(kind.value_type)
+
+
 def json_line(record: Record) -> bytes:
     """One line of strict JSON in UTF-8, from values that are already in their JSON form."""
     try:
@@ -38,20 +43,40 @@ def json_line(record: Record) -> bytes:
 
 
 def arrow_array(values: list[Any], kind: pa.DataType) -> pa.Array:
+    if (plain := _plain_type(kind)) != kind:
+        return arrow_array(values, plain).cast(kind)
     try:
         return pa.array(values, kind)
     except UnicodeEncodeError:
         return pa.array(without_surrogates(values), kind)
 
 
+def decoded_array(values: list[Any], kind: pa.DataType) -> pa.Array:
+    """Makes a column from values in the form that `encoder` gives, also under a narrower type."""
+    if is_text(kind) or is_vector(kind):
+        with suppress(pa.ArrowTypeError):  # most need no conversion
+            return arrow_array(values, kind)
+    convert = _for_type(kind, _decode_leaf)
+    return arrow_array(values if convert is None else list(map(_nullable(convert), values)), kind)
+
+
+def map_type(kind: pa.DataType, change: Callable[[pa.DataType], pa.DataType]) -> pa.DataType:
+    """Applies `change` to a type and to those nested in it, from the inside out."""
+    if types.is_struct(kind):
+        kind = pa.struct([field.with_type(map_type(field.type, change)) for field in kind])
+    elif is_list(kind) and (item := map_type(kind.value_type, change)) != kind.value_type:
+        kind = pa.list_(item, getattr(kind, "list_size", -1))
+    return change(kind)
+
+
+def _plain_type(kind: pa.DataType) -> pa.DataType:
+    """Arrow builds an extension's values, such as tensors, only in the type that stores them."""
+    return map_type(kind, lambda one: one if one == pa.uuid() else getattr(one, "storage_type", one))
+
+
 def encoder(fields: Iterable[pa.Field]) -> Callable[[Record], Record]:
     """Turns a record of Python values that fit `fields` into its JSON form. NaN is left as it is."""
     return _for_record(fields, _encode_leaf)
-
-
-def decoder(fields: Iterable[pa.Field]) -> Callable[[Record], Record]:
-    """The reverse of `encoder`. It also accepts what was encoded under narrower types."""
-    return _for_record(fields, _decode_leaf)
 
 
 def _for_record(fields: Iterable[pa.Field], leaf: Callable[[pa.DataType], Convert | None]) -> Convert:

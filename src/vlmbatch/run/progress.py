@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from vlmbatch.results.terminal import counted
 from vlmbatch.rows import Record
+from vlmbatch.store import Tally
 
 
 @dataclass(slots=True)
@@ -15,9 +16,10 @@ class Progress:
     done: int = 0  # in this run, the failed included
     failed: Counter[str] = field(default_factory=Counter)  # by error kind
     finished_before: int = 0
+    failed_before: int = 0  # for a lasting cause, and not tried again
     still_missing: int = 0  # not found, as in the run before
-    absent: int = 0  # rows of the output that no input had
-    pruned: int = 0
+    pages_left_out: int = 0
+    tally: Tally | None = None  # of the output, once it is closed
     expected: int | None = None
     started: float | None = None  # when the model was ready
     _stopped: float | None = None
@@ -28,24 +30,37 @@ class Progress:
     def stop(self) -> None:
         self._stopped = self._stopped or time.monotonic()
 
-    def count(self, failure: Record | None) -> None:
+    def count(self, records: list[Record]) -> None:
         self.done += 1
-        if failure:
-            self.failed[failure["error_kind"]] += 1
+        self.pages_left_out += records[0].get("pages_left_out", 0) if records else 0
+        if kind := next((record["error_kind"] for record in records if record["error_kind"]), None):
+            self.failed[kind] += 1
 
-    def count_earlier(self, is_missing: bool) -> None:
-        self.still_missing += is_missing
-        self.finished_before += not is_missing
+    def count_earlier(self, verdict: str) -> None:
+        if verdict == "finished":
+            self.finished_before += 1
+        elif verdict == "failed":
+            self.failed_before += 1
+        else:
+            self.still_missing += 1
+
+    def take_unchanged(self, tally: Tally) -> None:
+        """Counts the rows of a run that had nothing to look up."""
+        self.tally, self.failed_before, self.still_missing = tally, tally.failed, tally.missing
+        self.finished_before = tally.rows - tally.failed - tally.missing
 
     @property
     def failures(self) -> int:
+        """The rows that failed in this run, which decide its exit code."""
         return self.failed.total() + self.still_missing
 
     @property
     def total(self) -> int | None:
         if self.expected is None:
             return None
-        return max(1, self.done, self.expected - self.finished_before - self.still_missing)
+        return max(
+            1, self.done, self.expected - self.finished_before - self.failed_before - self.still_missing
+        )
 
     def status_line(self) -> str:
         done, total = self.done, self.total
@@ -62,15 +77,20 @@ class Progress:
             parts.append(
                 f"{counted(self.done, 'row')} {verb} in {duration(self._seconds())} ({self._rate()})"
             )
-        if kinds := self.failed + Counter(not_found=self.still_missing):
-            named = ", ".join(f"{count:,} {kind}" for kind, count in kinds.most_common())
-            parts.append(f"{self.failures:,} failed ({named})")
+        tally = self.tally or Tally(errors=self.failed + Counter(not_found=self.still_missing))
+        if standing := tally.errors.total():
+            named = ", ".join(f"{count:,} {kind}" for kind, count in tally.errors.most_common())
+            if (earlier := standing - self.failures) > 0:
+                named += f"; {earlier:,} from earlier runs, which --retry-errors tries again"
+            parts.append(f"{standing:,} failed ({named})")
         if self.finished_before:
             parts.append(f"{self.finished_before:,} already finished")
-        if self.pruned:
-            parts.append(f"{self.pruned:,} pruned")
-        if self.absent:
-            parts.append(f"{counted(self.absent, 'absent row')} kept (--prune drops them)")
+        if tally.pruned:
+            parts.append(f"{tally.pruned:,} pruned")
+        if tally.absent:
+            parts.append(f"{counted(tally.absent, 'absent row')} kept (--prune drops them)")
+        if self.pages_left_out:
+            parts.append(f"{counted(self.pages_left_out, 'page')} left out (--pages takes them)")
         return parts
 
     def _seconds(self) -> float:

@@ -1,17 +1,23 @@
 """A journal that has been read: its notes, an index of its rows, and the output that they make."""
 
+import base64
+import shlex
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from itertools import chain
+from operator import itemgetter
 from pathlib import Path
 from typing import BinaryIO
 
+import numpy as np
 import pyarrow as pa
 
 from vlmbatch import files
 from vlmbatch.errors import VlmbatchError, option_name
 from vlmbatch.inputs.text import unreadable
 from vlmbatch.results import formats
-from vlmbatch.results.values import json_line
+from vlmbatch.results.schema import ResultSchema
+from vlmbatch.results.values import is_vector, json_line
 from vlmbatch.rows import Record
 from vlmbatch.store import journal
 from vlmbatch.store.index import Index, StoredRow
@@ -25,35 +31,57 @@ class JournalContents:
         self.notes = JournalNotes()
         self.index = Index(journal.scan(file, path, self.notes) if path else ())
 
-    def body(self, stored: StoredRow) -> RowBody:
-        return journal.read_body(self.file, stored.at, stored.length)
+    @property
+    def has_corrections(self) -> bool:
+        return any(field.name == "corrected" for field in self.notes.fields)
 
-    def rows(self) -> Iterator[tuple[Record, int]]:
-        """The output's rows, each with its rough size in bytes."""
-        result_schema = self.notes.result_schema(self.index.columns())
-        for _, stored in self.index.in_order():
-            for row in result_schema.flatten(stored.head.id, stored.head.source, *self.body(stored)):
-                yield row, stored.length
+    def body(self, stored: StoredRow) -> RowBody:
+        body = self.packed_body(stored)
+        _unpack(body.records, self._vectors(), as_arrays=False)
+        return body
+
+    def packed_body(self, stored: StoredRow) -> RowBody:
+        return RowBody._make(journal.read_bodies(self.file, [(stored.at, stored.length)])[0])
+
+    def chunks(self, as_arrays: bool = False) -> Iterator[list[Record]]:
+        """Gives the output's rows, a few megabytes at a time. `as_arrays` makes vectors numpy's."""
+        flatten, vectors = self.result_schema().flatten, self._vectors()
+        for chunk in formats.in_chunks(
+            self.index.fields_in_order(("id", "source", "at", "length")), itemgetter(4)
+        ):
+            bodies = journal.read_bodies(self.file, [found[3:] for found in chunk])
+            rows = []
+            for found, (records, cells, extra) in zip(chunk, bodies, strict=True):
+                rows += flatten(found[1], found[2], records, cells, extra)
+            _unpack(rows, vectors, as_arrays)
+            yield rows
 
     def write(self, file: BinaryIO, parquet: bool) -> pa.Schema:
-        schema = self.notes.result_schema(self.index.columns()).schema
+        schema = self.result_schema().schema
         if parquet:
             about = {"format": journal.FORMAT, "settings": self.notes.recorded}
-            formats.write_parquet(file, self.rows(), schema, about)
+            formats.write_parquet(file, self.chunks(as_arrays=True), schema, about)
         else:
-            file.writelines(json_line(row) for row, _ in self.rows())
+            file.writelines(self._json_lines())
         return schema
 
     def compacted(self, inputs: int) -> Iterator[bytes]:
-        """The lines of a journal that has each row once, in the slot of its position."""
-        assert self.notes.settings is not None
-        yield journal.note_line(journal.header_note(self.notes.settings))
-        yield journal.note_line(journal.fields_note(self.notes.fields))
-        for name in self.index.columns():
-            yield journal.note_line(journal.columns_note(name, *self.notes.columns[name]))
-        for position, (head, at, length) in self.index.in_order(inputs):
-            yield journal.row_line(head._replace(slot=position), journal.raw_body(self.file, at, length))
-        yield journal.note_line({"output": self.notes.outputs[-1]})
+        """Gives the lines of a journal that has each row once, in the slot of its position."""
+        notes, index = self.notes, self.index
+        assert notes.settings is not None
+        yield journal.note_line(journal.header_note(notes.settings))
+        yield journal.note_line(journal.fields_note(notes.fields))
+        for name in index.columns():
+            yield journal.note_line(journal.columns_note(name, *notes.columns[name]))
+        for places, rows in notes.moves.items():
+            yield journal.note_line(journal.move_note(places, rows))
+        if index.is_amended:
+            for position, (head, at, length) in index.in_order(inputs):
+                yield journal.row_line(head._replace(slot=position), journal.raw_body(self.file, at, length))
+        else:
+            for position, at, length in index.fields_in_order(("at", "length"), inputs):
+                yield journal.line_in_slot(self.file, at, length, position)
+        yield journal.note_line({"output": notes.outputs[-1]})
 
     def matches_file(self, path: Path) -> bool:
         """Tells whether the file has just these rows. Raises if replacing it could lose someone's work."""
@@ -70,22 +98,35 @@ class JournalContents:
         is_torn = self._is_torn_parquet if formats.is_parquet(path) else self._is_torn_jsonl
         if path.stat().st_size == 0 or is_torn(path):
             return False
+        name = shlex.quote(str(path))
         raise VlmbatchError(
-            f"{path} has been changed since vlmbatch wrote it; move it away to go on from the journal, "
+            f"{path} has been changed since vlmbatch wrote it. `vlmbatch correct {name} {name}` keeps the "
+            "edited results as corrections. Or move it away to go on from the journal, "
             f"or start afresh with {option_name('overwrite')}."
         )
 
+    def result_schema(self) -> ResultSchema:
+        return self.notes.result_schema(self.index.columns())
+
+    def _vectors(self) -> list[str]:
+        return [field.name for field in self.notes.fields if is_vector(field.type)]
+
+    def _json_lines(self) -> Iterator[bytes]:
+        return map(json_line, chain.from_iterable(self.chunks()))
+
     def _is_torn_jsonl(self, path: Path) -> bool:
-        """Tells whether its whole lines are the journal's own, until one of the two is cut off."""
-        expected = (json_line(row) for row, _ in self.rows())
+        """Tells whether its whole lines are the journal's own, but for an end that either has lost."""
+        expected, is_cut_short = self._json_lines(), self.notes.is_cut_short
+        wanted, matched = next(expected, None), 0
         with open(path, "rb") as file:
-            for number, line in enumerate(file):
-                wanted = next(expected, None)
-                if not line.endswith(b"\n"):
-                    return number > 0 or (wanted or b"").startswith(line)
-                if line != wanted:
-                    return wanted is None and number > 0 and self.notes.is_cut_short
-        return True
+            for line in file:
+                if line == wanted:
+                    wanted, matched = next(expected, None), matched + 1
+                elif not line.endswith(b"\n"):
+                    return matched > 0 or (wanted or b"").startswith(line)
+                elif not is_cut_short:  # the rows at a journal's end may be anywhere in the file
+                    return False
+        return not is_cut_short or (matched > 0 and wanted is None)
 
     def _is_torn_parquet(self, path: Path) -> bool:
         try:
@@ -94,6 +135,14 @@ class JournalContents:
             with open(path, "rb") as file:
                 return file.read(4) == b"PAR1" and bool(self.notes.outputs)
         return self.notes.is_cut_short and about.get("settings") == self.notes.recorded
+
+
+def _unpack(records: list[Record], vectors: list[str], as_arrays: bool) -> None:
+    for name in vectors:
+        for record in records:
+            if isinstance(record.get(name), str):
+                vector = np.frombuffer(base64.b64decode(record[name]), "<f4")
+                record[name] = vector if as_arrays else vector.tolist()
 
 
 @contextmanager

@@ -1,22 +1,25 @@
-"""Which stored row belongs to which input: a temporary database that each run builds from the journal."""
+"""Where each stored row is, and its place in the output: a temporary database, built from the journal."""
 
-import os
 import sqlite3
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from vlmbatch.store.journal import RowHeader
 
 _PAGE = 2_000
-_STORE = f"INSERT OR REPLACE INTO stored VALUES ({', '.join('?' * (len(RowHeader._fields) + 2))})"
-_TABLES = f"""
-    PRAGMA journal_mode = OFF;
-    PRAGMA temp_store = FILE;
-    PRAGMA cache_size = -4000;
-    CREATE TABLE stored (slot INTEGER PRIMARY KEY, {", ".join(RowHeader._fields[1:])}, at, length);
-    CREATE TABLE placed (position INTEGER PRIMARY KEY, slot INTEGER UNIQUE);
-"""
-_ABSENT = "slot NOT IN (SELECT slot FROM placed)"
+_SCANS_BEFORE_INDEXING = 6  # to scan for a few new files is quicker than to index
+_MOST_CANDIDATES = 64
+_FIELDS = (*RowHeader._fields, "at", "length")
+_STORE = f"INSERT OR REPLACE INTO stored VALUES ({', '.join('?' * len(_FIELDS))})"
+_TABLES = (
+    *("PRAGMA journal_mode = OFF", "PRAGMA temp_store = FILE", "PRAGMA cache_size = -4000"),
+    f"CREATE TABLE stored (slot INTEGER PRIMARY KEY, {', '.join(_FIELDS[1:])})",
+    f"CREATE TABLE superseded ({', '.join(_FIELDS)})",
+    "CREATE INDEX superseded_content ON superseded (content)",
+    # Each entry stands for consecutive slots at consecutive positions.
+    "CREATE TABLE placed (position INTEGER PRIMARY KEY, first, last)",
+)
+_FREE, _UNCLAIMED, _PLACED = range(3)
 
 
 class RowKey(NamedTuple):
@@ -38,158 +41,157 @@ class StoredRow(NamedTuple):
 class Index:
     """Each stored row is claimed by one input at most, so equal inputs keep a row each."""
 
-    def __init__(self, lines: Iterable[list] = ()) -> None:
+    def __init__(self, lines: Iterable[list[Any]] = ()) -> None:
         self._db = sqlite3.connect("", check_same_thread=False)
-        self._db.executescript(_TABLES)
-        self._db.executemany(_STORE, lines)
-        self._unclaimed, last = self._db.execute("SELECT count(*), max(slot) FROM stored").fetchone()
-        self._old_slots = self._next_slot = 0 if last is None else last + 1
-        self._in_step: Iterator[tuple] | None = self._in_slot_order()
-        self._moved = False
-        self._waiting_places: list[tuple[int, int]] = []
-        self._waiting_rows: list[tuple] = []
+        self._slots = slots = bytearray()  # the state of each
+        self._db.create_function("is_unclaimed", 1, lambda slot: slots[slot] == _UNCLAIMED)
+        for statement in _TABLES:
+            self._db.execute(statement)
+        self._db.executemany(_STORE, self._noting_slots(lines))
+        self.unclaimed = self.old_rows = slots.count(_UNCLAIMED)
+        self.is_amended = False  # whether it differs from the journal
+        self._following = self._unclaimed_from(0)
+        self._next = next(self._following, None)
+        self._scans = 0
+        self._is_moved = False
+        self._waiting_places: list[list[int]] = []
+        self._waiting_rows: list[tuple[Any, ...]] = []
 
-    def _in_slot_order(self) -> Iterator[tuple]:
-        query = "SELECT * FROM stored WHERE slot > ? AND slot < ? ORDER BY slot LIMIT ?"
-        last = -1
-        while page := self._db.execute(query, (last, self._old_slots, _PAGE)).fetchall():
-            yield from page
-            last = page[-1][0]
-
-    def claim(self, key: RowKey) -> StoredRow | None:
-        """The stored row with this input's id, source and prompt, whether or not its file has changed."""
-        if not self._unclaimed:
+    def claim_next(self, key: RowKey) -> StoredRow | None:
+        """Claims the row after the last one claimed, if it has this key, as on most reruns it has."""
+        if (found := self._next) is None or found[1:6] != key:
             return None
-        # Most reruns bring the same inputs in the same order, which needs no search.
-        if self._in_step is not None:
-            found = next(self._in_step)
-            if found[1:6] == key:
-                self._unclaimed -= 1
-                return _stored(found)
-            self._start_searching()
-        if (slot := self._search(key)) is None:
-            return None
-        self._db.execute("DELETE FROM unclaimed WHERE slot = ?", (slot,))
-        self._unclaimed -= 1
-        return _stored(self._db.execute("SELECT * FROM stored WHERE slot = ?", (slot,)).fetchone())
+        self._slots[found[0]] = _PLACED
+        self.unclaimed -= 1
+        self._next = next(self._following, None)
+        return _stored(found)
 
-    def _start_searching(self) -> None:
-        self._flush()
-        self._in_step = None
-        self._db.executescript(f"""
-            CREATE TABLE unclaimed (slot INTEGER PRIMARY KEY, id, source, scope, stamp, prompt);
-            INSERT INTO unclaimed SELECT slot, id, source, scope, stamp, prompt FROM stored WHERE {_ABSENT};
-            CREATE INDEX by_source ON unclaimed (id, prompt, source, scope, stamp);
-            CREATE INDEX by_stamp ON unclaimed (id, prompt, stamp);
-            CREATE INDEX by_scope ON unclaimed (id, scope);
-        """)
+    def claim(self, stored: StoredRow) -> StoredRow:
+        self._slots[stored.head.slot] = _PLACED
+        self.unclaimed -= 1
+        self._following = self._unclaimed_from(stored.head.slot + 1)
+        self._next = next(self._following, None)
+        return stored
 
-    def _search(self, key: RowKey) -> int | None:
-        same = "id = ?1 AND prompt = ?5 AND source IS ?2"
-        if (slot := self._first(f"{same} AND scope = ?3 AND stamp = ?4", key)) is not None:
-            return slot
-        if self._first("id = ?1", key) is None:
-            return None
-        # Inline data has no source to know it by, so only its content can.
-        inline = " AND stamp = ?4" if key.source is None else ""
-        for condition in (f"{same} AND scope = ?3", same + inline):
-            if (slot := self._first(condition, key)) is not None:
-                return slot
-        if key.stamp:
-            query = "SELECT slot, source FROM unclaimed WHERE id = ? AND prompt = ? AND stamp = ? LIMIT 8"
-            for slot, source in self._db.execute(query, (key.id, key.prompt, key.stamp)).fetchall():
-                if _has_moved(source, key.source):
-                    return slot
-        return None
+    def with_source(self, key: RowKey) -> StoredRow | None:
+        """Finds the likeliest unclaimed row with this id, source and prompt."""
+        # Inline data has no source to know it by, so outside its own input only its stamp can.
+        condition = "id = ?1 AND source IS ?2 AND prompt = ?5 AND (?2 NOT NULL OR scope = ?3 OR stamp = ?4)"
+        order = "ORDER BY scope != ?3, stamp != ?4, slot LIMIT 1"
+        query = f"SELECT * FROM stored WHERE {condition} AND is_unclaimed(slot) {order}"
+        return next(iter(self._search(query, key)), None) if self.unclaimed else None
 
-    def _first(self, condition: str, key: RowKey) -> int | None:
-        query = f"SELECT slot FROM unclaimed WHERE {condition} AND ?5 NOT NULL LIMIT 1"
-        found = self._db.execute(query, key).fetchone()
-        return found[0] if found else None
+    def with_id(self, id: str) -> list[StoredRow]:
+        """Lists unclaimed rows with this id. Of an id that very many rows have, it gives only some."""
+        if not self.unclaimed:
+            return []
+        found = self._search(f"SELECT * FROM stored WHERE id = ? LIMIT {_MOST_CANDIDATES}", [id])
+        if len(found) == _MOST_CANDIDATES and self._next is not None and self._next[1] == id:
+            found.insert(0, _stored(self._next))
+        return [one for one in found if self._slots[one.head.slot] == _UNCLAIMED]
 
-    def same_id(self, key: RowKey) -> int | None:
-        """Finds an unclaimed row with this id from the same input. A pipe may be a new input each time."""
-        if not self._unclaimed:
-            return None
-        if self._in_step is not None:
-            self._start_searching()
-        return self._first("id = ?1 AND scope = ?3 AND (?3 != '-' OR source IS ?2)", key)
+    def with_content(self, start: str, prompt: str, before: int) -> list[StoredRow]:
+        """Lists good results from before an offset of the journal, whose content begins with `start`."""
+        condition = "content BETWEEN ?1 AND ?1 || '~' AND prompt = ?2 AND at < ?3 AND trim(errors, ',') = ''"
+        query = f"SELECT * FROM stored WHERE {condition} UNION ALL SELECT * FROM superseded WHERE {condition}"
+        return self._search(f"{query} LIMIT 8", [start, prompt, before]) if self.old_rows else []
+
+    def supersede(self, stored: StoredRow) -> None:
+        """Lets `with_content` still find a row whose slot is about to get another result."""
+        head, at, length = stored
+        self._db.execute(_STORE.replace("stored", "superseded"), (*head, at, length))
 
     def new_slot(self, position: int) -> int:
-        """The position itself where that is free, which saves rewriting the journal."""
-        slot = max(position, self._next_slot)
-        self._next_slot = slot + 1
+        """Takes the position itself where that is free, which saves rewriting the journal."""
+        slots = self._slots
+        slot = position if position >= len(slots) or slots[position] == _FREE else len(slots)
+        self._mark(slot, _PLACED)
         return slot
 
     def place(self, position: int, slot: int) -> None:
-        """Put a slot in the output, at its input's position."""
-        self._moved |= slot != position
-        self._waiting_places.append((position, slot))
-        if len(self._waiting_places) >= _PAGE:
+        """Puts a slot that was claimed or is new in the output, at its input's position."""
+        self._is_moved |= slot != position
+        waiting = self._waiting_places
+        if waiting and (last := waiting[-1])[2] == slot - 1 and last[0] - last[1] == position - slot:
+            last[2] = slot
+            return
+        waiting.append([position, slot, slot])
+        if len(waiting) >= _PAGE:
             self._flush()
+
+    def place_all(self) -> int:
+        """Leaves every row where it is. Returns how many positions there are."""
+        self._slots[:] = self._slots.replace(bytes([_UNCLAIMED]), bytes([_PLACED]))
+        self.unclaimed, self._next = 0, None
+        self._waiting_places.append([0, 0, len(self._slots)])
+        return len(self._slots)
 
     def store(self, head: RowHeader, at: int, length: int) -> None:
         self._waiting_rows.append((*head, at, length))
         if len(self._waiting_rows) >= _PAGE:
             self._flush()
 
-    def _flush(self) -> None:
-        # Both are safe to repeat, as an interruption may make us.
-        self._db.executemany("INSERT OR REPLACE INTO placed VALUES (?, ?)", self._waiting_places)
-        self._db.executemany(_STORE, self._waiting_rows)
-        self._waiting_places, self._waiting_rows = [], []
+    def amend(self, stored: StoredRow, **fields: Any) -> None:
+        """Changes a row's header. Like `drop`, it takes effect when the journal is compacted."""
+        self.store(stored.head._replace(**fields), stored.at, stored.length)
+        self.is_amended = True
 
-    def drop_replaced(self) -> bool:
-        """Once every input has had its claim, drops the rows that newer ones replace. True if any might."""
+    def drop(self, stored: StoredRow) -> None:
+        """Removes an unclaimed row."""
         self._flush()
-        query = (
-            "SELECT slot, id, source, scope, stamp, prompt FROM stored JOIN placed USING (slot)"
-            " WHERE slot > ? AND may_replace ORDER BY slot LIMIT ?"
-        )
-        last = -1
-        while page := self._db.execute(query, (last, _PAGE)).fetchall():
-            for last, *key in page:
-                if (slot := self.same_id(RowKey(*key))) is not None:
-                    self._db.execute("DELETE FROM unclaimed WHERE slot = ?", (slot,))
-                    self._db.execute("DELETE FROM stored WHERE slot = ?", (slot,))
-                self._db.execute("UPDATE stored SET may_replace = 0 WHERE slot = ?", (last,))
-        return last >= 0
+        self._db.execute("DELETE FROM stored WHERE slot = ?", [stored.head.slot])
+        self._slots[stored.head.slot] = _FREE
+        self.unclaimed -= 1
+        self.is_amended = True
 
-    def in_place(self, inputs: int) -> bool:
-        """Whether each present row's slot is its position, and the absent rows come after all `inputs`."""
-        self._flush()
-        query = f"SELECT 1 FROM stored WHERE slot < ? AND {_ABSENT} LIMIT 1"
-        return not self._moved and self._db.execute(query, (inputs,)).fetchone() is None
+    def absent(self) -> Iterator[StoredRow]:
+        """Gives the unclaimed rows, which may be dropped or amended meanwhile."""
+        first = self._slots.find(_UNCLAIMED)
+        return self._paged("is_unclaimed(slot)", first, self._slots.rfind(_UNCLAIMED))
 
-    def absent(self) -> int:
-        self._flush()
-        return self._db.execute(f"SELECT count(*) FROM stored WHERE {_ABSENT}").fetchone()[0]
+    def replacing(self) -> Iterator[StoredRow]:
+        """Gives the present rows that may replace an absent one."""
+        return self._paged("may_replace AND NOT is_unclaimed(slot)", 0, len(self._slots))
 
-    def prune(self) -> int:
-        self._flush()
-        return self._db.execute(f"DELETE FROM stored WHERE {_ABSENT}").rowcount
+    def is_in_place(self, inputs: int) -> bool:
+        """Tells whether each present row's slot is its position, and the absent rows follow all `inputs`."""
+        return not self._is_moved and self._slots.find(_UNCLAIMED, 0, inputs) < 0
 
     def total(self) -> int:
         self._flush()
         return self._db.execute("SELECT count(*) FROM stored").fetchone()[0]
 
     def columns(self) -> list[str]:
-        """The schemas that the rows have, those of present rows first."""
+        """Names the schemas that the rows have, those of present rows first."""
         self._flush()
-        query = f"SELECT columns FROM stored GROUP BY columns ORDER BY min({_ABSENT}), min(slot)"
+        names = [name for (name,) in self._db.execute("SELECT DISTINCT columns FROM stored")]
+        if len(names) < 2:
+            return names
+        query = "SELECT columns FROM stored GROUP BY columns ORDER BY min(is_unclaimed(slot)), min(slot)"
         return [name for (name,) in self._db.execute(query)]
 
     def errors(self) -> list[tuple[str, int]]:
-        return self._db.execute("SELECT errors, count(*) FROM stored GROUP BY errors").fetchall()
+        """Counts the rows for each value of `RowHeader.errors` but the empty one."""
+        self._flush()
+        return self._db.execute(
+            "SELECT errors, count(*) FROM stored WHERE errors != '' GROUP BY 1"
+        ).fetchall()
 
     def in_order(self, inputs: int = 0) -> Iterator[tuple[int, StoredRow]]:
-        """Each row with its position in the output: this run's `inputs`, then the rest as they were."""
+        """Gives each row with its position in the output: this run's `inputs`, then the rest as they were."""
+        return ((found[0], _stored(found[1:])) for found in self.fields_in_order(_FIELDS, inputs))
+
+    def fields_in_order(self, names: Iterable[str], inputs: int = 0) -> Iterator[tuple[Any, ...]]:
+        """Does as `in_order` for only some fields, which is several times as fast."""
         self._flush()
-        present = "SELECT position, stored.* FROM placed CROSS JOIN stored USING (slot) ORDER BY position"
-        for found in self._db.execute(present):
-            yield found[0], _stored(found[1:])
-        absent = self._db.execute(f"SELECT * FROM stored WHERE {_ABSENT} ORDER BY slot")
-        yield from enumerate(map(_stored, absent), inputs)
+        fields = ", ".join(names)
+        yield from self._db.execute(
+            f"SELECT position + slot - first, {fields} FROM placed CROSS JOIN stored"
+            " ON slot BETWEEN first AND last ORDER BY position, slot"
+        )
+        if self.unclaimed:
+            absent = self._db.execute(f"SELECT {fields} FROM stored WHERE is_unclaimed(slot) ORDER BY slot")
+            yield from ((position, *found) for position, found in enumerate(absent, inputs))
 
     def shrink_cache(self) -> None:
         """Saves memory where hundreds are open at once."""
@@ -198,13 +200,49 @@ class Index:
     def close(self) -> None:
         self._db.close()
 
+    def _noting_slots(self, lines: Iterable[list[Any]]) -> Iterator[list[Any]]:
+        slots = self._slots
+        for line in lines:
+            if line[0] == len(slots):
+                slots.append(_UNCLAIMED)
+            else:
+                self._mark(line[0], _UNCLAIMED)
+            yield line
 
-def _stored(found: tuple) -> StoredRow:
+    def _mark(self, slot: int, state: int) -> None:
+        self._slots.extend(bytes(max(0, slot + 1 - len(self._slots))))
+        self._slots[slot] = state
+
+    def _unclaimed_from(self, slot: int) -> Iterator[tuple[Any, ...]]:
+        slots, size = self._slots, 1
+        while (slot := slots.find(_UNCLAIMED, slot)) >= 0:
+            query = "SELECT * FROM stored WHERE slot >= ? ORDER BY slot LIMIT ?"
+            for found in self._db.execute(query, (slot, size)).fetchall():
+                slot = found[0] + 1
+                if slots[found[0]] == _UNCLAIMED:
+                    yield found
+            size = min(4 * size, _PAGE)  # it starts small, as shuffled inputs use only the first
+
+    def _paged(self, condition: str, first: int, last: int) -> Iterator[StoredRow]:
+        self._flush()
+        query = f"SELECT * FROM stored WHERE slot BETWEEN ? AND ? AND {condition} ORDER BY slot LIMIT {_PAGE}"
+        while page := self._db.execute(query, (first, last)).fetchall():
+            yield from map(_stored, page)
+            first = page[-1][0] + 1
+
+    def _search(self, query: str, values: Iterable[Any]) -> list[StoredRow]:
+        self._scans += 1
+        if self._scans == _SCANS_BEFORE_INDEXING:
+            self._db.execute("CREATE INDEX by_id ON stored (id, source, prompt)")
+            self._db.execute("CREATE INDEX by_content ON stored (content, prompt)")
+        return [_stored(found) for found in self._db.execute(query, tuple(values))]
+
+    def _flush(self) -> None:
+        # Both are safe to repeat, as an interruption may make us.
+        self._db.executemany("INSERT OR REPLACE INTO placed VALUES (?, ?, ?)", self._waiting_places)
+        self._db.executemany(_STORE, self._waiting_rows)
+        self._waiting_places, self._waiting_rows = [], []
+
+
+def _stored(found: tuple[Any, ...]) -> StoredRow:
     return StoredRow(RowHeader._make(found[:-2]), found[-2], found[-1])
-
-
-def _has_moved(old: str | None, new: str | None) -> bool:
-    """Given the same id, size and time: is it the same file in another folder, rather than a twin?"""
-    if not (old and new and os.path.isabs(old)):
-        return False
-    return os.path.basename(old) == os.path.basename(new) and not os.path.lexists(old)

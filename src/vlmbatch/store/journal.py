@@ -6,9 +6,11 @@ import errno
 import fcntl
 import json
 import os
+import struct
 import time
 import zlib
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
@@ -19,10 +21,11 @@ from vlmbatch import files
 from vlmbatch.errors import VlmbatchError, option_name
 from vlmbatch.inputs.values import merge_fields
 from vlmbatch.results.schema import ResultSchema
+from vlmbatch.results.values import encoder, is_vector
 from vlmbatch.rows import Record
 from vlmbatch.store.settings import Settings
 
-FORMAT = 1
+FORMAT = 2
 SUFFIX = ".journal"
 dumps = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 _loads = json.JSONDecoder().raw_decode
@@ -41,10 +44,11 @@ class RowHeader(NamedTuple):
     columns: str  # names the schema of its cells
     errors: str  # for each of its records, the error kind or nothing, joined by commas
     may_replace: int  # 1 until it is known whether it replaces an older row with its id
+    content: str  # the sizes and hashes of its media, where they are known; format 1 has none
 
 
 class RowBody(NamedTuple):
-    """Values are in their JSON form."""
+    """Values are in their JSON form, except that a vector may be packed: its float32 bytes in base64."""
 
     records: list[Record]
     cells: Record
@@ -55,12 +59,14 @@ class RowBody(NamedTuple):
 class JournalNotes:
     """All that a journal says besides its rows."""
 
+    format: int = FORMAT
     settings: Settings | None = None
     fields: list[pa.Field] = field(default_factory=list)  # the task's columns
     columns: dict[str, tuple[pa.Schema, bool]] = field(default_factory=dict)  # carried ones, and `extra`
     outputs: list[Record] = field(default_factory=list)  # signatures of the files that we may replace
     inputs: Record | None = None  # the count and digest of the last run's inputs, if it reached their end
     last_run: list[Any] = field(default_factory=list)  # what it saw, if it left nothing to try again
+    moves: Counter[tuple[str, str]] = field(default_factory=Counter)  # rows found under another input
     closed: bool = False  # nothing has happened since the last of `outputs` was written from it
     end: int = 0  # where the last sound line ends
     lines: int = 0  # of rows, the replaced ones included
@@ -75,9 +81,15 @@ class JournalNotes:
         """A journal that lost its end no longer has the signature of the file that was written from it."""
         return not self.closed and not any("schema" in output for output in self.outputs)
 
+    def says_the_same(self, inputs: Record, last_run: list[Any]) -> bool:
+        """Tells whether the last run ended like this one. Format 1 did not count the failed rows."""
+        return inputs == self.inputs and self.last_run == (last_run[:5] if self.format == 1 else last_run)
+
     def take(self, note: Record) -> None:
         if "settings" in note:
-            self.settings = Settings(note["settings"], note["asked"])
+            self.format, self.settings = note["vlmbatch"], Settings(note["settings"], note["asked"])
+        if "moved" in note:
+            self.moves[tuple(note["moved"])] = note["rows"]
         if "fields" in note:
             self.fields = list(read_schema(note["fields"]))
         if "columns" in note:
@@ -111,12 +123,35 @@ def columns_note(name: str, schema: pa.Schema, extra: bool) -> Record:
     return {"columns": name, "schema": schema_text(schema), "extra": extra}
 
 
+def move_note(places: tuple[str, str], rows: int) -> Record:
+    return {"moved": places, "rows": rows}
+
+
+def record_encoder(fields: list[pa.Field]) -> Callable[[Record], Record]:
+    """Turns a task's record into the form that a RowBody holds."""
+    vectors = [field.name for field in fields if is_vector(field.type)]
+    encode = encoder(field for field in fields if field.name not in vectors)
+
+    def pack(record: Record) -> Record:
+        packed = encode(record)
+        for name in vectors:
+            if (vector := packed.get(name)) is not None:
+                packed[name] = base64.b64encode(struct.pack(f"<{len(vector)}f", *vector)).decode()
+        return packed
+
+    return pack
+
+
 def schema_text(schema: pa.Schema) -> str:
     return base64.b64encode(schema.remove_metadata().serialize()).decode()
 
 
 def read_schema(text: str) -> pa.Schema:
     return pa.ipc.read_schema(pa.py_buffer(base64.b64decode(text)))
+
+
+def errors_of(records: list[Record]) -> str:
+    return ",".join([record["error_kind"] or "" for record in records])
 
 
 def note_line(note: Record) -> bytes:
@@ -126,6 +161,11 @@ def note_line(note: Record) -> bytes:
 def row_line(head: RowHeader, body: RowBody | bytes) -> bytes:
     raw = body if isinstance(body, bytes) else dumps(body).encode()
     return _with_checksum(b"%b\t%b" % (dumps(head).encode(), raw))
+
+
+def line_in_slot(file: BinaryIO, offset: int, length: int, slot: int) -> bytes:
+    """Copies a row's line for another slot, without parsing it."""
+    return _with_checksum(b"[%d,%b" % (slot, os.pread(file.fileno(), length - 1, offset).partition(b",")[2]))
 
 
 def _with_checksum(content: bytes) -> bytes:
@@ -152,7 +192,10 @@ def scan(file: BinaryIO, path: Path, notes: JournalNotes, rows: bool = True) -> 
             elif value[7] in notes.columns:
                 notes.closed = False
                 notes.lines += 1
-                yield [*value[:width], offset, len(line)]
+                if len(value) != width:
+                    value = [*value, ""][:width]
+                value += offset, len(line)
+                yield value
         if notes.settings is None:
             raise VlmbatchError(
                 f"{path} is damaged, or is not a vlmbatch journal; {option_name('overwrite')} starts afresh."
@@ -180,8 +223,9 @@ def raw_body(file: BinaryIO, offset: int, length: int) -> bytes:
     return os.pread(file.fileno(), length - 1, offset).rpartition(b"\t")[2]
 
 
-def read_body(file: BinaryIO, offset: int, length: int) -> RowBody:
-    return RowBody._make(_loads(raw_body(file, offset, length).decode())[0])
+def read_bodies(file: BinaryIO, places: Iterable[tuple[int, int]]) -> list[list[Any]]:
+    """Parses the bodies at these offsets and lengths in one call, which is quicker than one by one."""
+    return json.loads(b"[%b]" % b",".join([raw_body(file, offset, length) for offset, length in places]))
 
 
 def is_running(path: Path) -> bool:

@@ -4,6 +4,7 @@ import heapq
 import logging
 import os
 import resource
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
@@ -11,9 +12,10 @@ from typing import NamedTuple
 
 from vlmbatch.errors import UsageError, VlmbatchError
 from vlmbatch.inputs.values import merge_fields
-from vlmbatch.store import journal
+from vlmbatch.store import corrections, journal
 from vlmbatch.store.contents import JournalContents, read_journal
 from vlmbatch.store.index import RowKey, StoredRow
+from vlmbatch.store.matching import Match, drop_replaced
 from vlmbatch.store.settings import Settings
 from vlmbatch.store.store import Store
 
@@ -49,11 +51,14 @@ def merge_shards(
             log.warning(f"Merging although {'; '.join(problems)}.")
         store = stack.enter_context(closing(Store(output, lambda _: parts[0].settings, overwrite)))
         store.declare(parts[0].settings, merge_fields(*(part.contents.notes.fields for part in parts)))
-        count = 0
+        count, scopes = 0, set()
         for _, _, stored, contents in heapq.merge(*map(_by_position, parts)):
             _copy_row(store, count, stored, contents)
+            scopes.add(stored.head.scope)
             count += 1
-        _, kept = store.drop(replaced=not problems, absent=False)
+        with store.lock, store.writing():
+            deque(() if problems else drop_replaced(store, scopes), maxlen=0)
+        kept = store.contents.index.unclaimed
         store.finish(count, {"count": count}, [])
         return count, kept
 
@@ -125,10 +130,17 @@ def _copy_row(store: Store, position: int, stored: StoredRow, part: JournalConte
     head, index = stored.head, store.contents.index
     key = RowKey(*head[1:6])
     with store.lock, store.writing():
-        earlier = index.claim(key)
+        earlier, is_same, may_replace = index.claim_next(key), True, False
+        if earlier is None:
+            match = Match(store, key, (), head.content)
+            earlier, is_same, may_replace = match.stored, match.is_same, match.may_replace
         slot = index.new_slot(position) if earlier is None else earlier.head.slot
         index.place(position, slot)
-        may_replace = earlier is None and index.same_id(key) is not None
         store.declare_columns(head.columns, *part.notes.columns[head.columns])
-        body = journal.raw_body(part.file, stored.at, stored.length)
-        store.put(head._replace(slot=slot, may_replace=int(may_replace)), body)
+        head = head._replace(slot=slot, may_replace=int(may_replace))
+        if earlier is not None and is_same and store.contents.has_corrections:
+            body, before = part.packed_body(stored), store.contents.packed_body(earlier)
+            records = corrections.carried_over(before.records, body.records, part.notes.recorded)
+            store.put(head._replace(errors=journal.errors_of(records)), body._replace(records=records))
+        else:
+            store.put(head, journal.raw_body(part.file, stored.at, stored.length))

@@ -135,7 +135,9 @@ def read_status(output: Path) -> Record:
         running = journal.is_running(path)
         with read_journal(output) as contents:
             notes = contents.notes
+            kinds[""] = contents.index.total()
             for errors, count in contents.index.errors():
+                kinds[""] -= count
                 for kind in errors.split(","):
                     kinds[kind] += count
         state = "running" if running else "finished" if notes.closed and notes.inputs else "interrupted"

@@ -5,32 +5,52 @@ import json
 import logging
 import os
 import sqlite3
+from collections import Counter
 from collections.abc import Callable
-from pathlib import Path
-from typing import Literal, NamedTuple
+from dataclasses import dataclass
+from typing import Literal, Protocol
 
 import pyarrow as pa
 
 from vlmbatch.errors import TRANSIENT_ERRORS, option_name
 from vlmbatch.inputs import Dataset
+from vlmbatch.inputs.names import redacted
+from vlmbatch.inputs.values import json_text
 from vlmbatch.options import ModelOptions, OutputOptions
 from vlmbatch.results import formats
 from vlmbatch.results.values import encoder
 from vlmbatch.rows import Record, Row
-from vlmbatch.store import journal
+from vlmbatch.store import corrections, identity, journal, matching
 from vlmbatch.store.index import RowKey, StoredRow
 from vlmbatch.store.journal import RowBody, RowHeader
 from vlmbatch.store.settings import Settings, Wanted
 from vlmbatch.store.store import Store
-from vlmbatch.store.unchanged import Fingerprint, LastRun, RowSelection, manifests_digest, read_last_run
+from vlmbatch.store.unchanged import Fingerprint, Tally
 
+log = logging.getLogger("vlmbatch")
+
+_UNREAD = frozenset({"not_found", "fetch", "not_allowed", "manifest"})
 _sorted_json = json.JSONEncoder(sort_keys=True, default=str).encode
 
-Verdict = Literal["to do", "finished", "still missing"]
+Verdict = Literal["to do", "to retry", "finished", "failed", "still missing"]
+
+
+class StoredTask(Protocol):
+    """What the store asks of a task."""
+
+    @property
+    def checks_records(self) -> bool: ...
+    @property
+    def depends_on_id(self) -> bool: ...
+    def used_cells(self, row: Row) -> Record: ...
+    def is_finished(self, row: Row, records: list[Record]) -> bool: ...
 
 
 def _digest(text: str) -> str:
     return hashlib.blake2b(text.encode("utf-8", "surrogatepass"), digest_size=8).hexdigest()
+
+
+_NO_CELLS = _digest("{}")
 
 
 class _CarriedColumns:
@@ -40,38 +60,48 @@ class _CarriedColumns:
         self.schema, self.has_extra, self.encode = schema, has_extra, encoder(schema)
         self.name = _digest(f"{journal.schema_text(schema)} {has_extra}")
 
+    def digest(self, row: Row) -> str:
+        if not (row.cells or row.extra):
+            return _NO_CELLS
+        return _digest(journal.dumps(self.encode(row.cells)) + (row.extra or ""))
 
-class Lookup(NamedTuple):
+
+@dataclass(slots=True)
+class Lookup:
     """One input, and what the output holds of it."""
 
     position: int
     row: Row
     verdict: Verdict = "to do"
-    key: RowKey = RowKey("", None, "", "", "")
-    columns: _CarriedColumns = _CarriedColumns(pa.schema([]), False)
+    prompt: str = ""
+    columns: _CarriedColumns | None = None
+    slot: int = 0
     stored: StoredRow | None = None
+    is_same: bool = False  # whether `stored` was made from the media that the input has now
     may_replace: int = 0
+
+    @property
+    def needs_work(self) -> bool:
+        return self.verdict in ("to do", "to retry")
 
 
 class Output:
-    """The output of one run. `used_cells` gives the cells that a row's result depends on."""
+    """The output of one run. `task` is asked for after `wanted`, which may amend it. Any thread may save."""
 
     def __init__(
-        self,
-        options: OutputOptions,
-        wanted: Wanted,
-        dataset: Dataset | None,
-        used_cells: Callable[[Row], Record],
-        is_finished: Callable[[Row, list[Record]], bool] | None,
+        self, options: OutputOptions, wanted: Wanted, task: Callable[[], StoredTask], dataset: Dataset | None
     ) -> None:
         assert options.output is not None
+        self._options, self._is_parquet = options, formats.is_parquet(options.output)
         schema = pa.schema([]) if dataset is None else dataset.schema
-        self._columns = _CarriedColumns(schema, dataset is not None and dataset.streamed)
-        self._options, self._is_finished = options, is_finished
-        self._fingerprint = Fingerprint(schema, used_cells)
-        self._rows = self._missing = 0
-        self._leaves_work = False
+        self._columns = self._carried(schema, dataset is not None and dataset.streamed)
         self._store = Store(options.output, wanted, options.overwrite)
+        self._index, self._task = self._store.contents.index, task()
+        self._checks_records, self._depends_on_id = self._task.checks_records, self._task.depends_on_id
+        self._fingerprint = Fingerprint(schema, self._task.used_cells)
+        self._scopes: set[str] = set()
+        self._encode = journal.record_encoder([])
+        self._tally, self._leaves_work = Tally(), False
 
     @staticmethod
     def check(options: OutputOptions, wanted: Wanted) -> None:
@@ -81,24 +111,6 @@ class Output:
         if options.output.exists() or journal.path_for(options.output).exists():
             Store(options.output, wanted, options.overwrite).close()
 
-    @staticmethod
-    def unchanged(
-        path: Path,
-        wanted: Wanted,
-        dataset: Dataset,
-        used_cells: Callable[[Row], Record],
-        selection: RowSelection,
-        manifests: str,
-    ) -> LastRun | None:
-        """Returns the last run if it finished from these very inputs, so that no row need be looked up."""
-        if (last := read_last_run(path, wanted)) is None or last.matches_files(path, manifests):
-            return last
-        return (
-            last if last.matches_rows(dataset, selection, Fingerprint(dataset.schema, used_cells)) else None
-        )
-
-    manifests_digest = staticmethod(manifests_digest)
-
     @property
     def fields(self) -> list[pa.Field]:
         """The task's columns, as earlier runs recorded them."""
@@ -107,121 +119,219 @@ class Output:
     def pin(self, model: ModelOptions) -> ModelOptions:
         return model.pinned(self._store.recorded.values) if self._store.recorded else model
 
-    def declare(self, ran: Settings, fields: list[pa.Field]) -> None:
-        self._store.declare(self._store.wanted.resolved(ran), fields)
+    def declare(self, ran: Settings, fields: list[pa.Field]) -> list[pa.Field]:
+        """Takes the settings and columns of the loaded model. Returns those, with any of corrections."""
+        self._store.declare(self._store.wanted.resolved(ran), fields, is_loaded=True)
+        self._encode = journal.record_encoder(fields)
+        return [*fields, *(corrections.FIELDS if self._store.contents.has_corrections else ())]
 
     def look_up(self, position: int, row: Row, schema: pa.Schema | None = None) -> Lookup:
         """`schema` is that of the row's cells, where it is not the dataset's."""
         if schema is not None and schema != self._columns.schema:
-            self._columns = _CarriedColumns(schema, self._columns.has_extra)
+            self._columns = self._carried(schema, self._columns.has_extra)
         used = self._fingerprint.add(row)
-        key = RowKey(row.id, row.source, row.scope, row.stamp, _digest(_sorted_json(used)) if used else "")
-        index, columns = self._store.contents.index, self._columns
-        self._rows += 1
+        found = Lookup(position, row, "to do", _digest(_sorted_json(used)) if used else "", self._columns)
+        self._scopes.add(row.scope)
+        self._tally.rows += 1
         try:
             with self._store.lock:
-                if (stored := index.claim(key)) is None:
-                    may_replace = int(index.same_id(key) is not None)
-                    return Lookup(position, row, "to do", key, columns, None, may_replace)
-                head = stored.head
-                index.place(position, head.slot)
-                verdict = self._verdict(head, row)
-                if head.stamp == row.stamp and (verdict == "to do" or self._is_finished):
-                    records, row.redo_errors = (
-                        self._store.contents.body(stored).records,
-                        self._options.retry_errors,
-                    )
-                    if verdict == "to do" or (verdict == "finished" and not self._is_finished(row, records)):
-                        verdict, row.earlier = "to do", records
-                found = Lookup(position, row, verdict, key, columns, stored, head.may_replace)
-                if found.verdict != "to do":
-                    self._missing += found.verdict == "still missing"
-                    self._follow(found, stored)
-                return found
+                self._find(found)
         except (OSError, sqlite3.Error) as error:
             raise self._store.cannot_write(error) from error
+        if found.verdict != "finished":
+            self._tally.missing += found.verdict == "still missing"
+            self._tally.failed += found.verdict == "failed"
+        return found
 
     def records(self, found: Lookup) -> list[Record]:
-        """The records of a finished row."""
+        """Returns the records of a row that needs no work."""
         assert found.stored is not None
         return self._store.contents.body(found.stored).records
 
-    def add(self, found: Lookup, records: list[Record]) -> None:
-        """Saves a row's records, which are in their JSON form."""
-        index = self._store.contents.index
+    def content_that_ran(self, found: Lookup, records: list[Record]) -> str | None:
+        """Reads the files of a row that has just run. Returns None if they changed since they were listed."""
+        row, stored = found.row, found.stored
+        kinds = {record["error_kind"] for record in records}
+        if row.error is None and not _UNREAD.isdisjoint(kinds):
+            return ""
+        known = stored.head.content if stored and found.is_same else ""
+        content = known or identity.content_of(row.media, row.stamp)
+        now = identity.current_stamp(row)
+        if now in (row.stamp, "") or row.error:  # a file may well be removed once it has been read
+            return content
+        row.stamp, row.earlier, found.is_same = now, None, False
+        self._leaves_work = True  # the fingerprint has the stamp that was listed
+        return None
+
+    def save(self, found: Lookup, records: list[Record], content: str) -> list[Record]:
+        """Returns the records with any corrections that the row had."""
+        row = found.row
         try:
             with self._store.lock:
-                if found.stored is None:
-                    index.place(found.position, slot := index.new_slot(found.position))
+                if found.stored and self._store.contents.has_corrections:
+                    records = self._with_corrections(found, found.stored, records)
+                self._put(found, [self._encode(record) for record in records], row.stamp, content)
+                kinds = [record["error_kind"] for record in records]
+                if kinds == ["not_found"] and _is_missing(row):
+                    self._tally.missing += 1
+                elif not TRANSIENT_ERRORS.isdisjoint(kinds):
+                    self._leaves_work = True
                 else:
-                    slot = found.stored.head.slot
-                self._put(slot, found, records)
+                    self._tally.failed += any(kinds)
         except (OSError, sqlite3.Error) as error:
             raise self._store.cannot_write(error) from error
-        kinds = [record["error_kind"] for record in records]
-        if kinds == ["not_found"] and _is_missing(found.row):
-            self._missing += 1
-        elif not TRANSIENT_ERRORS.isdisjoint(kinds) or (
-            self._is_finished and not self._is_finished(found.row, records)
-        ):
+        if self._checks_records and not self._task.is_finished(row, records):
             self._leaves_work = True
+        return records
 
-    def complete(self, inputs: Record, is_whole: bool, manifests: str) -> tuple[int, int]:
-        """Publishes the file after all `inputs`. Returns the counts of pruned and of kept absent rows."""
-        prune = self._options.prune
-        if prune and not inputs["count"]:
+    def complete(self, inputs: Record, is_whole: bool, gaps: str | None, manifests: str) -> Tally:
+        """Publishes the file after all `inputs`. `gaps` is a warning that forbids pruning."""
+        if not inputs["count"]:
             # An empty list is more often a failed `find` than a wish to lose every result.
-            advice = f"{option_name('overwrite')} empties the output"
-            logging.getLogger("vlmbatch").warning(f"There are no inputs, so nothing is pruned; {advice}.")
-            prune = False
-        pruned, absent = self._store.drop(replaced=is_whole, absent=prune)
-        last_run = [self._fingerprint.value(is_whole), manifests, self._rows, self._missing, absent]
-        self._store.finish(inputs["count"], inputs, [] if self._leaves_work else last_run)
-        return pruned, absent
+            gaps = (
+                f"There are no inputs, so nothing is pruned; {option_name('overwrite')} empties the output."
+            )
+        store, index, tally = self._store, self._index, self._tally
+        with store.lock, store.writing():
+            for stored in matching.drop_replaced(store, self._scopes) if is_whole else ():
+                self._warn_of_lost_corrections(stored)
+            if self._options.prune and gaps:
+                log.warning(gaps)
+            elif self._options.prune:
+                tally.pruned = index.unclaimed
+                for stored in index.absent():
+                    index.drop(stored)
+            tally.absent, tally.errors = index.unclaimed, self._standing_errors()
+        last_run = tally.as_note(self._fingerprint.value(is_whole), manifests)
+        store.finish(inputs["count"], inputs, [] if self._leaves_work else last_run)
+        return tally
 
-    def suspend(self, seen: int) -> None:
+    def suspend(self, seen: int) -> Tally:
         """Publishes the file for a run that stops after `seen` inputs."""
+        with self._store.lock, self._store.writing():
+            self._tally.errors = self._standing_errors()
         self._store.finish(seen, None, [])
+        return self._tally
 
     def close(self) -> None:
         self._store.close()
 
-    def _verdict(self, head: RowHeader, row: Row) -> Verdict:
-        errors = set(head.errors.split(",")) - {""} if head.errors else ()
-        if head.stamp != row.stamp:
-            # A file that is out of reach, as on an unmounted disk, keeps the result that it had.
-            out_of_reach = not row.stamp and row.error is None and not errors and not self._options.prune
-            return "finished" if out_of_reach else "to do"
+    def _carried(self, schema: pa.Schema, has_extra: bool) -> _CarriedColumns:
+        formats.check_columns(schema, self._is_parquet)
+        return _CarriedColumns(schema, has_extra)
+
+    def _find(self, found: Lookup) -> None:
+        row, index, match = found.row, self._index, None
+        key = RowKey(row.id, row.source, row.scope, row.stamp, found.prompt)
+        if (stored := index.claim_next(key)) is not None:
+            found.is_same = True
+        elif index.old_rows:
+            match = matching.Match(self._store, key, row.media)
+            stored, found.is_same, found.may_replace = match.stored, match.is_same, int(match.may_replace)
+        found.slot = index.new_slot(found.position) if stored is None else stored.head.slot
+        index.place(found.position, found.slot)
+        if stored is not None:
+            found.stored, found.may_replace = stored, stored.head.may_replace
+            found.verdict = self._verdict(found, stored.head)
+        if match and found.verdict == "to do":
+            if stored is not None and stored.head.content:
+                index.supersede(stored)
+            if not self._depends_on_id and (stored := match.renamed()) is not None:
+                found.stored, found.is_same, found.verdict = stored, True, "finished"
+        if stored is None or found.verdict == "to do":
+            return
+        if found.verdict == "to retry" or (self._checks_records and found.is_same):
+            self._offer_earlier(found)
+        if not found.needs_work:
+            self._follow(found, stored)
+
+    def _verdict(self, found: Lookup, head: RowHeader) -> Verdict:
+        row, errors = found.row, head.errors and head.errors.strip(",")
+        if not found.is_same:
+            return "finished" if not errors and self._is_out_of_reach(row) else "to do"
         if not errors:
             return "finished"
         if self._options.retry_errors:
-            return "to do"
-        if head.errors == "not_found" and _is_missing(row):
+            return "to retry"
+        if errors == "not_found" and _is_missing(row):
             return "still missing"
-        return "finished" if TRANSIENT_ERRORS.isdisjoint(errors) else "to do"
+        return "failed" if TRANSIENT_ERRORS.isdisjoint(errors.split(",")) else "to retry"
+
+    def _is_out_of_reach(self, row: Row) -> bool:
+        """A file that is not there, as on an unmounted disk, keeps its result until it is surely gone."""
+        if row.stamp or row.error:
+            return False
+        return not self._options.prune or not all(map(_is_in_readable_folder, _local_paths(row)))
+
+    def _offer_earlier(self, found: Lookup) -> None:
+        """Gives a row that runs again its stored records, so that its task can keep what is good."""
+        row, records = found.row, [corrections.as_the_model_gave(one) for one in self.records(found)]
+        row.redo_errors = self._options.retry_errors
+        if found.verdict in ("finished", "failed") and not self._task.is_finished(row, records):
+            found.verdict = "to do"
+        if found.needs_work:
+            row.earlier = records
 
     def _follow(self, found: Lookup, stored: StoredRow) -> None:
-        """Gives a finished row its input's present source and cells."""
-        head, row, columns = stored.head, found.row, found.columns
-        now = (row.source, row.scope, _cells_digest(columns.encode(row.cells), row), columns.name)
-        if (head.source, head.scope, head.cells, head.columns) != now:
-            key = found.key._replace(stamp=head.stamp)
-            self._put(head.slot, found._replace(key=key), self._store.contents.body(stored).records)
+        """Gives a stored result its input's present name, place, time and cells."""
+        head, row, columns = stored.head, found.row, self._columns
+        stamp = row.stamp if found.is_same else head.stamp
+        now = (
+            found.slot,
+            row.id,
+            row.source,
+            row.scope,
+            stamp,
+            found.prompt,
+            columns.digest(row),
+            columns.name,
+        )
+        if head[:8] != now:
+            self._put(found, self._store.contents.packed_body(stored).records, stamp, head.content)
 
-    def _put(self, slot: int, found: Lookup, records: list[Record]) -> None:
+    def _put(self, found: Lookup, records: list[Record], stamp: str, content: str) -> None:
         row, columns = found.row, found.columns
-        cells = columns.encode(row.cells)
-        errors = ",".join([record["error_kind"] or "" for record in records])
-        head = RowHeader(slot, *found.key, _cells_digest(cells, row), columns.name, errors, found.may_replace)
+        assert columns is not None
+        key = RowKey(row.id, row.source, row.scope, stamp, found.prompt)
+        errors = journal.errors_of(records)
+        head = RowHeader(
+            found.slot, *key, columns.digest(row), columns.name, errors, found.may_replace, content
+        )
         self._store.declare_columns(columns.name, columns.schema, columns.has_extra)
-        self._store.put(head, RowBody(records, cells, row.extra))
+        self._store.put(head, RowBody(records, columns.encode(row.cells), row.extra))
+
+    def _with_corrections(self, found: Lookup, stored: StoredRow, records: list[Record]) -> list[Record]:
+        head = stored.head
+        is_as_large = identity.sizes_in(head.stamp) == identity.sizes_in(found.row.stamp)
+        # Where there is no hash to tell, a correction is kept rather than lost.
+        if found.is_same or not head.stamp or (not head.content and is_as_large):
+            return corrections.carried_over(self.records(found), records, self._store.contents.notes.recorded)
+        self._warn_of_lost_corrections(stored)
+        return records
+
+    def _warn_of_lost_corrections(self, stored: StoredRow) -> None:
+        contents = self._store.contents
+        for record in contents.packed_body(stored).records if contents.has_corrections else ():
+            if values := corrections.corrections_in(record):
+                name = redacted(stored.head.id)
+                log.warning(f"{name} has changed, so its correction no longer holds: {json_text(values)}")
+
+    def _standing_errors(self) -> Counter[str]:
+        kinds: Counter[str] = Counter()
+        for errors, count in self._index.errors():
+            if first := errors.strip(",").partition(",")[0]:
+                kinds[first] += count
+        return kinds
+
+
+def _local_paths(row: Row) -> list[str]:
+    return [media.location or "" for media in row.media if identity.is_local(media)]
+
+
+def _is_in_readable_folder(path: str) -> bool:
+    return os.access(os.path.dirname(path), os.R_OK | os.X_OK)
 
 
 def _is_missing(row: Row) -> bool:
-    """Looking for a file again needs no model."""
-    paths = [media.location for media in row.media if media.location and os.path.isabs(media.location)]
-    return not row.stamp and not all(map(os.path.exists, paths))
-
-
-def _cells_digest(cells: Record, row: Row) -> str:
-    return _digest(journal.dumps(cells) + (row.extra or ""))
+    """Looking for a file or a folder again needs no model."""
+    return not row.stamp and (row.error is not None or not all(map(os.path.exists, _local_paths(row))))

@@ -2,11 +2,14 @@
 
 import logging
 import os
+import shlex
+import shutil
 import sqlite3
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +17,7 @@ import pyarrow as pa
 
 from vlmbatch import files
 from vlmbatch.errors import VlmbatchError, describe, option_name
+from vlmbatch.inputs.names import stamp_of
 from vlmbatch.inputs.values import merge_fields
 from vlmbatch.results import formats
 from vlmbatch.rows import Record
@@ -32,7 +36,8 @@ _PUBLISH_SHARE = 0.02  # of the run's time, as the file grows
 class Store:
     """Nothing is written before the first row, or `finish`. Hold `lock` to use `contents`, or to `put`."""
 
-    def __init__(self, path: Path, wanted: Wanted, overwrite: bool = False) -> None:
+    def __init__(self, path: Path, wanted: Wanted, overwrite: bool = False, is_edited: bool = False) -> None:
+        """`is_edited` says that the file may have been edited, and is then to be kept under another name."""
         formats.check_name(path)
         self.path = path
         self.lock = threading.RLock()
@@ -47,8 +52,8 @@ class Store:
             self._journal = JournalFile(path)
             try:
                 self.contents = JournalContents(self._journal.file, None if overwrite else self._journal.path)
-                self._stale = overwrite or not self.contents.matches_file(path)
-                self.wanted = wanted(self.contents.notes.recorded)
+                self._stale = overwrite or is_edited or not self.contents.matches_file(path)
+                self.wanted = wanted(self.contents.notes.settings)
                 self.recorded = self._check_settings(self.wanted)
                 if self.recorded is None:
                     self.wanted = wanted(None)
@@ -56,6 +61,8 @@ class Store:
                 self._journal.close()
                 raise
         self._settings = self.recorded or self.wanted
+        self.opened_at = self.contents.notes.end  # the lines before it are of earlier runs
+        self._known_stamp = None if is_edited else stamp_of(str(self._target))
 
     def _check_settings(self, wanted: Settings) -> Settings | None:
         """The settings to go on with; None to start afresh."""
@@ -76,7 +83,7 @@ class Store:
             advice = f"{option_name('overwrite')} starts afresh"
             log.info(f"{self.path} is missing, so it is rebuilt from its journal; {advice}.")
         assert notes.settings is not None
-        settings = notes.settings.with_remarks(wanted.values)
+        settings = notes.settings.with_remarks(wanted.values).with_stamps()
         self._stale |= settings != notes.settings
         return settings
 
@@ -93,11 +100,11 @@ class Store:
             return VlmbatchError(f"Cannot keep the index of {self.path} in the folder of $TMPDIR: {cause}.")
         return VlmbatchError(f"Cannot write {self.path}: {cause}.")
 
-    def declare(self, settings: Settings, fields: list[pa.Field]) -> None:
-        """What the model resolved to, and the task's columns."""
+    def declare(self, settings: Settings, fields: list[pa.Field], is_loaded: bool = False) -> None:
+        """Takes the task's settings and columns. `is_loaded` says that its models have just been read."""
+        settings = self.recorded.with_steps_of(settings) if self.recorded else settings
         with self.lock, self.writing():
-            self._settings = self.recorded.with_steps_of(settings) if self.recorded else settings
-            self._fields = fields
+            self._settings, self._fields = settings.with_files() if is_loaded else settings, fields
             if self._started:
                 self._note_declared()
 
@@ -116,28 +123,33 @@ class Store:
         line = journal.row_line(head, body)
         self.contents.index.store(head, self._journal.append(line), len(line))
 
-    def drop(self, replaced: bool, absent: bool) -> tuple[int, int]:
-        """Drops replaced rows, absent rows or both. Returns how many absent rows went and stay."""
-        with self.lock, self.writing():
-            self._needs_compacting = replaced and self.contents.index.drop_replaced()
-            pruned = self.contents.index.prune() if absent else 0
-            self._stale |= self._needs_compacting or pruned > 0
-            return pruned, self.contents.index.absent()
+    def count_move(self, old: str, new: str) -> None:
+        """Counts a row that was found under another input. The count must outlast a crash."""
+        if old != new:
+            moves = self.contents.notes.moves
+            moves[old, new] += 1
+            if (rows := moves[old, new]) <= 100 or rows % 100 == 0:
+                self._start()
+                self._note(journal.move_note((old, new), rows))
+
+    def forget_moves(self) -> None:
+        self._needs_compacting |= bool(self.contents.notes.moves)
+        self.contents.notes.moves.clear()
 
     def finish(self, seen: int, inputs: Record | None, last_run: list[Any]) -> None:
         """Bring the file up to date after `seen` inputs. `inputs` describes them, if that was all."""
         self._stop_publisher()
         notes, index = self.contents.notes, self.contents.index
         with self.lock, self.writing():
-            in_place = index.in_place(seen)
+            in_place = index.is_in_place(seen) and not index.is_amended and not self._needs_compacting
             if inputs is None and not index.total():
                 return
             if self._stale or not in_place:
                 self._publish()
-            elif notes.closed and (inputs is None or (inputs, last_run) == (notes.inputs, notes.last_run)):
+            elif notes.closed and (inputs is None or notes.says_the_same(inputs, last_run)):
                 return
             self._start()
-            if self._needs_compacting or not in_place or notes.damaged or notes.lines != index.total():
+            if not in_place or notes.damaged or notes.lines != index.total():
                 self._journal.rewrite(self.contents.compacted(seen))
             self._note({"closed": True, "inputs": inputs, "receipt": last_run})
             self._journal.sync()
@@ -168,7 +180,7 @@ class Store:
 
     def _note_declared(self) -> None:
         notes = self.contents.notes
-        if self._settings != notes.settings:
+        if self._settings != notes.settings or notes.format != journal.FORMAT:
             self._note(journal.header_note(self._settings))
         if (fields := merge_fields(notes.fields, self._fields)) != notes.fields:
             self._note(journal.fields_note(fields))
@@ -186,7 +198,21 @@ class Store:
             signature = files.signature(files.draft_path(self._target))
             self._note({"output": signature | {"schema": journal.schema_text(schema)}})
             self._journal.sync()
-        self._stale = False
+            self._keep_edits()
+        self._stale, self._known_stamp = False, f"{signature['size']}:{signature['mtime_ns']}"
+
+    def _keep_edits(self) -> None:
+        """Copies the file aside if someone has changed it since it was opened or last published."""
+        target = self._target
+        stamp = stamp_of(str(target))
+        if stamp in ("", self._known_stamp) or files.find_signature(target, self.contents.notes.outputs):
+            return
+        names = (f"{target.stem}.edited{f'-{number}' if number > 1 else ''}" for number in count(1))
+        kept = next(path for path in map(target.with_stem, names) if not os.path.lexists(path))
+        shutil.copy2(target, kept)
+        command = shlex.join(["vlmbatch", "correct", str(self.path), str(kept)])
+        advice = f"; `{command}` applies its edits" if self._known_stamp is not None else ""
+        log.warning(f"{self.path} was edited, and that version is kept as {kept}{advice}.")
 
     def _publish_regularly(self) -> None:
         """Syncs and publishes on a thread of its own, as the next row may be hours away."""

@@ -2,9 +2,11 @@
 
 import hashlib
 import os
+from collections import Counter
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import pyarrow as pa
 
@@ -28,12 +30,26 @@ class RowSelection(Protocol):
     def described(self) -> Record: ...
 
 
-class LastRun(NamedTuple):
+@dataclass(slots=True)
+class Tally:
+    """How an output stands after a run, in inputs."""
+
+    rows: int = 0
+    missing: int = 0  # of `rows`, those whose file was not there
+    absent: int = 0  # rows of the output that no input had
+    failed: int = 0  # of `rows`, those that failed for a lasting cause
+    errors: Counter[str] = field(default_factory=Counter)  # all of the output's failed rows, by kind
+    pruned: int = 0
+
+    def as_note(self, fingerprint: str, manifests: str) -> list[Any]:
+        note = [fingerprint, manifests, self.rows, self.missing, self.absent]
+        return [*note, self.failed, dict(self.errors)] if self.errors else note
+
+
+class _LastRun(NamedTuple):
     fingerprint: str
     manifests: str  # see `manifests_digest`
-    rows: int
-    missing: int  # inputs whose file was not there
-    absent: int  # rows of the output that no input had
+    tally: Tally
     inputs: Record  # their count, and a digest of their ids for a shard
 
     def matches_files(self, output: Path, manifests: str) -> bool:
@@ -57,9 +73,8 @@ class LastRun(NamedTuple):
         for row in selection.limited(dataset):
             if selection.place(row) is not None:
                 fingerprint.add(row)
-        return (fingerprint.value(selection.is_whole), selection.described()) == (
-            self.fingerprint,
-            self.inputs,
+        return (
+            fingerprint.value(selection.is_whole) == self.fingerprint and selection.described() == self.inputs
         )
 
 
@@ -70,7 +85,7 @@ class Fingerprint:
         self._hash = hashlib.sha256(journal.schema_text(schema).encode())
         self._used_cells = used_cells
 
-    def add(self, row: Row) -> Record | bool:
+    def add(self, row: Row) -> Record | Literal[False]:
         """Returns the cells that the row's result depends on."""
         used = row.error is None and self._used_cells(row)
         self._hash.update(
@@ -93,17 +108,43 @@ def manifests_digest(run: RunOptions, reading: InputOptions, task: object) -> st
     return hashlib.sha256(repr((known, os.getcwd(), options)).encode()).hexdigest()
 
 
-def read_last_run(output: Path, wanted: Wanted) -> LastRun | None:
-    """None unless the output is just as the last run left it."""
+def find_unchanged(
+    output: Path,
+    wanted: Wanted,
+    used_cells: Callable[[Row], Record],
+    dataset: Dataset,
+    selection: RowSelection,
+    manifests: str,
+) -> Tally | None:
+    """Returns the last run's tally if it finished from these very inputs, so that none need be looked up."""
+    if (last := _read_last_run(output, wanted)) is None:
+        return None
+    fingerprint = Fingerprint(dataset.schema, used_cells)
+    is_same = last.matches_files(output, manifests) or last.matches_rows(dataset, selection, fingerprint)
+    return last.tally if is_same else None
+
+
+def _read_last_run(output: Path, wanted: Wanted) -> _LastRun | None:
+    """Returns None unless the output is just as the last run left it."""
     path = journal.path_for(output)
     if not output.is_file() or journal.is_running(path):
         return None
     notes = journal.read_notes(path)
     if not (notes.closed and notes.last_run and notes.inputs and notes.settings) or notes.damaged:
         return None
-    settings = wanted(notes.recorded)
-    if notes.settings.differences(settings) or notes.settings.new_steps(settings):
+    recorded, settings = notes.settings, wanted(notes.settings)
+    if recorded.differences(settings) or recorded.new_steps(settings) or recorded.with_stamps() != recorded:
         return None
     if files.find_signature(output, notes.outputs[-1:]) is None:
         return None
-    return LastRun._make([*notes.last_run, notes.inputs])
+    if notes.format == 1 and _has_failed_rows(path):  # which that format did not count
+        return None
+    fingerprint, manifests, *counts = notes.last_run
+    tally = Tally(*counts[:4])
+    tally.errors.update(*counts[4:])
+    return _LastRun(fingerprint, manifests, tally, notes.inputs)
+
+
+def _has_failed_rows(path: Path) -> bool:
+    with open(path, "rb") as file:
+        return any(b'"error_kind":"' in line for line in file)

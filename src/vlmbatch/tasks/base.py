@@ -73,6 +73,18 @@ class Task(Options, ABC, Generic[ModelT, MediaT, PreparedT]):
         """Gives the cells that a row's result depends on."""
         return {}
 
+    @property
+    def checks_records(self) -> bool:
+        """Whether `is_finished` is worth reading each stored row for."""
+        return type(self).is_finished is not Task.is_finished
+
+    @property
+    def depends_on_id(self) -> bool:
+        """Whether a renamed file must run again, as its id seeds the sampling or names a file to write."""
+        settings = self.settings()
+        groups = [settings, *settings.get("steps", {}).values()]
+        return bool(self.folders_written) or any(group.get("temperature") for group in groups)
+
     def continuing(self, recorded: Record | None) -> Task:
         """Gives the task that runs into an output with these settings. They are None for a new output."""
         return self
