@@ -24,4 +24,8 @@ def test_broken_files_among_good_ones_give_three_error_rows_and_exit_code_3(tmp_
     rows = [json.loads(line) for line in done.stdout.splitlines()]
     assert [row["error_kind"] for row in rows] == [None, "decode", "decode", "decode", None]
     assert rows[0]["caption"] == rows[4]["caption"] is not None
-    assert [line.partition(":")[0] for line in done.stderr.splitlines()] == ["Loading the model.", "Model", "Done"]
+    assert [line.partition(":")[0] for line in done.stderr.splitlines()] == [
+        "Loading the model.",
+        "Model",
+        "Done",
+    ]

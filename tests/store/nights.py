@@ -173,9 +173,9 @@ class Archive:
         assert sorted(rows) == sorted(self.kept.items()), story
 
 
-def many_nights(seeds=range(int(os.environ.get("NIGHTS_SEEDS", 3)))):
+def many_nights():
     crashes._DECODE = "pass"
-    for seed in seeds:
+    for seed in range(int(os.environ.get("NIGHTS_SEEDS", 3))):
         archive = Archive(seed)
         for _ in range(14):
             archive.spend_night()
