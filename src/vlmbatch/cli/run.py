@@ -17,6 +17,7 @@ from vlmbatch.run.executors import DryRun, Executor
 from vlmbatch.run.job import Job
 from vlmbatch.run.loop import Run
 from vlmbatch.tasks.accuracy import Accuracy
+from vlmbatch.tasks.workflow import Workflow
 
 if TYPE_CHECKING:
     from vlmbatch.run.session import Session
@@ -122,7 +123,9 @@ class _Console:
 
     def _show_outcomes(self, stdout: TextIO | None) -> None:
         self._show_notes()
-        writer = stdout and RowWriter(stdout, self._dataset.schema, self._dataset.streamed)
+        task = self._job.task
+        steps = {str(one.name): one.own_record for one in task.steps} if isinstance(task, Workflow) else {}
+        writer = stdout and RowWriter(stdout, self._dataset.schema, self._dataset.streamed, steps)
         for outcome in self._run.outcomes(self._dataset):
             if writer:
                 with self._display.hidden():

@@ -1,7 +1,7 @@
 """Results on stdout: JSONL for programs, readable lines for a terminal."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TextIO
 
 import pyarrow as pa
@@ -12,6 +12,9 @@ from vlmbatch.results.terminal import printable
 from vlmbatch.results.values import encoder, json_line
 from vlmbatch.rows import Outcome, Record
 
+# For each step of a job, what takes its task's record out of a row of the table.
+StepRecords = Mapping[str, Callable[[Record], Record]]
+
 
 class ReaderGone(Exception):
     """Whatever read stdout has stopped, as `head` does."""
@@ -20,7 +23,8 @@ class ReaderGone(Exception):
 class RowWriter:
     """Writes outcomes to a stream. `carried` are the input's columns."""
 
-    def __init__(self, stream: TextIO, carried: pa.Schema, has_extra: bool) -> None:
+    def __init__(self, stream: TextIO, carried: pa.Schema, has_extra: bool, steps: StepRecords) -> None:
+        self._steps = steps
         self._stream, self._carried, self._has_extra = stream, carried, has_extra
         self._encode_cells = encoder(carried)
         self._fields: list[pa.Field] | None = None
@@ -34,13 +38,13 @@ class RowWriter:
         for flat in self._columns.flatten(
             row.id, row.source, records, self._encode_cells(row.cells), row.extra
         ):
-            write_row(self._stream, flat)
+            write_row(self._stream, flat, self._steps)
 
 
-def write_row(stream: TextIO, row: Record) -> None:
+def write_row(stream: TextIO, row: Record, steps: StepRecords | None = None) -> None:
     try:
         if stream.isatty():
-            text = "".join(printable(line) + "\n" for line in readable(row))
+            text = "".join(printable(line) + "\n" for line in readable(row, steps))
             stream.buffer.write(text.encode(stream.encoding, "backslashreplace"))
         else:
             stream.buffer.write(json_line(row))
@@ -51,9 +55,14 @@ def write_row(stream: TextIO, row: Record) -> None:
         raise VlmbatchError(f"Cannot write to stdout: {error.strerror}.") from error
 
 
-def readable(row: Record) -> Iterator[str]:
+def readable(row: Record, steps: StepRecords | None = None) -> Iterator[str]:
     name = row["id"] if row.get("start") is None else f"{row['id']} [{row['start']:g}-{row['end']:g} s]"
-    lines = [line for text in _results(row) for line in text.splitlines()] or [""]
+    if row.get("page") is not None:
+        name += f" [page {row['page']}]"
+    texts = _results(row)
+    if steps:
+        texts = (f"{step}: {text}" for step, own in steps.items() for text in _results(own(row)))
+    lines = [line for text in texts for line in text.splitlines()] or [""]
     if len(lines) == 1:
         yield f"{name}: {lines[0]}"
     else:

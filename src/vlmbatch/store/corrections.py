@@ -9,7 +9,7 @@ from vlmbatch.rows import Record
 
 FIELDS = [pa.field("corrected", pa.bool_()), pa.field("original", pa.string())]
 RESULT_COLUMNS = ("caption", "label", "labels", "answers", "data", "boxes")
-_NO_ERROR = {"error": None, "error_kind": None}
+_STATUS = ("error", "error_kind")
 
 
 def result_columns(settings: Record | None) -> list[str]:
@@ -22,14 +22,18 @@ def corrected(record: Record, values: Record, settings: Record | None) -> Record
     values = corrections_in(record) | values
     record = as_the_model_gave(record)
     steps = (settings or {}).get("steps", ())
-    if record.get("error_kind") and all(name in values or record.get(name) is not None for name in steps):
-        values |= _NO_ERROR
+    cleared = [f"{step}_{name}" for step in steps if step in values for name in _STATUS]
+    if all(step in values or _has_result(record, step) for step in steps):
+        cleared += _STATUS
+    values |= {name: None for name in cleared if record.get(name) is not None}
     original = json_text({name: record.get(name) for name in values})
     return record | values | {"corrected": True, "original": original}
 
 
 def corrections_in(record: Record) -> Record:
-    return {name: record.get(name) for name in _original(record) if name not in _NO_ERROR}
+    """Returns the values that were set, without the errors that they cleared."""
+    values = {name: record.get(name) for name in _original(record)}
+    return {name: value for name, value in values.items() if value is not None or not name.endswith(_STATUS)}
 
 
 def as_the_model_gave(record: Record) -> Record:
@@ -52,6 +56,10 @@ def carried_over(earlier: list[Record], records: list[Record], settings: Record 
         for record in records
     ]
     return [*carried, *fixed.values()]
+
+
+def _has_result(record: Record, step: str) -> bool:
+    return record.get(f"{step}_error_kind", True) is None or record.get(step) is not None
 
 
 def _original(record: Record) -> Record:

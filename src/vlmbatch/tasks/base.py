@@ -81,9 +81,7 @@ class Task(Options, ABC, Generic[ModelT, MediaT, PreparedT]):
     @property
     def depends_on_id(self) -> bool:
         """Whether a renamed file must run again, as its id seeds the sampling or names a file to write."""
-        settings = self.settings()
-        groups = [settings, *settings.get("steps", {}).values()]
-        return bool(self.folders_written) or any(group.get("temperature") for group in groups)
+        return bool(self.folders_written or self.settings().get("temperature"))
 
     def continuing(self, recorded: Record | None) -> Task:
         """Gives the task that runs into an output with these settings. They are None for a new output."""

@@ -89,6 +89,7 @@ class Workflow(Options):
     steps: tuple[JobStep, ...]
     name: ClassVar[str] = "run"
     truth_column: ClassVar[None] = None
+    checks_records: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         owners = dict.fromkeys(_RESERVED, "every table")
@@ -111,6 +112,10 @@ class Workflow(Options):
     @property
     def folders_written(self) -> tuple[Path, ...]:
         return tuple(folder for step in self.steps for folder in step.task.folders_written)
+
+    @property
+    def depends_on_id(self) -> bool:
+        return any(step.task.depends_on_id for step in self.steps)
 
     def settings(self) -> Record:
         own = ({"task": step.task.name} | step.model.settings() | step.task.settings() for step in self.steps)
