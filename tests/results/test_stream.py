@@ -32,3 +32,9 @@ ANSWERS = [
 )
 def test_a_terminal_shows_each_tasks_result(row, expected):
     assert list(readable({"id": "a", "error": None} | row)) == expected
+
+
+def test_a_terminal_shows_each_step_of_a_job():
+    steps = {"alt": lambda row: {"caption": row["alt"], "error": None}, "kind": lambda row: row}
+    row = {"id": "a", "page": 2, "alt": "A cat.", "error": "No.", "error_kind": "model"}
+    assert list(readable(row, steps)) == ["a [page 2]:", "  alt: A cat.", "  kind: error (model): No."]

@@ -21,12 +21,16 @@ class ModelHealth:
         self.held: list[Callable[[], object]] = []
         self._good: Row | None = None
         self._failed: Row | None = None
+        self._has_good_step = False
 
     def holds(self, row: Row, records: list[Record], save: Callable[[], object]) -> bool:
         """Tells whether it keeps `save` for later. A good row releases those before it."""
         if row.error is None and all(record["error_kind"] in _FAULTS for record in records):
             self.held.append(save)
             self._failed = row
+            self._has_good_step = any(
+                key.endswith("_error_kind") and not records[0][key] for key in records[0]
+            )
             return True
         if any(record["error_kind"] is None for record in records):
             self._good = row
@@ -35,7 +39,8 @@ class ModelHealth:
 
     def check(self, executor: Executor) -> None:
         """Runs a plain image in the place of a row's media, and raises if the model fails on that too."""
-        assert self._failed is not None
+        if self._failed is None or len(self.held) < (FAULTS_IN_A_ROW if self._has_good_step else 2):
+            return  # too few to blame the model, or to give up their other steps' results for
         media = (Media("image", data=_TEST_IMAGE),)
         row = replace(
             self._good or self._failed, id="test image", source=None, origin="", media=media, earlier=None

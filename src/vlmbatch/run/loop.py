@@ -362,8 +362,7 @@ class Run:
         """Saves the rows that failed in the model, or raises if it is the model that is at fault."""
         if self._health is None or (executor := self.executor) is None:
             return
-        if len(self._health.held) > 1:
-            self._health.check(executor)
+        self._health.check(executor)
         with self._lock:
             if not self.is_closed:
                 self._health.release()
