@@ -188,8 +188,8 @@ class ReviewResults:
             main = "data"
         elif is_list(kind):
             main = "answers" if pa.types.is_struct(kind.value_type) else "embedding"
-        else:
-            main = "caption"
+        else:  # a lone question's answer is plain text
+            main = "answer" if "answers" in columns or settings.get("task") == "ask" else "caption"
         return ResultStep(name, main, columns | {main: name}, settings)
 
     def _find_move(self, folder: Path) -> tuple[str, str]:

@@ -17,7 +17,7 @@ from vlmbatch.review.results import ResultStep
 from vlmbatch.review.rows import ReviewRow, as_text, confidence_of, texts_of
 from vlmbatch.rows import Record
 
-_KINDS = ("caption", "label", "labels", "boxes", "answers", "data", "query")
+_KINDS = ("caption", "label", "labels", "boxes", "answer", "answers", "data", "query")
 _MAX_QUESTIONS = 100
 
 

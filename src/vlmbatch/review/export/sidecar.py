@@ -21,7 +21,7 @@ def write(job: ExportJob) -> str:
     ending = "." + options.extension.removeprefix(".")
     if not re.fullmatch(r"(\.[\w-]+)+", ending) or extension(ending) in (*KINDS, "journal", "xmp"):
         raise UsageError(f"--extension {options.extension} does not suit a text file; try txt or caption.")
-    step, read = job.results.select(options.column, ("caption", "answers", "labels", "label"))
+    step, read = job.results.select(options.column, ("caption", "answer", "answers", "labels", "label"))
     if options.output is None:
         _write_beside(job, step, read, ending)
         return f"{counted(job.exported, f'{ending} file')} beside the originals"

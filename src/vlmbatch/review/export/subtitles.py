@@ -32,7 +32,7 @@ def write(job: ExportJob) -> str:
     if "end" not in results.schema.names:
         raise UsageError(f"{results.path} has no times; subtitles need the results of a run on videos.")
     step, read = results.select(
-        job.options.column, ("caption", "answers", "labels", "label", "boxes", "query")
+        job.options.column, ("caption", "answer", "answers", "labels", "label", "boxes", "query")
     )
     videos: dict[tuple[str, str | None], ReviewRow] = {}
     subtitles = defaultdict(list)

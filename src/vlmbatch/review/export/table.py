@@ -166,6 +166,11 @@ def _own_columns_first(results: ReviewResults) -> list[_SheetColumn]:
     # A manifest's own id column became `id`. Otherwise the id repeats the cell that names the file.
     has_own_id = all(first_row.get(name) != first_row.get("id") for name in own)
     left_out = {step.columns.get(name) for step in results.steps for name in _NOT_FOR_READING}
+    for step in results.steps:
+        if step.name:  # the row's own error names the step that failed
+            left_out |= {step.columns.get(name) for name in ("error", "error_kind", "answers")} - {
+                step.column
+            }
     main = [step.column for step in results.steps if step.column]
     ours = [name for name in results.schema.names if name not in ("id", "source")]
     names = dict.fromkeys([*(["id"] if has_own_id else []), *own, *main, *ours, "id", "source"])
@@ -189,7 +194,7 @@ def _spread(results: ReviewResults, names: list[str]) -> list[_SheetColumn]:
             kinds.get(name, ("", None)),
             getattr(results.schema.field(name).type, "fields", ()),
         )
-        if step and kind == "answers" and (questions := _questions(results, name)):
+        if step and kind == step.kind == "answers" and (questions := _questions(results, name)):
             prefix = f"{step.name}." if step.name else ""
             columns += [_SheetColumn(prefix + each, name, partial(_answer, name, each)) for each in questions]
         elif kind in ("data", "confidence") and fields:

@@ -49,7 +49,7 @@ class _Packet:
         self._is_new = not content.strip()
         try:
             parser = etree.XMLParser(resolve_entities=False, huge_tree=True)
-            self._root = etree.fromstring(_EMPTY if self._is_new else content.strip(b"\0\r\n "), parser)
+            self._root = etree.fromstring(_EMPTY if self._is_new else content, parser)
         except etree.XMLSyntaxError as error:
             raise RowError("decode", f"its sidecar is not valid XML: {describe(error)}") from error
         if not (found := self._root.xpath("//rdf:RDF", namespaces=_NAMESPACES)):
@@ -268,7 +268,7 @@ def _read_embedded(row: ReviewRow) -> tuple[str, list[_Keyword]]:
             image = open_image(file)
             xmp = image and image.info.get("xmp")
             iptc = (image and IptcImagePlugin.getiptcinfo(image)) or {}
-        packet = _Packet(xmp.encode() if isinstance(xmp, str) else xmp or b"")
+        packet = _Packet(xmp.encode() if isinstance(xmp, str) else (xmp or b"").rstrip(b"\0"))
     except Exception:  # Pillow raises exceptions of every type for damaged files
         return "", []
     caption = packet.caption() or " ".join(_iptc_texts(iptc.get(_IPTC_CAPTION))).strip()

@@ -16,7 +16,7 @@ const STOPS = { length: "cut off", repetition: "looped" };
 const BOX_FIELDS = ["label", "x1", "y1", "x2", "y2", "score", "time"];
 
 // A row has one part for each step. The results of a single task have one step, which has no name.
-const steps = about.steps.map((step, index) => ({ ...step, index }));
+const steps = about.steps.map((step, index) => ({ ...step, index, kind: step.kind === "answer" ? "caption" : step.kind }));
 const labelledSteps = steps.filter((step) => ["label", "labels", "boxes"].includes(step.kind));
 const judgedStep = steps[about.judgedStep];
 const partOf = (row, step) => row.parts[step.index];
