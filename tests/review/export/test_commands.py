@@ -1,50 +1,74 @@
 """`export` and `report` from the command line."""
 
-import logging
-from types import SimpleNamespace
+import os
+import shutil
 
-import pytest
-from review.samples import FAILED, photo, row, save
+import openpyxl
+from review.samples import FAILED, files_in, photo, row, save
 
-from vlmbatch.cli.app import run
-
-
-@pytest.fixture
-def vlmbatch(tmp_path, monkeypatch, capsys):
-    def command(*arguments):
-        code = run(arguments)
-        stdout, stderr = capsys.readouterr()
-        return SimpleNamespace(returncode=code, stdout=stdout, stderr=stderr)
-
-    monkeypatch.chdir(tmp_path)
-    log = logging.getLogger("vlmbatch")
-    level = log.level
-    for name in ("handlers", "propagate"):  # the command line sets them for the whole process
-        monkeypatch.setattr(log, name, getattr(log, name))
-    yield command
-    log.setLevel(level)
+JOB = """
+inputs = ["products.xlsx"]
+output = "products.parquet"
+step = [{name = "colour", task = "ask", questions = ["Colour?"]}, {name = "alt", task = "caption"}]
+"""
 
 
-def test_export_tells_by_its_exit_code_whether_anything_could_not_be_written(vlmbatch, tmp_path):
+def test_export_tells_by_its_exit_code_whether_anything_could_not_be_written(desk, tmp_path):
     rows = [row(photo(tmp_path / "a.jpg"), caption="=A cat"), row(photo(tmp_path / "b.jpg"), **FAILED)]
     save(tmp_path / "r.jsonl", rows)
-    done = vlmbatch("export", "r.jsonl", "--to", "sidecar", "--prefix", "sks ", "--suffix", "!")
-    assert (done.returncode, done.stdout, (tmp_path / "a.txt").read_text()) == (0, "", "sks =A cat!\n")
-    assert "Skipped 1" in done.stderr
-    done = vlmbatch("export", "r.jsonl", "--to", "CSV")
-    assert done.returncode == 0 and done.stdout.startswith("id,source,") and "'=A cat" in done.stdout
-    done = vlmbatch("export", "r.jsonl", "--to", "yolo")
-    assert done.returncode == 2 and "has no boxes" in done.stderr
-    done = vlmbatch("export", "r.jsonl", "--to", "imagefolder", "-o", "a.txt/out")
-    assert done.returncode == 1 and "Cannot write a.txt/out" in done.stderr
+    done = desk("export", "r.jsonl", "--to", "sidecar", "--prefix", "sks ", "--suffix", "!")
+    assert (done.code, done.out, (tmp_path / "a.txt").read_text()) == (0, "", "sks =A cat!\n")
+    assert "Skipped 1" in done.err
+    done = desk("export", "r.jsonl", "--to", "CSV")
+    assert done.code == 0 and done.out.startswith("id,source,") and "'=A cat" in done.out
+    done = desk("export", "r.jsonl", "--to", "yolo")
+    assert done.code == 2 and "has no boxes" in done.err
+    done = desk("export", "r.jsonl", "--to", "imagefolder", "-o", "a.txt/out")
+    assert done.code == 1 and "Cannot write a.txt/out" in done.err
     (tmp_path / "a.jpg").unlink()
-    done = vlmbatch("export", "r.jsonl", "--to", "imagefolder")
-    assert done.returncode == 3 and "a.jpg (there is no such file)" in done.stderr
+    done = desk("export", "r.jsonl", "--to", "imagefolder")
+    assert done.code == 3 and "a.jpg (there is no such file)" in done.err
 
 
-def test_report_is_written_beside_the_results_or_where_told(vlmbatch, tmp_path):
+def test_report_is_written_beside_the_results_or_where_told(desk, tmp_path):
     save(tmp_path / "r.parquet", [row(photo(tmp_path / "a.jpg"), caption="A cat")])
     for arguments, name in (((), "r.html"), (("-o", "new/page.html"), "new/page.html")):
-        done = vlmbatch("report", "r.parquet", *arguments)
-        assert (done.returncode, done.stderr) == (0, f"Wrote {name}: 1 row, 1 with a thumbnail.\n")
+        done = desk("report", "r.parquet", *arguments)
+        assert (done.code, done.err) == (0, f"Wrote {name}: 1 row, 1 with a thumbnail.\n")
         assert "A cat" in (tmp_path / name).read_text()
+
+
+def test_a_sheet_goes_through_a_job_and_its_edits_come_back(desk):
+    desk.photos(2)
+    book = openpyxl.Workbook()
+    for line in (
+        ["sku", "caption", "image"],
+        ["00101", "=1+1", "photos/00.jpg"],
+        ["2", "b", "photos/01.jpg"],
+    ):
+        book.active.append(line)
+    book.active["B2"].data_type = "s"
+    book.save("products.xlsx")
+    assert desk("run", desk.write("job.toml", JOB)).code == 0
+    assert desk("export", "products.parquet", "--to", "xlsx").code == 0
+    book = openpyxl.load_workbook("products-results.xlsx")
+    header, first, _ = book.active.values
+    assert header[:5] == ("sku", "caption", "image", "colour", "alt")
+    assert first[:2] == ("00101", "=1+1") and first[4] == "photo 0"
+    book.active["E3"] = "Mended."
+    book.save("products-results.xlsx")
+    assert desk("correct", "products.parquet", "products-results.xlsx").code == 0
+    assert [bool(each) for each in desk.column("products.parquet", "corrected")] == [False, True]
+    assert desk("export", "products.parquet", "--to", "sidecar").code == 0
+    assert [(desk.folder / f"photos/0{n}.txt").read_text() for n in (0, 1)] == ["photo 0\n", "Mended.\n"]
+
+
+def test_a_replaced_photo_is_known_by_its_content_and_not_its_time(desk, out):
+    desk.photos(3)
+    desk("caption", "photos", "-o", out)
+    os.utime("photos/00.jpg", (2e9, 2e9))
+    os.utime(desk.write("photos/01.jpg", "photo 7"), (0, 0))
+    assert "1 because the file changed after the run: 01.jpg\n" in desk("export", out, "--to", "xmp").err
+    shutil.copytree("photos", "copy", copy_function=shutil.copyfile, ignore=lambda *_: ["01.jpg"])
+    done = desk("export", out, "--to", "sidecar", "--moved-to", "copy")
+    assert "changed" not in done.err and {"00.txt", "02.txt"} <= set(files_in(desk.folder / "copy"))

@@ -87,7 +87,7 @@ def test_a_workbook_has_the_users_columns_first_and_text_stays_text(tmp_path):
 def test_the_manifests_own_id_comes_first_and_a_long_cell_is_reported(tmp_path):
     results = save(tmp_path / "r.jsonl", [row(None, "007", caption="x" * 40_000, name="Mug")])
     assert "Cut 1 because a cell holds 32,767" in export(results, "xlsx")
-    header, values = sheet(tmp_path / "r.xlsx")
+    header, values = sheet(tmp_path / "r-results.xlsx")
     assert (header[:3], values[0], len(values[2])) == (["id", "name", "caption"], "007", 32_767)
 
 
@@ -105,6 +105,6 @@ def test_the_steps_of_a_job_spread_and_a_weak_label_leaves_the_rest_of_its_row(t
     columns |= {"info": {"colour": "red"}, "ask": [{"question": "New?", "answer": "Yes"}]}
     steps = {"kind": "classify", "alt": "caption", "info": "ask", "ask": "ask"}
     export(job(tmp_path / "r.parquet", [row(None, "a", **columns)], **steps), "xlsx", min_score=0.5)
-    header, values = sheet(tmp_path / "r.xlsx")
+    header, values = sheet(tmp_path / "r-results.xlsx")
     assert header[:6] == ["id", "sku", "kind", "alt", "info.colour", "ask.New?"]
     assert values[:6] == ["a", "1", None, "A mug.", "red", "Yes"]

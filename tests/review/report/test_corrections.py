@@ -108,3 +108,28 @@ def test_rows_that_a_correction_could_not_tell_apart_cannot_be_edited(review, tm
     page.click("#row-0")
     assert page.is_disabled(".boxes input") and not page.is_visible("#right")
     assert "could not tell them apart" in page.text_content("#row")
+
+
+def test_corrections_from_the_page_outlive_a_rerun_and_reach_the_exports(review, desk, out):
+    desk.photos(3)
+    desk("caption", "photos", "-o", out)
+    desk("export", out, "--to", "sidecar")
+    page = review(desk.folder / out)
+    page.click("#row-0")
+    page.get_by_label("Caption").fill("Mended.")
+    page.click("#next-row")
+    page.get_by_label("Caption").fill("=1+1, café")
+    page.click("#close")
+    with page.expect_download() as download:
+        page.click("#save")
+    download.value.save_as(desk.folder / "corrections.jsonl")
+    assert desk("correct", out, "corrections.jsonl").code == 0
+    desk.write("photos/03.jpg", "photo 3")
+    assert desk("caption", "photos", "-o", out).ran == ["03.jpg"]
+    assert desk("export", out, "--to", "sidecar").code == 0
+    texts = [path.read_text() for path in sorted(desk.folder.glob("photos/*.txt"))]
+    assert texts == ["Mended.\n", "=1+1, café\n", "photo 2\n", "photo 3\n"]
+    page = review(desk.folder / out)
+    page.select_option("#status", "corrected")
+    assert page.locator(".card p.text").all_text_contents() == ["Mended.", "=1+1, café"]
+    assert not page.is_visible("#edits")

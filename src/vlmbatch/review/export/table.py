@@ -50,7 +50,8 @@ def write_csv(job: ExportJob) -> str:
 
 
 def write_xlsx(job: ExportJob) -> str:
-    output = job.options.output or job.results.path.with_suffix(".xlsx")
+    # NAME.xlsx is likely to be the manifest.
+    output = job.options.output or job.results.path.with_name(f"{job.results.path.stem}-results.xlsx")
     if output.suffix.lower() != ".xlsx":
         raise UsageError(f"The workbook {output} must be a file that ends in .xlsx.")
     columns = _distinct(
