@@ -25,7 +25,7 @@ def sampled(xp, probabilities, goals, history=()):
     generations = [Generation(goal, frozenset(), lambda *_: "") for goal in goals]
     for generation in generations:
         generation.tokens += history
-    tokens, logprobs = choose(xp, xp.array(np.log(np.float32([probabilities] * len(goals)))), generations)
+    tokens, logprobs, _ = choose(xp, xp.array(np.log(np.float32([probabilities] * len(goals)))), generations)
     return tokens.tolist(), logprobs.tolist()
 
 

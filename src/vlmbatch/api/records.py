@@ -71,6 +71,7 @@ class Result:
     labels: list[str] | None = None
     answers: list[Answer] | None = None
     data: Any = None
+    confidence: dict[str, float | None] | float | None = None  # for each field of `data`, or for all of it
     boxes: list[Box] | None = None
     width: int | None = None
     height: int | None = None

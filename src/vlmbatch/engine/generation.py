@@ -23,6 +23,7 @@ class Generation:
         self.grammar = goal.grammar() if goal.grammar else None
         self.rng = random.Random(goal.seed)
         self._logprobs: list[float] = []
+        self._allowed_logprobs: list[float] = []
         self._stop_tokens, self._decode = stop_tokens, text
         self._loop = LoopDetector(lambda tokens: text(tokens, True), is_data=self.grammar is not None)
 
@@ -31,14 +32,16 @@ class Generation:
         """Tells whether a token can only be chosen once the one before it is known on the host."""
         return self.grammar is not None or self.goal.repetition_penalty != 1
 
-    def add(self, token: int, logprob: float) -> Text | None:
+    def add(self, token: int, logprob: float, allowed_logprob: float = 0.0) -> Text | None:
         """Takes the next token, and gives the answer if it has ended."""
         if token in self._stop_tokens:
             return self._finish("stop")
         self.tokens.append(token)
         self._logprobs.append(logprob)
-        if self.grammar and self.grammar.accept(token):
-            return self._finish("stop")
+        if self.grammar:
+            self._allowed_logprobs.append(allowed_logprob)
+            if self.grammar.accept(token):
+                return self._finish("stop")
         text = self._text() if self.goal.stop or self.goal.on_text else ""
         if found := [text.index(stop) for stop in self.goal.stop if stop in text]:
             return self._finish("stop", text[: min(found)])
@@ -63,7 +66,7 @@ class Generation:
         text = (self._text() if text is None else text).strip()
         if self.goal.on_text:
             self.goal.on_text(text)
-        return Text(text, reason, self.tokens, self._logprobs)
+        return Text(text, reason, self.tokens, self._logprobs, self._allowed_logprobs)
 
 
 class LoopDetector:
@@ -101,8 +104,13 @@ def log_normalisers(xp: ModuleType, logits: Tensor) -> Tensor:
     return peak[:, 0] + xp.log(xp.exp(logits - peak).sum(axis=1))
 
 
-def choose(xp: ModuleType, logits: Tensor, generations: Sequence[Generation]) -> tuple[Tensor, Tensor]:
-    """Gives each row's next token and its log-probability, which is NaN for broken logits."""
+def choose(
+    xp: ModuleType, logits: Tensor, generations: Sequence[Generation]
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Gives each row's next token, its log-probability, and that among the tokens that a grammar allows.
+
+    The first log-probability is NaN for broken logits.
+    """
     rows = xp.arange(len(generations))
     adjusted = logits
     if any(generation.needs_history for generation in generations):
@@ -112,9 +120,13 @@ def choose(xp: ModuleType, logits: Tensor, generations: Sequence[Generation]) ->
         which = xp.array(drawn)
         tokens[which] = _draw(xp, adjusted[which], [generations[row] for row in drawn]).astype(tokens.dtype)
     if any(generation.goal.logprobs for generation in generations):
-        return tokens, logits[rows, tokens] - log_normalisers(xp, logits)
-    # Nobody reads these, so only their soundness is worked out: an infinite peak times 0 is NaN too.
-    return tokens, xp.where(xp.isnan(logits.sum(axis=1)), float("nan"), logits.max(axis=1) * 0)
+        logprobs = logits[rows, tokens] - log_normalisers(xp, logits)
+    else:
+        # Nobody reads these, so only their soundness is worked out: an infinite peak times 0 is NaN too.
+        logprobs = xp.where(xp.isnan(logits.sum(axis=1)), float("nan"), logits.max(axis=1) * 0)
+    if any(generation.grammar for generation in generations):
+        return tokens, logprobs, adjusted[rows, tokens] - log_normalisers(xp, adjusted)
+    return tokens, logprobs, logprobs
 
 
 def _adjust(xp: ModuleType, logits: Tensor, generation: Generation) -> Tensor:

@@ -18,6 +18,7 @@ class SampledTokens:
     nodes: list[Node]
     tokens: Tensor
     logprobs: Tensor
+    allowed_logprobs: Tensor
 
     @property
     def needed_on_host(self) -> bool:
@@ -74,15 +75,15 @@ class Readout:
         return self._pick(generating, hidden) if generating else None
 
     def collect(self, sampled: SampledTokens) -> None:
-        tokens = self._runner.to_host(sampled.tokens).tolist()
-        logprobs = self._runner.to_host(sampled.logprobs).tolist()
-        for node, token, logprob in zip(sampled.nodes, tokens, logprobs, strict=True):
+        tensors = sampled.tokens, sampled.logprobs, sampled.allowed_logprobs
+        columns = [self._runner.to_host(tensor).tolist() for tensor in tensors]
+        for node, token, logprob, allowed_logprob in zip(sampled.nodes, *columns, strict=True):
             group = node.group
             if not (group and node.generation and node in group.nodes):
                 continue  # it ended, or was cancelled, after this token was queued
             try:
                 _check(group, logprob)
-                if not group.error and (text := node.generation.add(token, logprob)):
+                if not group.error and (text := node.generation.add(token, logprob, allowed_logprob)):
                     group.results[node.branch or 0] = text
                     self._scheduler.finish(node)
             except RowError as error:
@@ -110,7 +111,7 @@ class Readout:
             logits = self._runner.logits(hidden[xp.array([generating[node] for node in some])])
             parts.append(choose(xp, logits, [node.generation for node in some if node.generation]))
         sampled = SampledTokens(nodes, *(xp.concatenate(list(column)) for column in zip(*parts, strict=True)))
-        self._runner.launch(sampled.tokens, sampled.logprobs)
+        self._runner.launch(sampled.tokens, sampled.logprobs, sampled.allowed_logprobs)
         return sampled
 
     def _score(self, wanted: list[_LogprobQuery], hidden: Tensor) -> None:

@@ -127,6 +127,9 @@ class Text:
     finish_reason: FinishReason
     tokens: list[int]
     logprobs: list[float]
+    allowed_logprobs: list[float] = field(
+        default_factory=list
+    )  # each among the tokens that a grammar allowed
 
 
 @dataclass(frozen=True, slots=True)

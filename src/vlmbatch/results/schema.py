@@ -42,8 +42,12 @@ class ResultSchema:
         always = ["id", "source", "error", "error_kind", *(["extra"] if extra else [])]
         own = {name: pa.field(name, pa.string()) for name in always} | {f.name: f for f in fields}
         columns = sorted(own.values(), key=lambda field: _RANK.get(field.name, _RANK[_STEPS]))
-        self._blank: Record = {field.name: False if field.name == "corrected" else None for field in columns}
         carried = list(carried)
+        # Manifests had a `confidence` column under --schema before we did, so theirs keeps the name.
+        self._yields = "confidence" in own and any(field.name == "confidence" for field in carried)
+        if self._yields:
+            columns[columns.index(own["confidence"])] = own["confidence"].with_name("data_confidence")
+        self._blank: Record = {field.name: False if field.name == "corrected" else None for field in columns}
         self._names = carried_names([field.name for field in carried], self._blank)
         self.carried = list(self._names.values())
         columns += [field.with_name(self._names[field.name]) for field in carried]
@@ -61,6 +65,8 @@ class ResultSchema:
         blank, rows = self._blank, []
         for record in records:
             row = blank | record
+            if self._yields:
+                row["data_confidence"] = row.pop("confidence", None)
             if len(row) > len(blank):  # a record may hold more than is published
                 row = {name: row[name] for name in blank}
             row.update(shared)

@@ -169,9 +169,13 @@ class ReviewResults:
         """One task gives one step. A table that was joined by other means may have the columns of several."""
         names = self.schema.names
         shared = {name: name for name in (*_DETAIL_COLUMNS, "embedding") if name in names}
-        # In older results, a column named `confidence` is the manifest's own.
+        # A column named `confidence` may be the manifest's own. Those come last, and ours before `raw`.
         for name in ("confidence", "data_confidence"):
-            if name in names and "data" in names and pa.types.is_struct(self.schema.field(name).type):
+            if (
+                name in names
+                and "data" in names
+                and (pa.types.is_struct(self.schema.field(name).type) or "raw" in names[names.index(name) :])
+            ):
                 shared["confidence"] = name
         steps: list[ResultStep] = []
         for main_columns in _TASK_COLUMNS:

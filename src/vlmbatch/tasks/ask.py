@@ -12,6 +12,7 @@ from vlmbatch.models.prompter import PreparedMedia, Prompter
 from vlmbatch.options.tasks import AskOptions
 from vlmbatch.rows import Row
 from vlmbatch.tasks.base import GeneratingTask, Sample, Steps
+from vlmbatch.tasks.confidence import confidence, confidence_type
 from vlmbatch.tasks.lists import read_questions
 from vlmbatch.tasks.schema import Schema, read_schema
 from vlmbatch.tasks.templates import cell_items, cell_text, message, named_cells
@@ -45,8 +46,15 @@ class Ask(AskOptions, GeneratingTask[Prompter, PreparedMedia, GrammarFactory | N
         return {"questions": own} if own else named_cells("\n".join(self._questions), row)
 
     def columns(self, model: Prompter) -> list[pa.Field]:
-        data = [("data", self._schema.value_type.arrow_type()), ("raw", pa.string())] if self._schema else []
-        return [pa.field("answers", _ANSWERS), *(pa.field(*one) for one in data), *self.generation_columns()]
+        types = {"answers": _ANSWERS}
+        if self._schema:
+            value_type = self._schema.value_type
+            types |= {
+                "data": value_type.arrow_type(),
+                "confidence": confidence_type(value_type),
+                "raw": pa.string(),
+            }
+        return [*pa.schema(types), *self.generation_columns()]
 
     def prepare(self, model: Prompter) -> Steps[GrammarFactory | None]:
         yield from ()
@@ -77,6 +85,7 @@ class Ask(AskOptions, GeneratingTask[Prompter, PreparedMedia, GrammarFactory | N
         if self._schema:
             sample.record["raw"] = texts[0].text
             sample.record["data"] = self._schema.parse(_finished(texts[0]))
+            sample.record["confidence"] = confidence(self._schema.value_type, texts[0], model.vocabulary)
 
     def _row_questions(self, row: Row) -> list[str]:
         if not (self._reads_column and row.cells):
