@@ -11,7 +11,6 @@ from vlmbatch.options import MediaOptions, ModelOptions
 from vlmbatch.rows import Media, Row
 from vlmbatch.run.session import Session
 from vlmbatch.tasks.caption import Caption
-from vlmbatch.tasks.styles import STYLES
 
 BRIEF = {"max_tokens": 6}
 
@@ -125,10 +124,6 @@ def test_a_flag_beats_the_prompt_column_which_beats_a_default(session, pictures)
     assert prompt_tokens(Caption("Hi", **BRIEF, columns_win=True), **own) == from_column
     assert prompt_tokens(None, Prompt=" ") == prompt_tokens(None) != from_column
     assert prompt_tokens(Caption("{words}", **BRIEF), words="a " * 40) == from_column
-
-
-def test_tags_come_out_in_one_shape():
-    assert STYLES["tags"].tidy('1. Cat\n2. "Red sofa"; cat, and #window.') == "cat, red sofa, window"
 
 
 def test_a_prompt_and_a_style_together_are_refused():

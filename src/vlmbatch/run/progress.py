@@ -8,6 +8,8 @@ from vlmbatch.results.terminal import counted
 from vlmbatch.rows import Record
 from vlmbatch.store import Tally
 
+_UNFINISHED = {"length": "cut off", "repetition": "looped"}
+
 
 @dataclass(slots=True)
 class Progress:
@@ -19,6 +21,7 @@ class Progress:
     failed_before: int = 0  # for a lasting cause, and not tried again
     still_missing: int = 0  # not found, as in the run before
     pages_left_out: int = 0
+    unfinished: Counter[str] = field(default_factory=Counter)  # "cut off" and "looped"
     tally: Tally | None = None  # of the output, once it is closed
     expected: int | None = None
     started: float | None = None  # when the model was ready
@@ -35,6 +38,10 @@ class Progress:
         self.pages_left_out += records[0].get("pages_left_out", 0) if records else 0
         if kind := next((record["error_kind"] for record in records if record["error_kind"]), None):
             self.failed[kind] += 1
+        reasons = {
+            value for record in records for name, value in record.items() if name.endswith("finish_reason")
+        }
+        self.unfinished.update(words for reason, words in _UNFINISHED.items() if reason in reasons)
 
     def count_earlier(self, verdict: str) -> None:
         if verdict == "finished":
@@ -83,6 +90,7 @@ class Progress:
             if (earlier := standing - self.failures) > 0:
                 named += f"; {earlier:,} from earlier runs, which --retry-errors tries again"
             parts.append(f"{standing:,} failed ({named})")
+        parts += [f"{count:,} {words}" for words, count in sorted(self.unfinished.items())]
         if self.finished_before:
             parts.append(f"{self.finished_before:,} already finished")
         if tally.pruned:

@@ -1,5 +1,7 @@
 """One text for each row."""
 
+import copy
+from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
@@ -7,9 +9,10 @@ import pyarrow as pa
 from vlmbatch.errors import UsageError, option_name
 from vlmbatch.models.prompter import PreparedMedia, Prompter
 from vlmbatch.options.tasks import CaptionOptions
-from vlmbatch.rows import Row
+from vlmbatch.rows import Record, Row
 from vlmbatch.tasks.base import GeneratingTask, Sample, Steps
-from vlmbatch.tasks.styles import STYLES
+from vlmbatch.tasks.sentences import with_full_stop
+from vlmbatch.tasks.styles import LATEST_VERSION, STYLE_VERSIONS, StylePrompt
 from vlmbatch.tasks.templates import cell_text, message, named_cells
 
 _PROMPT_TOKENS = 256  # the limit for a prompt of the user's own
@@ -21,12 +24,21 @@ class Caption(CaptionOptions, GeneratingTask[Prompter, PreparedMedia, None]):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.refuse_both("prompt", "style")
-        self._style = self.style or "short"
+        self._style_name, self._version = self.style or "short", LATEST_VERSION
         self._reads_column = self.columns_win or (self.prompt is None and self.style is None)
 
     def settings(self) -> dict[str, Any]:
-        style = self._style if self.prompt is None else None
-        return super().settings() | {"style": style, "max_tokens": self._token_limit(style)}
+        if self.prompt is not None:
+            return super().settings() | {"max_tokens": self.max_tokens or _PROMPT_TOKENS}
+        own = {"style": self._style_name, "max_tokens": self.max_tokens or self._style.max_tokens}
+        # Outputs of the first version were written before versions were recorded.
+        return super().settings() | own | ({"style_version": self._version} if self._version > 1 else {})
+
+    def continuing(self, recorded: Record | None) -> "Caption":
+        task = copy.copy(self)
+        version = LATEST_VERSION if recorded is None else recorded.get("style_version", 1)
+        task._version = min(version, LATEST_VERSION)
+        return task
 
     def used_cells(self, row: Row) -> dict[str, Any]:
         if own := self._row_prompt(row):
@@ -34,30 +46,47 @@ class Caption(CaptionOptions, GeneratingTask[Prompter, PreparedMedia, None]):
         return named_cells(self.prompt, row) if self.prompt else {}
 
     def columns(self, model: Prompter) -> list[pa.Field]:
-        if (known := model.caption_prompts) and STYLES[self._style].length not in known:
-            styles = ", ".join(name for name, style in STYLES.items() if style.length in known)
+        if (known := model.caption_prompts) and self._style.length not in known:
+            styles = ", ".join(
+                name for name, one in STYLE_VERSIONS[self._version].items() if one.length in known
+            )
             raise UsageError(
                 f"This model ({model.model_type}) knows only fixed tasks, and has none for "
-                f"{option_name('style', self._style)}. Its styles are {styles}."
+                f"{option_name('style', self._style_name)}. Its styles are {styles}."
             )
         return [pa.field("caption", pa.string()), *self.generation_columns()]
 
     def work(self, sample: Sample[PreparedMedia, None], model: Prompter) -> Steps[None]:
-        own, style = self._row_prompt(sample.row), None
-        if own:
+        if own := self._row_prompt(sample.row):
             parts = message(own, sample.media)
         elif self.prompt is not None:
             parts = message(self.prompt, sample.media, named_cells(self.prompt, sample.row))
         else:
-            style = self._style
-            parts = [*sample.media, STYLES[style].prompt_for(model, [one.kind for one in sample.media])]
-        branches = [self.branch(sample, model, model.prompt(parts, self.system), self._token_limit(style))]
+            return (yield from self._write_in_style(sample, model))
+        prompt = model.prompt(parts, self.system)
+        branches = [self.branch(sample, model, prompt, self.max_tokens or _PROMPT_TOKENS)]
         texts = yield from self.run(sample, sample.media, branches)
-        sample.record["caption"] = STYLES[style].tidy(texts[0].text) if style else texts[0].text
-        sample.record.update(self.generation_record(model, branches, texts))
+        sample.record.update(self.generation_record(model, branches, texts), caption=texts[0].text)
 
-    def _token_limit(self, style: str | None) -> int:
-        return self.max_tokens or (STYLES[style].max_tokens if style else _PROMPT_TOKENS)
+    @property
+    def _style(self) -> StylePrompt:
+        return STYLE_VERSIONS[self._version][self._style_name]
+
+    def _write_in_style(self, sample: Sample[PreparedMedia, None], model: Prompter) -> Steps[None]:
+        style, listener = self._style, sample.on_text
+        prompt = model.prompt(
+            [*sample.media, style.prompt_for(model, [one.kind for one in sample.media])], self.system
+        )
+        tidied = replace(
+            sample, on_text=listener and (lambda number, text: listener(number, style.settled(text)))
+        )
+        branches = [self.branch(tidied, model, prompt, self.max_tokens or style.max_tokens)]
+        texts = yield from self.run(sample, sample.media, branches)
+        caption = style.tidy(texts[0].text, texts[0].finish_reason != "stop")
+        # A stop string ends the text where the user wants it to, and a fixed task has a form of its own.
+        if style.is_prose and texts[0].finish_reason == "stop" and not (self.stop or model.caption_prompts):
+            caption = with_full_stop(caption)
+        sample.record.update(self.generation_record(model, branches, texts), caption=caption)
 
     def _row_prompt(self, row: Row) -> str:
         text = cell_text(row.cell("prompt")) if self._reads_column and row.cells else ""

@@ -9,6 +9,7 @@ from vlmbatch.results.terminal import counted, printable
 from vlmbatch.review.originals import Originals
 from vlmbatch.review.results import ResultStep, ReviewResults, ValueReader
 from vlmbatch.review.rows import ReviewRow, confidence_of, early_stop, texts_of
+from vlmbatch.tasks.sentences import is_whole
 
 _MAX_EXAMPLES = 3
 
@@ -63,7 +64,10 @@ class ExportJob:
     def text_of(self, view: ReviewRow, read: ValueReader) -> str:
         """Returns the row's text on one line. If it has none that is fit to use, the row is counted."""
         text = " ".join(", ".join(texts_of(read(view))).split())
-        if early_stop(view) and not self.options.include_unfinished:
+        reason = early_stop(view)
+        # A style drops the half sentence that the token limit leaves, and what remains is fit to use.
+        is_trimmed = reason == "length" and view.get("caption") is not None and is_whole(view["caption"])
+        if reason and not (is_trimmed or self.options.include_unfinished):
             self.skip("the text was cut off or looped (--include-unfinished keeps it)", view["id"])
             return ""
         if not text:
