@@ -1,13 +1,21 @@
 PYTHON ?= python3
 UV := .tools/bin/uv
 
-.PHONY: demo test lint bench package lock
+.PHONY: demo test gpu lint bench package lock
 
 demo: .venv/.ready
 	.venv/bin/vlmbatch caption sample_data
 
 test: .venv-dev/.ready
 	.venv-dev/bin/pytest -n 2 --dist loadfile $(ARGS)
+
+# The model tests use the GPU where MLX has one. Its CUDA build must be installed after its CPU build.
+gpu: .venv-dev/.ready
+	if command -v nvidia-smi; then $(UV) pip install -q --python .venv-dev -c requirements/dev.lock 'mlx[cuda]'; fi
+	.venv-dev/bin/python -c 'from vlmbatch.models import devices; devices.pick("gpu")'
+	.venv-dev/bin/pytest tests/engine tests/models $(ARGS)
+	model=$$(PYTHONPATH=tests .venv-dev/bin/python -m models.gpu.qwen_2b .tools/qwen-2b-random) \
+		&& .venv-dev/bin/vlmbatch doctor --check -m "$$model"
 
 lint: .venv-dev/.ready
 	.venv-dev/bin/ruff check .

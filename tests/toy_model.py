@@ -69,6 +69,11 @@ class ToyRunner:
             if chunk.attention is not None:
                 chunk.attention.append(state(chunk.context)[None])
         assert sum(len(context) - inherited for context, inherited in self.live.values()) <= self.room
+        for row, capacity in {chunk.row: chunk.capacity for chunk in chunks if chunk.row}.items():
+            held = [self.live[id(node.context)] for node in row.nodes if node.context is not None]
+            assert (
+                sum(len(context) - inherited for context, inherited in held) + row.shared_prefix <= capacity
+            )
         return np.array(hidden).reshape(-1, VOCABULARY)
 
     def logits(self, hidden):
@@ -127,9 +132,9 @@ def drain(engine):
     raise AssertionError("the engine is stuck")
 
 
-def run(requests, plan=ROOMY, runner=None, disk=None):
+def run(requests, plan=ROOMY, runner=None, disk=None, sync=None):
     """Each request's results, or its error."""
-    engine = Engine(runner or ToyRunner(), plan, disk)
+    engine = Engine(runner or ToyRunner(), plan, disk, sync)
     futures = [submit(engine, one) for one in requests]
     drain(engine)
     return [future.exception(0) or future.result().results for future in futures]

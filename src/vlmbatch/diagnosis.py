@@ -11,6 +11,7 @@ from typing import Any
 
 from vlmbatch import machine
 from vlmbatch.errors import describe
+from vlmbatch.options import ModelOptions
 
 _PACKAGES = ("vlmbatch", "mlx", "mlx-vlm", "transformers")
 _EXTRAS = {"ray": "ray", "cloud": "s3fs"}  # and a package that each brings
@@ -42,16 +43,39 @@ def diagnose() -> Diagnosis:
     return found
 
 
+def check(found: Diagnosis, options: ModelOptions) -> None:
+    """Adds the self-check's verdict and a short timing, in place of what a bug report should not hold."""
+    del found.facts["model_cache"], found.facts["cached_models"]
+    if found.faults:
+        return
+    from vlmbatch.models import loading, timing
+    from vlmbatch.models.prompter import Preprocessor, Prompter
+    from vlmbatch.models.selfcheck import Verdict
+
+    def run_check() -> tuple[ModelOptions, Preprocessor, Verdict | None]:
+        with loading.load(options, check=True) as loaded:
+            return loaded.options, loaded.prompter, loaded.verdict
+
+    options, model, verdict = timing.on_own_thread(run_check)
+    assert verdict
+    outcome = "FAILED" if not verdict.agrees else "passed" if verdict.reference else "skipped"
+    found.facts["model"] = f"{options.model} ({model.model_type}), {options.dtype}"
+    found.facts["self_check"] = f"{outcome}; it {verdict.finding}"
+    if not verdict.agrees:
+        found.faults.append("The batched pass gives wrong results here. Please report it, with these lines.")
+    elif isinstance(model, Prompter):
+        found.facts["speed"] = timing.comparison(options)
+
+
 def _examine_device(found: Diagnosis) -> None:
     import mlx.core as mx
 
     from vlmbatch.models import devices, resolve
-    from vlmbatch.options import ModelOptions
 
     is_gpu = devices.has_gpu()
     if is_gpu:
-        name = mx.device_info().get("device_name", "unnamed")
-        found.facts["device"] = f"GPU ({name}), {_gigabytes(devices.free_memory('gpu', None))} usable"
+        usable = _gigabytes(devices.free_memory("gpu", None))
+        found.facts["device"] = f"{devices.describe_device('gpu')}, {usable} usable"
         found.facts["kernels"] = f"MLX's own, on {'Metal' if mx.metal.is_available() else 'CUDA'}"
     elif devices.is_tuned("cpu"):
         from vlmbatch.kernels.matmul import is_fast
@@ -73,7 +97,7 @@ def _examine_device(found: Diagnosis) -> None:
 
 def _advise_on_hardware(found: Diagnosis) -> None:
     is_on_gpu = found.facts.get("device", "").startswith("GPU")
-    if sys.platform == "linux" and not is_on_gpu and shutil.which("nvidia-smi"):
+    if not is_on_gpu and machine.has_nvidia_driver():
         found.advice.append(f"An NVIDIA driver is here, but MLX uses no GPU. {_cuda_step()}")
     if sys.platform == "darwin" and platform.machine() != "arm64":
         found.advice.append("This Python is built for Intel. MLX needs an arm64 Python, on Apple silicon.")

@@ -3,6 +3,8 @@
 import ctypes
 import math
 import os
+import shutil
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -20,6 +22,10 @@ def cores() -> int:
     quotas = [_numbers(folder / "cpu.max") for folder in _own_cgroups()]
     quotas.append(_numbers(_CGROUPS / "cpu/cpu.cfs_quota_us") + _numbers(_CGROUPS / "cpu/cpu.cfs_period_us"))
     return min([count, *(math.ceil(quota[0] / quota[1]) for quota in quotas if len(quota) == 2)])
+
+
+def has_nvidia_driver() -> bool:
+    return sys.platform == "linux" and shutil.which("nvidia-smi") is not None
 
 
 def memory_in_use() -> int:

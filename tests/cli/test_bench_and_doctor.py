@@ -38,7 +38,7 @@ def test_doctor_names_the_kernels_and_what_holds_them_back(command, monkeypatch)
     code, out, _ = command("doctor")
     assert code == 0 and "kernels: tuned (" in out and "model cache: " in out
     monkeypatch.setenv("VLMBATCH_KERNELS", "mlx")
-    monkeypatch.setattr(diagnosis.shutil, "which", lambda program: f"/bin/{program}")
+    monkeypatch.setattr(diagnosis.machine.shutil, "which", lambda program: f"/bin/{program}")
     found = json.loads(command("doctor", "--json")[1])
     assert found["kernels"] == "MLX's own"
     assert "Unset VLMBATCH_KERNELS" in found["advice"][0] and "mlx[cuda]" in found["advice"][1]

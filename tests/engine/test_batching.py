@@ -9,6 +9,7 @@ from vlmbatch.engine.engine import Engine
 from vlmbatch.engine.plan import Plan, make_plan
 from vlmbatch.engine.requests import Attend, Generate, Pool, Request, Score
 from vlmbatch.engine.runner import Costs
+from vlmbatch.models.ops.native_cache import footprint
 
 
 def random_requests(seed):
@@ -71,6 +72,8 @@ def test_every_branch_gets_what_it_would_alone_under_any_plan(seed):
         5,
     )
     runner = ToyRunner(is_lazy=seed % 3 == 0)
+    if seed % 6 == 0:
+        runner.costs, plan = replace(runner.costs, footprint=footprint), replace(plan, whole_prompts=True)
     assert_same(run(random_requests(seed), plan, runner), alone)
     assert len(runner.live) <= 2, "only the shared prefixes stay in the cache"
 
@@ -144,11 +147,26 @@ def test_recurrent_state_counts_against_the_cache():
     assert max(map(len, runner.steps)) == 2
 
 
-@pytest.mark.parametrize(("is_lazy", "together"), [(False, 6), (True, 3)])
-def test_branches_that_copy_a_long_prefix_take_turns(is_lazy, together):
-    runner = ToyRunner(is_lazy)
-    run([request([Generate(5)] * 6, text=[1] * 200)], replace(ROOMY, cached_tokens=1000), runner)
-    assert max(map(len, runner.steps)) == together
+def test_branches_hold_their_prefix_once_in_a_cache_of_lanes():
+    runner = ToyRunner(is_lazy=True)
+    runner.costs = replace(runner.costs, footprint=footprint)
+    run([request([Generate(5)] * 6, text=[1] * 200)], replace(ROOMY, cached_tokens=256), runner)
+    assert max(map(len, runner.steps)) == 6
+
+
+def test_a_prefix_is_not_shared_where_its_copy_would_not_fit():
+    runner = ToyRunner()
+    runner.costs = replace(runner.costs, footprint=footprint)
+    [[text]] = run(
+        [request([Generate(5)], shared_prefix=(5,) * 200)], replace(ROOMY, cached_tokens=300), runner
+    )
+    assert text.tokens and runner.steps[0] == [204]
+
+
+def test_whole_prompts_wait_for_a_step_with_room():
+    runner, plan = ToyRunner(), replace(ROOMY, step_tokens=100, whole_prompts=True)
+    run([request([Pool("last")], (3,) * length) for length in (59, 59, 29, 149)], plan, runner)
+    assert runner.steps == [[60], [60, 30], [100], [50]]
 
 
 def test_a_cancelled_row_leaves_and_frees_its_cache():

@@ -1,15 +1,17 @@
+import logging
+import sqlite3
 import subprocess
 import sys
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import replace
 
 import numpy as np
 import pytest
 from toy_model import ROOMY, ToyRunner, request, run
 
+from vlmbatch.engine import features
 from vlmbatch.engine.features import DiskCache
 from vlmbatch.engine.requests import Generate
-from vlmbatch.errors import VlmbatchError
 
 WRITER = """
 import itertools, sys, numpy as np
@@ -72,10 +74,39 @@ def test_concurrent_runs_that_are_killed_leave_it_sound(tmp_path):
     assert found and all((arrays["tokens"] == number).all() for number, arrays in found.items())
 
 
-def test_a_folder_that_cannot_be_made_is_one_sentence(tmp_path):
-    (tmp_path / "file").touch()
-    with pytest.raises(VlmbatchError, match="cannot be used"):
-        DiskCache(tmp_path / "file", 1000, "m")
+@pytest.mark.parametrize("trouble", ["no folder", "read-only", "locked", "locked later"])
+def test_a_cache_that_cannot_be_used_is_reported_once_and_stops_nothing(
+    tmp_path, monkeypatch, caplog, trouble
+):
+    monkeypatch.setattr(features, "_LOCK_SECONDS", 0.05)
+    monkeypatch.setattr(logging.getLogger("vlmbatch"), "propagate", True)
+    wanted, _ = encode(tmp_path / "sound", range(30))
+    encode(folder := tmp_path / "cache", [0])
+    with closing(sqlite3.connect(next(folder.iterdir()))) as other, ExitStack() as stack:
+        statements, connect = [], sqlite3.connect
+
+        def spied(path, **settings):
+            mode = "ro" if trouble == "read-only" else "rwc"  # permissions would not bind root
+            database = connect(f"file:{path}?mode={mode}", uri=True, **settings)
+            database.set_trace_callback(statements.append)
+            return database
+
+        monkeypatch.setattr(sqlite3, "connect", spied)
+        if trouble == "locked":
+            other.execute("BEGIN EXCLUSIVE")
+        place = next(folder.iterdir()) if trouble == "no folder" else folder
+        disk = stack.enter_context(closing(DiskCache(place, 10**6, "m")))
+        if trouble == "locked later":
+            other.execute("BEGIN EXCLUSIVE")
+        runner = ToyRunner()
+        assert (
+            run([request([Generate(9)], image=image) for image in range(30)], ROOMY, runner, disk) == wanted
+        )
+    assert len(caplog.messages) == 1 and "goes on without it" in caplog.messages[0]
+    if trouble == "read-only":
+        assert "image 0" not in runner.encoded
+    else:
+        assert len(statements) < 10, "each row would wait for the lock"
 
 
 def test_cached_rows_share_a_step_however_few_tiles_it_may_encode(tmp_path):

@@ -9,8 +9,8 @@ from typing import Annotated, Any
 import typer
 
 from vlmbatch.cli.command import AsJson, ConfigFile
-from vlmbatch.errors import VlmbatchError
-from vlmbatch.options import InputOptions, MediaOptions, ModelOptions
+from vlmbatch.errors import UsageError, VlmbatchError
+from vlmbatch.options import Dtype, InputOptions, MediaOptions, ModelOptions
 from vlmbatch.options.declare import Option
 from vlmbatch.options.run import Purpose, parse_batch_size
 from vlmbatch.options.tasks import CaptionPrompt, CaptionStyle, MaxTokens
@@ -75,19 +75,33 @@ def _cells(one: dict[str, Any]) -> tuple[str, ...]:
     return one["family"], ", ".join(one["model_types"]), one["video"], one["boxes"], proven
 
 
-def doctor(as_json: AsJson = False) -> None:
+def doctor(
+    as_json: AsJson = False,
+    check: Annotated[bool, Option("Load a model, check its results and time it beside mlx-vlm.")] = False,
+    model: Annotated[
+        str | None,
+        Option("The model for --check. The default suits the device.", "ID|DIR", ("-m", "--model")),
+    ] = None,
+    dtype: Annotated[Dtype, Option("The precision for --check.")] = "auto",
+) -> None:
     """Show the device, memory, kernels and model cache, and what would be faster.
 
-    It needs no network. The exit code is 1 if no model could run.
+    It needs no network, except for --check to download its model. The exit code is 1 if no model
+    could run, or if --check finds wrong results.
 
     \b
     Examples:
       vlmbatch doctor
+      vlmbatch doctor --check
       vlmbatch doctor --json | jq .advice
     """
-    from vlmbatch.diagnosis import diagnose
+    from vlmbatch import diagnosis
 
-    found = diagnose()
+    if not check and (model or dtype != "auto"):
+        raise UsageError("--model and --dtype need --check.")
+    found = diagnosis.diagnose()
+    if check:
+        diagnosis.check(found, ModelOptions(model, dtype=dtype, purpose="generative"))
     if as_json:
         print(json.dumps(found.facts | {"faults": found.faults, "advice": found.advice}))
     else:

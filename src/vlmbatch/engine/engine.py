@@ -1,14 +1,17 @@
 """One step: admit rows, encode their media, run all prefill and decode tokens together, read the results."""
 
+import logging
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import InvalidStateError
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 
 import numpy as np
 
-from vlmbatch.engine.features import DiskCache, Encoder
+from vlmbatch.engine.faults import Backoff, is_device_fault, is_out_of_memory
+from vlmbatch.engine.features import DiskCache, Encoder, HostFeatures
 from vlmbatch.engine.plan import Plan
 from vlmbatch.engine.readout import Readout, SampledTokens
 from vlmbatch.engine.requests import Completion, Tensor
@@ -16,40 +19,49 @@ from vlmbatch.engine.runner import Chunk, Runner
 from vlmbatch.engine.scheduler import Node, Scheduler, SequenceGroup
 from vlmbatch.errors import RowError, describe
 
-_MEMORY_WORDS = (
-    "out of memory",
-    "insufficient memory",
-    "unable to allocate",
-    "attempting to allocate",
-    "bad_alloc",
-)
+_log = logging.getLogger("vlmbatch")
+
+
+@dataclass(frozen=True, slots=True)
+class _Finished:
+    """A row that waits to learn that the device was sound while it was computed."""
+
+    group: SequenceGroup
+    outcome: Completion | RowError
+    unsaved: dict[str, HostFeatures]
 
 
 class Engine:
-    def __init__(self, runner: Runner, plan: Plan, disk: DiskCache | None = None) -> None:
-        self.runner, self._first_plan = runner, plan
-        self.scheduler = Scheduler(plan, runner.release)
-        self.encoder = Encoder(runner, disk)
+    def __init__(
+        self,
+        runner: Runner,
+        plan: Plan,
+        disk: DiskCache | None = None,
+        sync: Callable[[], None] | None = None,
+    ) -> None:
+        """`sync` waits for a device that reports its faults late, and raises any that it has."""
+        self.runner, self._sync, self._backoff = runner, sync, Backoff()
+        self.scheduler = Scheduler(plan, runner.release, runner.costs.footprint)
+        self.encoder = Encoder(runner, disk, keeps_pixels=sync is not None)
         self.seconds: dict[str, float] = defaultdict(float)
         self.tokens: Counter[str] = Counter()
         self._readout = Readout(runner, self.scheduler)
         self._unread: SampledTokens | None = None  # the last step's tokens, perhaps still being computed
-        self._reset()
+        self._finished: list[_Finished] = []
+        self._has_failed = self._has_warned = False
+        runner.reset(plan.cached_tokens)
 
     @property
     def is_busy(self) -> bool:
-        return bool(self.scheduler.waiting or self.scheduler.active)
+        return bool(self.scheduler.waiting or self.scheduler.active or self._finished)
 
     def add(self, group: SequenceGroup) -> None:
-        room, costs = self.scheduler.plan.cached_tokens, self.runner.costs
-        group.add_to_each_sequence(-(-costs.sequence // costs.cached_token))
-        if group.least_tokens > room:
-            needs = f"its prompt and answer take {group.least_tokens} tokens, and there is room for {room}"
-            _resolve(group, RowError("out_of_memory", f"The row does not fit in memory: {needs}."))
-            return
-        if self.runner.is_lazy:
-            group.count_prefix_copies(room)
-        self.scheduler.waiting.append(group)
+        try:
+            group.measure(self.scheduler.plan, self.runner.costs)
+        except RowError as error:
+            _resolve(group, error)
+        else:
+            self.scheduler.waiting.append(group)
 
     def step(self) -> None:
         self._drop_cancelled()
@@ -67,9 +79,8 @@ class Engine:
         earlier, self._unread = self._unread, None
         decoding = [node for node in scheduler.running if not (earlier and self._readout.is_last(node))]
         prefilling = scheduler.prefill()
-        chunks = [self._chunk(node, None) for node in decoding] + [
-            self._chunk(*chunk) for chunk in prefilling
-        ]
+        chunks = [self._chunk(node, None) for node in decoding]
+        chunks += [self._chunk(node, count) for node, count in prefilling]
         sampled = None
         if chunks:
             self.tokens.update(decode=len(decoding), prefill=sum(count for _, count in prefilling), steps=1)
@@ -97,9 +108,8 @@ class Engine:
         if node.context is None:
             node.context = self.runner.fork(node.parent and node.parent.context)
         tokens = None if count is None else node.tokens[node.computed : node.computed + count]
-        chunk = Chunk(
-            node.context, node.prompt, node.start + node.computed, count or 1, tokens, 0, node.group
-        )
+        start, capacity = node.start + node.computed, node.group.capacity if node.group else len(node.tokens)
+        chunk = Chunk(node.context, node.prompt, start, count or 1, tokens, 0, node.group, capacity)
         node.computed += chunk.length
         self._readout.ask_for_outputs(node, chunk)
         return chunk
@@ -113,11 +123,25 @@ class Engine:
         return self.runner.xp.array([node.generation.tokens[-1] for node in nodes if node.generation])
 
     def _hand_back(self) -> None:
+        """A row leaves once later work has been read from the device, or the device has been waited for."""
+        sound = len(self._finished)
         for group in list(self.scheduler.active):
             if group.error or not group.nodes:
                 outcome = group.error or self._completion(group)
+                self._finished.append(
+                    _Finished(group, outcome, self.encoder.take_unsaved(group.request.visuals))
+                )
                 self.scheduler.remove(group)
-                _resolve(group, outcome)
+        if self._finished and not (self._sync and self._unread):
+            sound = len(self._finished)
+            if self._sync:
+                self._sync()
+        for _ in range(sound):
+            one = self._finished.pop(0)
+            self.encoder.confirm(one.group.request.visuals, one.unsaved)
+            if self._has_failed:
+                self.scheduler.plan = self._backoff.grow(self.scheduler.plan)
+            _resolve(one.group, one.outcome)
 
     def _completion(self, group: SequenceGroup) -> Completion:
         names, features = group.request.features, []
@@ -133,37 +157,50 @@ class Engine:
             self.scheduler.remove(group)
 
     def _recover(self, error: Exception) -> None:
-        """Starts the step's rows over, in smaller batches each time, until a failing row is alone."""
-        scheduler = self.scheduler
-        groups, plan = scheduler.clear(), scheduler.plan
-        if not groups:
+        """Starts all rows in flight over: in smaller steps after a fault of the device, else in halves."""
+        scheduler, plan, error = self.scheduler, self.scheduler.plan, self._root_cause(error)
+        groups = [*(one.group for one in self._finished), *scheduler.clear()]
+        is_memory, is_device = is_out_of_memory(error), is_device_fault(error)
+        if not groups and not is_device:
             raise error  # no row can be at fault
-        is_memory = isinstance(error, MemoryError) or any(
-            word in str(error).lower() for word in _MEMORY_WORDS
-        )
-        if self.runner.is_lazy or is_memory:
-            self.encoder.forget()
-        self._reset()
-        if is_memory and (len(groups) > 1 or not plan.is_smallest):
-            scheduler.plan = plan.shrunk(len(groups))
+        if self._sync or is_memory:
+            self.encoder.forget(
+                one for group in (*groups, *scheduler.waiting) for one in group.request.visuals
+            )
+        self._unread, self._finished, self._has_failed = None, [], True
+        self.runner.reset(plan.cached_tokens)
+        if is_device and not self._has_warned:
+            _log.warning("The GPU failed (%s); its rows run again, in smaller steps.", describe(error))
+            self._has_warned = True
+        if (is_memory or is_device) and (len(groups) != 1 or not plan.is_smallest):
+            scheduler.plan = self._backoff.shrink(plan, len(groups))
             scheduler.waiting.extendleft(reversed(groups))
         elif len(groups) > 1:
             scheduler.retry(groups[: len(groups) // 2], groups[len(groups) // 2 :])
-        elif is_memory:
+        else:
+            self._fail_alone(groups[0], error)
+
+    def _fail_alone(self, group: SequenceGroup, error: Exception) -> None:
+        if is_device_fault(error):
+            self._backoff.give_up_if_persistent(error)
+        if is_out_of_memory(error):
             # It was this row that was too big, so the others need not go slowly.
-            scheduler.plan = self._first_plan
-            _resolve(
-                groups[0], RowError("out_of_memory", f"The row does not fit in memory: {describe(error)}.")
-            )
+            self.scheduler.plan = self._backoff.restore(self.scheduler.plan)
+            _resolve(group, RowError("out_of_memory", f"The row does not fit in memory: {describe(error)}."))
+        elif is_device_fault(error):
+            self.scheduler.waiting.appendleft(group)
         else:
             failure = RowError("model", f"The model failed on this row: {describe(error)}.")
-            _resolve(groups[0], error if isinstance(error, RowError) else failure)
+            _resolve(group, error if isinstance(error, RowError) else failure)
 
-    def _reset(self) -> None:
-        self._unread = None
-        plan = self.scheduler.plan
-        # Scored answers are not reserved for: they are in the cache for their own step only.
-        self.runner.reset(plan.cached_tokens + 2 * plan.step_tokens)
+    def _root_cause(self, error: Exception) -> Exception:
+        """Waits for the work that is queued. A fault of the device explains whatever else went wrong."""
+        try:
+            if self._sync:
+                self._sync()
+        except Exception as late:
+            return error if is_device_fault(error) else late.with_traceback(None)
+        return error
 
     @contextmanager
     def _timed(self, stage: str) -> Iterator[None]:

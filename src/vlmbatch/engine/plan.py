@@ -18,6 +18,7 @@ class Plan:
     waiting_bytes: int = 256 * _MB  # of pixels that are ready for the engine
     feature_bytes: int = 64 * _MB  # of recent features, for images that come again
     decode_bytes: int | None = None  # for images that are being decoded
+    whole_prompts: bool = False  # a prompt waits for the next step, rather than fill up this one
 
     def shrunk(self, rows: int) -> "Plan":
         """Gives the plan to go on with, after `rows` rows ran out of memory together."""
@@ -52,5 +53,7 @@ def make_plan(costs: Costs, free: int, batch_size: int | None, cpu_cores: int | 
         logits_rows=max(1, min(max(128, rows), step // costs.logits_row)),
         waiting_bytes=min(free // 20, 1024 * _MB),
         feature_bytes=min(free // 20, max(32 * _MB, tiles * 16 * _MB)),
-        decode_bytes=free * 3 // 10,
+        # On a GPU, rows keep their pixels and the rest of this share goes to those.
+        decode_bytes=free * (3 if cpu_cores else 2) // 10,
+        whole_prompts=cpu_cores is None,
     )

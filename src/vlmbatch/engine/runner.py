@@ -1,6 +1,6 @@
 """The interface that the engine runs a model through."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any, Protocol
@@ -9,6 +9,7 @@ import numpy as np
 
 from vlmbatch.engine.requests import Features, Prompt, Tensor, Visual
 
+Footprint = Callable[[Iterable[int]], int]  # the cached tokens that rows of these capacities take together
 CacheHandle = Any  # a runner's own record of one sequence's cache
 
 
@@ -23,6 +24,7 @@ class Chunk:
     tokens: np.ndarray | None  # None for one generated token, which `forward` is given separately
     outputs: int  # how many of the last ones' hidden states are wanted
     row: object  # chunks of different rows are never mixed in an attention call
+    capacity: int = 0  # the most tokens that all sequences of the row cache at once
     attention: list[np.ndarray] | None = None  # if a list: filled with the last token's, layer by layer
 
 
@@ -35,6 +37,7 @@ class Costs:
     tile: int
     logits_row: int
     sequence: int = 0  # the state of recurrent layers, whatever its length
+    footprint: Footprint | None = None  # for a cache in which rows share no tokens
 
 
 class Runner(Protocol):

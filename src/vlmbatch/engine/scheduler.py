@@ -5,6 +5,7 @@ A row's work is a tree of token runs: one prefix, its branches, and the answers 
 
 from __future__ import annotations
 
+import bisect
 import itertools
 from collections import deque
 from collections.abc import Callable
@@ -17,7 +18,7 @@ import numpy as np
 from vlmbatch.engine.generation import Generation
 from vlmbatch.engine.plan import Plan
 from vlmbatch.engine.requests import Branch, Completion, Generate, Pool, Prompt, Request, Score
-from vlmbatch.engine.runner import CacheHandle
+from vlmbatch.engine.runner import CacheHandle, Costs, Footprint
 from vlmbatch.errors import RowError
 
 _SHORTEST_SHARED_PREFIX = 32  # a shorter one is not worth a step of its own
@@ -50,11 +51,6 @@ class SequenceGroup:
         self.request = request
         self.future: Future[Completion] = Future()
         self.cohort = 0  # only groups of one cohort run together
-        self.shared_prefix, self.prefix = _shared_tokens(request.branches)
-        tokens = request.branches[0].prompt.tokens if request.branches else np.zeros(0)
-        self.prefix_key = tokens[: self.shared_prefix].tobytes()
-        self.needs = [_branch_tokens(branch) - self.prefix for branch in request.branches]
-        self.prefix_room = self.prefix  # cached tokens that its branches share
         self.tiles = sum(visual.tiles for visual in request.visuals)
         arrays = [array for visual in request.visuals for array in (visual.pixels or {}).values()]
         arrays += [array for branch in request.branches for array in (branch.prompt.inputs or {}).values()]
@@ -62,27 +58,37 @@ class SequenceGroup:
         self.results: list[Any] = []
         self.error: RowError | None = None
         self.nodes: set[Node] = set()  # those that are not finished
-        self.reserved = self.room = 0  # cached tokens: all that it may use, and what its branches have left
+        self.room = 0  # the cached tokens that its branches have left
 
-    @property
-    def least_tokens(self) -> int:
-        """Gives the cache that it needs if its branches take turns."""
-        return self.prefix_room + max(self.needs, default=0)
-
-    def add_to_each_sequence(self, tokens: int) -> None:
-        """Counts the state of recurrent layers as so many more cached tokens."""
-        self.needs = [need + tokens for need in self.needs]
-        self.prefix_room += tokens * ((self.shared_prefix > 0) + (self.prefix > self.shared_prefix))
-
-    def count_prefix_copies(self, room: int) -> None:
-        """On MLX each generating branch copies the prefix. The cost of a cached token allows for one copy."""
-        writers = [n for n, branch in enumerate(self.request.branches) if isinstance(branch.goal, Generate)]
-        for number in writers if len(writers) > 1 else ():
-            self.needs[number] = min(self.needs[number] + self.prefix, room - self.prefix_room)
+    def measure(self, plan: Plan, costs: Costs, shares_prefix: bool = True) -> None:
+        """Works out the cache that it needs. Raises a RowError if it would not fit even alone."""
+        branches, state = self.request.branches, -(-costs.sequence // costs.cached_token)
+        self.shared_prefix, self.prefix = _shared_tokens(branches, shares_prefix)
+        self.prefix_key = branches[0].prompt.tokens[: self.shared_prefix].tobytes() if branches else b""
+        # The state of recurrent layers counts as so many more cached tokens.
+        self.needs = [_branch_tokens(branch) - self.prefix + state for branch in branches]
+        prefixes = (self.shared_prefix > 0) + (self.prefix > self.shared_prefix)
+        common, room = self.prefix + state * prefixes, _most_for_a_row(plan, costs, self.shared_prefix)
+        least = common + max(self.needs, default=0)  # if its branches take turns
+        if least > room and self.shared_prefix:
+            return self.measure(plan, costs, shares_prefix=False)
+        if least > room:
+            needs = f"its prompt and answer take {least} tokens, and there is room for {room}"
+            raise RowError("out_of_memory", f"The row does not fit in memory: {needs}.")
+        # Scored answers are cached for their own step only. A branch's need covers just one of them.
+        answers = [
+            one for branch in branches if isinstance(branch.goal, Score) for one in branch.goal.answers
+        ]
+        self.answer_room = min(sum(len(one) - 1 for one in answers), plan.step_tokens, room - least)
+        self.branch_room = min(sum(self.needs), room - self.answer_room - common)
+        self.reserved = common + self.branch_room + self.answer_room
+        states = state * (prefixes + len(branches))
+        self.capacity = min(self.reserved, common + sum(self.needs) + self.answer_room - states)
 
     def build_tree(self, root: Node | None) -> list[Node]:
         """Builds the tree afresh under the prefix that rows share, and gives the nodes that come first."""
         branches = self.request.branches
+        self.room = self.branch_room
         self.results, self.nodes, self.error = [None] * len(branches), set(), None
         trunk = root
         if self.prefix > self.shared_prefix:
@@ -106,7 +112,14 @@ class SequenceGroup:
         return node
 
 
-def _shared_tokens(branches: list[Branch]) -> tuple[int, int]:
+def _most_for_a_row(plan: Plan, costs: Costs, shared_prefix: int) -> int:
+    if not (footprint := costs.footprint):
+        return plan.cached_tokens
+    room = plan.cached_tokens - footprint([shared_prefix])
+    return max(0, bisect.bisect(range(room + 1), room, key=lambda tokens: footprint([tokens])) - 1)
+
+
+def _shared_tokens(branches: list[Branch], shares_prefix: bool) -> tuple[int, int]:
     """Gives how many leading tokens are shared with other rows, and how many among the branches."""
     # A mean over the prompt needs every token's own state.
     if not branches or any(branch.goal == Pool("mean") for branch in branches):
@@ -121,7 +134,7 @@ def _shared_tokens(branches: list[Branch]) -> tuple[int, int]:
             prefix = prefix if mine.key == theirs.key else min(prefix, int(places[0]))
     prefix = min(branch.prompt.cut_before(prefix) for branch in branches)
     shared_prefix = first.cut_before(min(first.shared_prefix, prefix))
-    shared_prefix = shared_prefix if shared_prefix >= _SHORTEST_SHARED_PREFIX else 0
+    shared_prefix = shared_prefix if shares_prefix and shared_prefix >= _SHORTEST_SHARED_PREFIX else 0
     return shared_prefix, prefix if len(branches) > 1 else shared_prefix
 
 
@@ -137,8 +150,10 @@ def _branch_tokens(branch: Branch) -> int:
 class Scheduler:
     """A group waits, is admitted with the cache it needs reserved, and leaves when all its nodes are done."""
 
-    def __init__(self, plan: Plan, release: Callable[[CacheHandle], None]) -> None:
-        self.plan = plan
+    def __init__(
+        self, plan: Plan, release: Callable[[CacheHandle], None], footprint: Footprint | None
+    ) -> None:
+        self.plan, self._footprint = plan, footprint
         self.waiting: deque[SequenceGroup] = deque()
         self.active: list[SequenceGroup] = []
         self.running: list[Node] = []  # generating
@@ -153,7 +168,7 @@ class Scheduler:
         while self.waiting and len(self.active) < self.plan.rows and backlog < self.plan.step_tokens:
             group = self.waiting[0]
             tiles += group.tiles
-            if (admitted and tiles > self.plan.step_tiles) or not self._reserve(group):
+            if (admitted and tiles > self.plan.step_tiles) or not self._fits(group):
                 break
             admitted.append(self.waiting.popleft())
             self.active.append(group)
@@ -168,14 +183,19 @@ class Scheduler:
 
     def prefill(self) -> list[tuple[Node, int]]:
         """Gives the nodes to prefill in this step, each with its number of tokens."""
-        chosen, budget = [], self.plan.step_tokens
+        chosen: list[tuple[Node, int]] = []
+        budget, scored = self.plan.step_tokens, dict[SequenceGroup, int]()
         for node in self._ready:
-            if budget <= 0:
-                break
-            if node.computed == 0 and not self._make_room(node):
-                continue
             count = len(node.tokens) - node.computed
-            if count > budget and node.answer is None:
+            if budget <= 0 or (count > budget and chosen and self.plan.whole_prompts):
+                break
+            if node.group and node.answer is not None:
+                if scored.get(node.group, -count) + count > node.group.answer_room:
+                    continue
+                scored[node.group] = scored.get(node.group, -count) + count  # the first has its branch's room
+            elif node.computed == 0 and not self._make_room(node):
+                continue
+            elif count > budget:
                 at = node.start + node.computed
                 count = node.prompt.cut_after(at + budget) - at
             chosen.append((node, count))
@@ -232,17 +252,21 @@ class Scheduler:
                 group.cohort = cohort
                 self.waiting.appendleft(group)
 
-    def _reserve(self, group: SequenceGroup) -> bool:
+    def _fits(self, group: SequenceGroup) -> bool:
         if self.active and self.active[0].cohort != group.cohort:
             return False
-        wanted = min(group.prefix_room + sum(group.needs), self.plan.cached_tokens)
         self._drop_unused_prefixes(keep=group.prefix_key)
-        # A shared prefix is counted once, and not again for each group that shares it.
         prefixes = {key: len(node.tokens) for key, node in self._shared_prefixes.items()}
         prefixes[group.prefix_key] = group.shared_prefix
-        used = sum(other.reserved for other in self.active) + sum(prefixes.values())
-        group.reserved, group.room = wanted - group.shared_prefix, wanted - group.prefix_room
-        return used + group.reserved <= self.plan.cached_tokens
+        groups = [*self.active, group]
+        if footprint := self._footprint:
+            used = footprint(one.capacity for one in groups) + sum(
+                one.reserved - one.capacity for one in groups
+            )
+            used += sum(footprint([length]) for length in prefixes.values())
+        else:  # a shared prefix is counted once, and not again for each group that shares it
+            used = sum(one.reserved - one.shared_prefix for one in groups) + sum(prefixes.values())
+        return used <= self.plan.cached_tokens or not self.active
 
     def _make_room(self, node: Node) -> bool:
         """Tells whether a node may start. Only a group too big to run all at once ever has to wait."""
@@ -255,7 +279,6 @@ class Scheduler:
         return True
 
     def _own_room(self, node: Node) -> int:
-        """Scored answers need none: they are gone after their step, which the plan allows for."""
         if node.group is None or node.branch is None or node.answer is not None:
             return 0
         return node.group.needs[node.branch]

@@ -75,7 +75,8 @@ class Service:
         except BaseException as error:
             if not opened.done():
                 opened.set_exception(error)
-            failure = VlmbatchError(f"The engine stopped: {describe(error)}.")
+            is_explained = isinstance(error, VlmbatchError)
+            failure = VlmbatchError(str(error) if is_explained else f"The engine stopped: {describe(error)}.")
             failure.__cause__ = error
             self._end(failure)
 

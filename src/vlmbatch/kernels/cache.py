@@ -28,7 +28,7 @@ from vlmbatch.files import cache_folder
 
 Fields = dict[str, Any]  # arrays, and values that JSON can hold
 
-_KINDS = ("kernels", "weights")
+_KINDS = ("kernels", "weights", "checks")
 _LIMIT_VARIABLE, _DEFAULT_GIGABYTES = "VLMBATCH_CACHE_HOME_GB", "10"
 _LEAST_FREE_DISK = 1 << 30  # a run's results matter more than its next start
 _PREFIX = struct.Struct("<QQ")  # the checksum of all that follows it, and the header's length

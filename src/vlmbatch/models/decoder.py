@@ -10,7 +10,7 @@ import numpy as np
 from vlmbatch.engine.requests import Tensor
 from vlmbatch.engine.runner import Chunk
 from vlmbatch.models.groups import Groups, end_to_end
-from vlmbatch.models.ops import Cache, Heads, NormSpec, Ops
+from vlmbatch.models.ops import Cache, HeadNorms, Heads, NormSpec, Ops
 from vlmbatch.models.rotary import Rotary
 
 _MOST_PREFILLED = 64  # sequences whose recurrent states are worked on at once
@@ -29,12 +29,12 @@ class Step:
             (chunk, int(end) - 1) for chunk, end in zip(chunks, ends, strict=True) if chunk.attention == []
         ]
 
-    def attend(self, heads: Heads, rotary: Rotary, qkv: Tensor) -> Tensor:
+    def attend(self, heads: Heads, rotary: Rotary, qkv: Tensor, norms: HeadNorms | None = None) -> Tensor:
         """Each call uses the cache's next layer."""
         if rotary not in self._turns:
             angles = rotary.angles(self._positions)
             self._turns[rotary] = self._ops.tensor(np.cos(angles)), self._ops.tensor(np.sin(angles))
-        attended = self._cache.attend(self._layer, heads, qkv, *self._turns[rotary])
+        attended = self._cache.attend(self._layer, heads, qkv, *self._turns[rotary], norms)
         for chunk, token in self._probed:
             assert chunk.attention is not None
             query, keys = self._cache.probe(self._layer, token, chunk.context.slots)
@@ -85,21 +85,23 @@ class Attention:
         """With `gated`, each query head is followed by the gate of its result."""
         module, norm = layer.self_attn, functools.partial(NormSpec.of, plus_one=plus_one)
         self.heads: Heads | None = heads
-        self._xp, self._heads, self._rotary, self._is_gated = ops.xp, heads, rotary, gated
+        self._xp, self._heads, self._rotary = ops.xp, heads, rotary
         self._qkv = ops.linear(module.q_proj, module.k_proj, module.v_proj, norm=norm(layer.input_layernorm))
-        self._norms = [ops.norm(norm(module[name])) for name in ("q_norm", "k_norm") if name in module]
+        self._norms = None
+        if "q_norm" in module:
+            self._norms = ops.head_norms(norm(module.q_norm), norm(module.k_norm), heads)
+        self._gate = ops.fuse(lambda x, gate: x / (1 + ops.xp.exp(-gate))) if gated else None
         self._out = ops.linear(module.o_proj)
 
     def __call__(self, x: Tensor, step: Step, residual: Tensor | None) -> Tensor:
-        xp, keys = self._xp, self._heads.keys
+        keys = self._heads.keys
         qkv = projected = self._qkv(x).reshape(x.shape[0], -1, self._heads.dim)
-        if self._norms or self._is_gated:
-            parts = [qkv[:, : -2 * keys : 1 + self._is_gated], qkv[:, -2 * keys : -keys], qkv[:, -keys:]]
-            parts[: len(self._norms)] = [norm(part) for norm, part in zip(self._norms, parts, strict=False)]
-            qkv = xp.concatenate(parts, axis=1)
-        attended = step.attend(self._heads, self._rotary, qkv)
-        if self._is_gated:
-            attended = attended / (1 + xp.exp(-projected[:, 1 : -2 * keys : 2].reshape(attended.shape)))
+        if self._gate:
+            qkv = self._xp.concatenate([qkv[:, : -2 * keys : 2], qkv[:, -2 * keys :]], axis=1)
+        attended = step.attend(self._heads, self._rotary, qkv, self._norms)
+        if self._gate:
+            gates = projected[:, 1 : -2 * keys : 2]
+            attended = self._gate(attended.reshape(gates.shape), gates).reshape(attended.shape)
         return self._out(attended, residual)
 
 

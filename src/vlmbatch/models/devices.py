@@ -1,14 +1,20 @@
 """Decides where the model runs, in which precision, and with how much memory."""
 
+import gc
 import os
 import sys
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from types import FunctionType, ModuleType
 from typing import Literal
 
 import mlx.core as mx
 
 from vlmbatch import machine
 from vlmbatch.errors import VlmbatchError
-from vlmbatch.options import Device, Dtype
+from vlmbatch.options import Device, Dtype, ModelOptions
+
+_MOST_WIRED = 0.75  # of Metal's working set
 
 
 def has_gpu() -> bool:
@@ -35,13 +41,78 @@ def arithmetic(dtype: Dtype, device: Device) -> str:
     return dtype if is_fast(dtype) else "float32"
 
 
+def describe_device(device: Device) -> str:
+    if pick(device) == "cpu":
+        return "CPU" + " (tuned kernels)" * is_tuned(device)
+    return f"GPU ({mx.device_info().get('device_name', 'unnamed')})"
+
+
+def advice(options: ModelOptions) -> list[str]:
+    """Gives a note if an NVIDIA card would be idle, though nobody has asked for the CPU."""
+    is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    if options.device == "auto" and not has_gpu() and not is_hidden and machine.has_nvidia_driver():
+        return [
+            "This machine has an NVIDIA GPU, but MLX does not use it; `vlmbatch doctor` says what to install."
+        ]
+    return []
+
+
+def has_own_memory(device: Device) -> bool:
+    return pick(device) == "gpu" and not _working_set()
+
+
+def memory_limit(device: Device, max_memory: int | None) -> int:
+    """Gives the bytes that the model and its work may take together."""
+    if pick(device) == "cpu":
+        limit = machine.memory_limit() * 9 // 10
+    elif working_set := _working_set():
+        # What macOS calls available swings widely, and it frees more for memory that is in use.
+        limit = working_set
+    else:
+        limit = (mx.get_active_memory() + mx.device_info()["free_memory"]) * 9 // 10
+    return int(min(limit, max_memory or limit))
+
+
 def free_memory(device: Device, max_memory: int | None) -> int:
     """Gives the bytes that are left for work, now that the model is loaded."""
-    in_use, limit = machine.memory_in_use(), machine.memory_limit() * 9 // 10
-    if pick(device) == "gpu":
-        facts, in_use = mx.device_info(), mx.get_active_memory()
-        if "free_memory" in facts:
-            limit = (in_use + facts["free_memory"]) * 9 // 10
+    in_use = mx.get_active_memory() if pick(device) == "gpu" else machine.memory_in_use()
+    return int(memory_limit(device, max_memory) - in_use)
+
+
+@contextmanager
+def wired_weights() -> Iterator[None]:
+    """Keeps macOS from paging out what is loaded now. It cannot reclaim wired memory, hence the cap."""
+    with ExitStack() as stack:
+        if working_set := _working_set():
+            wanted = min(mx.get_active_memory(), int(_MOST_WIRED * working_set))
+            stack.callback(mx.set_wired_limit, mx.set_wired_limit(wanted))
+        yield
+
+
+def sync() -> None:
+    """Waits for the GPU. Metal reports a failed command buffer only to a later launch or wait."""
+    mx.synchronize()
+    mx.async_eval(marker := mx.arange(2))
+    mx.eval(marker)
+
+
+def compute_constants(root: object, skipping: Iterable[object]) -> None:
+    """Computes every array that `root` holds. One left for the first step could keep a fault's garbage."""
+    arrays, seen, waiting = [], set(map(id, skipping)), [root]
+    while waiting:
+        one = waiting.pop()
+        if id(one) in seen or isinstance(one, type | ModuleType):
+            continue
+        seen.add(id(one))
+        if isinstance(one, mx.array):
+            arrays.append(one)
+        elif isinstance(one, FunctionType):
+            waiting += one.__closure__ or ()
         else:
-            limit = min(limit + in_use, facts["max_recommended_working_set_size"])
-    return int(min(limit, max_memory or limit) - in_use)
+            waiting += gc.get_referents(one)
+    mx.eval(arrays)
+
+
+def _working_set() -> int | None:
+    """Gives the memory that Metal lets one process use without paging. It is None on CUDA."""
+    return mx.device_info().get("max_recommended_working_set_size")

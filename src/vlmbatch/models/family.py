@@ -52,6 +52,7 @@ class Family(Prompter):
             self.context = checkpoint.saved("text_config").get(
                 "max_position_embeddings", self.default_context
             )
+        self.is_like_mlx_vlm = self.matches_mlx_vlm(checkpoint)
         self._filler_ids = [self.vocabulary.token(filler) for filler in self.fillers]
         self._chat = Chat(self.processor, self.placeholder, **self.template_variables)
         self._blank = functools.lru_cache(maxsize=4)(lambda system: self.tokenize([(False, ".")], system, ""))
@@ -63,6 +64,11 @@ class Family(Prompter):
             getattr(one, "chat_template", None) for one in (checkpoint.processor, checkpoint.tokenizer)
         )
         return (template or not cls.has_template) and is_known(rope_of(_settings(checkpoint)))
+
+    @classmethod
+    def matches_mlx_vlm(cls, checkpoint: Checkpoint) -> bool:
+        """False has a GPU checked against the CPU, as mlx-vlm's own pass gives other results."""
+        return True
 
     @abstractmethod
     def least_size(self, width: int, height: int, detail: Detail) -> Size: ...

@@ -16,18 +16,19 @@ class Groups:
             groups.setdefault((len(sequence), kinds[number] if kinds else None), []).append(number)
         self._xp, self._members = xp, list(groups.values())
         rows = [np.concatenate([sequences[number] for number in members]) for members in self._members]
-        self._rows = [self._index(own) for own in rows]
-        self._back = self._index(np.concatenate(rows).argsort())
+        self._rows = [as_index(xp, own) for own in rows]
+        self._back = as_index(xp, np.concatenate(rows).argsort())
 
     def map(self, function: Callable[[Tensor, list[int]], Tensor], x: Tensor) -> Tensor:
         """`function` is given a group's rows and its sequences' numbers, and gives a row for each row."""
         parts = [function(x[rows], members) for rows, members in zip(self._rows, self._members, strict=True)]
         return (self._xp.concatenate(parts) if len(parts) > 1 else parts[0])[self._back]
 
-    def _index(self, rows: np.ndarray) -> Any:
-        """Gives a slice where it can be, as that copies nothing."""
-        is_run = (np.diff(rows) == 1).all()
-        return slice(int(rows[0]), int(rows[-1]) + 1) if is_run else self._xp.array(rows)
+
+def as_index(xp: Any, rows: np.ndarray) -> Any:
+    """Gives a slice where the rows follow each other, as that copies nothing."""
+    is_run = (np.diff(rows) == 1).all()
+    return slice(int(rows[0]), int(rows[-1]) + 1) if is_run else xp.array(rows)
 
 
 def end_to_end(lengths: Sequence[int]) -> list[np.ndarray]:

@@ -3,31 +3,36 @@
 import gc
 import hashlib
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext, suppress
+from dataclasses import asdict, dataclass, replace
+from importlib.metadata import entry_points
 
 import mlx.core as mx
+from PIL import Image
 
+import vlmbatch
 from vlmbatch import machine
 from vlmbatch.engine.engine import Engine
 from vlmbatch.engine.features import DiskCache
-from vlmbatch.engine.plan import make_plan
+from vlmbatch.engine.plan import Plan, make_plan
 from vlmbatch.engine.runner import Runner
-from vlmbatch.errors import UsageError, VlmbatchError, describe, option_name
+from vlmbatch.errors import RowError, UsageError, VlmbatchError, describe, option_name
 from vlmbatch.kernels import cache
+from vlmbatch.media.decoded import Picture
 from vlmbatch.models import devices, encoders, hub
 from vlmbatch.models.checkpoint import Checkpoint
-from vlmbatch.models.families import family_of
+from vlmbatch.models.families import ENTRY_POINTS, family_of
 from vlmbatch.models.families.smolvlm import SmolVlm, SmolVlm2
 from vlmbatch.models.family import Family
 from vlmbatch.models.ops import Ops
 from vlmbatch.models.outline import MatrixNotCachedError, outline_of, restore
 from vlmbatch.models.packed import PackedRunner
 from vlmbatch.models.prompter import Preprocessor, Prompter
-from vlmbatch.models.resolve import resolve, settle
+from vlmbatch.models.resolve import default_note, resolve, settle
+from vlmbatch.models.selfcheck import Reference, Verdict, verify
 from vlmbatch.options import ModelOptions
 
-_LEAST_FREE = 128 << 20
+_LEAST_FREE, _FEWEST_CACHED_TOKENS = 128 << 20, 512
 _TIGHT_FOR_A_CORE = 1 << 30
 
 
@@ -37,48 +42,137 @@ class Loaded:
     engine: Engine
     prompter: Preprocessor
     notes: list[str]  # for the user
+    verdict: Verdict | None = None  # of the self-check
 
 
 @contextmanager
-def load(options: ModelOptions, borrowed: Checkpoint | None = None) -> Iterator[Loaded]:
-    """Resolves `options` and loads their model, unless the caller has lent one with `Checkpoint.borrow`."""
+def load(
+    options: ModelOptions, borrowed: Checkpoint | None = None, *, check: bool = False, is_batched: bool = True
+) -> Iterator[Loaded]:
+    """Resolves `options` and loads their model, unless the caller has lent one with `Checkpoint.borrow`.
+
+    `check` runs the self-check on any device, whatever it has found before. Without `is_batched`, a
+    vision-language model takes the general path.
+    """
+    given = options
+    may_lower_detail = given.detail == "auto"
     options = settle(options, vars(borrowed.model.config)) if borrowed else resolve(options)
-    is_gpu, notes = devices.pick(options.device) == "gpu", []
+    with ExitStack() as stack:
+        stack.callback(mx.clear_streams)  # or the thread's own clean-up may abort an exiting interpreter
+        notes = [*devices.advice(options), *default_note(given, options)]
+        is_checked = check or devices.pick(options.device) == "gpu"
+        verdict = _self_check(options, borrowed, again=check) if is_checked else None
+        if verdict and not verdict.agrees:
+            notes.append(f"The self-check {verdict.finding}. So {verdict.reference} runs it, more slowly.")
+            if verdict.reference == "the CPU":
+                options = replace(options, device="cpu")
+            else:
+                is_batched = False
+        model, runner = stack.enter_context(
+            _opened(options, borrowed, notes, None if is_batched else "mlx-vlm")
+        )
+        is_gpu, plan = devices.pick(options.device) == "gpu", _plan(options, runner)
+        if is_gpu:
+            stack.enter_context(devices.wired_weights())
+        if may_lower_detail and isinstance(model, Prompter) and not _holds_a_photo(plan, model):
+            notes.append(f"There is too little memory for {options.detail} detail, so the detail is low.")
+            options, model.detail = replace(options, detail="low"), "low"
+        disk = None
+        if options.cache:
+            identity = _identity(options, borrowed)
+            disk = stack.enter_context(closing(DiskCache(options.cache, options.cache_bytes, identity)))
+        engine = Engine(runner, plan, disk, devices.sync if is_gpu else None)
+        yield Loaded(options, engine, model, notes, verdict)
+
+
+@contextmanager
+def _opened(
+    options: ModelOptions, borrowed: Checkpoint | None, notes: list[str], way: Reference | None
+) -> Iterator[tuple[Preprocessor, Runner]]:
+    """Builds the model our own way or a reference's, with MLX set up on this thread for its device."""
+    is_encoder = _is_encoder(options, borrowed)
+    if way == "the CPU":
+        options = replace(options, device="cpu", dtype="float32" if is_encoder else options.dtype)
     arithmetic = devices.arithmetic(options.dtype, options.device)
+    is_tuned = devices.is_tuned(options.device) and not (is_encoder and way)
     if arithmetic != options.dtype:
         notes.append(f"This device has no fast {options.dtype}, so the arithmetic is {arithmetic}.")
     with ExitStack() as stack:
-        stack.callback(mx.clear_streams)  # or the thread's own clean-up may abort an exiting interpreter
-        if not is_gpu and devices.has_gpu():
+        if devices.pick(options.device) == "cpu" and devices.has_gpu():
             stack.enter_context(mx.stream(mx.cpu))
+        if arithmetic == "float32":  # MLX may have read its environment before we set it
+            stack.enter_context(mx.config.scoped_update(MLX_ENABLE_TF32=0))
         stack.callback(mx.clear_cache)
         # With no cache, the weights that the kernels have repacked go back to the system at once.
         stack.callback(mx.set_cache_limit, mx.set_cache_limit(0))
-        if not borrowed and hub.model_type_of(options) in encoders.CLASSES:
-            prompter, runner = _build_encoder(options, arithmetic)
-        elif not borrowed and devices.is_tuned(options.device):
-            prompter, runner = _build_with_cache(options, arithmetic, notes)
+        if is_encoder:
+            model, runner = _build_encoder(options, arithmetic, is_tuned)
+        elif not borrowed and is_tuned and way != "mlx-vlm":
+            model, runner = _build_with_cache(options, arithmetic, notes)
         else:
             checkpoint = _adapted(borrowed or Checkpoint.load(options), options)
-            prompter, runner = _build(checkpoint, options, arithmetic, notes)
+            model, runner = _build(checkpoint, options, arithmetic, notes, is_batched=way != "mlx-vlm")
             del checkpoint  # or its processor and unused weights would stay for the whole run
+        if not is_tuned:
+            devices.compute_constants(runner, skipping=[model, *vars(model).values()])
         gc.collect()
         machine.return_free_memory()
-        free = devices.free_memory(options.device, options.max_memory)
-        if free < (least := _LEAST_FREE + runner.costs.tile):
-            short = f"{(least - free) / 1e9:.2f} GB"
-            raise VlmbatchError(
-                f"The model {options.model} needs at least {short} more memory than it may use."
-            )
-        if options.max_memory or free < _TIGHT_FOR_A_CORE * machine.cores():
-            machine.return_large_blocks_at_once()
-        mx.set_cache_limit(min(free // 10, 4 << 30))
-        plan = make_plan(runner.costs, free, options.batch_size, None if is_gpu else machine.cores())
-        disk = None
-        if options.cache:
-            identity = _identity(options, arithmetic, borrowed)
-            disk = stack.enter_context(closing(DiskCache(options.cache, options.cache_bytes, identity)))
-        yield Loaded(options, Engine(runner, plan, disk), prompter, notes)
+        yield model, runner
+
+
+def _is_encoder(options: ModelOptions, borrowed: Checkpoint | None) -> bool:
+    return not borrowed and hub.model_type_of(options) in encoders.CLASSES
+
+
+def _self_check(options: ModelOptions, borrowed: Checkpoint | None, again: bool) -> Verdict:
+    def open_model(way: Reference | None) -> AbstractContextManager[tuple[Preprocessor, Runner] | None]:
+        if way == "the CPU" and devices.pick(options.device) == "cpu" and not _is_encoder(options, borrowed):
+            return nullcontext()
+        gc.collect()  # the model before this one must be gone
+        return _opened(options, borrowed and Checkpoint.borrow(borrowed.model, borrowed.processor), [], way)
+
+    if borrowed:
+        model = repr((borrowed.model.config, mx.__version__, vlmbatch.__version__))
+    else:
+        model = hub.weights_identity(
+            hub.folder_of(options), options.adapter
+        )  # and our code, and MLX's version
+    plugins = sorted((one.value, one.dist and one.dist.version) for one in entry_points(group=ENTRY_POINTS))
+    key = model, plugins, options.dtype, devices.describe_device(options.device)
+    if not again and (known := cache.read("checks", key)):
+        return Verdict(**known)
+    verdict = verify(open_model, devices.arithmetic(options.dtype, options.device))
+    gc.collect()
+    if verdict.is_lasting:
+        cache.write("checks", key, asdict(verdict))
+    return verdict
+
+
+def _plan(options: ModelOptions, runner: Runner) -> Plan:
+    free, costs = devices.free_memory(options.device, options.max_memory), runner.costs
+    is_gpu = devices.pick(options.device) == "gpu"
+    if free < (least := max(_LEAST_FREE + costs.tile, _FEWEST_CACHED_TOKENS * costs.cached_token * 5 // 2)):
+        short = f"{(least - free) / 1e9:.2f} GB"
+        raise VlmbatchError(f"The model {options.model} needs at least {short} more memory than it may use.")
+    if options.max_memory or free < _TIGHT_FOR_A_CORE * machine.cores():
+        machine.return_large_blocks_at_once()
+    mx.set_cache_limit(min(free // 10, 4 << 30))
+    plan = make_plan(costs, free, options.batch_size, None if is_gpu else machine.cores())
+    if devices.has_own_memory(options.device):  # images are decoded in the host's
+        plan = replace(plan, decode_bytes=machine.memory_limit() // 4)
+    return plan
+
+
+def _holds_a_photo(plan: Plan, prompter: Prompter) -> bool:
+    """Tells whether the cache has room for a phone's photo at the run's detail, and a long answer."""
+    if prompter.detail == "low":
+        return True
+    size = 4032, 3024
+    try:
+        photo = prompter.preprocess(Picture.of(Image.new("RGB", prompter.min_size(*size)), size))
+        return len(prompter.prompt([photo, "."]).tokens) + _FEWEST_CACHED_TOKENS <= plan.cached_tokens
+    except RowError:  # each row is told
+        return True
 
 
 def _build_with_cache(options: ModelOptions, arithmetic: str, notes: list[str]) -> tuple[Prompter, Runner]:
@@ -113,12 +207,12 @@ def _adapted(checkpoint: Checkpoint, options: ModelOptions) -> Checkpoint:
 
 
 def _build(
-    checkpoint: Checkpoint, options: ModelOptions, arithmetic: str, notes: list[str]
+    checkpoint: Checkpoint, options: ModelOptions, arithmetic: str, notes: list[str], is_batched: bool = True
 ) -> tuple[Prompter, Runner]:
     is_tuned = devices.is_tuned(options.device)
     if not is_tuned:
         checkpoint.model.set_dtype(getattr(mx, arithmetic))
-    family = family_of(checkpoint.model_type)
+    family = family_of(checkpoint.model_type) if is_batched else None
     if family is None or not family.can_batch(checkpoint):
         from vlmbatch.models.general.runner import open_general
 
@@ -133,7 +227,7 @@ def _build(
     return prompter, PackedRunner(prompter, model, _ops(arithmetic, is_tuned))
 
 
-def _build_encoder(options: ModelOptions, arithmetic: str) -> tuple[Preprocessor, Runner]:
+def _build_encoder(options: ModelOptions, arithmetic: str, is_tuned: bool) -> tuple[Preprocessor, Runner]:
     from vlmbatch.models.encoders.files import EncoderFiles
     from vlmbatch.models.encoders.runner import EncoderRunner
 
@@ -141,7 +235,7 @@ def _build_encoder(options: ModelOptions, arithmetic: str) -> tuple[Preprocessor
         raise UsageError(
             f"{option_name('adapter')} needs a vision-language model, which {options.model} is not."
         )
-    folder, is_tuned = hub.folder_of(options), devices.is_tuned(options.device)
+    folder = hub.folder_of(options)
     try:
         files = EncoderFiles(folder)
         runner = EncoderRunner(
@@ -163,12 +257,13 @@ def _ops(arithmetic: str, is_tuned: bool) -> Ops:
     return NativeOps(getattr(mx, arithmetic))
 
 
-def _identity(options: ModelOptions, arithmetic: str, borrowed: Checkpoint | None) -> str:
+def _identity(options: ModelOptions, borrowed: Checkpoint | None) -> str:
     """Digests all that features depend on, other than the pixels and how they are tiled."""
     if borrowed:
         raise UsageError(f"{option_name('cache')} needs a model that is given by name or folder.")
     stamps = [
         stamp[:3] for stamp in hub.file_stamps(None if options.revision else options.model, options.adapter)
     ]
+    arithmetic = devices.arithmetic(options.dtype, options.device)
     facts = (options.model, options.revision, options.dtype, arithmetic, devices.pick(options.device), stamps)
     return hashlib.sha256(repr(facts).encode()).hexdigest()

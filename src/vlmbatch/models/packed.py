@@ -1,7 +1,7 @@
 """The runner for batched families: all of a step's prefill and decode tokens go through in one pass."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import mlx.nn as nn
@@ -11,6 +11,7 @@ from vlmbatch.engine.requests import Features, Tensor, Visual
 from vlmbatch.engine.runner import Chunk, Costs
 from vlmbatch.models.decoder import Step
 from vlmbatch.models.family import Family
+from vlmbatch.models.groups import as_index
 from vlmbatch.models.ops import Ops
 
 
@@ -18,36 +19,10 @@ from vlmbatch.models.ops import Ops
 class Slots:
     """Where a sequence's tokens are in the cache. A branch shares the slots of its prefix."""
 
+    parent: "Slots | None"
     slots: np.ndarray
     inherited: int
-    states: dict[object, Any] = field(default_factory=dict)  # of recurrent layers, never changed in place
-
-
-class SlotPool:
-    """Hands out used slots before fresh ones, so that only as much memory is touched as was ever needed."""
-
-    def __init__(self, size: int) -> None:
-        self._size, self._fresh = size, 0
-        self._free: list[int] = []
-
-    def fork(self, parent: Slots | None) -> Slots:
-        return (
-            Slots(parent.slots, len(parent.slots), dict(parent.states))
-            if parent
-            else Slots(np.zeros(0, int), 0)
-        )
-
-    def extend(self, context: Slots, count: int) -> None:
-        reused = min(count, len(self._free))
-        fresh = range(self._fresh, self._fresh + count - reused)
-        if fresh.stop > self._size:
-            raise MemoryError("the cache of keys and values is full")
-        taken = sorted(self._free[len(self._free) - reused :])
-        del self._free[len(self._free) - reused :]
-        context.slots, self._fresh = np.concatenate([context.slots, [*taken, *fresh]]), fresh.stop
-
-    def release(self, context: Slots) -> None:
-        self._free += context.slots[context.inherited :].tolist()
+    states: dict[object, Any]  # of recurrent layers, never changed in place
 
 
 class PackedRunner:
@@ -60,13 +35,14 @@ class PackedRunner:
         self._attending = [layer.mixer.heads for layer in decoder.layers if layer.mixer.heads]
         cached = sum(2 * heads.keys * heads.dim for heads in self._attending) * ops.itemsize
         self.costs = Costs(
-            # MLX's cache holds a generating sequence twice, and grows by copying.
-            cached_token=cached * (3 if ops.is_lazy else 1),
-            step_token=(8 * decoder.width + 3 * decoder.widest) * ops.itemsize + 2 * cached,
+            cached_token=cached,
+            # A GPU keeps a layer's activations until the commands that follow it have finished.
+            step_token=(8 * decoder.width + 3 * decoder.widest) * ops.itemsize * (2 if ops.is_lazy else 1),
             tile=family.tile_bytes * ops.itemsize // 4,
             logits_row=16 * decoder.vocabulary,
             # A step makes the new states before the old ones go.
             sequence=2 * sum(layer.mixer.state_bytes for layer in decoder.layers),
+            footprint=ops.footprint,
         )
 
     def encode(self, visuals: Sequence[Visual]) -> list[Features]:
@@ -75,32 +51,31 @@ class PackedRunner:
         return features
 
     def fork(self, parent: Slots | None) -> Slots:
-        return self._slots.fork(parent)
+        if parent is None:
+            return Slots(None, np.zeros(0, int), 0, {})
+        return Slots(parent, parent.slots, len(parent.slots), dict(parent.states))
 
     def release(self, context: Slots) -> None:
         self._cache.release(context)
-        self._slots.release(context)
 
     def reset(self, cached_tokens: int) -> None:
-        self._slots = SlotPool(cached_tokens)
-        self._cache = self._ops.cache(len(self._attending), self._attending[0], cached_tokens)
+        self._cache = self._ops.cache(self._attending, cached_tokens)
 
     def forward(self, chunks: Sequence[Chunk], generated: Tensor | None) -> Tensor:
         ops, xp = self._ops, self.xp
-        for chunk in chunks:
-            self._slots.extend(chunk.context, chunk.length)
         self._cache.begin(chunks)
         tokens = [xp.array(chunk.tokens) for chunk in chunks if chunk.tokens is not None]
         x = self._decoder.embed(xp.concatenate(tokens if generated is None else [generated, *tokens]))
         rows, pieces = _media_tokens(chunks)
+        places = as_index(xp, rows) if pieces else None
         if pieces:
-            x[xp.array(rows)] = xp.concatenate([features["tokens"][part] for features, part in pieces])
+            x[places] = xp.concatenate([features["tokens"][part] for features, part in pieces])
         step = Step(ops, self._cache, chunks, _positions(chunks))
         for number, layer in enumerate(self._decoder.layers):
             x = layer(x, step)
             # Some towers feed the first few layers too.
             if pieces and (name := f"after {number}") in pieces[0][0]:
-                x[xp.array(rows)] += xp.concatenate([features[name][part] for features, part in pieces])
+                x[places] += xp.concatenate([features[name][part] for features, part in pieces])
         ends = np.cumsum([chunk.length for chunk in chunks])
         wanted = np.concatenate(
             [np.arange(end - chunk.outputs, end) for chunk, end in zip(chunks, ends, strict=True)]

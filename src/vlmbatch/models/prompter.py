@@ -60,6 +60,7 @@ class Prompter(Preprocessor):
     """A model with a decoder: it generates text and scores given answers, from the prompts made here."""
 
     kind = "a vision-language model"
+    detail: Detail  # the run's own
     vocabulary: Vocabulary
     context: int  # the most tokens of a prompt and its answer
     language_width: int | None  # of the hidden states; None if the model does not give them

@@ -1,5 +1,6 @@
 """The gated delta network: a mixer whose memory of a sequence is a state of fixed size."""
 
+import functools
 import itertools
 from dataclasses import dataclass
 
@@ -35,6 +36,8 @@ class DeltaNet:
             ops.norm(NormSpec(np.full(dim, weight, np.float32), None, 1e-6 / dim, False))
             for weight in (1 / dim, dim**-0.5)
         )
+        self._convolve = ops.fuse(functools.partial(_convolved, ops))
+        self._gate = ops.fuse(lambda x, gate: x * ops.activate("silu", gate))
         self._rule = ops.delta_rule(own.A_log, own.dt_bias)
         self._norm, self._out = ops.norm(NormSpec.of(own.norm)), ops.linear(own.out_proj)
         self._blank = _States(
@@ -48,16 +51,15 @@ class DeltaNet:
         mixed = step.groups.map(
             lambda rows, own: self._advance(rows, [step.chunks[n] for n in own], step), projected
         )
-        gate = self._ops.activate("silu", projected[:, self._channels : -2 * self._value_heads])
-        return self._out(self._norm(mixed).reshape(gate.shape) * gate, residual)
+        gate = projected[:, self._channels : -2 * self._value_heads]
+        return self._out(self._gate(self._norm(mixed).reshape(gate.shape), gate), residual)
 
     def _advance(self, rows: Tensor, chunks: list[Chunk], step: Step) -> Tensor:
         """Maps the projections of equally long chunks to [token, head, dim]."""
         xp, length, heads, width = self._ops.xp, chunks[0].length, self._value_heads, self._key_width
         rows, before = rows.reshape(len(chunks), length, -1), self._recall(chunks)
         inputs = xp.concatenate([before.recent, rows[..., : self._channels]], axis=1)
-        terms = [inputs[:, at : at + length] * tap for at, tap in enumerate(self._taps)]
-        qkv = self._ops.activate("silu", sum(terms[1:], terms[0]))
+        qkv = self._convolve([inputs[:, at : at + length] for at in range(len(self._taps))], self._taps)
         mixed, memory = self._rule(
             self._query_norm(qkv[..., :width].reshape(len(chunks), length, self._key_heads, -1)),
             self._key_norm(qkv[..., width : 2 * width].reshape(len(chunks), length, self._key_heads, -1)),
@@ -97,3 +99,8 @@ class DeltaNet:
     def _copy(self, states: _States, rows: list[int]) -> _States:
         index = self._ops.xp.array(rows)
         return _States(states.recent[index], states.memory[index])
+
+
+def _convolved(ops: Ops, inputs: list[Tensor], taps: list[Tensor]) -> Tensor:
+    terms = [one * tap for one, tap in zip(inputs, taps, strict=True)]
+    return ops.activate("silu", sum(terms[1:], terms[0]))

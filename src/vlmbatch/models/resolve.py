@@ -15,13 +15,32 @@ _DEFAULTS = {  # by purpose: on a CPU, and on a GPU
     "dual_encoder": ("google/siglip2-base-patch16-224",) * 2,
     "detector": ("google/owlvit-base-patch32",) * 2,
 }
+_SMALLEST_GPU_MODEL = "mlx-community/Qwen3-VL-2B-Instruct-4bit"
+_GPU_MODEL_BYTES = {
+    GPU_MODEL: 4_260_000_000,
+    "mlx-community/Qwen3-VL-2B-Instruct-8bit": 2_650_000_000,
+    _SMALLEST_GPU_MODEL: 1_790_000_000,
+}
+_LEAST_FOR_WORK = 1_000_000_000  # bytes, which hold three photos at medium detail
 _MEASURED_IN_INT8 = ("idefics3", "smolvlm", "siglip", "owlvit")  # families whose quality is known to hold
 
 
 def default_model(options: ModelOptions) -> str:
     from vlmbatch.models import devices
 
-    return _DEFAULTS[options.purpose][devices.pick(options.device) == "gpu"]
+    is_gpu = devices.pick(options.device) == "gpu"
+    if is_gpu and options.purpose == "generative" and not (options.revision or options.adapter):
+        room = devices.memory_limit(options.device, options.max_memory) - _LEAST_FOR_WORK
+        widening = 2 if options.dtype == "float32" else 1
+        fitting = [name for name, size in _GPU_MODEL_BYTES.items() if size * widening <= room]
+        return [*fitting, _SMALLEST_GPU_MODEL][0]
+    return _DEFAULTS[options.purpose][is_gpu]
+
+
+def default_note(given: ModelOptions, resolved: ModelOptions) -> list[str]:
+    if given.model is None and resolved.model != GPU_MODEL and resolved.model in _GPU_MODEL_BYTES:
+        return [f"{GPU_MODEL} does not fit in memory, so the model is {resolved.model}."]
+    return []
 
 
 def resolve(options: ModelOptions) -> ModelOptions:

@@ -42,5 +42,9 @@ def is_known(rope: dict[str, Any]) -> bool:
     return _kind(rope) in _KINDS and all(is_known(part) for part in rope.values() if isinstance(part, dict))
 
 
+def is_scaled(rope: dict[str, Any]) -> bool:
+    return _kind(rope) not in ("default", "mrope")
+
+
 def _kind(rope: dict[str, Any]) -> str:
     return str(rope.get("rope_type") or rope.get("type") or "default")

@@ -12,6 +12,7 @@ import numpy as np
 from vlmbatch.engine.requests import Grammar
 from vlmbatch.errors import RowError, describe
 
+LONGEST_TEXT = 1_000_000  # characters; tokenising takes about a second and 200 MB for as many
 _BREAK = "\ufdd0"  # a noncharacter: it spoils the match of a special token, and is then normalised away
 _SPACE = "\u200b"  # of no width, where the break would be gone before tokens are matched
 
@@ -44,6 +45,8 @@ class Vocabulary:
 
     def escape_special_tokens(self, text: str, for_processor: bool = False) -> str:
         """Makes users' text safe in a template. Set `for_processor` if it will not go through `encode`."""
+        if len(text) > LONGEST_TEXT:
+            raise RowError("too_large", f"The prompt is over the limit of {LONGEST_TEXT:,} characters.")
         text = text.replace(_BREAK, "").encode(errors="replace").decode()  # lone surrogates cannot be encoded
         return self._special.sub(
             lambda found: found[0] + (_SPACE if for_processor else self._breaks[found[1]]), text

@@ -14,6 +14,7 @@ def checkpoint(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def uncompiled():
     """On a CPU, MLX runs a C++ compiler for a second over each fused function that it meets."""
-    mx.disable_compile()
+    if not mx.is_available(mx.gpu):
+        mx.disable_compile()
     yield
     mx.enable_compile()

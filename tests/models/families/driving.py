@@ -1,5 +1,6 @@
 """Steps an engine by hand, and keeps the logits that it chooses from."""
 
+import gc
 from collections import defaultdict
 from contextlib import contextmanager
 from dataclasses import replace
@@ -12,6 +13,7 @@ from PIL import Image
 from vlmbatch.engine.requests import Branch, Generate, Request
 from vlmbatch.engine.scheduler import SequenceGroup
 from vlmbatch.media.decoded import Clip, Picture
+from vlmbatch.models import devices
 from vlmbatch.models.loading import load
 from vlmbatch.options import ModelOptions
 
@@ -22,7 +24,7 @@ PLAIN_TOKENS = 256  # of the tiny tokenizers
 class Driver:
     def __init__(self, loaded):
         self.engine, self.model, self.notes = loaded.engine, loaded.prompter, loaded.notes
-        self.runner = self.engine.runner
+        self.runner, self.options, self.verdict = self.engine.runner, loaded.options, loaded.verdict
 
     def plan(self, **settings):
         self.engine.scheduler.plan = replace(self.engine.scheduler.plan, **settings)
@@ -71,7 +73,9 @@ def driving(folder, kernels="tuned", **options):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("VLMBATCH_KERNELS", kernels)
         patch.setattr(mx, "clear_streams", lambda: None)  # an engine's thread ends with it, but not this one
-        settings = {"dtype": "float32", "detail": "high", "device": "cpu"} | options
+        patch.setattr(gc, "collect", lambda: 0)  # it takes longer than loading a tiny model
+        device = "gpu" if kernels == "mlx" and devices.has_gpu() else "cpu"
+        settings = {"dtype": "float32", "detail": "high", "device": device} | options
         with load(ModelOptions(str(folder), **settings)) as loaded:
             yield Driver(loaded)
 

@@ -1,5 +1,6 @@
 """Runs a checkpoint under our engine, and under mlx-vlm alone."""
 
+import gc
 import itertools
 
 import mlx.core as mx
@@ -9,7 +10,7 @@ from PIL import Image
 
 from vlmbatch.engine.requests import Branch, Generate, Request
 from vlmbatch.media.decoded import Picture
-from vlmbatch.models import loading
+from vlmbatch.models import devices, loading
 from vlmbatch.options import ModelOptions
 from vlmbatch.run.session import Session
 
@@ -19,7 +20,9 @@ def open_session(folder, kernels="tuned", batched=False, loaded=None, **options)
         patch.setenv("VLMBATCH_KERNELS", kernels)
         if not batched:
             patch.setattr(loading, "family_of", lambda _: None)
-        settings = {"dtype": "float32", "detail": "high", "device": "cpu"} | options
+        patch.setattr(gc, "collect", lambda: 0)  # it takes longer than loading a tiny model
+        device = "gpu" if kernels == "mlx" and devices.has_gpu() else "cpu"
+        settings = {"dtype": "float32", "detail": "high", "device": device} | options
         return Session(ModelOptions(folder and str(folder), **settings), loaded)
 
 

@@ -71,7 +71,9 @@ class EncoderRunner:
         return [found[visual] for visual in visuals]
 
     def reset(self, cached_tokens: int) -> None:
-        """There are no sequences to forget."""
+        """Drops what was built during a step, as a fault of the device may have spoilt it."""
+        vars(self).pop("_text_tower", None)
+        self._positions.cache_clear()
 
     def launch(self, *tensors: Tensor) -> None:
         self._ops.launch(*tensors)

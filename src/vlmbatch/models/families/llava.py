@@ -110,6 +110,10 @@ class LlavaNext(Llava):
 
     title, model_types = "LLaVA-NeXT", ("llava_next",)
 
+    @classmethod
+    def matches_mlx_vlm(cls, checkpoint: Checkpoint) -> bool:
+        return False  # it lays out the mosaic differently from transformers
+
     def least_size(self, width: int, height: int, detail: Detail) -> Size:
         if detail == "low":
             return self.edge, self.edge

@@ -7,6 +7,7 @@ import mlx.nn as nn
 import numpy as np
 
 from vlmbatch.engine.requests import Features, Prompt, Visual
+from vlmbatch.models.checkpoint import Checkpoint
 from vlmbatch.models.decoder import Attention, Decoder, Layer, heads_of
 from vlmbatch.models.families.square import SquareFamily
 from vlmbatch.models.family import Tower
@@ -20,6 +21,11 @@ class PaliGemma(SquareFamily):
     placeholder, fillers = "<image>", ("<image>",)
     has_template = False
     default_context = 8192
+
+    @classmethod
+    def matches_mlx_vlm(cls, checkpoint: Checkpoint) -> bool:
+        """mlx-vlm leaves out the sliding windows of Gemma 2, and soft caps that the config does not name."""
+        return bool(checkpoint.model.config.text_config.model_type != "gemma2")
 
     def tokenize(self, parts: list[tuple[bool, str]], system: str | None, answer: str) -> np.ndarray:
         images, words = ("".join(text for kind, text in parts if kind == media) for media in (True, False))

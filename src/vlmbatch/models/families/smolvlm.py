@@ -14,6 +14,7 @@ from vlmbatch.models.checkpoint import Checkpoint
 from vlmbatch.models.family import Family, Tower
 from vlmbatch.models.ops import Ops
 from vlmbatch.models.prompter import PreparedMedia
+from vlmbatch.models.rotary import is_scaled, rope_of
 from vlmbatch.models.towers.siglip import Siglip, tile_features, tiles_of, working_bytes
 from vlmbatch.options import Detail, ModelOptions
 
@@ -38,6 +39,12 @@ class SmolVlm(Family):
         # Where the config leaves the heads out, mlx-vlm and transformers guess differently.
         if checkpoint.folder:
             vision.num_attention_heads = checkpoint.saved("vision_config").get("num_attention_heads", 16)
+
+    @classmethod
+    def matches_mlx_vlm(cls, checkpoint: Checkpoint) -> bool:
+        """mlx-vlm ignores rotary scaling here, and misplaces patches unless a side has a power of two."""
+        vision, text = checkpoint.model.config.vision_config, checkpoint.saved("text_config")
+        return (vision.image_size // vision.patch_size).bit_count() == 1 and not is_scaled(rope_of(text))
 
     def least_size(self, width: int, height: int, detail: Detail) -> Size:
         return (self._tile, self._tile) if detail == "low" else self._mosaic(width, height, detail)

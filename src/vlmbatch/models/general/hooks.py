@@ -78,14 +78,17 @@ class HiddenStates:
         return self._last
 
 
-def memoize_towers(model: nn.Module) -> None:
+def memoize_towers(model: nn.Module) -> list["LastCall"]:
     """A tower that is given the same input again gives its last output, so a row's questions share it."""
+    calls = []
     for name, tower in model.children().items():
         if _TOWER.fullmatch(name) and isinstance(tower, nn.Module) and callable(tower):
-            _wrap(tower, _LastCall(tower))
+            calls.append(LastCall(tower))
+            _wrap(tower, calls[-1])
+    return calls
 
 
-class _LastCall:
+class LastCall:
     def __init__(self, tower: nn.Module) -> None:
         self._tower = tower
         self._given: list[tuple[str, Any]] | None = None
@@ -95,13 +98,16 @@ class _LastCall:
         given = tree_flatten(_copied([arguments, keywords]))
         if self._given is not None and _are_equal(given, self._given):
             return _copied(self._output)
-        self._given = self._output = None
+        self.forget()
         before = ModuleState(self._tower)
         output = call(*arguments, **keywords)
         # A call that leaves something on the tower, or in an object that we cannot copy, must be made anew.
         if not before.changed() and all(_is_plain(value) for _, value in [*given, *tree_flatten(output)]):
             self._given, self._output = given, _copied(output)
         return output
+
+    def forget(self) -> None:
+        self._given = self._output = None
 
 
 def _wrap(module: nn.Module, around: Callable[..., Any]) -> None:

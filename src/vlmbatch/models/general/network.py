@@ -39,7 +39,7 @@ class Network:
     def __init__(self, model: nn.Module, kernels: Callable[[], AbstractContextManager[Any]]) -> None:
         """The model runs only inside `kernels()`."""
         self.config, self._model, self._kernels = model.config, model, kernels
-        memoize_towers(model)
+        self.tower_calls = memoize_towers(model)
         self._hidden = HiddenStates.of(model.language_model)
         self._state = ModuleState(model)
         self.width = self._find_width()

@@ -105,7 +105,7 @@ class GeneralPrompter(Prompter):
         self, checkpoint: Checkpoint, detail: Detail, vision_width: int | None, language_width: int | None
     ) -> None:
         processor, config = checkpoint.processor, checkpoint.model.config
-        self.model_type, self.context, self._detail = checkpoint.model_type, checkpoint.context, detail
+        self.model_type, self.context, self.detail = checkpoint.model_type, checkpoint.context, detail
         self.vision_width, self.language_width = vision_width, language_width
         own = [getattr(processor, f"{kind}_token", None) for kind in ("image", "video", "audio")]
         reserved = [*_PLACEHOLDERS, *(token for token in own if isinstance(token, str))]
@@ -119,7 +119,7 @@ class GeneralPrompter(Prompter):
         self._most_pixels = functools.cache(self._find_most_pixels)
 
     def min_size(self, width: int, height: int, detail: Detail | None = None) -> Size:
-        return within((width, height), self._most_pixels(detail or self._detail))
+        return within((width, height), self._most_pixels(detail or self.detail))
 
     def preprocess(
         self, media: Picture | Clip | Sound, detail: Detail | None = None, patches: bool = False
@@ -133,7 +133,7 @@ class GeneralPrompter(Prompter):
 
             samples = resample(media, self._processing.sampling_rate)
             return _prepared("audio", media.digest, RawMedia("low", samples=samples))
-        detail = detail or self._detail
+        detail = detail or self.detail
         image = _resized(media.image, self.min_size(*media.image.size, detail))
         whole = RawMedia(detail, [image])
         return _prepared("image", f"{media.digest} {detail}", whole, self._seen_size(whole))

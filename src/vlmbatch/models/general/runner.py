@@ -81,7 +81,8 @@ class GeneralRunner:
         context.sequence = None
 
     def reset(self, cached_tokens: int) -> None:
-        """Each context holds its own cache."""
+        for call in self._network.tower_calls:
+            call.forget()
 
     def forward(self, chunks: Sequence[Chunk], generated: Tensor | None) -> Tensor:
         tokens, rows = iter([] if generated is None else generated.tolist()), []

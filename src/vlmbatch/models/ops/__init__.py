@@ -8,7 +8,7 @@ import mlx.nn as nn
 import numpy as np
 
 from vlmbatch.engine.requests import Tensor
-from vlmbatch.engine.runner import Chunk
+from vlmbatch.engine.runner import Chunk, Footprint
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,9 @@ class Heads:
     softcap: float = 0.0
 
 
+HeadNorms = Any  # the norms of the query and key heads, as `Ops.head_norms` prepares them
+
+
 class Dense(Protocol):
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor: ...
 
@@ -58,10 +61,12 @@ class Cache(Protocol):
     """Keys and values of every sequence, in slots. A chunk's context is a `Slots`."""
 
     def begin(self, chunks: Sequence[Chunk]) -> None:
-        """Prepares for one forward pass over chunks whose slots are allotted."""
+        """Allots slots to the chunks' tokens, for one forward pass."""
 
-    def attend(self, layer: int, heads: Heads, qkv: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        """Rotates `qkv` [token, head, dim] by halves, caches it, and attends: [token, head * dim]."""
+    def attend(
+        self, layer: int, heads: Heads, qkv: Tensor, cos: Tensor, sin: Tensor, norms: HeadNorms | None
+    ) -> Tensor:
+        """Normalises and rotates `qkv` [token, head, dim], caches it, and attends: [token, head * dim]."""
 
     def probe(self, layer: int, token: int, slots: np.ndarray) -> tuple[Tensor, Tensor]:
         """After `attend`: in float32, a token's rotated query [head, dim] and the keys [head, slot, dim]."""
@@ -76,6 +81,7 @@ class Ops(Protocol):
     xp: Any
     is_lazy: bool
     itemsize: int  # of activations and of the cache
+    footprint: Footprint | None
 
     def linear(
         self,
@@ -92,6 +98,11 @@ class Ops(Protocol):
 
     def norm(self, spec: NormSpec) -> Callable[[Tensor], Tensor]: ...
 
+    def head_norms(self, queries: NormSpec, keys: NormSpec, heads: Heads) -> HeadNorms: ...
+
+    def fuse(self, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        """Makes one kernel of a function of tensors that works element by element, where that pays."""
+
     def embedding(self, module: nn.Module) -> Callable[[Tensor], Tensor]: ...
 
     def activate(self, name: str, x: Tensor) -> Tensor: ...
@@ -105,7 +116,7 @@ class Ops(Protocol):
     def attend_within(self, qkv: Tensor, sequences: int, heads: Heads) -> Tensor:
         """Attends both ways inside each of some equally long sequences, on `qkv` [token, head, dim]."""
 
-    def cache(self, layers: int, heads: Heads, slots: int) -> Cache: ...
+    def cache(self, layers: Sequence[Heads], slots: int) -> Cache: ...
 
     def tensor(self, array: Any) -> Tensor:
         """Converts from numpy or MLX. Floats take the type of the activations."""

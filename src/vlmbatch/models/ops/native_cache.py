@@ -1,190 +1,293 @@
 """Attention over a cache of keys and values, in MLX arrays.
 
-Prompts go into a pool of slots, which branches share. A sequence that starts to generate gets a lane
-among others whose prompts are about as long, so that one long prompt does not widen them all.
+Each row has one lane, which holds every token of its branches once. Prefill writes into the lane and
+generation goes on in it. Lanes lie side by side in a block, so that one call attends for all that generate.
+Lengths are rounded up to a few sizes, as CUDA builds a plan for each shape of attention that it meets.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 
 import mlx.core as mx
 import numpy as np
 
 from vlmbatch.engine.runner import CacheHandle, Chunk
-from vlmbatch.models.groups import end_to_end
+from vlmbatch.models.groups import as_index
 from vlmbatch.models.ops import Heads
 
-_SHORT_PROMPT = 256  # all shorter ones share their lanes, and from here on those within a factor of two
-_MORE_LANES, _MORE_TOKENS = 8, 128  # it grows by so many at a time
+_COMMON_LANE = 2048  # rows up to this length share a block, and longer ones those within a factor of two
+_HEADROOM = 128  # tokens that a block grows by, beyond what is needed now
+
+
+def bucket(size: int, least_step: int = 64, per_octave: int = 8) -> int:
+    """Rounds up to one of `per_octave` sizes between two powers of two."""
+    step = max(least_step, (1 << int(size).bit_length()) // 2 // per_octave)
+    return size + -size % step
+
+
+def footprint(capacities: Iterable[int]) -> int:
+    """Gives the cached tokens that lanes of these lengths take, as a block is as wide as its longest."""
+    blocks: dict[int, list[int]] = {}
+    for capacity in capacities:
+        blocks.setdefault(_length_class(capacity), []).append(capacity)
+    return sum(len(lanes) * bucket(max(lanes)) for lanes in blocks.values())
+
+
+def _length_class(capacity: int) -> int:
+    return int(max(0, capacity - 1) // _COMMON_LANE).bit_length()
+
+
+@dataclass(eq=False)
+class _Lane:
+    block: "_Block"
+    taken: np.ndarray  # a flag for each slot that the row may use
+    extent: int  # the end of the slots that it has used, or that its prompt will
+    contexts: set[CacheHandle] = field(default_factory=set)
+    index: int = -1  # in the block, once it has a place
+
+
+class _Block:
+    """Holds the keys and the values of each layer as [lane, head, slot, dim]."""
+
+    def __init__(self, layers: Sequence[Heads], dtype: mx.Dtype) -> None:
+        self._layers, self._dtype = layers, dtype
+        self.arrays: list[list[mx.array]] = []
+        self.lanes: list[_Lane] = []
+        self.count = self.width = self._dirty = 0  # lanes from `_dirty` on hold only zeros
+
+    def tight_shape(self) -> tuple[int, int]:
+        widest = max(min(len(lane.taken), lane.extent + _HEADROOM) for lane in self.lanes)
+        return len(self.lanes), bucket(widest)
+
+    def roomy_shape(self) -> tuple[int, int]:
+        """Gives the present shape while it suits, or else one with room to grow."""
+        count, width = self.tight_shape()
+        if count <= self.count < 4 * count and max(lane.extent for lane in self.lanes) <= self.width:
+            return self.count, self.width
+        return bucket(count, 1, 1), width
+
+    def arrange(self, count: int, width: int) -> None:
+        """Takes on a shape, and gives each new lane a place that holds zeros."""
+        placed = [lane for lane in self.lanes if lane.index >= 0]
+        if (count, width) != (self.count, self.width):
+            self._resize(count, width, sorted(placed, key=lambda lane: lane.index))
+        free = sorted(set(range(count)) - {lane.index for lane in placed})[: len(self.lanes) - len(placed)]
+        for lane, index in zip([lane for lane in self.lanes if lane.index < 0], free, strict=True):
+            lane.index = index
+        # A NaN that another row has left would pass through any mask.
+        if dirty := [index for index in free if index < self._dirty]:
+            reused = mx.array(dirty)
+            for array in self.state():
+                array[reused] = 0
+        self._dirty = max([self._dirty, *(index + 1 for index in free)])
+
+    def state(self) -> list[mx.array]:
+        return [array for pair in self.arrays for array in pair]
+
+    def _resize(self, count: int, width: int, placed: list[_Lane]) -> None:
+        """Copies the lanes that are in use to the front of new arrays."""
+        if placed:
+            kept = as_index(mx, np.array([lane.index for lane in placed]))
+            more = [(0, count - len(placed)), (0, 0), (0, max(0, width - self.width)), (0, 0)]
+            self.arrays = [[mx.pad(one[:, :, :width][kept], more) for one in pair] for pair in self.arrays]
+        else:
+            shapes = [(count, heads.keys, width, heads.dim) for heads in self._layers]
+            self.arrays = [[mx.zeros(shape, self._dtype) for _ in "kv"] for shape in shapes]
+        self.count, self.width, self._dirty = count, width, len(placed)
+        for index, lane in enumerate(placed):
+            lane.index = index
 
 
 @dataclass(frozen=True)
-class _Group:
-    """Rows whose prefill has the same shape, so that one call attends for them all with no padding."""
+class _Piece:
+    """A chunk, with its lane and the indices of its tokens in the step."""
 
-    queries: Any  # [row, query]: indices of the step's tokens
-    slots: Any  # [row, key]
-    mask: Any  # [row, 1, query, key], or "causal"
+    chunk: Chunk
+    lane: _Lane
+    tokens: np.ndarray
 
 
-class NativeCache:
-    def __init__(self, layers: int, heads: Heads, dtype: Any, slots: int) -> None:
-        self._pool = [[mx.zeros((0, heads.keys, heads.dim), dtype) for _ in "kv"] for _ in range(layers)]
-        self._lanes: dict[int, Lanes] = {}
-        self._shape, self._most_slots = (layers, heads, dtype), slots
+@dataclass(frozen=True)
+class _Call:
+    """One call of MLX's attention. Some of its queries and keys are padding."""
+
+    block: _Block
+    lanes: slice
+    keys: int
+    queries: mx.array | slice  # the step's tokens, as many for each lane
+    mask: mx.array | str
+    results: mx.array | slice  # which of the queries are real
+    tokens: np.ndarray  # and which of the step's tokens those are
+
+
+class LaneCache:
+    def __init__(self, layers: Sequence[Heads], dtype: mx.Dtype, slots: int) -> None:
+        self._layers, self._dtype, self._most_slots = layers, dtype, slots
+        self._blocks: dict[object, _Block] = {}
+        self._rows: dict[object, _Lane] = {}
+        self._owners: dict[CacheHandle, object] = {}  # each sequence's row
 
     def begin(self, chunks: Sequence[Chunk]) -> None:
-        classes: dict[int, list[int]] = {}
-        for token, chunk in enumerate(chunks):
-            if chunk.tokens is None:
-                classes.setdefault((len(chunk.prompt.tokens) // _SHORT_PROMPT).bit_length(), []).append(token)
-        self._decoded = [token for tokens in classes.values() for token in tokens]
-        self._prefilling, self._decoding = chunks[len(self._decoded) :], []
-        self._groups: dict[int | None, tuple[list[_Group], Any]] = {}
-        for size, tokens in classes.items():
-            lanes = self._lanes[size] = self._lanes.get(size) or Lanes(*self._shape)
-            lanes.begin([chunks[token] for token in tokens])
-            self._decoding.append((lanes, slice(len(tokens)) if len(classes) == 1 else mx.array(tokens)))
-        if self._prefilling:
-            slots, size = (
-                np.concatenate([chunk.context.slots[chunk.start :] for chunk in self._prefilling]),
-                self._pool[0][0].shape[0],
-            )
-            self._new = mx.array(slots)
-            if slots.max() >= size:
-                more = min(max(int(slots.max()) + 1, size * 3 // 2), self._most_slots) - size
-                self._pool = [
-                    [mx.pad(one, [(0, more), (0, 0), (0, 0)]) for one in pair] for pair in self._pool
-                ]
+        known, self._pieces, self._length = set(self._rows.values()), [], 0
+        for chunk in chunks:
+            tokens = np.arange(self._length, self._length + chunk.length)
+            self._pieces.append(_Piece(chunk, self._allot(chunk), tokens))
+            self._length += chunk.length
+        self._arrange()
+        for lane, chunk in {one.lane: one.chunk for one in self._pieces if one.lane not in known}.items():
+            if shared := chunk.context.inherited:
+                source = self._rows[self._owners[chunk.context.parent]]
+                for array, prefix in zip(lane.block.state(), source.block.state(), strict=True):
+                    array[lane.index, :, :shared] = prefix[source.index, :, :shared]
+        self._writes = list(self._plan_writes())
+        self._calls: dict[int | None, tuple[list[_Call], mx.array | slice]] = {}
+        self._head_numbers = {keys: mx.arange(keys) for keys in {heads.keys for heads in self._layers}}
 
-    def attend(self, layer: int, heads: Heads, qkv: Any, cos: Any, sin: Any) -> Any:
-        turned, pool = rotated(qkv[:, : -heads.keys], cos, sin), self._pool[layer]
-        queries, fresh = turned[:, : heads.queries], (turned[:, heads.queries :], qkv[:, -heads.keys :])
-        # The pool is written before it is read: with a read pending, MLX would write to a copy.
-        for array, entries in zip(pool, fresh, strict=True) if self._prefilling else ():
-            array[self._new] = entries[len(self._decoded) :]
-        parts = [
-            lanes.attend(layer, heads, queries[own], [entries[own] for entries in fresh], pool)
-            for lanes, own in self._decoding
-        ]
-        if heads.window not in self._groups:
-            self._groups[heads.window] = _grouped(self._prefilling, self._decoded, heads.window)
-        (groups, order), self._queries = self._groups[heads.window], queries
-        for group in groups:
-            keys, values = (array[group.slots].swapaxes(1, 2) for array in pool)
-            attended = attention(queries[group.queries].swapaxes(1, 2), keys, values, heads, group.mask)
-            parts.append(attended.swapaxes(1, 2).reshape(-1, heads.queries, heads.dim))
-        return mx.concatenate(parts)[order].reshape(qkv.shape[0], -1)
+    def store_and_attend(
+        self, layer: int, heads: Heads, queries: mx.array, keys: mx.array, values: mx.array
+    ) -> mx.array:
+        # The cache is written before it is read: with a read pending, MLX would write to a copy.
+        for block, tokens, lanes, slots in self._writes:
+            for array, entries in zip(block.arrays[layer], (keys, values), strict=True):
+                array[lanes, self._head_numbers[heads.keys], slots] = entries[tokens]
+        if heads.window not in self._calls:
+            planned = list(self._plan_calls(heads.window))
+            order = np.concatenate([call.tokens for call in planned]).argsort()
+            self._calls[heads.window] = planned, as_index(mx, order)
+        (calls, back), parts, self._queries = self._calls[heads.window], [], queries
+        for call in calls:
+            cached = [array[call.lanes, :, : call.keys] for array in call.block.arrays[layer]]
+            own = queries[call.queries].reshape(len(cached[0]), -1, heads.queries, heads.dim)
+            attended = _attention(own.swapaxes(1, 2), cached[0], cached[1], heads, call.mask)
+            parts.append(attended.swapaxes(1, 2).reshape(-1, heads.queries * heads.dim)[call.results])
+        return (mx.concatenate(parts) if len(parts) > 1 else parts[0])[back]
 
-    def probe(self, layer: int, token: int, slots: np.ndarray) -> tuple[Any, Any]:
-        query, keys = self._queries[token], self._pool[layer][0][mx.array(slots)].swapaxes(0, 1)
-        return query.astype(mx.float32), keys.astype(mx.float32)
+    def probe(self, layer: int, token: int, slots: np.ndarray) -> tuple[mx.array, mx.array]:
+        lane = next(one.lane for one in self._pieces if one.tokens[-1] >= token)
+        keys = lane.block.arrays[layer][0][lane.index][:, mx.array(slots)]
+        return self._queries[token].astype(mx.float32), keys.astype(mx.float32)
 
     def release(self, context: CacheHandle) -> None:
-        for size, lanes in list(self._lanes.items()):
-            if lanes.owners.pop(context, None) is not None and not lanes.owners:
-                del self._lanes[size]
+        lane = self._rows[row := self._owners.pop(context)]
+        lane.taken[context.slots[context.inherited :]] = False
+        lane.contexts.remove(context)
+        if not lane.contexts:
+            del self._rows[row]
+            lane.block.lanes.remove(lane)
+        if not lane.block.lanes:
+            lane.block.arrays = []  # the last step's plans still refer to the block
+            self._blocks = {key: block for key, block in self._blocks.items() if block.lanes}
 
-    def state(self) -> list[Any]:
-        pairs = self._pool + [pair for lanes in self._lanes.values() for pair in lanes.arrays]
-        return [array for pair in pairs for array in pair]
+    def state(self) -> list[mx.array]:
+        return [array for block in self._blocks.values() for array in block.state()]
 
+    def _allot(self, chunk: Chunk) -> _Lane:
+        """Gives a chunk's tokens the first free slots of their row's lane."""
+        context = chunk.context
+        row = self._owners[context] = chunk.row or context
+        if row not in self._rows:
+            # A prefix that rows share has a block of its own, as a copy within one would copy it all.
+            key = _length_class(chunk.capacity) if chunk.row else context
+            block = self._blocks[key] = self._blocks.get(key) or _Block(self._layers, self._dtype)
+            taken = np.arange(chunk.capacity) < context.inherited
+            self._rows[row] = _Lane(block, taken, min(len(chunk.prompt.tokens), chunk.capacity))
+            block.lanes.append(self._rows[row])
+        lane = self._rows[row]
+        slots = np.flatnonzero(~lane.taken)[: chunk.length]
+        if len(slots) < chunk.length:
+            raise MemoryError("the cache of keys and values is full")
+        lane.taken[slots], lane.extent = True, max(lane.extent, int(slots[-1]) + 1)
+        lane.contexts.add(context)
+        context.slots = np.concatenate([context.slots, slots])
+        return lane
 
-def _grouped(chunks: Sequence[Chunk], decoded: list[int], window: int | None) -> tuple[list[_Group], Any]:
-    """Gives the groups, and where each token is among the results, which start with the `decoded` tokens'."""
-    rows: dict[object, list[tuple[Chunk, np.ndarray]]] = {}
-    for chunk, tokens in zip(
-        chunks, end_to_end([chunk.length for chunk in chunks]) if chunks else (), strict=True
-    ):
-        rows.setdefault(chunk.row or chunk.context, []).append((chunk, tokens + len(decoded)))
-    shapes: dict[tuple[int, ...], list[tuple[Any, ...]]] = {}
-    for members in rows.values():
-        queries, slots, mask = _row_attention(members, window)
-        shapes.setdefault((len(queries), len(slots), mask is None), []).append((queries, slots, mask))
-    groups, order = [], [np.array(decoded, int)]
-    for (*_, is_causal), alike in shapes.items():
-        queries, slots, masks = map(np.stack, zip(*alike, strict=True))
-        mask = "causal" if is_causal else mx.array(masks[:, None])
-        groups.append(_Group(mx.array(queries), mx.array(slots), mask))
-        order.append(queries.ravel())
-    back = np.argsort(np.concatenate(order))
-    return groups, slice(None) if (np.diff(back) == 1).all() else mx.array(back)
+    def _arrange(self) -> None:
+        """Blocks have room to grow only while the plan allows for it."""
+        tight = {block: block.tight_shape() for block in self._blocks.values()}
+        spare = self._most_slots - sum(count * width for count, width in tight.values())
+        for block, (count, width) in tight.items():
+            room, shape = spare + count * width, block.roomy_shape()
+            if shape[0] * shape[1] > room:
+                shape = max(count, min(shape[0], room // width)), width
+            block.arrange(*shape)
+            spare = room - shape[0] * shape[1]
 
+    def _plan_writes(self) -> Iterator[tuple[_Block, mx.array | slice, mx.array, mx.array]]:
+        """Yields each block with the tokens that go into it, and their lanes and slots."""
+        for block in self._blocks.values():
+            if own := [one for one in self._pieces if one.lane.block is block]:
+                lanes = np.repeat([one.lane.index for one in own], [one.chunk.length for one in own])
+                slots = np.concatenate([one.chunk.context.slots[one.chunk.start :] for one in own])
+                tokens = as_index(mx, np.concatenate([one.tokens for one in own]))
+                yield block, tokens, mx.array(lanes[:, None], mx.int32), mx.array(slots[:, None], mx.int32)
 
-def _row_attention(members: list[tuple[Chunk, np.ndarray]], window: int | None) -> tuple[Any, Any, Any]:
-    """One row's queries, the slots that any of them sees, and which sees which: None if simply causal."""
-    if len(members) == 1:
-        ((chunk, tokens),) = members
-        first, stop = chunk.prompt.visible_keys(chunk.start, chunk.length, window)
-        if not first.any() and (stop - chunk.start == np.arange(1, chunk.length + 1)).all():
-            return tokens, chunk.context.slots, None
-    every = np.concatenate([chunk.context.slots for chunk, _ in members])
-    slots = every[np.sort(np.unique(every, return_index=True)[1])]
-    by_number, masks = np.argsort(slots), []
-    for chunk, _ in members:
-        own, (first, stop) = chunk.context.slots, chunk.prompt.visible_keys(chunk.start, chunk.length, window)
-        places = np.full(len(slots), -1)  # of each slot in this chunk's sequence
-        places[by_number[np.searchsorted(slots, own, sorter=by_number)]] = np.arange(len(own))
-        masks.append((places >= first[:, None]) & (places < stop[:, None]))
-    return np.concatenate([tokens for _, tokens in members]), slots, np.concatenate(masks)
-
-
-class Lanes:
-    """A sequence is copied in once. From then on each step writes one entry in place, and reads a view."""
-
-    def __init__(self, layers: int, heads: Heads, dtype: Any) -> None:
-        self.arrays = [[mx.zeros((0, heads.keys, 0, heads.dim), dtype) for _ in "kv"] for _ in range(layers)]
-        self.owners: dict[CacheHandle, int] = {}
-
-    def begin(self, chunks: Sequence[Chunk]) -> None:
-        newcomers = [chunk for chunk in chunks if chunk.context not in self.owners]
-        unused = sorted(set(range(len(self.owners) + len(newcomers))) - set(self.owners.values()))
-        self.owners.update(zip((chunk.context for chunk in newcomers), unused, strict=False))
-        seats = np.array([self.owners[chunk.context] for chunk in chunks])
-        starts = np.array([chunk.start for chunk in chunks])
-        length = self._resize(max(self.owners.values()) + 1, int(starts.max()) + 1)
-        # An idle lane borrows the first query and sees one key, and its result is not read.
-        order, self._stops = np.zeros(seats.max() + 1, int), np.ones(seats.max() + 1, int)
-        order[seats], self._stops[seats] = np.arange(len(seats)), starts + 1
-        self._seats, self._starts, self._order = mx.array(seats), mx.array(starts), mx.array(order)
-        self._masks: dict[int | None, Any] = {}
-        self._arriving = None
-        if newcomers:
-            # The whole lane is written, as a NaN left by another row would pass through any mask.
-            slots = [
-                np.pad(chunk.context.slots[:-1], (0, length - chunk.start), "edge") for chunk in newcomers
-            ]
-            self._arriving = mx.array(unused[: len(newcomers)]), mx.array(np.stack(slots))
-
-    def attend(self, layer: int, heads: Heads, queries: Any, fresh: list[Any], pool: list[Any]) -> Any:
-        """`fresh` are this step's keys and values, and `pool` holds those of the prompts."""
-        for lanes, entries, prompts in zip(self.arrays[layer], fresh, pool, strict=True):
-            if self._arriving:
-                lanes[self._arriving[0]] = prompts[self._arriving[1]].swapaxes(1, 2)
-            lanes[self._seats, :, self._starts] = entries
-        longest = int(self._stops.max())
-        if heads.window not in self._masks:
-            behind = mx.array(self._stops)[:, None, None, None] - mx.arange(longest)
-            self._masks[heads.window] = (behind > 0) & (behind <= (heads.window or longest))
-        keys, values = (lanes[: len(self._stops), :, :longest] for lanes in self.arrays[layer])
-        attended = attention(queries[self._order][:, :, None], keys, values, heads, self._masks[heads.window])
-        return attended[self._seats, :, 0]
-
-    def _resize(self, used: int, longest: int) -> int:
-        """Gives the lanes' length."""
-        count, _, length, _ = self.arrays[0][0].shape
-        wanted = used + -used % _MORE_LANES
-        if 4 * wanted <= count:
-            self.arrays, count = [[one[mx.arange(wanted)] for one in pair] for pair in self.arrays], wanted
-        more = max(0, wanted - count), max(0, longest + -longest % _MORE_TOKENS - length)
-        if any(more):
-            widths = [(0, more[0]), (0, 0), (0, more[1]), (0, 0)]
-            self.arrays = [[mx.pad(one, widths) for one in pair] for pair in self.arrays]
-        return int(length + more[1])
+    def _plan_calls(self, window: int | None) -> Iterator[_Call]:
+        """Yields one call for the generating sequences of each block, and one for each row that prefills."""
+        generating: dict[_Block, list[_Piece]] = {}
+        prefilling: dict[_Lane, list[_Piece]] = {}
+        for piece in self._pieces:
+            if piece.chunk.tokens is None:
+                generating.setdefault(piece.lane.block, []).append(piece)
+            else:
+                prefilling.setdefault(piece.lane, []).append(piece)
+        for block, pieces in generating.items():
+            used = 1 + max(piece.lane.index for piece in pieces)
+            yield _masked_call(pieces, range(min(block.count, bucket(used, 1, 2))), window)
+        for lane, pieces in prefilling.items():
+            if len(pieces) == 1 and _is_causal(pieces[0].chunk, window):
+                yield _causal_call(pieces[0], self._length)
+            else:
+                yield _masked_call(pieces, range(lane.index, lane.index + 1), window)
 
 
-def attention(queries: Any, keys: Any, values: Any, heads: Heads, mask: Any) -> Any:
+def _is_causal(chunk: Chunk, window: int | None) -> bool:
+    """Tells whether each token attends to exactly the slots up to its own."""
+    first, stop = chunk.prompt.visible_keys(chunk.start, chunk.length, window)
+    slots = np.arange(chunk.start + chunk.length)
+    return (
+        not first.any() and (stop - 1 == slots[chunk.start :]).all() and (chunk.context.slots == slots).all()
+    )
+
+
+def _causal_call(piece: _Piece, step_length: int) -> _Call:
+    """MLX aligns the last query with the last key, so other tokens of the step pad the queries."""
+    chunk, index = piece.chunk, piece.lane.index
+    keys = bucket(chunk.start + chunk.length)
+    count = bucket(keys - chunk.start)
+    before = chunk.start - (keys - count)
+    queries = as_index(mx, (np.arange(count) + piece.tokens[0] - before).clip(0, step_length - 1))
+    results = slice(before, before + chunk.length)
+    return _Call(piece.lane.block, slice(index, index + 1), keys, queries, "causal", results, piece.tokens)
+
+
+def _masked_call(pieces: list[_Piece], lanes: range, window: int | None) -> _Call:
+    counts, places = np.zeros(len(lanes), int), []
+    for piece in pieces:
+        lane = piece.lane.index - lanes.start
+        places.append((lane, slice(counts[lane], counts[lane] + piece.chunk.length)))
+        counts[lane] += piece.chunk.length
+    block, is_generating = pieces[0].lane.block, pieces[0].chunk.tokens is None
+    count = bucket(int(counts.max()), 1, 1) if is_generating else bucket(int(counts.max()), 64, 2)
+    keys = min(block.width, bucket(max(piece.lane.extent for piece in pieces), 128))
+    queries, mask = np.zeros((len(lanes), count), np.int32), np.zeros((len(lanes), count, keys), bool)
+    mask[:, :, 0] = np.arange(count) >= counts[:, None]  # padding attends to one key, and is not read
+    for piece, (lane, own) in zip(pieces, places, strict=True):
+        chunk, slots, queries[lane, own] = piece.chunk, piece.chunk.context.slots, piece.tokens
+        if is_generating:
+            mask[lane, own, slots[-window:] if window else slots] = True
+        else:
+            first, stop = chunk.prompt.visible_keys(chunk.start, chunk.length, window)
+            numbers = np.arange(len(slots))
+            mask[lane, own][:, slots] = (numbers >= first[:, None]) & (numbers < stop[:, None])
+    results = np.concatenate([np.arange(own.start, own.stop) + lane * count for lane, own in places])
+    tokens = np.concatenate([piece.tokens for piece in pieces])
+    indices = as_index(mx, queries.ravel()), mx.array(mask[:, None]), as_index(mx, results)
+    return _Call(block, slice(lanes.start, lanes.stop), keys, *indices, tokens)
+
+
+def _attention(
+    queries: mx.array, keys: mx.array, values: mx.array, heads: Heads, mask: mx.array | str
+) -> mx.array:
     if not heads.softcap:
         return mx.fast.scaled_dot_product_attention(queries, keys, values, scale=heads.scale, mask=mask)
     # The queries of a key head are stacked, so that no keys are copied.
@@ -195,10 +298,3 @@ def attention(queries: Any, keys: Any, values: Any, heads: Heads, mask: Any) -> 
         mask = mx.tri(*scores.shape[2:], scores.shape[3] - scores.shape[2], dtype=mx.bool_)
     weights = mx.softmax(mx.where(mask, scores, -mx.inf), axis=-1, precise=True)
     return (weights.reshape(*stacked, keys.shape[2]) @ values).reshape(queries.shape)
-
-
-def rotated(x: Any, cos: Any, sin: Any) -> Any:
-    """`x` is [token, head, dim], and the others [token, pair]."""
-    pairs, cos, sin = cos.shape[-1], cos[:, None], sin[:, None]
-    low, high = x[..., :pairs], x[..., pairs : 2 * pairs]
-    return mx.concatenate([low * cos - high * sin, high * cos + low * sin, x[..., 2 * pairs :]], axis=-1)

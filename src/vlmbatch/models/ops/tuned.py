@@ -12,7 +12,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from vlmbatch.engine.runner import Chunk
+from vlmbatch.engine.runner import CacheHandle, Chunk, Footprint
 from vlmbatch.kernels.attention import AttentionPlan, attend, attend_within
 from vlmbatch.kernels.buffers import empty
 from vlmbatch.kernels.cache import Fields, cached
@@ -21,12 +21,13 @@ from vlmbatch.kernels.kernel import rows_of
 from vlmbatch.kernels.matmul import Linear, pack, precise_arithmetic
 from vlmbatch.kernels.target import host
 from vlmbatch.kernels.weights import PackedWeights, Weights, stacked
-from vlmbatch.models.ops import Heads, NormSpec
+from vlmbatch.models.ops import HeadNorms, Heads, NormSpec
 
 
 class TunedOps:
     xp: Any = np
     is_lazy, itemsize = False, 4
+    footprint: Footprint | None = None
 
     def __init__(self, arithmetic: str) -> None:
         self._arithmetic = arithmetic
@@ -56,6 +57,12 @@ class TunedOps:
         bias = np.zeros_like(weight) if spec.bias is None else host_array(spec.bias).copy()
         return Norm(weight, bias, spec.eps, spec.centred)
 
+    def head_norms(self, queries: NormSpec, keys: NormSpec, heads: Heads) -> tuple[Norm, Norm]:
+        return self.norm(queries), self.norm(keys)
+
+    def fuse(self, function: Callable[..., np.ndarray]) -> Callable[..., np.ndarray]:
+        return function
+
     def embedding(self, module: Any) -> Callable[[np.ndarray], np.ndarray]:
         table = Weights(**_converted([module], "table", lambda: vars(weights_of(module))))
 
@@ -79,8 +86,8 @@ class TunedOps:
     def attend_within(self, qkv: np.ndarray, sequences: int, heads: Heads) -> np.ndarray:
         return attend_within(qkv, sequences, heads.scale, self._arithmetic)
 
-    def cache(self, layers: int, heads: Heads, slots: int) -> "TunedCache":
-        return TunedCache(layers, heads, slots)
+    def cache(self, layers: Sequence[Heads], slots: int) -> "TunedCache":
+        return TunedCache(len(layers), layers[0], slots)
 
     def tensor(self, array: Any) -> np.ndarray:
         return host_array(array)
@@ -95,6 +102,26 @@ class TunedOps:
         """Everything is computed already."""
 
 
+class SlotPool:
+    """Hands out used slots before fresh ones, so that only as much memory is touched as was ever needed."""
+
+    def __init__(self, size: int) -> None:
+        self._size, self._fresh = size, 0
+        self._free: list[int] = []
+
+    def extend(self, context: CacheHandle, count: int) -> None:
+        reused = min(count, len(self._free))
+        fresh = range(self._fresh, self._fresh + count - reused)
+        if fresh.stop > self._size:
+            raise MemoryError("the cache of keys and values is full")
+        taken = sorted(self._free[len(self._free) - reused :])
+        del self._free[len(self._free) - reused :]
+        context.slots, self._fresh = np.concatenate([context.slots, [*taken, *fresh]]), fresh.stop
+
+    def release(self, context: CacheHandle) -> None:
+        self._free += context.slots[context.inherited :].tolist()
+
+
 class TunedCache:
     def __init__(self, layers: int, heads: Heads, slots: int) -> None:
         shape = (layers, 2, heads.keys, slots | 1, heads.dim)
@@ -104,18 +131,21 @@ class TunedCache:
         )
         memory.madvise(mmap.MADV_NOHUGEPAGE)
         self._memory = np.frombuffer(memory, np.float32).reshape(shape)
+        self._pool = SlotPool(slots)
 
     def begin(self, chunks: Sequence[Chunk]) -> None:
-        self._spans, self._new = (
-            chunks,
-            np.concatenate([chunk.context.slots[chunk.start :] for chunk in chunks]),
-        )
+        for chunk in chunks:
+            self._pool.extend(chunk.context, chunk.length)
+        self._chunks = chunks
+        self._new = np.concatenate([chunk.context.slots[chunk.start :] for chunk in chunks])
         self._plans: dict[int | None, AttentionPlan] = {}
 
     def attend(
-        self, layer: int, heads: Heads, qkv: np.ndarray, cos: np.ndarray, sin: np.ndarray
+        self, layer: int, heads: Heads, qkv: np.ndarray, cos: np.ndarray, sin: np.ndarray, norms: HeadNorms
     ) -> np.ndarray:
         qkv, (keys, values) = rows_of(qkv), self._memory[layer]
+        for norm, part in zip(norms or (), np.split(qkv, [heads.queries, -heads.keys], axis=1), strict=False):
+            part[:] = norm(part)
         rotate_and_store(qkv, cos, sin, keys, values, self._new)
         self._queries = qkv[:, : heads.queries]
         return attend(self._queries, keys, values, self._plan(heads), heads.scale, heads.softcap)
@@ -123,15 +153,15 @@ class TunedCache:
     def probe(self, layer: int, token: int, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return self._queries[token], self._memory[layer, 0][:, slots]
 
-    def release(self, context: Any) -> None:
-        """Its slots are simply written over."""
+    def release(self, context: CacheHandle) -> None:
+        self._pool.release(context)
 
     def state(self) -> list[np.ndarray]:
         return []
 
     def _plan(self, heads: Heads) -> AttentionPlan:
         if heads.window not in self._plans:
-            chunks = self._spans
+            chunks = self._chunks
             first, stop = map(
                 np.concatenate,
                 zip(

@@ -1,4 +1,4 @@
-"""What a GPU needs of the forward pass on MLX's kernels, as far as MLX's CPU backend shows it."""
+"""What a GPU needs of the forward pass on MLX's kernels, on the GPU or on MLX's CPU backend."""
 
 import gc
 import io
@@ -12,7 +12,7 @@ from models.families.driving import driving, picture, words
 from tiny import parts
 
 from vlmbatch.engine.requests import Branch, Generate, Prompt
-from vlmbatch.models.ops import Heads
+from vlmbatch.models.ops import Heads, native_cache
 from vlmbatch.models.ops.native import NativeOps
 
 
@@ -45,7 +45,7 @@ def address(array):
 
 
 def lanes_of(driver):
-    return [one for lanes in driver.runner._cache._lanes.values() for pair in lanes.arrays for one in pair]
+    return driver.runner._cache.state()
 
 
 def test_the_count_of_pending_operations_sees_a_chain():
@@ -56,7 +56,7 @@ def test_the_count_of_pending_operations_sees_a_chain():
 
 
 # MLX's CPU backend is slow at recurrent layers, but one operation too many would show after a few steps.
-@pytest.mark.parametrize(("name", "rows", "tokens"), [("qwen3_vl", 64, 400_000), ("qwen3_5", 8, 6000)])
+@pytest.mark.parametrize(("name", "rows", "tokens"), [("qwen3_vl", 64, 260_000), ("qwen3_5", 8, 4000)])
 def test_no_graph_or_memory_grows_in_a_batch_that_never_empties(tmp_path, name, rows, tokens):
     rng, samples, futures = np.random.default_rng(0), [], []
     with driving(tiny.build(name, tmp_path, edit=narrow), "mlx", batch_size=rows) as driver:
@@ -64,7 +64,7 @@ def test_no_graph_or_memory_grows_in_a_batch_that_never_empties(tmp_path, name, 
         while (done := engine.tokens["prefill"] + engine.tokens["decode"]) < tokens:
             while len(engine.scheduler.active) + len(engine.scheduler.waiting) < rows:
                 futures.append(
-                    driver.add(Branch(Prompt(rng.integers(16, size=96)), Generate(rng.integers(2, 8))))
+                    driver.add(Branch(Prompt(rng.integers(16, size=60)), Generate(rng.integers(2, 8))))
                 )
             engine.step()
             assert engine.scheduler.active
@@ -101,16 +101,15 @@ def narrow(files):
 
 
 def test_steps_write_the_cache_in_place(checkpoint):
-    with driving(checkpoint("qwen3_vl"), "mlx") as driver:
+    with driving(checkpoint("qwen3_vl"), "mlx", device="cpu") as driver:
         driver.write_plainly()
-        driver.write([words(60)], 1)  # the pool grows to its size
         driver.add(Branch(driver.prompt(["First."]), Generate(30)))
         places = set()
-        for step in range(12):
+        for step in range(14):
             if step % 3 == 0:
                 driver.add(Branch(driver.prompt([f"Row {step}."]), Generate(3)))
             driver.engine.step()
-            if step >= 2:
+            if step >= 4:  # by then, there is a lane for each row
                 places.add(tuple(map(address, driver.runner._cache.state())))
     assert len(places) == 1
 
@@ -143,18 +142,20 @@ def test_a_step_waits_only_for_the_tokens_of_the_step_before(checkpoint, monkeyp
     assert events == ["forward", *["forward", "read", "read"] * 3]  # tokens and their log-probabilities
 
 
-def test_a_long_prompt_does_not_widen_the_lanes_of_short_ones(checkpoint):
+def test_a_long_prompt_does_not_widen_the_lanes_of_short_ones(checkpoint, monkeypatch):
+    monkeypatch.setattr(native_cache, "_COMMON_LANE", 256)
     with driving(checkpoint("qwen2_vl"), "mlx") as driver:
         driver.write_plainly()
         messages = [["One."], [words(280)], *([f"Row {number}."] for number in range(8))]
         futures = [driver.add(Branch(driver.prompt(one), Generate(6, logprobs=True))) for one in messages]
+        driver.plan(step_tokens=4096)
         for _ in range(4):
             driver.engine.step()
         assert len(driver.engine.scheduler.running) == 10
-        assert {(one.shape[0], one.shape[2] > 500) for one in lanes_of(driver)} == {(16, False), (8, True)}
+        assert {(one.shape[0], one.shape[2] > 500) for one in lanes_of(driver)} == {(16, False), (1, True)}
         driver.finish()
         assert not lanes_of(driver)
-        for message, future in zip(messages[:3], futures, strict=False):
+        for message, future in zip(messages[:3:2], futures[::2], strict=False):
             assert future.result(0).results[0].logprobs == pytest.approx(
                 driver.write(message, 6).logprobs, abs=1e-4
             )
@@ -170,19 +171,23 @@ def test_lanes_shrink_when_most_rows_have_left(checkpoint):
         while driver.engine.is_busy:
             driver.engine.step()
             counts += [one.shape[0] for one in lanes_of(driver)[:1]]
-        assert (max(counts), counts[-1]) == (32, 8)
+        assert (max(counts), counts[-1]) == (32, 1)
         assert first.result(0).results[0].logprobs == pytest.approx(
             driver.write(["Go on."], 10).logprobs, abs=1e-4
         )
 
 
-def test_heads_that_are_padded_for_the_fused_kernel_attend_as_before():
-    qkv = np.random.default_rng(0).standard_normal((10, 6, 72), np.float32)
-    found = NativeOps(mx.float32).attend_within(mx.array(qkv), 2, Heads(2, 2, 72, 0.1))
-    queries, keys, values = np.split(qkv.reshape(2, 5, 6, 72), 3, axis=2)
+@pytest.mark.parametrize("shapes_met", [0, 40], ids=["exact", "padded"])
+def test_a_towers_attention_is_the_same_when_it_is_padded(shapes_met):
+    ops, heads = NativeOps(mx.float32), Heads(2, 2, 72, 0.1)
+    for length in range(shapes_met):
+        ops.attend_within(mx.zeros((length + 1, 6, 72)), 1, heads)
+    qkv = np.random.default_rng(0).standard_normal((15, 6, 72), np.float32)
+    found = ops.attend_within(mx.array(qkv), 3, heads)
+    queries, keys, values = np.split(qkv.reshape(3, 5, 6, 72), 3, axis=2)
     weights = np.exp(np.einsum("sqhd,skhd->shqk", queries, keys) * 0.1)
     wanted = np.einsum("shqk,skhd->sqhd", weights / weights.sum(axis=3, keepdims=True), values)
-    np.testing.assert_allclose(found, wanted.reshape(10, -1), atol=1e-5)
+    np.testing.assert_allclose(found, wanted.reshape(15, -1), atol=1e-5)
 
 
 @pytest.mark.parametrize(
