@@ -1,8 +1,12 @@
-"""CIDEr of short captions on the COCO photos, in the default precision and in float32."""
+"""The quality of each caption style on the COCO photos, at `--detail low`.
+
+The styles were chosen on the even-numbered photos, so the default is the other half.
+The other names for COCO's things are model-labelled.
+"""
 
 import re
-import time
 from pathlib import Path
+from typing import Any
 
 from pycocoevalcap.cider.cider import Cider
 
@@ -10,6 +14,35 @@ from benchmarks.common import DATA, arguments, coco_truth, print_table, records,
 from vlmbatch.options import ModelOptions
 from vlmbatch.run.session import Session
 from vlmbatch.tasks.caption import Caption
+from vlmbatch.tasks.styles import STYLES
+
+MODEL = "HuggingFaceTB/SmolVLM2-500M-Video-Instruct"
+HALVES = {"held-out": slice(1, None, 2), "tuning": slice(0, None, 2), "both": slice(None)}
+OTHER_NAMES = {
+    "person": "people,man,men,woman,women,boy,girl,child,children,kid,baby,player,skier,surfer,rider,"
+    "skateboarder,snowboarder",
+    "airplane": "plane,aircraft,jet",
+    "baseball bat": "bat",
+    "baseball glove": "glove",
+    "bicycle": "bike",
+    "cell phone": "phone,cellphone,smartphone",
+    "couch": "sofa",
+    "cow": "cattle",
+    "cup": "mug",
+    "dining table": "table",
+    "donut": "doughnut",
+    "fire hydrant": "hydrant",
+    "motorcycle": "motorbike",
+    "potted plant": "plant",
+    "refrigerator": "fridge",
+    "skis": "ski",
+    "sports ball": "ball",
+    "suitcase": "luggage",
+    "tennis racket": "racket,racquet",
+    "tv": "television,monitor",
+}
+# Simpler than the product's own rules, so that it shows what they miss.
+FILLER = re.compile(r"(\S+ ){0,3}(image|picture|photo|photograph|see)\b", re.IGNORECASE)
 
 
 def cider(captions: list[str], references: list[list[str]]) -> float:
@@ -20,23 +53,54 @@ def cider(captions: list[str], references: list[list[str]]) -> float:
     return 100 * float(Cider().compute_score(truth, {n: [words(text)] for n, text in enumerate(captions)})[0])
 
 
+def things_named(tags: list[str]) -> set[str]:
+    """A tag names the thing whose longest name it ends with, so "hot dogs" is no dog."""
+    things = (DATA / "coco" / "labels.txt").read_text().splitlines()
+    names = {name: thing for thing in things for name in [thing, *OTHER_NAMES.get(thing, thing).split(",")]}
+    endings = ([name for name in names if re.search(rf"\b{name}(e?s)?$", tag)] for tag in tags)
+    return {names[max(found, key=len)] for found in endings if found}
+
+
+def tag_figures(captions: list[str], truth: list[dict[str, Any]]) -> dict[str, str]:
+    tags = [caption.split(", ") if caption else [] for caption in captions]
+    named = list(map(things_named, tags))
+    present = [{box["label"] for box in photo["boxes"]} for photo in truth]
+    right = sum(len(one & other) for one, other in zip(named, present, strict=True))
+    return {
+        "Tags a photo": f"{sum(map(len, tags)) / len(tags):.1f}",
+        "Precision": f"{right} of {sum(map(len, named))}",
+        "Recall": f"{right} of {sum(map(len, present))}",
+    }
+
+
+def prose_figures(captions: list[str], truth: list[dict[str, Any]]) -> dict[str, str]:
+    return {
+        "CIDEr": f"{cider(captions, [photo['captions'] for photo in truth]):.1f}",
+        "End on a full stop": str(sum(caption.rstrip('"').endswith(".") for caption in captions)),
+        "Open with filler": str(sum(bool(FILLER.match(caption)) for caption in captions)),
+    }
+
+
 def main() -> None:
     parser = arguments(__doc__, count=80)
+    parser.set_defaults(model=MODEL)
+    parser.add_argument("--styles", nargs="+", default=["short", "tags"], choices=STYLES)
+    parser.add_argument("--half", default="held-out", choices=HALVES)
     parser.add_argument("--dtypes", nargs="+", default=["auto", "float32"])
-    parser.add_argument("--cache", type=Path, help="keep vision features here; the rates then mean nothing")
+    parser.add_argument("--cache", type=Path, help="keep vision features here")
     settings = parser.parse_args()
-    truth, lines = coco_truth()[: settings.count], []
+    truth = coco_truth()[HALVES[settings.half]][: settings.count]
     for dtype in settings.dtypes:
-        with Session(
-            ModelOptions(settings.model, dtype=dtype, detail="low", cache=settings.cache)
-        ) as session:
-            start = time.perf_counter()
-            found = records(session, Caption(), rows(DATA / "coco" / photo["file"] for photo in truth))
-            rate = len(found) / (time.perf_counter() - start)
-        score = cider([record["caption"] for record in found], [photo["captions"] for photo in truth])
-        unfinished = sum(record["finish_reason"] != "stop" for record in found)
-        lines.append([session.options.dtype, f"{score:.1f}", unfinished, f"{rate:.2f}"])
-    print_table(["Precision", "CIDEr", "Cut off or looped", "Images/s"], lines)
+        options = ModelOptions(settings.model, dtype=dtype, detail="low", cache=settings.cache)
+        with Session(options) as session:
+            for style in settings.styles:
+                photos = rows(DATA / "coco" / photo["file"] for photo in truth)
+                found = records(session, Caption(style=style), photos)
+                measure = tag_figures if style == "tags" else prose_figures
+                figures = {"Style": style, "Arithmetic": session.options.dtype, "Photos": len(found)}
+                figures |= measure([record["caption"] for record in found], truth)
+                figures["Cut off or looped"] = sum(record["finish_reason"] != "stop" for record in found)
+                print_table(list(figures), [list(figures.values())])
 
 
 if __name__ == "__main__":

@@ -87,3 +87,9 @@ def test_the_first_version_of_tags_keeps_its_shape():
         STYLE_VERSIONS[1]["tags"].tidy('1. Cat\n2. "Red sofa"; cat, and #window.', False)
         == "cat, red sofa, window"
     )
+
+
+def test_tags_end_where_they_begin_to_repeat_and_count_as_finished(desk):
+    desk.write("photos/cat.jpg", "Cat, sofa, " + "red rug, " * 20)
+    row = json.loads(desk("caption", "photos", "--style", "tags").out)
+    assert (row["caption"], row["finish_reason"]) == ("cat, sofa, red rug", "stop")

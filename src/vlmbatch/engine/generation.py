@@ -42,9 +42,11 @@ class Generation:
             self._allowed_logprobs.append(allowed_logprob)
             if self.grammar.accept(token):
                 return self._finish("stop")
-        text = self._text() if self.goal.stop or self.goal.on_text else ""
+        text = self._text() if self.goal.stop or self.goal.on_text or self.goal.is_complete else ""
         if found := [text.index(stop) for stop in self.goal.stop if stop in text]:
             return self._finish("stop", text[: min(found)])
+        if self.goal.is_complete and self.goal.is_complete(text):
+            return self._finish("stop")
         if self._loop.add(token):
             return self._finish("repetition")
         if len(self.tokens) >= self.goal.max_tokens:

@@ -84,6 +84,7 @@ class Generate(Goal["Text"]):
     logprobs: bool = False
     keep_special: bool = False  # in the text, for answers that are made of special tokens
     grammar: Callable[[], Grammar] | None = None
+    is_complete: Callable[[str], bool] | None = None  # is given the text so far, and may end the answer
     on_text: Callable[[str], None] | None = None  # is given the text so far, as it grows
 
 

@@ -74,19 +74,19 @@ class Caption(CaptionOptions, GeneratingTask[Prompter, PreparedMedia, None]):
 
     def _write_in_style(self, sample: Sample[PreparedMedia, None], model: Prompter) -> Steps[None]:
         style, listener = self._style, sample.on_text
-        prompt = model.prompt(
-            [*sample.media, style.prompt_for(model, [one.kind for one in sample.media])], self.system
-        )
-        tidied = replace(
-            sample, on_text=listener and (lambda number, text: listener(number, style.settled(text)))
-        )
-        branches = [self.branch(tidied, model, prompt, self.max_tokens or style.max_tokens)]
-        texts = yield from self.run(sample, sample.media, branches)
-        caption = style.tidy(texts[0].text, texts[0].finish_reason != "stop")
+        question = style.prompt_for(model, [one.kind for one in sample.media])
+        prompt = model.prompt([*sample.media, question], self.system, style.lead)
+        if listener:
+            sample = replace(sample, on_text=lambda number, text: listener(number, style.settled(text)))
+        limit = self.max_tokens or style.max_tokens
+        branches = [self.branch(sample, model, prompt, limit, is_complete=style.is_complete)]
+        (answer,) = yield from self.run(sample, sample.media, branches)
+        is_cut_off = answer.finish_reason != "stop"
+        caption = style.tidy(answer.text, is_cut_off)
         # A stop string ends the text where the user wants it to, and a fixed task has a form of its own.
-        if style.is_prose and texts[0].finish_reason == "stop" and not (self.stop or model.caption_prompts):
+        if style.is_prose and not (is_cut_off or self.stop or model.caption_prompts):
             caption = with_full_stop(caption)
-        sample.record.update(self.generation_record(model, branches, texts), caption=caption)
+        sample.record.update(self.generation_record(model, branches, [answer]), caption=caption)
 
     def _row_prompt(self, row: Row) -> str:
         text = cell_text(row.cell("prompt")) if self._reads_column and row.cells else ""

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from vlmbatch.errors import RowError
 from vlmbatch.models.prompter import Prompter
 from vlmbatch.rows import MediaKind
-from vlmbatch.tasks import sentences
+from vlmbatch.tasks import sentences, tags
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,8 @@ class StylePrompt:
     length: str  # which of its caption prompts to use, for a model that knows only fixed tasks
     tidy: Callable[[str, bool], str] = sentences.tidy  # is given the text, and whether it was cut off
     settled: Callable[[str], str] = sentences.settled  # the part of a growing text that `tidy` will keep
+    lead: str = ""  # the start of the model's answer
+    is_complete: Callable[[str], bool] | None = None
 
     @property
     def is_prose(self) -> bool:
@@ -36,11 +38,11 @@ class StylePrompt:
 
 def _first_tags(text: str, is_cut_off: bool) -> str:
     """Small models write lists in many shapes. All come out as `a, b, c`."""
-    tags = (
+    found = (
         re.sub(r"^\s*(\d+[.)]|[-*•#])", "", tag).strip(" .\"'[]")
         for tag in re.split(r"(?:,? and |[,;\n])", text)
     )
-    return ", ".join(dict.fromkeys(tag.lower() for tag in tags if tag))
+    return ", ".join(dict.fromkeys(tag.lower() for tag in found if tag))
 
 
 def _as_written(text: str, is_cut_off: bool) -> str:
@@ -63,7 +65,15 @@ STYLES = {
     "short": StylePrompt("What is shown in {}? Answer in one sentence.", 64, "brief"),
     "detailed": StylePrompt("Describe {} in detail.", 384, "long"),
     "alt-text": StylePrompt("Write one sentence of alt text for {}.", 96, "brief"),
-    "tags": _FIRST_STYLES["tags"],
+    "tags": StylePrompt(
+        "Write keywords for {}, separated by commas.",
+        96,
+        "tags",
+        tags.tidy,
+        tags.settled,
+        lead="Keywords:",
+        is_complete=tags.is_complete,
+    ),
 }
 STYLE_VERSIONS = {1: _FIRST_STYLES, 2: STYLES}
 LATEST_VERSION = max(STYLE_VERSIONS)
