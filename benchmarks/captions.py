@@ -56,7 +56,7 @@ class Comparison:
         self.settings, self.files = settings, photos(settings.photos, settings.count + 1)
         self.best_jobs: dict[str, dict[str, Any]] = {}  # by tool and load, so that no trial is made twice
         self.spare = self.files.pop()  # for warming up
-        self.prompts = QUESTIONS if settings.questions else [STYLES["short"].prompt_for("", ["image"])]
+        self.prompts = QUESTIONS if settings.questions else [STYLES["short"].prompt.format("this image")]
 
     def start(self, entry: Contestant, load: dict[str, Any], warm: bool = True) -> Worker:
         python = self.settings.python if entry.module in ("ours", "stock_mlx") else sys.executable

@@ -17,7 +17,7 @@ def main() -> None:
         "--cache", type=Path, help="share vision features, so that only the language model is compared"
     )
     settings, style = parser.parse_args(), STYLES["short"]
-    job = photos(settings.photos, settings.count), [style.prompt_for("", ["image"])], style.max_tokens
+    job = photos(settings.photos, settings.count), [style.prompt.format("this image")], style.max_tokens
     captions = {}
     for size in settings.batch_sizes:
         with ours.contestant(

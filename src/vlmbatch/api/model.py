@@ -91,7 +91,7 @@ class Model:
         """Write a `caption` for each input. `prompt` is one for all, or one for each."""
         each = _own_prompts(prompt)
         task = Caption.pick(options | {"prompt": None if each else prompt, "columns_win": bool(each)})
-        return self._call(task, inputs, options, each, is_live=task.style != "tags")  # tags are tidied last
+        return self._call(task, inputs, options, each, is_live=True)
 
     @takes(Classify, *_EVERY_TASK)
     def classify(
