@@ -170,8 +170,9 @@ def load(options, borrowed=None):
     log(load=asdict(options))
     print("a library's chatter")
     plan = Plan(rows=options.batch_size or 4, step_tokens=1000, step_tiles=1, cached_tokens=100_000)
+    engine, model = Engine(EchoRunner(), plan, None), EchoPrompter()
     yield types.SimpleNamespace(
-        options=resolve(options), engine=Engine(EchoRunner(), plan, None), prompter=EchoPrompter(), notes=[]
+        options=resolve(options), engine=engine, prompter=model, notes=[], auto_detail="low"
     )
 
 

@@ -48,7 +48,7 @@ class Engine:
         self._readout = Readout(runner, self.scheduler)
         self._unread: SampledTokens | None = None  # the last step's tokens, perhaps still being computed
         self._finished: list[_Finished] = []
-        self._has_failed = self._has_warned = False
+        self._has_warned = False
         runner.reset(plan.cached_tokens)
 
     @property
@@ -139,8 +139,7 @@ class Engine:
         for _ in range(sound):
             one = self._finished.pop(0)
             self.encoder.confirm(one.group.request.visuals, one.unsaved)
-            if self._has_failed:
-                self.scheduler.plan = self._backoff.grow(self.scheduler.plan)
+            self.scheduler.plan = self._backoff.grow(self.scheduler.plan)
             _resolve(one.group, one.outcome)
 
     def _completion(self, group: SequenceGroup) -> Completion:
@@ -167,7 +166,7 @@ class Engine:
             self.encoder.forget(
                 one for group in (*groups, *scheduler.waiting) for one in group.request.visuals
             )
-        self._unread, self._finished, self._has_failed = None, [], True
+        self._unread, self._finished = None, []
         self.runner.reset(plan.cached_tokens)
         if is_device and not self._has_warned:
             _log.warning("The GPU failed (%s); its rows run again, in smaller steps.", describe(error))

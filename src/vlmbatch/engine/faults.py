@@ -27,6 +27,7 @@ class Backoff:
 
     def __init__(self) -> None:
         self._larger: list[Plan] = []
+        self._plan: Plan | None = None  # the one that it gave last
         self._patience = _LEAST_PATIENCE  # batches that must finish before the plan grows
         self._sound_rows = self._faults = 0
         self._is_on_trial = False  # the plan has grown, and has not proved itself yet
@@ -38,7 +39,8 @@ class Backoff:
             self._patience = _LEAST_PATIENCE
         self._larger.append(plan)
         self._sound_rows, self._is_on_trial = 0, False
-        return plan.shrunk(rows)
+        self._plan = plan.shrunk(rows)
+        return self._plan
 
     def restore(self, plan: Plan) -> Plan:
         """Gives the plan from before all faults."""
@@ -48,10 +50,11 @@ class Backoff:
     def grow(self, plan: Plan) -> Plan:
         """Counts a row that has finished, and gives the plan to go on with."""
         self._sound_rows, self._faults = self._sound_rows + 1, 0
-        if self._sound_rows < self._patience * plan.rows:
+        if plan is not self._plan or self._sound_rows < self._patience * plan.rows:
             return plan
         self._sound_rows, self._is_on_trial = 0, bool(self._larger)
-        return self._larger.pop() if self._larger else plan
+        self._plan = self._larger.pop() if self._larger else plan
+        return self._plan
 
     def give_up_if_persistent(self, error: Exception) -> None:
         """Counts a fault of the device that struck one row alone, on the smallest plan."""

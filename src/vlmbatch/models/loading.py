@@ -28,9 +28,9 @@ from vlmbatch.models.ops import Ops
 from vlmbatch.models.outline import MatrixNotCachedError, outline_of, restore
 from vlmbatch.models.packed import PackedRunner
 from vlmbatch.models.prompter import Preprocessor, Prompter
-from vlmbatch.models.resolve import default_note, resolve, settle
+from vlmbatch.models.resolve import default_note, resolve, settle, usual_detail
 from vlmbatch.models.selfcheck import Reference, Verdict, verify
-from vlmbatch.options import ModelOptions
+from vlmbatch.options import Detail, ModelOptions
 
 _LEAST_FREE, _FEWEST_CACHED_TOKENS = 128 << 20, 512
 _TIGHT_FOR_A_CORE = 1 << 30
@@ -42,6 +42,7 @@ class Loaded:
     engine: Engine
     prompter: Preprocessor
     notes: list[str]  # for the user
+    auto_detail: Detail = "low"  # what `auto` means with this device and memory
     verdict: Verdict | None = None  # of the self-check
 
 
@@ -55,7 +56,6 @@ def load(
     vision-language model takes the general path.
     """
     given = options
-    may_lower_detail = given.detail == "auto"
     options = settle(options, vars(borrowed.model.config)) if borrowed else resolve(options)
     with ExitStack() as stack:
         stack.callback(mx.clear_streams)  # or the thread's own clean-up may abort an exiting interpreter
@@ -74,15 +74,18 @@ def load(
         is_gpu, plan = devices.pick(options.device) == "gpu", _plan(options, runner)
         if is_gpu:
             stack.enter_context(devices.wired_weights())
-        if may_lower_detail and isinstance(model, Prompter) and not _holds_a_photo(plan, model):
-            notes.append(f"There is too little memory for {options.detail} detail, so the detail is low.")
-            options, model.detail = replace(options, detail="low"), "low"
+        auto_detail = usual_detail(given.device)
+        if isinstance(model, Prompter) and not _holds_a_photo(plan, model.with_detail(auto_detail)):
+            notes.append(f"There is too little memory for {auto_detail} detail, so the default is low.")
+            auto_detail = "low"
+        if given.detail == "auto":
+            options, model = replace(options, detail=auto_detail), model.with_detail(auto_detail)
         disk = None
         if options.cache:
             identity = _identity(options, borrowed)
             disk = stack.enter_context(closing(DiskCache(options.cache, options.cache_bytes, identity)))
         engine = Engine(runner, plan, disk, devices.sync if is_gpu else None)
-        yield Loaded(options, engine, model, notes, verdict)
+        yield Loaded(options, engine, model, notes, auto_detail, verdict)
 
 
 @contextmanager

@@ -3,10 +3,11 @@
 All of it is safe on any thread, and none of it touches the weights.
 """
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 from vlmbatch.engine.requests import Prompt, Visual
 from vlmbatch.errors import RowError
@@ -43,6 +44,7 @@ class Preprocessor(ABC):
 
     kind: ClassVar[str] = "a model"  # what messages call a model that has this class's capabilities
     model_type: str
+    detail: Detail = "low"  # the run's own
     vision_width: int | None  # of the "pooled" features; None if the model gives none
 
     @abstractmethod
@@ -55,12 +57,17 @@ class Preprocessor(ABC):
     ) -> PreparedMedia:
         """Raises a RowError for a kind of media that the model cannot take."""
 
+    def with_detail(self, detail: Detail) -> Self:
+        """Gives the same model with another default detail."""
+        other = copy.copy(self)
+        other.detail = detail
+        return other
+
 
 class Prompter(Preprocessor):
     """A model with a decoder: it generates text and scores given answers, from the prompts made here."""
 
     kind = "a vision-language model"
-    detail: Detail  # the run's own
     vocabulary: Vocabulary
     context: int  # the most tokens of a prompt and its answer
     language_width: int | None  # of the hidden states; None if the model does not give them

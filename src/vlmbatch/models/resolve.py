@@ -6,7 +6,7 @@ from typing import Any
 
 from vlmbatch.errors import VlmbatchError
 from vlmbatch.models import hub
-from vlmbatch.options import Device, Dtype, ModelOptions
+from vlmbatch.options import Detail, Device, Dtype, ModelOptions
 
 GPU_MODEL = "Qwen/Qwen3-VL-2B-Instruct"
 _DEFAULTS = {  # by purpose: on a CPU, and on a GPU
@@ -52,11 +52,15 @@ def resolve(options: ModelOptions) -> ModelOptions:
 
 
 def settle(options: ModelOptions, config: dict[str, Any]) -> ModelOptions:
+    if options.detail == "auto":
+        options = replace(options, detail=usual_detail(options.device))
+    return replace(options, dtype=_best_dtype(options.device, config)) if options.dtype == "auto" else options
+
+
+def usual_detail(device: Device) -> Detail:
     from vlmbatch.models import devices
 
-    if options.detail == "auto":
-        options = replace(options, detail="medium" if devices.pick(options.device) == "gpu" else "low")
-    return replace(options, dtype=_best_dtype(options.device, config)) if options.dtype == "auto" else options
+    return "medium" if devices.pick(device) == "gpu" else "low"
 
 
 def _best_dtype(device: Device, config: dict[str, Any]) -> Dtype:

@@ -17,7 +17,9 @@ from vlmbatch.engine.service import Service
 from vlmbatch.errors import RowError, VlmbatchError
 from vlmbatch.media import MediaLoader
 from vlmbatch.media.limits import MemoryBudget
-from vlmbatch.options import MediaOptions, ModelOptions
+from vlmbatch.models.prompter import Preprocessor
+from vlmbatch.models.resolve import usual_detail
+from vlmbatch.options import Detail, MediaOptions, ModelOptions
 from vlmbatch.rows import Outcome, Row
 from vlmbatch.run.executors import Capacity
 from vlmbatch.run.job import Job
@@ -44,6 +46,7 @@ class Session:
         def open_engine() -> Iterator[Engine]:
             with loading.load(options, checkpoint) as model:
                 self.options, self.prompter, self.notes = model.options, model.prompter, model.notes
+                self._auto_detail = model.auto_detail
                 yield model.engine
 
         self.service = Service(open_engine)
@@ -84,9 +87,11 @@ class Session:
 
     def stage(self, step: JobStep) -> Stage:
         """This may block, as a new task can have work to do before its first row."""
-        fields = step.fields(step.task.fields(self.prompter))
-        step = replace(step, model=self.options)
-        return Stage(step, self.service, self.prompter, self._prepare(step.task), fields)
+        detail = self._auto_detail if step.model.detail == "auto" else step.model.detail
+        model = self.prompter if detail == self.options.detail else self.prompter.with_detail(detail)
+        fields = step.fields(step.task.fields(model))
+        step = replace(step, model=replace(self.options, detail=detail))
+        return Stage(step, self.service, model, self._prepare(step.task, model, detail), fields)
 
     def pipeline(self, job: Job, stages: Sequence[Stage]) -> Pipeline:
         """Gives the local executor of a job, on this session's threads."""
@@ -116,18 +121,18 @@ class Session:
         job = Job(task, self.options, media)
         return run_rows(self.pipeline(job, [self.stage(step) for step in job.steps]), rows)
 
-    def _prepare(self, task: Task) -> object:
-        key = json.dumps([task.name, task.settings()], default=str)
+    def _prepare(self, task: Task, model: Preprocessor, detail: Detail) -> object:
+        key = json.dumps([task.name, task.settings(), detail], default=str)
         with self._preparing:
             if key not in self._prepared:
-                self._prepared[key] = self._run_preparation(task)
+                self._prepared[key] = self._run_preparation(task, model)
             self._prepared.move_to_end(key)
             if len(self._prepared) > _PREPARED_TASKS:
                 self._prepared.popitem(last=False)
             return self._prepared[key]
 
-    def _run_preparation(self, task: Task) -> object:
-        steps = task.prepare(self.prompter)
+    def _run_preparation(self, task: Task, model: Preprocessor) -> object:
+        steps = task.prepare(model)
         try:
             request = next(steps)
             while True:
@@ -157,9 +162,9 @@ class Sessions:
             if options not in self.loaded:
                 same = None
                 if self.loaded and not self._borrowed:
-                    wanted = loading.resolve(options).settings()
+                    wanted = _weights_of(loading.resolve(options))
                     same = next(
-                        (one for one in self.loaded.values() if one.options.settings() == wanted), None
+                        (one for one in self.loaded.values() if _weights_of(one.options) == wanted), None
                     )
                 self.loaded[options] = same or Session(options, self._borrowed)
                 if same is None:
@@ -167,10 +172,9 @@ class Sessions:
             return self.loaded[options]
 
     def pipeline(self, job: Job) -> Pipeline:
-        sessions = [self.get(step.model if self._borrowed else _model_for(step)) for step in job.steps]
-        return sessions[0].pipeline(
-            job, [one.stage(step) for one, step in zip(sessions, job.steps, strict=True)]
-        )
+        steps = [step if self._borrowed else replace(step, model=_model_for(step)) for step in job.steps]
+        sessions = [self.get(step.model) for step in steps]
+        return sessions[0].pipeline(job, [one.stage(step) for one, step in zip(sessions, steps, strict=True)])
 
     def close(self) -> None:
         self.is_closed = True
@@ -187,9 +191,18 @@ def run_rows(pipeline: Pipeline, rows: Iterable[Row]) -> Generator[Outcome]:
         run.finish()
 
 
+def _weights_of(options: ModelOptions) -> dict[str, Any]:
+    """Gives the settings that need a model of their own. One model serves every detail."""
+    return options.settings() | {"detail": None}
+
+
 def _model_for(step: JobStep) -> ModelOptions:
     """Gives the model that the step's output recorded, or else says what the default one is for."""
     options, task = step.model.pinned(step.recorded), step.task
+    if options.detail == "auto" and (task.embeddings or task.name == "embed"):
+        options = replace(options, detail=usual_detail(options.device))  # whatever the memory
+    elif options.detail == "auto" and task.needs_little_detail:
+        options = replace(options, detail="low")
     # New vectors must compare with stored ones, and an adapter or a revision belongs to the first default.
     if options.model or options.adapter or options.revision or task.embeddings:
         return options

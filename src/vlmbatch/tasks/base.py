@@ -58,6 +58,11 @@ class Task(Options, ABC, Generic[ModelT, MediaT, PreparedT]):
         """The kinds of model that can run the task with its options."""
         return (Prompter,)
 
+    @property
+    def needs_little_detail(self) -> bool:
+        """Tells whether `low` is its default detail on a GPU too."""
+        return False
+
     def default_model(self, on_gpu: bool) -> ModelKind:
         """Says which kind of model does the task best with its options, for a run that names none."""
         return "generative"

@@ -34,6 +34,10 @@ class Caption(CaptionOptions, GeneratingTask[Prompter, PreparedMedia, None]):
         # Outputs of the first version were written before versions were recorded.
         return super().settings() | own | ({"style_version": self._version} if self._version > 1 else {})
 
+    @property
+    def needs_little_detail(self) -> bool:
+        return self.prompt is None and not self.columns_win and self._style.length != "long"
+
     def continuing(self, recorded: Record | None) -> "Caption":
         task = copy.copy(self)
         version = LATEST_VERSION if recorded is None else recorded.get("style_version", 1)

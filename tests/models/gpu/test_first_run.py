@@ -179,7 +179,28 @@ def test_only_a_detail_that_nobody_chose_is_lowered_to_fit(gpu, checkpoint, monk
     monkeypatch.setattr(loading, "make_plan", lambda *facts: loading.replace(plan(*facts), cached_tokens=600))
     with driving(checkpoint("smolvlm"), "mlx", device="gpu", detail=asked) as driver:
         assert driver.options.detail == driver.model.detail == given
-        assert ["too little memory" in note for note in driver.notes] == [True] * (asked == "auto")
+        assert "too little memory for medium detail" in driver.notes[0]
+
+
+def test_only_new_short_captions_default_to_low_detail(gpu, checkpoint, pictures, tmp_path, monkeypatch):
+    monkeypatch.setattr(loading, "_self_check", lambda *_, **__: None)
+    folder, seen, encode = str(checkpoint("smolvlm")), [], PackedRunner.encode
+    monkeypatch.setattr(PackedRunner, "encode", lambda self, some: (seen.extend(some), encode(self, some))[1])
+    with vlmbatch.Model(folder, detail="medium") as model:
+        list(model.caption(pictures[:1], max_tokens=1, output=tmp_path / "old.jsonl"))
+    cases = [
+        ({}, "low"),
+        ({"style": "detailed"}, "medium"),
+        ({"prompt": "Read it."}, "medium"),
+        ({"embeddings": True}, "medium"),
+        ({"output": tmp_path / "old.jsonl"}, "medium"),
+    ]
+    with vlmbatch.Model(folder) as model:
+        for picture, (options, detail) in zip(pictures[1:], cases, strict=False):
+            seen.clear()
+            assert not any(one.error for one in model.caption([picture], max_tokens=1, **options))
+            assert {visual.key.split()[1] for visual in seen} == {detail}, options
+        assert len(set(model._sessions.loaded.values())) == 1
 
 
 @pytest.mark.parametrize(("weights", "wired"), [(2 * 10**9, 2 * 10**9), (10**10, 6 * 10**9)])
