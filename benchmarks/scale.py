@@ -1,10 +1,14 @@
-"""How time and memory grow with the manifest, and how fast a rerun finds that it has nothing to do.
+"""How time and memory grow with the manifest, what a rerun costs, and how large the journal is.
 
-python -m benchmarks.scale [--rows 100000 1000000] [--format jsonl parquet]
+python -m benchmarks.scale [--rows 100000 1000000] [--format jsonl parquet] [--folder 200000] [--vectors 20000]
 
 The command line runs whole, with a stand-in for decoding and the model. Each row of the CSV manifest has its
 own id, and names one of 1,000 files. The rerun is the real command, which would fail if it tried to load the
 stand-in's name as a model. Times are processor time, start-up included, so that other programs matter less.
+
+The second table is of a finished folder: a rerun with nothing to do, and one with a new file in its middle,
+the least of three turns each. The last is of `embed`, with random vectors of length 1.
+A size of 0 leaves a table out.
 """
 
 import argparse
@@ -12,20 +16,26 @@ import csv
 import os
 import sys
 import tempfile
+from collections.abc import Iterator
 from concurrent.futures import Future
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 from typing import NamedTuple
 
+import numpy as np
+
 from benchmarks.common import print_table
 from vlmbatch import cli
 from vlmbatch.run.executors import Capacity
+from vlmbatch.tasks.base import embedding_field, unit_vector
 
 FILES = 1_000
+VECTOR_WIDTH = 768
 WITHOUT_MODEL = "from benchmarks.scale import without_model; without_model()"
 RECORD = {"caption": "A cup of coffee on a wooden table by a window.", "finish_reason": "stop"}
 RECORD |= {"prompt_tokens": 84, "output_tokens": 12, "error": None, "error_kind": None}
+CAPTIONER = SimpleNamespace(caption_prompts={})
 DONE = Future()
 DONE.set_result([RECORD])
 
@@ -37,16 +47,18 @@ class NoModel:
         self.capacity = Capacity(256, 32, 4)
 
     def pipeline(self, job):
-        self.task, self.model, self.fields = (
-            job.task,
-            replace(job.model, model="no model"),
-            job.task.columns(None),
-        )
+        self.task, self.model = job.task, replace(job.model, model="no model")
+        self.rng = np.random.default_rng(0) if job.task.name == "embed" else None
+        self.fields = [embedding_field(VECTOR_WIDTH)] if self.rng else job.task.columns(CAPTIONER)
         return self
 
     def submit(self, row, on_text, on_loaded):
         on_loaded()
-        return DONE
+        if self.rng is None:
+            return DONE
+        future = Future()
+        future.set_result([row.status(None) | {"embedding": unit_vector(self.rng.normal(size=VECTOR_WIDTH))}])
+        return future
 
     def close(self):
         pass
@@ -91,10 +103,48 @@ def run_twice(rows: int, ending: str) -> tuple[Cost, Cost, float]:
         return first, measure("-m", "vlmbatch", *command), os.path.getsize(f"{output}.journal") / rows
 
 
+def add_one_file(count: int, endings: list[str]) -> Iterator[tuple[str, ...]]:
+    with tempfile.TemporaryDirectory() as name:
+        photos = Path(name, "photos")
+        for number in range(count):
+            if number % FILES == 0:
+                (album := photos / f"{number // FILES:04}").mkdir(parents=True)
+            (album / f"{number:07}.jpg").write_text(str(number))
+        for ending in endings:
+            command = "caption", photos, "-o", Path(name, f"out.{ending}"), "--quiet"
+            measure("-c", WITHOUT_MODEL, *command)
+            idle, added = [], []
+            for turn in range(3):
+                idle.append(measure("-m", "vlmbatch", *command).seconds)
+                (photos / f"{count // FILES // 2:04}" / f"{ending}-{turn}.jpg").write_text(
+                    ending * (turn + 1)
+                )
+                added.append(measure("-c", WITHOUT_MODEL, *command).seconds)
+            yield (
+                ending,
+                f"{count:,}",
+                f"{min(idle):.1f} s",
+                f"{min(added):.1f} s ({min(added) / min(idle):.2f}x)",
+            )
+
+
+def embed(rows: int) -> Iterator[tuple[str, ...]]:
+    with tempfile.TemporaryDirectory() as name:
+        output = Path(name, "out.parquet")
+        cost = measure(
+            "-c", WITHOUT_MODEL, "embed", write_manifest(Path(name), rows), "-o", output, "--quiet"
+        )
+        parquet, journal = (os.path.getsize(f"{output}{ending}") / rows for ending in ("", ".journal"))
+        sizes = f"{parquet:,.0f} bytes a row", f"{journal:,.0f} bytes a row ({journal / parquet:.2f}x)"
+        yield f"{rows:,}", f"{cost.seconds:.1f} s", *sizes
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--rows", type=int, nargs="+", default=[100_000, 1_000_000])
     parser.add_argument("--format", nargs="+", choices=["jsonl", "parquet"], default=["jsonl", "parquet"])
+    parser.add_argument("--folder", type=int, default=200_000)
+    parser.add_argument("--vectors", type=int, default=20_000)
     asked = parser.parse_args()
 
     def lines():
@@ -113,7 +163,14 @@ def main() -> None:
                     f"{journal:.0f} bytes a row",
                 )
 
-    print_table(["Output", "Rows", "First run", "Its memory", "Rerun", "Its memory", "Journal"], lines())
+    if any(asked.rows):
+        print_table(["Output", "Rows", "First run", "Its memory", "Rerun", "Its memory", "Journal"], lines())
+    if asked.folder:
+        print_table(
+            ["Output", "Files", "Nothing to do", "One new file"], add_one_file(asked.folder, asked.format)
+        )
+    if asked.vectors:
+        print_table(["Vectors", "First run", "Parquet", "Journal"], embed(asked.vectors))
 
 
 if __name__ == "__main__":

@@ -78,6 +78,13 @@ def test_the_log_has_no_secrets_of_a_url(desk):
     assert "s3cret" not in said
 
 
+def test_ask_without_a_question_is_refused_before_the_model_loads(desk):
+    desk.photos(1)
+    refused = desk("ask", "photos", "-o", OUT)
+    assert (refused.code, refused.loads, "Say what to ask" in refused.err) == (2, [], True)
+    assert not list(desk.folder.glob("*out*"))
+
+
 def test_loading_is_said_before_the_model_loads(desk):
     desk.photos(1)
     failed = desk("caption", "photos", "-m", "no/such")

@@ -15,7 +15,7 @@ import vlmbatch
 from vlmbatch.errors import UsageError
 from vlmbatch.media import MediaLoader
 from vlmbatch.results import formats
-from vlmbatch.store import identity
+from vlmbatch.store import identity, open_results
 
 OUT = "out.jsonl"
 
@@ -65,6 +65,18 @@ def test_only_a_file_whose_time_changed_is_read_and_only_once(desk, monkeypatch)
     os.utime("photos/01.jpg", (5, 5))
     assert [desk("caption", "photos", "-o", OUT, *more).loads for more in ([], ["--prune"])] == [[], []]
     assert read == [str(desk.folder / "photos/01.jpg")]
+
+
+def test_a_reader_can_ask_whether_a_file_has_changed_since_the_run(desk):
+    ids = desk.photos(4)
+    desk("caption", "photos", "-o", OUT)
+    os.rename("photos", "moved")
+    os.utime("moved/01.jpg", (5, 5))
+    os.utime(desk.write("moved/02.jpg", "photo X"), (5, 5))
+    os.remove("moved/03.jpg")
+    results = open_results(OUT)
+    changed = [results.changed_since_run(id, f"{desk.folder}/photos/{id}", f"moved/{id}") for id in ids]
+    assert changed == [False, False, True, None]
 
 
 def test_renamed_and_swapped_files_keep_their_results_unless_the_id_seeds_them(desk, out):

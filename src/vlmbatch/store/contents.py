@@ -37,6 +37,9 @@ class JournalContents:
 
     def body(self, stored: StoredRow) -> RowBody:
         body = self.packed_body(stored)
+        for record in body.records:
+            record.setdefault("error", None)
+            record.setdefault("error_kind", None)
         _unpack(body.records, self._vectors(), as_arrays=False)
         return body
 

@@ -69,6 +69,17 @@ def content_of(media: Sequence[Media], stamp: str) -> str:
     return f"{sizes_in(stamp)}:{'|'.join(hashes)}"
 
 
+def has_changed(path: str, stamp: str, content: str) -> bool | None:
+    """Compares a file with the first one of a stored row. Returns None where that cannot be done."""
+    before, now = stamp.partition("|")[0], stamp_of(path)
+    if ":" not in before or not now:
+        return None
+    if now == before or sizes_in(now) != sizes_in(before):
+        return now != before
+    recorded = content.partition(":")[2].partition("|")[0][1:]
+    return file_hash(path) != recorded if recorded else None
+
+
 def content_in_time(media: Iterable[Media], stamp: str) -> str:
     """Does as `content_of`, but gives up on a read that hangs."""
     found: list[str] = []

@@ -48,7 +48,7 @@ class RowHeader(NamedTuple):
 
 
 class RowBody(NamedTuple):
-    """Values are in their JSON form, except that a vector may be packed: its float32 bytes in base64."""
+    """Values are in their JSON form. A vector may be its float32 bytes in base64, and null errors left out."""
 
     records: list[Record]
     cells: Record
@@ -134,6 +134,8 @@ def record_encoder(fields: list[pa.Field]) -> Callable[[Record], Record]:
 
     def pack(record: Record) -> Record:
         packed = encode(record)
+        if packed["error_kind"] is None:
+            del packed["error"], packed["error_kind"]
         for name in vectors:
             if (vector := packed.get(name)) is not None:
                 packed[name] = base64.b64encode(struct.pack(f"<{len(vector)}f", *vector)).decode()
@@ -151,7 +153,7 @@ def read_schema(text: str) -> pa.Schema:
 
 
 def errors_of(records: list[Record]) -> str:
-    return ",".join([record["error_kind"] or "" for record in records])
+    return ",".join([record.get("error_kind") or "" for record in records])
 
 
 def note_line(note: Record) -> bytes:

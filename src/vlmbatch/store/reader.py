@@ -4,6 +4,8 @@ import json
 import logging
 import math
 import os
+import threading
+import weakref
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import cached_property
@@ -20,8 +22,9 @@ from vlmbatch.options import InputOptions
 from vlmbatch.results import formats
 from vlmbatch.results.values import encoder
 from vlmbatch.rows import Record
-from vlmbatch.store import journal
-from vlmbatch.store.contents import read_journal
+from vlmbatch.store import identity, journal
+from vlmbatch.store.contents import JournalContents, read_journal
+from vlmbatch.store.index import Index
 
 log = logging.getLogger("vlmbatch")
 
@@ -44,6 +47,7 @@ class ResultFile:
     def __init__(self, path: Path, settings: Record | None) -> None:
         self.path = path
         self.settings = settings
+        self._lock = threading.Lock()
 
     @property
     def task(self) -> str | None:
@@ -58,6 +62,27 @@ class ResultFile:
     def rows(self, columns: Sequence[str] | None = None) -> Iterator[Record]:
         """Yield each row's `columns`, or all, as JSON holds them: ISO 8601 times, bytes as base64."""
         raise NotImplementedError
+
+    def changed_since_run(self, id: str, source: str, path: str) -> bool | None:
+        """Tells whether the file now at `path` differs from the `source` that a row was made from.
+
+        It returns None where the journal is missing or cannot tell. Any thread may call it.
+        """
+        with self._lock:
+            rows = self._index.with_id(id) if self._index else []
+        head = next((one.head for one in rows if one.head.source == source), None)
+        return None if head is None else identity.has_changed(path, head.stamp, head.content)
+
+    @cached_property
+    def _index(self) -> Index | None:
+        path = journal.path_for(self.path)
+        try:
+            with open(path, "rb") as file:
+                index = JournalContents(file, path).index
+        except (OSError, VlmbatchError):
+            return None
+        weakref.finalize(self, index.close)
+        return index
 
 
 def open_results(path: str | os.PathLike[str]) -> ResultFile:

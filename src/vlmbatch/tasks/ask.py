@@ -1,7 +1,7 @@
 """Answers to questions about each row, free or held to a JSON schema."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import pyarrow as pa
@@ -10,7 +10,7 @@ from vlmbatch.engine.requests import Grammar, Text
 from vlmbatch.errors import RowError, UsageError
 from vlmbatch.models.prompter import PreparedMedia, Prompter
 from vlmbatch.options.tasks import AskOptions
-from vlmbatch.rows import Row
+from vlmbatch.rows import Row, column_key
 from vlmbatch.tasks.base import GeneratingTask, Sample, Steps
 from vlmbatch.tasks.confidence import confidence, confidence_type
 from vlmbatch.tasks.lists import read_questions
@@ -40,6 +40,10 @@ class Ask(AskOptions, GeneratingTask[Prompter, PreparedMedia, GrammarFactory | N
     def settings(self) -> dict[str, Any]:
         own = {"questions": self._questions, "schema": self._schema and self._schema.given}
         return super().settings() | own | {"max_tokens": self._token_limit}
+
+    def check_columns(self, names: Iterable[str]) -> None:
+        if not (self._questions or self._schema or {"question", "questions"} & set(map(column_key, names))):
+            raise UsageError("Say what to ask: give -q QUESTION, or a manifest with a `question` column.")
 
     def used_cells(self, row: Row) -> dict[str, Any]:
         own = self._row_questions(row)
