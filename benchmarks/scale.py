@@ -1,6 +1,6 @@
 """How time and memory grow with the manifest, what a rerun costs, and how large the journal is.
 
-python -m benchmarks.scale [--rows 100000 1000000] [--format jsonl parquet] [--folder 200000] [--vectors 20000]
+python -m benchmarks.scale [--rows 100000 1000000] [--format jsonl parquet] [--folder N] [--vectors N]
 
 The command line runs whole, with a stand-in for decoding and the model. Each row of the CSV manifest has its
 own id, and names one of 1,000 files. The rerun is the real command, which would fail if it tried to load the

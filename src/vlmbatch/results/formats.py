@@ -64,7 +64,9 @@ def _fits_parquet(kind: pa.DataType) -> bool:
     return True
 
 
-def write_parquet(file: BinaryIO, chunks: Iterable[list[Record]], schema: pa.Schema, about: Record) -> None:
+def write_parquet(
+    file: BinaryIO, chunks: Iterable[list[Record] | pa.RecordBatch], schema: pa.Schema, about: Record
+) -> None:
     import pyarrow.parquet as pq
 
     fields = [field.with_type(map_type(field.type, _storable)) for field in schema]
@@ -73,10 +75,7 @@ def write_parquet(file: BinaryIO, chunks: Iterable[list[Record]], schema: pa.Sch
     group_bytes = 0
     with pq.ParquetWriter(file, schema, compression="zstd") as writer:
         for rows in chunks:
-            columns = [
-                decoded_array([row.get(name) for row in rows], kind)
-                for name, kind in zip(schema.names, schema.types, strict=True)
-            ]
+            columns = rows.columns if isinstance(rows, pa.RecordBatch) else _decoded_columns(rows, schema)
             group.append(pa.Table.from_arrays(columns, schema=schema))
             group_bytes += group[-1].nbytes
             if group_bytes >= _GROUP_BYTES:
@@ -94,9 +93,18 @@ def read_footer(path: Path) -> tuple[pa.Schema, Record]:
 
 
 def read_parquet(path: Path, columns: Sequence[str] | None) -> Iterator[Record]:
+    for batch in read_batches(path, columns):
+        yield from batch.to_pylist()
+
+
+def read_batches(path: Path, columns: Sequence[str] | None = None) -> Iterator[pa.RecordBatch]:
     with _open_parquet(path) as parquet:
-        for batch in parquet.iter_batches(512, columns=columns, use_threads=False):
-            yield from batch.to_pylist()
+        yield from parquet.iter_batches(512, columns=columns, use_threads=False)
+
+
+def _decoded_columns(rows: list[Record], schema: pa.Schema) -> list[pa.Array]:
+    named = zip(schema.names, schema.types, strict=True)
+    return [decoded_array([row.get(name) for row in rows], kind) for name, kind in named]
 
 
 @contextmanager

@@ -131,7 +131,9 @@ class Run:
             if self.is_closed:
                 return
             found = self._output.look_up(position, row, columns) if self._output else Lookup(position, row)
-        if not found.needs_work:
+        if found is None:
+            self.progress.finished_before += 1
+        elif not found.needs_work:
             self.progress.count_earlier(found.verdict)
             if self._gives_finished:
                 row.drop_inline_data()
@@ -182,17 +184,17 @@ class Run:
             source = self._read_in_background(source)
 
         def feed() -> bool:
-            try:
-                row = next(source)
-            except Exception as error:
-                if isinstance(error, StopIteration) and self._postponed:
-                    self._submit(self._postponed.popleft(), None)
-                else:
-                    self.end_input(None if isinstance(error, StopIteration) else error)
-                return True
-            if row is not None:
+            while True:
+                try:
+                    row = next(source)
+                except Exception as error:
+                    self._end_rows(error)
+                    return True
+                if row is None:
+                    return False
                 self.add(row)
-            return row is not None
+                if self._window or self._submitted or self._stop or self.is_closed:  # else nothing needs us
+                    return True
 
         while not self.is_drained:
             if (outcome := self.step(feed)) is not None:
@@ -222,6 +224,14 @@ class Run:
         for listener in self.listeners:
             listener()
 
+    def _end_rows(self, error: Exception) -> None:
+        if not isinstance(error, StopIteration):
+            self.end_input(error)
+        elif self._postponed:
+            self._submit(self._postponed.popleft(), None)
+        else:
+            self.end_input()
+
     def _open_output(self) -> None:
         job, dataset, options = self.job, self._dataset, self.job.output
         assert options.output is not None
@@ -244,7 +254,7 @@ class Run:
                 self.progress.take_unchanged(tally)
                 self.has_all_rows = True
                 return
-        self._output = Output(options, wanted, lambda: self.job.task, dataset)
+        self._output = Output(options, wanted, lambda: self.job.task, dataset, self._gives_finished)
         self.fields, self._is_ordered = self._output.fields, not self._is_command
         if job.run.ray is None:  # which replaces its own dead workers
             self._crashes = CrashLog(options.output, job.media, catches_signals=self._is_command)

@@ -2,15 +2,14 @@
 
 import base64
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from itertools import chain
 from operator import itemgetter
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
-import pyarrow as pa
 
 from vlmbatch import files
 from vlmbatch.errors import VlmbatchError, option_name
@@ -23,6 +22,8 @@ from vlmbatch.store import journal
 from vlmbatch.store.index import Index, StoredRow
 from vlmbatch.store.journal import JournalNotes, RowBody
 
+ROW_FIELDS = ("id", "source", "at", "length")
+
 
 class JournalContents:
     def __init__(self, file: BinaryIO, path: Path | None = None) -> None:
@@ -30,6 +31,7 @@ class JournalContents:
         self.file = file
         self.notes = JournalNotes()
         self.index = Index(journal.scan(file, path, self.notes) if path else ())
+        self.opened_at = self.notes.end  # the lines before it are of earlier runs
 
     @property
     def has_corrections(self) -> bool:
@@ -46,27 +48,16 @@ class JournalContents:
     def packed_body(self, stored: StoredRow) -> RowBody:
         return RowBody._make(journal.read_bodies(self.file, [(stored.at, stored.length)])[0])
 
-    def chunks(self, as_arrays: bool = False) -> Iterator[list[Record]]:
-        """Gives the output's rows, a few megabytes at a time. `as_arrays` makes vectors numpy's."""
+    def chunks(self, found: Iterable[tuple[Any, ...]], as_arrays: bool = False) -> Iterator[list[Record]]:
+        """Makes output rows from the index's `ROW_FIELDS`. `as_arrays` makes their vectors numpy's."""
         flatten, vectors = self.result_schema().flatten, self._vectors()
-        for chunk in formats.in_chunks(
-            self.index.fields_in_order(("id", "source", "at", "length")), itemgetter(4)
-        ):
-            bodies = journal.read_bodies(self.file, [found[3:] for found in chunk])
+        for chunk in formats.in_chunks(found, itemgetter(4)):
+            bodies = journal.read_bodies(self.file, [one[3:] for one in chunk])
             rows = []
-            for found, (records, cells, extra) in zip(chunk, bodies, strict=True):
-                rows += flatten(found[1], found[2], records, cells, extra)
+            for one, (records, cells, extra) in zip(chunk, bodies, strict=True):
+                rows += flatten(one[1], one[2], records, cells, extra)
             _unpack(rows, vectors, as_arrays)
             yield rows
-
-    def write(self, file: BinaryIO, parquet: bool) -> pa.Schema:
-        schema = self.result_schema().schema
-        if parquet:
-            about = {"format": journal.FORMAT, "settings": self.notes.recorded}
-            formats.write_parquet(file, self.chunks(as_arrays=True), schema, about)
-        else:
-            file.writelines(self._json_lines())
-        return schema
 
     def compacted(self, inputs: int) -> Iterator[bytes]:
         """Gives the lines of a journal that has each row once, in the slot of its position."""
@@ -74,7 +65,7 @@ class JournalContents:
         assert notes.settings is not None
         yield journal.note_line(journal.header_note(notes.settings))
         yield journal.note_line(journal.fields_note(notes.fields))
-        for name in index.columns():
+        for name in self._columns():
             yield journal.note_line(journal.columns_note(name, *notes.columns[name]))
         for places, rows in notes.moves.items():
             yield journal.note_line(journal.move_note(places, rows))
@@ -82,8 +73,8 @@ class JournalContents:
             for position, (head, at, length) in index.in_order(inputs):
                 yield journal.row_line(head._replace(slot=position), journal.raw_body(self.file, at, length))
         else:
-            for position, at, length in index.fields_in_order(("at", "length"), inputs):
-                yield journal.line_in_slot(self.file, at, length, position)
+            rows = index.fields_in_order(("slot", "at", "length"), inputs)
+            yield from journal.lines_in_slots(self.file, rows)
         yield journal.note_line({"output": notes.outputs[-1]})
 
     def matches_file(self, path: Path) -> bool:
@@ -109,13 +100,16 @@ class JournalContents:
         )
 
     def result_schema(self) -> ResultSchema:
-        return self.notes.result_schema(self.index.columns())
+        return self.notes.result_schema(self._columns())
+
+    def _columns(self) -> list[str]:
+        return list(self.notes.columns) if len(self.notes.columns) < 2 else self.index.columns()
 
     def _vectors(self) -> list[str]:
         return [field.name for field in self.notes.fields if is_vector(field.type)]
 
     def _json_lines(self) -> Iterator[bytes]:
-        return map(json_line, chain.from_iterable(self.chunks()))
+        return map(json_line, chain.from_iterable(self.chunks(self.index.fields_in_order(ROW_FIELDS))))
 
     def _is_torn_jsonl(self, path: Path) -> bool:
         """Tells whether its whole lines are the journal's own, but for an end that either has lost."""

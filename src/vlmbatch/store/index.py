@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from vlmbatch.store.journal import RowHeader
 
-_PAGE = 2_000
+_PAGE = 256  # rows at a time; more would outlive the young generation of the collector
 _SCANS_BEFORE_INDEXING = 6  # to scan for a few new files is quicker than to index
 _MOST_CANDIDATES = 64
 _FIELDS = (*RowHeader._fields, "at", "length")
@@ -47,8 +47,11 @@ class Index:
         self._db.create_function("is_unclaimed", 1, lambda slot: slots[slot] == _UNCLAIMED)
         for statement in _TABLES:
             self._db.execute(statement)
+        self._has_parts = False
         self._db.executemany(_STORE, self._noting_slots(lines))
         self.unclaimed = self.old_rows = slots.count(_UNCLAIMED)
+        # Whether each old slot is one row of the output, and is that row's number.
+        self.has_row_numbers = 0 < self.old_rows == len(slots) and not self._has_parts
         self.is_amended = False  # whether it differs from the journal
         self._following = self._unclaimed_from(0)
         self._next = next(self._following, None)
@@ -65,6 +68,16 @@ class Index:
         self.unclaimed -= 1
         self._next = next(self._following, None)
         return _stored(found)
+
+    def skip_next(self, position: int, fields: tuple[str | None, ...]) -> bool:
+        """Claims and places the next row if its header has these fields from `id` to `errors`."""
+        if (found := self._next) is None or found[1:9] != fields:
+            return False
+        self._slots[found[0]] = _PLACED
+        self.unclaimed -= 1
+        self._next = next(self._following, None)
+        self.place(position, found[0])
+        return True
 
     def claim(self, stored: StoredRow) -> StoredRow:
         self._slots[stored.head.slot] = _PLACED
@@ -164,9 +177,6 @@ class Index:
     def columns(self) -> list[str]:
         """Names the schemas that the rows have, those of present rows first."""
         self._flush()
-        names = [name for (name,) in self._db.execute("SELECT DISTINCT columns FROM stored")]
-        if len(names) < 2:
-            return names
         query = "SELECT columns FROM stored GROUP BY columns ORDER BY min(is_unclaimed(slot)), min(slot)"
         return [name for (name,) in self._db.execute(query)]
 
@@ -193,6 +203,28 @@ class Index:
             absent = self._db.execute(f"SELECT {fields} FROM stored WHERE is_unclaimed(slot) ORDER BY slot")
             yield from ((position, *found) for position, found in enumerate(absent, inputs))
 
+    def slots_in_order(self, before: int) -> Iterator[tuple[int, int | None]]:
+        """Gives the output as the first and last of consecutive slots whose lines are `before` an offset.
+
+        A slot with a later line comes alone, with None.
+        """
+        first = last = -1
+        for _, slot, at in self.fields_in_order(("slot", "at")):
+            if at < before and first >= 0 and slot == last + 1:
+                last = slot
+                continue
+            if first >= 0:
+                yield first, last
+            first = last = slot if at < before else -1
+            if at >= before:
+                yield slot, None
+        if first >= 0:
+            yield first, last
+
+    def fields_of_slots(self, names: Iterable[str], first: int, last: int) -> Iterable[tuple[Any, ...]]:
+        query = f"SELECT slot, {', '.join(names)} FROM stored WHERE slot BETWEEN ? AND ? ORDER BY slot"
+        return self._db.execute(query, (first, last))
+
     def shrink_cache(self) -> None:
         """Saves memory where hundreds are open at once."""
         self._db.executescript("PRAGMA cache_size = -200; PRAGMA shrink_memory;")
@@ -203,6 +235,8 @@ class Index:
     def _noting_slots(self, lines: Iterable[list[Any]]) -> Iterator[list[Any]]:
         slots = self._slots
         for line in lines:
+            if line[8] and "," in line[8]:
+                self._has_parts = True
             if line[0] == len(slots):
                 slots.append(_UNCLAIMED)
             else:

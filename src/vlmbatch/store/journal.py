@@ -27,6 +27,7 @@ from vlmbatch.store.settings import Settings
 
 FORMAT = 2
 SUFFIX = ".journal"
+_BLOCK = 16_384
 dumps = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 _loads = json.JSONDecoder().raw_decode
 
@@ -48,7 +49,7 @@ class RowHeader(NamedTuple):
 
 
 class RowBody(NamedTuple):
-    """Values are in their JSON form. A vector may be its float32 bytes in base64, and null errors left out."""
+    """Values are in their JSON form. A vector may be float32 in base64, and null errors may be left out."""
 
     records: list[Record]
     cells: Record
@@ -165,9 +166,18 @@ def row_line(head: RowHeader, body: RowBody | bytes) -> bytes:
     return _with_checksum(b"%b\t%b" % (dumps(head).encode(), raw))
 
 
-def line_in_slot(file: BinaryIO, offset: int, length: int, slot: int) -> bytes:
-    """Copies a row's line for another slot, without parsing it."""
-    return _with_checksum(b"[%d,%b" % (slot, os.pread(file.fileno(), length - 1, offset).partition(b",")[2]))
+def lines_in_slots(file: BinaryIO, rows: Iterable[tuple[Any, ...]]) -> Iterator[bytes]:
+    """Copies lines without parsing them. Each row is its new slot, its old one, its offset and its length."""
+    block, start, end = b"", 0, 0
+    for slot, old_slot, offset, length in rows:
+        if offset < start or offset + length > end:
+            block = os.pread(file.fileno(), max(length, _BLOCK), offset)
+            start, end = offset, offset + len(block)
+        line = block[offset - start : offset - start + length]
+        if slot != old_slot:
+            content = b"[%d%b" % (slot, line[line.index(b",") : -1])
+            line = b"%08x\t%b\n" % (zlib.crc32(content), content)
+        yield line
 
 
 def _with_checksum(content: bytes) -> bytes:

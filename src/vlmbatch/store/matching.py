@@ -39,7 +39,7 @@ class Match:
 
     def renamed(self) -> StoredRow | None:
         """Finds a result for the same content under an id that no longer has it."""
-        key, before = self._key, self._store.opened_at
+        key, before = self._key, self._store.contents.opened_at
         sizes = identity.sizes_in(key.stamp) + ":"
         if not (key.stamp and self._index.with_content(sizes, key.prompt, before) and self.content):
             return None

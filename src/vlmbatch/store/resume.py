@@ -89,7 +89,12 @@ class Output:
     """The output of one run. `task` is asked for after `wanted`, which may amend it. Any thread may save."""
 
     def __init__(
-        self, options: OutputOptions, wanted: Wanted, task: Callable[[], StoredTask], dataset: Dataset | None
+        self,
+        options: OutputOptions,
+        wanted: Wanted,
+        task: Callable[[], StoredTask],
+        dataset: Dataset | None,
+        gives_finished: bool,
     ) -> None:
         assert options.output is not None
         self._options, self._is_parquet = options, formats.is_parquet(options.output)
@@ -98,6 +103,7 @@ class Output:
         self._store = Store(options.output, wanted, options.overwrite)
         self._index, self._task = self._store.contents.index, task()
         self._checks_records, self._depends_on_id = self._task.checks_records, self._task.depends_on_id
+        self._may_skip = not (gives_finished or self._checks_records)
         self._fingerprint = Fingerprint(schema, self._task.used_cells)
         self._scopes: set[str] = set()
         self._encode = journal.record_encoder([])
@@ -125,17 +131,33 @@ class Output:
         self._encode = journal.record_encoder(fields)
         return [*fields, *(corrections.FIELDS if self._store.contents.has_corrections else ())]
 
-    def look_up(self, position: int, row: Row, schema: pa.Schema | None = None) -> Lookup:
-        """`schema` is that of the row's cells, where it is not the dataset's."""
+    def look_up(self, position: int, row: Row, schema: pa.Schema | None = None) -> Lookup | None:
+        """`schema` is that of the row's cells, where it is not the dataset's.
+
+        It may return None for a finished row, unless the output was opened to give those.
+        """
         if schema is not None and schema != self._columns.schema:
             self._columns = self._carried(schema, self._columns.has_extra)
-        used = self._fingerprint.add(row)
-        found = Lookup(position, row, "to do", _digest(_sorted_json(used)) if used else "", self._columns)
+        used, columns = self._fingerprint.add(row), self._columns
+        prompt = _digest(_sorted_json(used)) if used else ""
         self._scopes.add(row.scope)
         self._tally.rows += 1
         try:
             with self._store.lock:
-                self._find(found)
+                if self._may_skip and self._index.unclaimed:
+                    same = (
+                        row.id,
+                        row.source,
+                        row.scope,
+                        row.stamp,
+                        prompt,
+                        columns.digest(row),
+                        columns.name,
+                        "",
+                    )
+                    if self._index.skip_next(position, same):
+                        return None
+                self._find(found := Lookup(position, row, "to do", prompt, columns))
         except (OSError, sqlite3.Error) as error:
             raise self._store.cannot_write(error) from error
         if found.verdict != "finished":

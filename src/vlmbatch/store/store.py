@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import pyarrow as pa
 
@@ -24,6 +24,7 @@ from vlmbatch.rows import Record
 from vlmbatch.store import journal
 from vlmbatch.store.contents import JournalContents
 from vlmbatch.store.journal import JournalFile, RowBody, RowHeader
+from vlmbatch.store.publish import write_results
 from vlmbatch.store.settings import Settings, Wanted
 
 log = logging.getLogger("vlmbatch")
@@ -31,6 +32,7 @@ log = logging.getLogger("vlmbatch")
 SYNC_SECONDS = 0.1
 PUBLISH_SECONDS = 10.0
 _PUBLISH_SHARE = 0.02  # of the run's time, as the file grows
+_FEW_ROWS = 500
 
 
 class Store:
@@ -52,7 +54,9 @@ class Store:
             self._journal = JournalFile(path)
             try:
                 self.contents = JournalContents(self._journal.file, None if overwrite else self._journal.path)
-                self._stale = overwrite or is_edited or not self.contents.matches_file(path)
+                self._known_stamp = None if is_edited else stamp_of(str(self._target))
+                is_current = not (overwrite or is_edited) and self.contents.matches_file(path)
+                self._stale = not is_current
                 self.wanted = wanted(self.contents.notes.settings)
                 self.recorded = self._check_settings(self.wanted)
                 if self.recorded is None:
@@ -61,8 +65,8 @@ class Store:
                 self._journal.close()
                 raise
         self._settings = self.recorded or self.wanted
-        self.opened_at = self.contents.notes.end  # the lines before it are of earlier runs
-        self._known_stamp = None if is_edited else stamp_of(str(self._target))
+        # While this is above zero, the file can be published from its last version and the rows put since.
+        self._puts_left = _FEW_ROWS if is_current and self.contents.index.has_row_numbers else 0
 
     def _check_settings(self, wanted: Settings) -> Settings | None:
         """The settings to go on with; None to start afresh."""
@@ -119,6 +123,7 @@ class Store:
         self._start()
         # Counted first: if an interruption keeps the row from the index, `finish` sees that they differ.
         self._stale = True
+        self._puts_left -= 1
         self.contents.notes.lines += 1
         line = journal.row_line(head, body)
         self.contents.index.store(head, self._journal.append(line), len(line))
@@ -142,14 +147,14 @@ class Store:
         notes, index = self.contents.notes, self.contents.index
         with self.lock, self.writing():
             in_place = index.is_in_place(seen) and not index.is_amended and not self._needs_compacting
-            if inputs is None and not index.total():
+            if not (total := index.total()) and inputs is None:
                 return
             if self._stale or not in_place:
                 self._publish()
             elif notes.closed and (inputs is None or notes.says_the_same(inputs, last_run)):
                 return
             self._start()
-            if not in_place or notes.damaged or notes.lines != index.total():
+            if not in_place or notes.damaged or notes.lines != total:
                 self._journal.rewrite(self.contents.compacted(seen))
             self._note({"closed": True, "inputs": inputs, "receipt": last_run})
             self._journal.sync()
@@ -192,7 +197,7 @@ class Store:
     def _publish(self) -> None:
         self._start()
         with files.replacing(self._target) as draft:
-            schema = self.contents.write(draft, formats.is_parquet(self.path))
+            schema = self._write(draft)
             draft.flush()
             # Before the rename, so that the journal knows whichever file a crash leaves.
             signature = files.signature(files.draft_path(self._target))
@@ -200,6 +205,19 @@ class Store:
             self._journal.sync()
             self._keep_edits()
         self._stale, self._known_stamp = False, f"{signature['size']}:{signature['mtime_ns']}"
+
+    def _write(self, draft: BinaryIO) -> pa.Schema:
+        parquet, is_few, self._puts_left = formats.is_parquet(self.path), self._puts_left > 0, 0
+        if is_few and self._is_untouched():
+            schema = write_results(self.contents, draft, parquet, self._target)
+            if self._is_untouched():
+                return schema
+            draft.seek(0)
+            draft.truncate()
+        return write_results(self.contents, draft, parquet, None)
+
+    def _is_untouched(self) -> bool:
+        return stamp_of(str(self._target)) == self._known_stamp
 
     def _keep_edits(self) -> None:
         """Copies the file aside if someone has changed it since it was opened or last published."""
