@@ -195,7 +195,7 @@ def _spread(results: ReviewResults, names: list[str]) -> list[_SheetColumn]:
             kinds.get(name, ("", None)),
             getattr(results.schema.field(name).type, "fields", ()),
         )
-        if step and kind == step.kind == "answers" and (questions := _questions(results, name)):
+        if step and kind == "answers" and step.kind != "answer" and (questions := _questions(results, name)):
             prefix = f"{step.name}." if step.name else ""
             columns += [_SheetColumn(prefix + each, name, partial(_answer, name, each)) for each in questions]
         elif kind in ("data", "confidence") and fields:
