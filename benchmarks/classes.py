@@ -12,6 +12,7 @@ ask          answers that fit a schema, and that equal those of each question al
 """
 
 import argparse
+import copy
 import itertools
 import json
 import random
@@ -156,7 +157,8 @@ def taught(session: Session, teaching: LabelSet, known: LabelSet, each: int, **o
                 for number, row in enumerate(rng.sample(own, each)):
                     image = row.media[0].data or Image.open(row.source)
                     image.save(Path(folder, label, f"{number}.png"))
-            found = judged(records(session, Classify(examples=folder, **options), known.rows), known)
+            rows = list(map(copy.copy, known.rows))  # a run lets go of its rows' pixels
+            found = judged(records(session, Classify(examples=folder, **options), rows), known)
         scores, right = scores + found[0], right + found[1]
     return f"{share(right)}; {calibration(scores, right)}"
 

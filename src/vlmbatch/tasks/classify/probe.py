@@ -10,7 +10,7 @@ _PROBE_SCALES = 2.0 ** np.linspace(-3, 2, 21)  # times the usual one
 _MOST_TUNING_ROWS = 1000
 # On a scale from unrelated images (0) to the same image (1): from where a row resembles a label's examples,
 # and the logit of one step.
-_RESEMBLANCE, _RESEMBLANCE_SLOPE = 0.29, 20
+_RESEMBLANCE, _RESEMBLANCE_SLOPE = 0.27, 20
 _UNRELATED_COSINE = 0.45  # SigLIP's; it is used where all examples have one label, and so cannot tell it
 
 
@@ -64,6 +64,7 @@ class LinearProbe:
     def _tune(self, left_out: np.ndarray, words: np.ndarray | None) -> tuple[float, float]:
         """Picks the weights that best predict each example from the others. Few examples move them little."""
         usual = 12 if self._multi_label else 6 + 8 * np.log(len(self._taught))
+        usual_word_weight = min(1, 2 / self._truth.sum(axis=0).min())  # more examples need less of the words
         has_company = (self._truth.sum(axis=0) > 1) & (self._shares < 1)
         rows = np.flatnonzero(~(self._truth & ~has_company).any(axis=1) | self._multi_label)
         rows = rows[:: 1 + len(rows) // _MOST_TUNING_ROWS]
@@ -78,7 +79,8 @@ class LinearProbe:
                 losses = np.logaddexp.reduce(logits, axis=1) - logits.max(
                     axis=1, where=truth, initial=-np.inf
                 )
-            return float(losses.sum() + 2 * (1 - weights[0]) + 2 * np.log(weights[1] / usual) ** 2)
+            prior = 4 * abs(weights[0] - usual_word_weight) + 2 * np.log(weights[1] / usual) ** 2
+            return float(losses.sum() + prior)
 
         return min(itertools.product(_WORD_WEIGHTS, usual * _PROBE_SCALES), key=loss)
 
