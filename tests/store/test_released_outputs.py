@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from vlmbatch.store.reader import open_results
+from vlmbatch.tasks.ask import Ask
 from vlmbatch.tasks.caption import Caption
 
 ROOT = Path(__file__).parents[2]
@@ -52,9 +53,10 @@ def test_float32_results_are_the_same_today(folder, smolvlm, command, monkeypatc
     monkeypatch.setattr(session, "Session", lambda *_: smolvlm)
     monkeypatch.setattr(smolvlm, "close", lambda: None)
     kept = arguments[-1]
-    # The new output takes the kept one's version of its style, as more photos for the kept one would.
-    recorded, continuing = open_results(kept).settings, Caption.continuing
-    monkeypatch.setattr(Caption, "continuing", lambda task, _: continuing(task, recorded))
+    # The new output is worded as the kept one was, as more photos for the kept one would be.
+    recorded = open_results(kept).settings
+    for kind in (Caption, Ask):
+        monkeypatch.setattr(kind, "continuing", lambda task, _, real=kind.continuing: real(task, recorded))
     code, _, err = command(*arguments[:-1], f"new-{kept}", "-m", smolvlm.options.model, "--limit", 2)
     assert code == 3, err
     assert_close(results(f"new-{kept}"), results(kept)[:2])

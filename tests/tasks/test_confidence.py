@@ -12,7 +12,7 @@ from vlmbatch.engine.requests import Text
 from vlmbatch.review.results import ReviewResults
 from vlmbatch.store.reader import open_results
 from vlmbatch.tasks.ask import Ask
-from vlmbatch.tasks.confidence import confidence
+from vlmbatch.tasks.confidence import confidences
 from vlmbatch.tasks.value_types import value_type_of
 
 LEGS = {"type": "object", "properties": {"legs": {"type": "integer"}}}
@@ -22,7 +22,7 @@ def confidence_of(pieces, *fields):
     """Each piece is a token's text and its probability."""
     vocabulary = SimpleNamespace(decode=lambda tokens: "".join(pieces[token][0] for token in tokens))
     answer = Text("", "stop", list(range(len(pieces))), [], [math.log(share) for _, share in pieces])
-    return confidence(value_type_of({"properties": dict.fromkeys(fields, True)}), answer, vocabulary)
+    return confidences(value_type_of({"properties": dict.fromkeys(fields, True)}), answer, vocabulary)
 
 
 def test_a_field_counts_the_tokens_of_its_value_and_not_those_of_keys():
@@ -85,6 +85,7 @@ def test_an_output_from_before_confidence_goes_on_and_its_new_rows_have_one(desk
     assert desk("ask", "photos", "--schema", "schema.json", "-o", "schema.parquet").ran == ["new.jpg"]
     rows = {row["id"]: row for row in desk.rows("schema.parquet")}
     assert rows.pop("new.jpg")["confidence"].keys() == {"animal", "colour"}
+    assert "scores_enums" not in open_results("schema.parquet").settings
     assert list(rows.values()) == [row | {"confidence": None} for row in before]
 
 

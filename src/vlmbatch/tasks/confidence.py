@@ -11,6 +11,7 @@ from vlmbatch.engine.requests import Text
 from vlmbatch.models.vocabulary import Vocabulary
 from vlmbatch.tasks.value_types import ValueType
 
+FieldName = str | None  # a top-level field, or None for the whole value
 _DECODER = json.JSONDecoder()
 _BEFORE_KEY, _BEFORE_VALUE = re.compile(r'\s*[{,]\s*(?=")'), re.compile(r"\s*:(\s*)")
 
@@ -24,24 +25,22 @@ def confidence_type(value_type: ValueType) -> pa.DataType:
     )
 
 
-def confidence(
-    value_type: ValueType, answer: Text, vocabulary: Vocabulary
-) -> dict[str, float | None] | float:
+def confidences(value_type: ValueType, answer: Text, vocabulary: Vocabulary) -> dict[FieldName, float | None]:
     """Multiplies the probabilities of a value's tokens, each among those that the schema allowed."""
     if not value_type.is_record:
-        return math.exp(sum(answer.allowed_logprobs))
+        return {None: math.exp(sum(answer.allowed_logprobs))}
     text = vocabulary.decode(answer.tokens)
     ends = [len(vocabulary.decode(answer.tokens[: count + 1])) for count in range(len(answer.tokens))]
     tokens = list(zip([0, *ends], ends, answer.allowed_logprobs, strict=False))
-    found: dict[str, float | None] = dict.fromkeys(value_type.fields)
-    for name, start, end in _value_spans(text):
+    found: dict[FieldName, float | None] = dict.fromkeys(value_type.fields)
+    for name, start, end in value_spans(text):
         found[name] = math.exp(
             sum(logprob for first, last, logprob in tokens if first < end and last > start)
         )
     return found
 
 
-def _value_spans(text: str) -> Iterator[tuple[str, int, int]]:
+def value_spans(text: str) -> Iterator[tuple[str, int, int]]:
     """Gives each key of a valid JSON object, with the start and end of the text that decides its value."""
     end = 0
     while key := _BEFORE_KEY.match(text, end):

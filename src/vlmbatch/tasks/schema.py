@@ -41,6 +41,14 @@ class Schema:
             {"allOf": [{"$id": "urn:vlmbatch:schema"} | usable, self.value_type.closed()]}, name
         )
 
+    def with_choices(self, choices: dict[str | None, str]) -> dict[str, Any]:
+        """Gives the enforced schema with one choice left for each field. None stands for the whole value."""
+        fixed = [
+            {"const": one} if name is None else {"properties": {name: {"const": one}}}
+            for name, one in choices.items()
+        ]
+        return {"allOf": [*self.enforced["allOf"], *fixed]}
+
     def instruction(self) -> str:
         return f"Answer in JSON: {_outline(self.value_type)}"
 

@@ -27,6 +27,7 @@ class ValueType:
     item: ValueType | None = None
     is_open: bool = False  # an object that is meant to have keys of the model's choosing
     description: str = ""
+    choices: tuple[str, ...] = ()  # of a string that can only be one of these
 
     @property
     def is_record(self) -> bool:
@@ -102,7 +103,10 @@ def _own_type(schema: dict[str, Any], inner: Any) -> ValueType:
         else:
             types.append(ValueType(kind))
     if choices and kinds != "number":
-        types = [ValueType(_KINDS.get(type(choice), "mixed")) for choice in choices]
+        types = [
+            ValueType(_KINDS.get(type(choice), "mixed"), choices=(choice,) if isinstance(choice, str) else ())
+            for choice in choices
+        ]
     return replace(_either(*types), description=str(schema.get("description") or ""))
 
 
@@ -139,11 +143,13 @@ def _either(*types: ValueType) -> ValueType:
     if len(kinds) > 1:
         return ValueType("number") if kinds == {"integer", "number"} else _ANY if "any" in kinds else _MIXED
     names = dict.fromkeys(name for one in present for name in one.fields)
+    choices = dict.fromkeys(choice for one in present for choice in one.choices)
     return ValueType(
         kinds.pop(),
         {name: _either(*(one.fields.get(name, _NULL) for one in present)) for name in names},
         present[0].item and _either(*(one.item or _ANY for one in present)),
         any(one.kind == "object" and not one.is_record for one in present),
+        choices=tuple(choices) if all(one.choices for one in present) else (),
     )
 
 
@@ -155,10 +161,12 @@ def _both(one: ValueType, other: ValueType) -> ValueType:
         looser = next((kind for kind in loosest_first if kind in (one.kind, other.kind)), other.kind)
         return replace(other if one.kind == looser else one, description=description)
     names = one.fields | other.fields
+    choices = (choice for choice in one.choices or other.choices if choice in (other.choices or one.choices))
     return ValueType(
         one.kind,
         {name: _both(one.fields.get(name, _ANY), other.fields.get(name, _ANY)) for name in names},
         one.item and other.item and _both(one.item, other.item),
         one.is_open or other.is_open,
         description,
+        tuple(choices),
     )
