@@ -1,6 +1,5 @@
 """A result file as the report and the exports see it, whether one task, a job or a search wrote it."""
 
-import contextlib
 import itertools
 import json
 import os
@@ -13,12 +12,11 @@ from pathlib import Path
 import pyarrow as pa
 
 from vlmbatch.errors import UsageError
-from vlmbatch.inputs.names import extension, shown, stamp_of
+from vlmbatch.inputs.names import extension, shown
 from vlmbatch.results.values import is_list, is_text
 from vlmbatch.review.rows import ReviewRow, unescaped
 from vlmbatch.rows import Record, find_column
-from vlmbatch.store import ResultFile, journal
-from vlmbatch.store.identity import file_hash, sizes_in
+from vlmbatch.store import ResultFile
 
 ValueReader = Callable[[Record], object]
 _ROW_COLUMNS = ("id", "source", "start", "end", "frame_times", "error", "error_kind")
@@ -101,15 +99,12 @@ class ReviewResults:
 
     def has_changed(self, row: ReviewRow) -> bool:
         """Tells whether the row's file is no longer what the model saw."""
-        if not (path := row.path) or not (now := stamp_of(path)):
+        if not (path := row.path) or not os.path.isfile(path):
             return False
-        has_moved = row.location != row["source"]  # a copy has new times, and is too much to hash
-        if row["source"] not in self._stamps:
-            return not has_moved and os.path.getmtime(path) > os.path.getmtime(self.path)
-        stamp, digest = self._stamps[row["source"]]
-        if now == stamp or has_moved or sizes_in(now) != sizes_in(stamp):
-            return sizes_in(now) != sizes_in(stamp)
-        return not digest or file_hash(path) != digest
+        if (has_changed := self.file.changed_since_run(str(row["id"]), row["source"], path)) is not None:
+            return has_changed
+        has_moved = row.location != row["source"]  # the times of a copy say nothing
+        return not has_moved and os.path.getmtime(path) > os.path.getmtime(self.path)
 
     def step(self, *kinds: str) -> ResultStep | None:
         """Returns the first step with the first of `kinds` that any step has."""
@@ -153,29 +148,14 @@ class ReviewResults:
         was_taken = name in (*_ROW_COLUMNS, *_MAIN_COLUMNS, *_DETAIL_COLUMNS) or name in self.schema.names
         return name if column in self.own_columns and was_taken and name not in self.own_columns else column
 
-    @cached_property
-    def _stamps(self) -> dict[str, tuple[str, str]]:
-        """Each file's size and time in the run, and its hash if the journal has that."""
-        stamps, path = {}, journal.path_for(self.path)
-        with contextlib.suppress(OSError), open(path, "rb") as file:
-            for fields in journal.scan(file, path, journal.JournalNotes()):
-                head = journal.RowHeader(*fields[: len(journal.RowHeader._fields)])
-                stamp = head.stamp.partition("|")[0]  # a row's source is the first of its media
-                if head.source and ":" in stamp:
-                    stamps[head.source] = stamp, head.content.partition(":")[2].partition("|")[0][1:]
-        return stamps
-
     def _task_steps(self) -> list[ResultStep]:
         """One task gives one step. A table that was joined by other means may have the columns of several."""
         names = self.schema.names
         shared = {name: name for name in (*_DETAIL_COLUMNS, "embedding") if name in names}
-        # A column named `confidence` may be the manifest's own. Those come last, and ours before `raw`.
+        # Our `confidence` comes before `raw`. One that comes later is the manifest's own.
+        before_raw = names[: names.index("raw")] if "raw" in names else names
         for name in ("confidence", "data_confidence"):
-            if (
-                name in names
-                and "data" in names
-                and (pa.types.is_struct(self.schema.field(name).type) or "raw" in names[names.index(name) :])
-            ):
+            if name in before_raw and "data" in names:
                 shared["confidence"] = name
         steps: list[ResultStep] = []
         for main_columns in _TASK_COLUMNS:

@@ -50,7 +50,7 @@ def test_each_format_finds_its_step_and_minds_only_that_steps_failure(tmp_path, 
     }
     failed = {"label": None, "label_error": "It broke.", "error": "It broke.", "error_kind": "model"}
     rows = [row(photo(tmp_path / "a.jpg"), **good), row(photo(tmp_path / "b.jpg"), **good | failed)]
-    rows.append(row(photo(tmp_path / "c.jpg"), **good, label_finish_reason="length"))
+    rows.append(row(photo(tmp_path / "c.jpg"), **good | {"label": "A mug on"}, label_finish_reason="length"))
     results = job(tmp_path / name, rows, label="caption", kind="classify", where="localize")
     export(results, "sidecar")
     assert {path.name: path.read_text() for path in tmp_path.glob("*.txt")} == {"a.txt": "A mug.\n"}
