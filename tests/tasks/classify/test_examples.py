@@ -8,6 +8,7 @@ from PIL import Image, ImageColor
 
 from vlmbatch.errors import UsageError
 from vlmbatch.tasks.classify import Classify
+from vlmbatch.tasks.classify.examples import read_examples
 from vlmbatch.tasks.classify.probe import LinearProbe
 
 COLOURS = ["red", "blue", "lime"]
@@ -74,6 +75,15 @@ def test_of_a_corrected_result_only_the_checked_rows_teach(labelled, tmp_path):
     result.write_text("".join(json.dumps(one) + "\n" for one in rows))
     with pytest.raises(UsageError, match="only a model's own labels"):
         Classify(examples=result, precision=0.9)
+
+
+@pytest.mark.parametrize(("changed", "expected"), [("label", ["one"]), ("labels", ["a", "b"])])
+def test_of_a_row_with_several_labels_the_corrected_column_counts(tmp_path, changed, expected):
+    row = {"id": "1", "source": "/1.jpg", "label": "one", "labels": ["a", "b"], "error_kind": None}
+    row |= {"corrected": True, "original": json.dumps({changed: None})}
+    (tmp_path / "out.jsonl").write_text(json.dumps(row) + "\n")
+    (example,) = read_examples(tmp_path / "out.jsonl", multi_label=True, encoding=None).values()
+    assert list(example.labels) == expected
 
 
 def test_a_row_that_resembles_no_example_is_other(labelled, tmp_path):

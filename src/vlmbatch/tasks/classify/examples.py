@@ -1,6 +1,7 @@
 """Reads labelled examples: a folder with a subfolder for each label, a manifest, or a corrected result."""
 
 import hashlib
+import json
 import os
 from collections.abc import Iterator
 from contextlib import suppress
@@ -78,7 +79,9 @@ def _from_results(results: ResultFile, multi_label: bool) -> Iterator[Example]:
     """Of a result with corrections, only the rows that a person has checked count."""
     is_corrected = "corrected" in results.schema.names
     for record in results.rows():
-        has_list = multi_label and record.get("labels") is not None
+        changed = json.loads(record.get("original") or "{}") if is_corrected else {}
+        is_list_outdated = "label" in changed and "labels" not in changed
+        has_list = multi_label and record.get("labels") is not None and not is_list_outdated
         labels = label_names(record["labels" if has_list else "label"], multi_label)
         if (
             (labels or has_list)
