@@ -46,6 +46,9 @@ def desk(tmp_path, monkeypatch, tiny_model):
         (tmp_path / folder).mkdir()
         for name in PHOTOS:
             shutil.copy(ROOT / "sample_data" / name, tmp_path / folder)
+    for name in PHOTOS:
+        (tmp_path / "sorted" / Path(name).stem).mkdir(parents=True)
+        shutil.copy(ROOT / "sample_data" / name, tmp_path / "sorted" / Path(name).stem)
     shutil.copytree(ROOT / "configs", tmp_path / "configs")
     for name, text in FILES.items():
         (tmp_path / name).write_text(text)
