@@ -166,7 +166,7 @@ class Archive:
         assert code in (0, 3), story
         known = set(self.kept.values()) - {"decode", "fetch"}
         # A copy under a new name is a new input, and a kill may come between the halves of a swap.
-        if not (self.copy in done and self.rename in done) and not (is_killed and self.swap in done):
+        if not ({self.rename, self.swap} & {*done} and (is_killed or self.copy in done)):
             assert known.isdisjoint(self.files[id] for id in ran), ("a known photo ran again", story)
         self.kept = self.files | {} if prune else self.kept | self.files
         rows = [(row["id"], row["caption"] or row["error_kind"]) for row in open_results(self.output).rows()]

@@ -3,6 +3,7 @@ import json
 import os
 from pathlib import Path
 
+import openpyxl
 import pytest
 
 import vlmbatch
@@ -78,9 +79,11 @@ def test_corrections_of_a_shard_and_of_the_merged_file_outlive_merge(desk):
     for number in (0, 1):
         desk("caption", "photos", "--shard", f"{number}/2", "-o", f"{number}.jsonl")
     in_shard, other = desk.column("1.jsonl")[-1], desk.column("0.jsonl")[-1]
-    correct(desk, "1.jsonl", {"id": in_shard, "caption": "a"})
+    correct(desk, "1.jsonl", {"id": in_shard, "caption": "first"})
     assert desk("merge", "0.jsonl", "1.jsonl", "-o", OUT).code == 0
-    correct(desk, OUT, {"id": other, "caption": "b"})
+    correct(desk, "0.jsonl", {"id": other, "caption": "older"})
+    correct(desk, OUT, {"id": other, "caption": "b"}, {"id": in_shard, "caption": "older"})
+    correct(desk, "1.jsonl", {"id": in_shard, "caption": "a"})
     desk("merge", "0.jsonl", "1.jsonl", "-o", OUT)
     assert desk.column(OUT) == ids
     assert {row["id"]: row["caption"] for row in desk.rows(OUT) if row["corrected"]} == {
@@ -145,6 +148,31 @@ def test_a_sheets_questions_and_own_columns(desk):
     desk("classify", "m.csv", "--labels", "a,b", "--multi-label", "-o", "tags.jsonl")
     desk("correct", "tags.jsonl", desk.write("x.csv", 'labels,result_labels,id\nown,"b, c",photos/00.jpg\n'))
     assert seen(desk, "tags.jsonl", "labels", "input_labels") == [(["b", "c"], "own")]
+
+
+def test_a_jobs_edited_workbook_corrects_one_step_and_clears_its_error(desk, out):
+    desk.photos(2)
+    desk.write("photos/02.jpg", "decode")
+    desk.write("m.csv", "id,image,alt\n" + "".join(f"0010{n},photos/0{n}.jpg,own\n" for n in range(3)))
+    steps = (
+        '[[step]]\nname = "alt"\ntask = "caption"\n[[step]]\nname = "why"\ntask = "ask"\nquestion = "Why?"\n'
+    )
+    desk("run", desk.write("job.toml", steps), "m.csv", "-o", out)
+    desk("export", out, "--to", "xlsx", "-o", "sheet.xlsx")
+    assert desk("correct", out, "sheet.xlsx").err.startswith("Nothing to correct")
+    book = openpyxl.load_workbook("sheet.xlsx")
+    for column in book.active.iter_cols():
+        for row, header in ((1, "alt"), (2, "why"), (3, "result_alt")):
+            if column[0].value == header:
+                column[row].value = "mine"
+    book.save("sheet.xlsx")
+    desk("correct", out, "sheet.xlsx")
+    assert desk("run", "job.toml", "m.csv", "-o", out, "--retry-errors").ran == ["00102"]
+    assert seen(desk, out, "alt", "why", "corrected", "alt_error_kind", "error_kind") == [
+        ("photo 0", "photo 0 Why?", False, None, None),
+        ("photo 1", "mine", True, None, None),
+        ("mine", None, True, None, "decode"),
+    ]
 
 
 def test_a_hand_edited_result_leads_to_correct_which_takes_its_edits(desk):

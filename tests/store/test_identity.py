@@ -15,7 +15,7 @@ import vlmbatch
 from vlmbatch.errors import UsageError
 from vlmbatch.media import MediaLoader
 from vlmbatch.results import formats
-from vlmbatch.store import identity, open_results
+from vlmbatch.store import identity, matching, open_results
 
 OUT = "out.jsonl"
 
@@ -65,6 +65,18 @@ def test_only_a_file_whose_time_changed_is_read_and_only_once(desk, monkeypatch)
     os.utime("photos/01.jpg", (5, 5))
     assert [desk("caption", "photos", "-o", OUT, *more).loads for more in ([], ["--prune"])] == [[], []]
     assert read == [str(desk.folder / "photos/01.jpg")]
+
+
+def test_a_renamed_folder_is_read_only_until_the_move_is_proved(desk, monkeypatch):
+    desk.photos(5)
+    desk("caption", "photos", "-o", OUT)
+    os.rename("photos", "moved")
+    read = []
+    monkeypatch.setattr(matching, "_PROOF_OF_MOVE", 2)
+    monkeypatch.setattr(
+        identity, "file_hash", lambda path, real=identity.file_hash: read.append(path) or real(path)
+    )
+    assert (desk("caption", "moved", "-o", OUT).loads, len(read), len(desk.rows(OUT))) == ([], 2, 5)
 
 
 def test_a_reader_can_ask_whether_a_file_has_changed_since_the_run(desk):
@@ -154,6 +166,15 @@ def test_a_setting_of_zero_differs_from_none(desk):
     command = "classify", "photos", "--labels", "a,b", "--multi-label", "-o", OUT
     desk(*command)
     assert "min_score was" in desk(*command, "--min-score", 0).err
+
+
+def test_the_token_limit_of_rows_with_their_own_prompts_is_the_one_recorded(desk):
+    desk.photos(2)
+    command = "caption", desk.write("m.csv", "image,prompt\nphotos/00.jpg,Why?\n"), "-o", OUT
+    desk(*command)
+    assert "max_tokens was 256 and is now 64" in desk(*command, "--max-tokens", 64).err
+    assert desk(*command, "--max-tokens", 256).err.startswith("Nothing to do")
+    assert desk("caption", "photos", "-o", OUT).code == 0
 
 
 def test_nothing_is_pruned_on_a_partial_listing_and_a_folders_error_row_goes(desk, monkeypatch):

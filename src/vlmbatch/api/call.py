@@ -45,7 +45,7 @@ class Call:
             inputs.open()
             if inputs.names is not None:
                 job.task.check_columns(inputs.names)
-            self.run.open(inputs.dataset, lambda job: open_executor(replace(job, media=media)))
+            self.run.open(inputs.dataset, lambda job: open_executor(replace(job, media=media)), inputs.names)
             if job.output.output is None:
                 self.run.start()
         for note in inputs.notes:

@@ -3,7 +3,7 @@
 import queue
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import Future, InvalidStateError
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
@@ -80,14 +80,19 @@ class Run:
         # A caller without an output has nothing to resume, and gets every failure as a result.
         self._health = ModelHealth() if is_command or job.output.output else None
 
-    def open(self, dataset: Dataset | None, open_executor: OpenExecutor) -> None:
-        """Opens the output, if there is one. `dataset` is None where the rows are Python objects."""
+    def open(
+        self, dataset: Dataset | None, open_executor: OpenExecutor, names: Collection[str] | None = None
+    ) -> None:
+        """Opens the output, if there is one.
+
+        `dataset` is None where the rows are Python objects. `names` are then those of their columns.
+        """
         if dataset is not None:
             self.job.check_paths(dataset)
         with self._lock:
             self._dataset, self._open_executor = dataset, open_executor
             if self.job.output.output is not None and not self.is_closed:
-                self._open_output()
+                self._open_output(names or (dataset.names if dataset else ()))
 
     @property
     def wants_row(self) -> bool:
@@ -232,12 +237,14 @@ class Run:
         else:
             self.end_input()
 
-    def _open_output(self) -> None:
+    def _open_output(self, names: Collection[str]) -> None:
         job, dataset, options = self.job, self._dataset, self.job.output
         assert options.output is not None
 
         def wanted(recorded: Settings | None) -> Settings:
-            self.job = replace(job, task=job.task.continuing(recorded and recorded.values))
+            self.job = replace(
+                job, task=job.task.with_columns(names).continuing(recorded.values if recorded else None)
+            )
             return self.job.settings().with_files_of(recorded)
 
         def used_cells(row: Row) -> Record:

@@ -1,6 +1,7 @@
 """`vlmbatch correct`: puts people's values in the place of the model's. It applies every line, or none."""
 
 import os
+import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import closing
@@ -76,8 +77,8 @@ class _Corrector:
                 f"{line.place}: {len(targets)} rows have the id {redacted(id)!r}; "
                 "add its source, start or page to pick one."
             )
-        targets[0].is_changed |= records[0] != targets[0].record
-        targets[0].record = records[0]
+        if records[0] != targets[0].record:
+            targets[0].record, targets[0].is_changed = records[0] | {corrections.TIME: time.time()}, True
 
     def _picked(self, id: str, line: EditedLine) -> list[_Target]:
         if not (targets := self._targets.get(id)):

@@ -9,6 +9,7 @@ from vlmbatch.rows import Record
 
 FIELDS = [pa.field("corrected", pa.bool_()), pa.field("original", pa.string())]
 RESULT_COLUMNS = ("caption", "label", "labels", "answers", "data", "boxes")
+TIME = "corrected:at"  # when it was last corrected, which is not published
 _STATUS = ("error", "error_kind")
 
 
@@ -44,18 +45,18 @@ def as_the_model_gave(record: Record) -> Record:
 
 def carried_over(earlier: list[Record], records: list[Record], settings: Record | None) -> list[Record]:
     """Gives new records of an input the corrections of its earlier ones, segment by segment."""
-    fixed = {_part(record): record for record in earlier if record.get("corrected")}
-    if not fixed:
-        return records
-    if len(earlier) == len(records) == 1:  # a video that failed has no `start`
-        fixed = {_part(records[0]): earlier[0]}
-    carried = [
-        corrected(record, corrections_in(old), settings)
-        if (old := fixed.pop(_part(record), None))
-        else record
-        for record in records
-    ]
-    return [*carried, *fixed.values()]
+    edited = {_part(record): record for record in earlier if record.get("corrected") or TIME in record}
+    if edited and len(earlier) == len(records) == 1:  # a video that failed has no `start`
+        edited = {_part(records[0]): earlier[0]}
+    carried = []
+    for record in records:
+        # A shard's record may have been corrected more recently than the merged one.
+        if (old := edited.pop(_part(record), None)) and old.get(TIME, 0) >= record.get(TIME, 0):
+            values = corrections_in(old)
+            record = corrected(record, values, settings) if values else as_the_model_gave(record)
+            record = record | {TIME: old.get(TIME, 0)}
+        carried.append(record)
+    return [*carried, *(record for record in edited.values() if record.get("corrected"))]
 
 
 def _has_result(record: Record, step: str) -> bool:

@@ -48,6 +48,7 @@ class EditReader:
     def read(self, path: Path, encoding: str | None) -> Iterator[tuple[str, EditedLine]]:
         """Gives each line with its id."""
         is_table = format_extension(str(path)) not in ("json", "jsonl", "ndjson", "parquet")
+        lines: Iterator[tuple[str, Record]]
         if formats.is_parquet(path):
             lines = (
                 (f"{path}, row {number}", row) for number, row in enumerate(open_results(path).rows(), 1)
@@ -128,7 +129,7 @@ class EditReader:
             )
             types = dict.fromkeys(now or (step or self._settings).get("questions", ()), pa.string())
         else:
-            now, before = record.get(name), model.get(name)
+            now, before = record.get(name) or {}, model.get(name) or {}
             types = {field.name: field.type for field in kind} if pa.types.is_struct(kind) else {}
         changed = {}
         for part, part_type in types.items():
@@ -136,12 +137,12 @@ class EditReader:
             if header not in line.cells or not (is_sheet or str(line.cells[header]).strip()):
                 continue
             value = self._value(line, header, line.cells[header], part_type)
-            if not (is_sheet and any(_is_same(value, (one or {}).get(part)) for one in (now, before))):
+            if not (is_sheet and any(_is_same(value, one.get(part)) for one in (now, before))):
                 changed[part] = value
         if not changed:
             return _MISSING
         if not is_answers:
-            return dict.fromkeys(types) | (now or {}) | changed
+            return dict.fromkeys(types) | now | changed
         blank = [{"question": question, "answer": None, "finish_reason": None} for question in types]
         return [
             one | {"answer": changed[one["question"]] or ""} if one["question"] in changed else one

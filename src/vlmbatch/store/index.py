@@ -9,6 +9,7 @@ from vlmbatch.store.journal import RowHeader
 _PAGE = 256  # rows at a time; more would outlive the young generation of the collector
 _SCANS_BEFORE_INDEXING = 6  # to scan for a few new files is quicker than to index
 _MOST_CANDIDATES = 64
+MOST_BY_CONTENT = 8
 _FIELDS = (*RowHeader._fields, "at", "length")
 _STORE = f"INSERT OR REPLACE INTO stored VALUES ({', '.join('?' * len(_FIELDS))})"
 _TABLES = (
@@ -107,7 +108,9 @@ class Index:
         """Lists good results from before an offset of the journal, whose content begins with `start`."""
         condition = "content BETWEEN ?1 AND ?1 || '~' AND prompt = ?2 AND at < ?3 AND trim(errors, ',') = ''"
         query = f"SELECT * FROM stored WHERE {condition} UNION ALL SELECT * FROM superseded WHERE {condition}"
-        return self._search(f"{query} LIMIT 8", [start, prompt, before]) if self.old_rows else []
+        return (
+            self._search(f"{query} LIMIT {MOST_BY_CONTENT}", [start, prompt, before]) if self.old_rows else []
+        )
 
     def supersede(self, stored: StoredRow) -> None:
         """Lets `with_content` still find a row whose slot is about to get another result."""

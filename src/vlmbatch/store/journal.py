@@ -75,7 +75,7 @@ class JournalNotes:
 
     @property
     def recorded(self) -> Record | None:
-        return self.settings and self.settings.values
+        return self.settings.values if self.settings else None
 
     @property
     def is_cut_short(self) -> bool:

@@ -8,11 +8,12 @@ from functools import cached_property
 from vlmbatch.inputs.names import is_url, stamp_of
 from vlmbatch.rows import Media
 from vlmbatch.store import identity
-from vlmbatch.store.index import RowKey, StoredRow
+from vlmbatch.store.index import MOST_BY_CONTENT, RowKey, StoredRow
 from vlmbatch.store.journal import RowHeader
 from vlmbatch.store.store import Store
 
 _ARCHIVE_ROUNDING = 2 * 10**9  # tar keeps times to the second, and zip and FAT to two
+_PROOF_OF_MOVE = 100
 
 
 class Match:
@@ -41,7 +42,9 @@ class Match:
         """Finds a result for the same content under an id that no longer has it."""
         key, before = self._key, self._store.contents.opened_at
         sizes = identity.sizes_in(key.stamp) + ":"
-        if not (key.stamp and self._index.with_content(sizes, key.prompt, before) and self.content):
+        as_large = self._index.with_content(sizes, key.prompt, before) if key.stamp else []
+        is_hopeless = len(as_large) < MOST_BY_CONTENT and not any(_has_left(one.head) for one in as_large)
+        if is_hopeless or not self.content:
             return None
         found = self._index.with_content(self.content, key.prompt, before)
         return next((one for one in found if _has_left(one.head)), None)
@@ -54,6 +57,8 @@ class Match:
                 continue
             if ":" not in key.stamp:  # for inline data, it is a hash of the content
                 self.is_same = is_moved = not is_url(key.source or "") and "manifest" not in head.errors
+            elif self._is_renamed_folder(head):
+                self.is_same = is_moved = True
             elif content := head.content or self._content_of_original(head):
                 self.is_same = is_moved = self._has_content(content)
             else:
@@ -64,6 +69,12 @@ class Match:
                 self.stored = self._index.claim(stored)
                 self._store.count_move(head.scope, key.scope)
                 return
+
+    def _is_renamed_folder(self, head: RowHeader) -> bool:
+        """Once many files have proved to be the same, a `mv` of a million need not read them all."""
+        key = self._key
+        is_proved = self._store.contents.notes.moves[head.scope, key.scope] >= _PROOF_OF_MOVE
+        return is_proved and head.stamp == key.stamp and _looks_moved(head, key)
 
     def _has_content(self, content: str) -> bool:
         return content.startswith(identity.sizes_in(self._key.stamp) + ":") and content == self.content
@@ -108,7 +119,7 @@ def _moved_inputs(store: Store, scopes: set[str]) -> dict[str, str]:
     changed: Counter[tuple[str, str]] = Counter()
     for newer in index.replacing() if moves else ():
         changed.update({(older.head.scope, newer.head.scope) for older in index.with_id(newer.head.id)})
-    moved = {}
+    moved: dict[str, str] = {}
     for (old, new), kept in moves.items():
         if (
             os.path.isabs(old)

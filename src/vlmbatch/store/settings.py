@@ -101,7 +101,7 @@ class Settings:
         """Where a run that wants `wanted` would not give the results that these settings gave."""
         if self.values["task"] != wanted.values["task"]:
             return _differences("task", self.values["task"], wanted.values["task"])
-        found = []
+        found: list[str] = []
         for key in self.values | wanted.values:
             value = wanted.values.get(key)
             if key == "steps":

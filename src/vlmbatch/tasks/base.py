@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Collection, Generator, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Generic, Literal, TypeVar, cast
@@ -87,6 +87,10 @@ class Task(Options, ABC, Generic[ModelT, MediaT, PreparedT]):
     def depends_on_id(self) -> bool:
         """Whether a renamed file must run again, as its id seeds the sampling or names a file to write."""
         return bool(self.folders_written or self.settings().get("temperature"))
+
+    def with_columns(self, names: Collection[str]) -> Task:
+        """Gives the task as an output records it for inputs with these columns."""
+        return self
 
     def continuing(self, recorded: Record | None) -> Task:
         """Gives the task that runs into an output with these settings. They are None for a new output."""

@@ -1,6 +1,7 @@
 """One text for each row."""
 
 import copy
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
@@ -9,7 +10,7 @@ import pyarrow as pa
 from vlmbatch.errors import UsageError, option_name
 from vlmbatch.models.prompter import PreparedMedia, Prompter
 from vlmbatch.options.tasks import CaptionOptions
-from vlmbatch.rows import Record, Row
+from vlmbatch.rows import Record, Row, find_column
 from vlmbatch.tasks.base import GeneratingTask, Sample, Steps
 from vlmbatch.tasks.sentences import with_full_stop
 from vlmbatch.tasks.styles import LATEST_VERSION, STYLE_VERSIONS, StylePrompt
@@ -26,11 +27,14 @@ class Caption(CaptionOptions, GeneratingTask[Prompter, PreparedMedia, None]):
         self.refuse_both("prompt", "style")
         self._style_name, self._version = self.style or "short", LATEST_VERSION
         self._reads_column = self.columns_win or (self.prompt is None and self.style is None)
+        self._has_row_prompts = False
 
     def settings(self) -> dict[str, Any]:
         if self.prompt is not None:
             return super().settings() | {"max_tokens": self.max_tokens or _PROMPT_TOKENS}
-        own = {"style": self._style_name, "max_tokens": self.max_tokens or self._style.max_tokens}
+        own: Record = {"style": self._style_name, "max_tokens": self.max_tokens or self._style.max_tokens}
+        if self._has_row_prompts:
+            own |= {"row_prompts": True, "max_tokens": self.max_tokens or _PROMPT_TOKENS}
         # Outputs of the first version were written before versions were recorded.
         return super().settings() | own | ({"style_version": self._version} if self._version > 1 else {})
 
@@ -38,10 +42,17 @@ class Caption(CaptionOptions, GeneratingTask[Prompter, PreparedMedia, None]):
     def needs_little_detail(self) -> bool:
         return self.prompt is None and not self.columns_win and self._style.length != "long"
 
+    def with_columns(self, names: Collection[str]) -> "Caption":
+        task = copy.copy(self)
+        task._has_row_prompts = self._reads_column and find_column(names, "prompt") is not None
+        return task
+
     def continuing(self, recorded: Record | None) -> "Caption":
         task = copy.copy(self)
         version = LATEST_VERSION if recorded is None else recorded.get("style_version", 1)
         task._version = min(version, LATEST_VERSION)
+        if recorded is not None:
+            task._has_row_prompts = recorded.get("row_prompts", False)
         return task
 
     def used_cells(self, row: Row) -> dict[str, Any]:

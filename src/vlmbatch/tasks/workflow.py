@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -120,6 +120,11 @@ class Workflow(Options):
     def settings(self) -> Record:
         own = ({"task": step.task.name} | step.model.settings() | step.task.settings() for step in self.steps)
         return {"steps": dict(zip(self.step_names, own, strict=True))}
+
+    def with_columns(self, names: Collection[str]) -> Self:
+        return replace(
+            self, steps=tuple(replace(one, task=one.task.with_columns(names)) for one in self.steps)
+        )
 
     def continuing(self, recorded: Record | None) -> Self:
         """Lets each step go on with what the output recorded of it."""
