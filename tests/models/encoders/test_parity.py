@@ -3,6 +3,7 @@
 import contextlib
 from pathlib import Path
 
+import mlx.core as mx
 import numpy as np
 import pytest
 import tiny
@@ -131,3 +132,20 @@ def test_what_cannot_be_loaded_is_named(tmp_path):
     weights.unlink()
     with pytest.raises(VlmbatchError, match="no weights in the safetensors format"), opened(folder):
         pass
+
+
+@pytest.mark.parametrize("kernels", ["tuned", "mlx"])
+@pytest.mark.parametrize("name", ["siglip", "owlvit"])
+def test_half_precision_files_and_arithmetic_stay_near_float32(name, kernels, tmp_path, monkeypatch):
+    monkeypatch.setenv("VLMBATCH_KERNELS", kernels)
+    file = str(tiny.build(name, tmp_path) / "model.safetensors")
+    with opened(tmp_path) as session:
+        (exact,), exact_texts = encode(session, photos(1), TEXTS)
+    halves = {key: array.astype(mx.bfloat16) for key, array in mx.load(file).items()}
+    mx.eval(halves)
+    mx.save_safetensors(file, halves)
+    with opened(tmp_path, "bfloat16") as session:
+        (image,), texts = encode(session, photos(1), TEXTS)
+    np.testing.assert_allclose(texts, exact_texts, atol=0.03)
+    for feature in image.keys() - {"classes"}:
+        np.testing.assert_allclose(image[feature], exact[feature], atol=0.05)

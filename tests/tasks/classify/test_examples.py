@@ -92,6 +92,9 @@ def test_a_row_that_resembles_no_example_is_other(labelled, tmp_path):
     vectors = np.eye(8)[:4] * 0.6 + np.eye(8)[[4, 4, 5, 5]] * 0.8
     probe = LinearProbe(vectors, np.eye(3, dtype=bool)[[0, 0, 1, 1]], None, multi_label=False)
     assert probe.logits(np.eye(8)[4], None)[0] > 0 > probe.logits(np.eye(8)[6], None).max()
+    probe = LinearProbe(vectors, np.eye(2, dtype=bool)[[0, 0, 1, 1]], None, multi_label=True)
+    leaning = 0.1 * np.eye(8)[4] + 0.995 * np.eye(8)[6]
+    assert probe.logits(np.eye(8)[4], None)[0] > 0 > probe.logits(leaning, None).max()
 
 
 def test_one_correction_changes_its_like_and_leaves_the_words_to_decide_the_rest():

@@ -15,7 +15,7 @@ from vlmbatch.tasks.classify.probe import LinearProbe
 from vlmbatch.tasks.classify.similarity import SimilarityScorer
 from vlmbatch.tasks.labels import Label
 
-_TINY = 1e-300
+_TINY = 1e-30  # keeps the logarithm of a probability finite
 
 
 @dataclass(frozen=True)
@@ -35,12 +35,11 @@ class Classifier:
         self, options: ClassifyOptions, model: Prompter | DualEncoder, labels: list[Label], other: str | None
     ) -> None:
         self._options, self._model, self._labels, self.other = options, model, labels, other
-        # Of several labels, `other` is what remains. Of single ones, it is one more to choose, with logit 0.
+        # Under --multi-label, `other` only stands in for no label. Otherwise it is one more to choose from.
         self._ranks_other = other is not None and not options.multi_label
         self.names = [label.name for label in labels] + ([str(other)] if self._ranks_other else [])
-        self.min_score = (
-            (0.5 if options.multi_label else 0) if options.min_score is None else options.min_score
-        )
+        usual_min_score = 0.5 if options.multi_label else 0
+        self.min_score = usual_min_score if options.min_score is None else options.min_score
         self.notes: list[Note] = []
         self._words: SimilarityScorer | SingleLabelScorer | MultiLabelScorer | None = None
         self._presence: MultiLabelScorer | None = None
@@ -87,12 +86,10 @@ class Classifier:
                 # Likelihoods only rank the labels, so the model is asked whether the best one is there.
                 (fits,) = yield from self._presence.probabilities(content, run, int(probabilities.argmax()))
                 probabilities = np.append(probabilities * fits, 1 - fits)
-            odds = (
-                probabilities / np.maximum(1 - probabilities, 1e-12)
-                if self._options.multi_label
-                else probabilities
-            )
-            return Evidence(vector, np.log(np.maximum(odds, _TINY)), probabilities)
+            logits = np.log(np.maximum(probabilities, _TINY))
+            if self._options.multi_label:
+                logits -= np.log(np.maximum(1 - probabilities, _TINY))
+            return Evidence(vector, logits, probabilities)
         if vector is None:
             raise RowError("unsupported", "The row has no image or video to compare with the labels.")
         if words is None:

@@ -30,23 +30,21 @@ class LinearProbe:
         self._vectors, self._centre = vectors.astype(np.float32), vectors.mean(axis=0)
         self._measure_resemblance()
         left_out = self._fit(vectors - self._centre)
-        self._word_weight, self._scale = self._tune(
-            left_out, None if words is None else words[:, self._taught]
-        )
+        taught_words = None if words is None else words[:, self._taught]
+        self._word_weight, self._scale = self._tune(left_out, taught_words)
 
     def logits(self, vector: np.ndarray, words: np.ndarray | None) -> np.ndarray:
         """Gives every label's logit, from a row's vector and the logits of the words."""
         logits = np.full(self._count, -np.inf) if words is None else words.copy()
         probed = np.einsum("dl,d->l", self._weights, vector - self._centre) + self._shares
-        mixed = self._scale * (probed - 0.5) + (
-            0 if words is None else self._word_weight * words[self._taught]
-        )
+        worded = 0 if words is None else words[self._taught]
+        mixed = self._word_weight * worded + self._scale * (probed - 0.5)
         resemblance = self._resemblance(np.einsum("ed,d->e", self._vectors, vector.astype(np.float32)))
         fits = (resemblance - self._thresholds) * self._slope
-        fits = fits if words is None else np.maximum(fits, logits[self._taught])
+        fits = fits if words is None else np.maximum(fits, worded)
         if self._multi_label:
             # A label that every example has cannot be learnt by contrast.
-            logits[self._taught] = np.where(self._shares < 1, mixed, fits)
+            logits[self._taught] = np.where(self._shares < 1, np.minimum(mixed, fits), fits)
         else:
             logits[self._taught] = np.logaddexp.reduce(fits) + mixed - np.logaddexp.reduce(mixed)
         return logits
@@ -65,8 +63,9 @@ class LinearProbe:
         """Picks the weights that best predict each example from the others. Few examples move them little."""
         usual = 12 if self._multi_label else 6 + 8 * np.log(len(self._taught))
         usual_word_weight = min(1, 2 / self._truth.sum(axis=0).min())  # more examples need less of the words
-        has_company = (self._truth.sum(axis=0) > 1) & (self._shares < 1)
-        rows = np.flatnonzero(~(self._truth & ~has_company).any(axis=1) | self._multi_label)
+        # A label's only example cannot be predicted from the others.
+        is_testable = (self._truth.sum(axis=0) > 1) & (self._shares < 1)
+        rows = np.flatnonzero(~(self._truth & ~is_testable).any(axis=1) | self._multi_label)
         rows = rows[:: 1 + len(rows) // _MOST_TUNING_ROWS]
         truth, probed = self._truth[rows], left_out[rows] - 0.5
         worded = 0 if words is None else words[rows]
@@ -74,18 +73,17 @@ class LinearProbe:
         def loss(weights: tuple[float, float]) -> float:
             logits = weights[0] * worded + weights[1] * probed
             if self._multi_label:
-                losses = np.logaddexp(0, np.where(truth, -logits, logits))[:, has_company]
+                losses = np.logaddexp(0, np.where(truth, -logits, logits))[:, is_testable]
             else:
-                losses = np.logaddexp.reduce(logits, axis=1) - logits.max(
-                    axis=1, where=truth, initial=-np.inf
-                )
+                true_logits = logits.max(axis=1, where=truth, initial=-np.inf)
+                losses = np.logaddexp.reduce(logits, axis=1) - true_logits
             prior = 4 * abs(weights[0] - usual_word_weight) + 2 * np.log(weights[1] / usual) ** 2
             return float(losses.sum() + prior)
 
         return min(itertools.product(_WORD_WEIGHTS, usual * _PROBE_SCALES), key=loss)
 
     def _resemblance(self, cosines: np.ndarray) -> np.ndarray:
-        """For each taught label, half way between the mean cosine with its examples and the largest."""
+        """Gives for each taught label the value half way between its examples' mean and largest cosine."""
         own = [cosines[members] for members in self._members]
         return np.array([(one.mean() + one.max()) / 2 for one in own])
 
