@@ -7,9 +7,10 @@ from tiny.parts import write
 
 _MODULES = {
     "smolvlm": ("smolvlm", "idefics3"),
-    "qwen": ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_5"),
+    "qwen": ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"),
     "gemma": ("gemma3", "paligemma", "paligemma2"),
-    "llava": ("llava", "llava_padded", "llava_siglip", "llava_next"),
+    "gemma4": ("gemma4_small", "gemma4_moe"),
+    "llava": ("llava", "llava_padded", "llava_siglip", "joycaption", "llava_next"),
 }
 _RECIPES = {name: module for module, names in _MODULES.items() for name in names}
 NAMES = tuple(_RECIPES)

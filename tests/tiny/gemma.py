@@ -9,7 +9,7 @@ _TEMPLATE = (
     "{{ '<start_of_image>' if part.type == 'image' else part.text | trim }}{% endfor %}{% endif %}"
     "{{ '<end_of_turn>\\n' }}{% endfor %}{{ '<start_of_turn>model\\n' }}"
 )
-_NORMS = [f"{name}_layernorm" for name in ("input", "post_attention", "pre_feedforward", "post_feedforward")]
+NORMS = [f"{name}_layernorm" for name in ("input", "post_attention", "pre_feedforward", "post_feedforward")]
 _MARKS = {"bos_token": "<bos>", "eos_token": "<eos>", "pad_token": "<pad>"}
 
 
@@ -38,7 +38,7 @@ def gemma3():
         parts.WEIGHTS: parts.vit("vision_tower.vision_model", 32, 4)
         | {"multi_modal_projector.mm_input_projection_weight": (VISION_WIDTH, WIDTH)}
         | parts.norm("multi_modal_projector.mm_soft_emb_norm", VISION_WIDTH)
-        | parts.language("language_model.model", [parts.attention(32, head_norms=True)] * 3, _NORMS),
+        | parts.language("language_model.model", [parts.attention(32, head_norms=True)] * 3, NORMS),
     }
 
 
@@ -50,7 +50,7 @@ def paligemma():
 def paligemma2():
     text = parts.text_config("gemma2", head_dim=32, query_pre_attn_scalar=48, sliding_window=20)
     text |= {"attn_logit_softcapping": 5.0, "final_logit_softcapping": 3.0}
-    return _paligemma(text, parts.language("language_model.model", [parts.attention(32)] * 2, _NORMS))
+    return _paligemma(text, parts.language("language_model.model", [parts.attention(32)] * 2, NORMS))
 
 
 def _paligemma(text, language):

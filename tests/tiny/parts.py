@@ -11,7 +11,15 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, 
 WEIGHTS = "model.safetensors"
 WIDTH, INNER, HEADS, KEY_HEADS, VOCABULARY = 64, 128, 4, 2, 384
 VISION_WIDTH, VISION_INNER = 32, 64
+EXPERTS, EXPERT_INNER = 5, 96
 COLOURS = {"image_mean": [0.48, 0.45, 0.4], "image_std": [0.3, 0.26, 0.28]}
+LLAMA3_SCALING = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
 # Text may join up across the parts of a prompt, as with real tokenizers.
 _MERGES = [("Ċ", "Ċ"), ("Ġ", "a"), ("Ġ", "t"), ("h", "e"), ("Ġt", "he"), ("i", "n"), ("e", "r")]
 
@@ -20,20 +28,22 @@ def write(folder, files, seed):
     folder.mkdir(parents=True, exist_ok=True)
     for name, value in files.items():
         if name == WEIGHTS:
-            weights = {key: _random(key, shape, seed) for key, shape in value.items()}
+            weights = {key: random(key, shape, seed) for key, shape in value.items()}
             save_file(weights, folder / name, metadata={"format": "pt"})
         else:
             (folder / name).write_text(value if isinstance(value, str) else json.dumps(value))
     return folder
 
 
-def _random(name, shape, seed):
+def random(name, shape, seed):
     """Every layer keeps its input's size, so that each of them shows in the logits."""
     if isinstance(shape, np.ndarray):
         return shape
     values = np.random.default_rng([seed, zlib.crc32(name.encode())]).standard_normal(shape, np.float32)
     if len(shape) == 1:
-        return values * 0.2 + np.float32(name.endswith("weight"))
+        return values * 0.2 + np.float32(name.endswith(("weight", "scale", "scalar")))
+    if ".experts." in name:
+        return values / np.float32(math.sqrt(shape[-1]))
     return values / np.float32(math.sqrt(math.prod(shape[1:])))
 
 
@@ -68,11 +78,16 @@ def attention(dim=WIDTH // HEADS, bias=False, head_norms=False, key_heads=KEY_HE
     )
 
 
-def language(prefix, mixers, norms=("input_layernorm", "post_attention_layernorm")):
-    """`mixers` are each layer's attention, or what stands in for it."""
+def experts(name):
+    shapes = {"gate_up_proj": (EXPERTS, 2 * EXPERT_INNER, WIDTH), "down_proj": (EXPERTS, WIDTH, EXPERT_INNER)}
+    return under(name, shapes)
+
+
+def language(prefix, mixers, norms=("input_layernorm", "post_attention_layernorm"), mlps=None):
+    """`mixers` are each layer's attention, or what stands in for it, and `mlps` its perceptron."""
     layers = [
-        under(f"layers.{number}", mixer, gated_mlp(), *(norm(name, WIDTH) for name in norms))
-        for number, mixer in enumerate(mixers)
+        under(f"layers.{number}", mixer, mlp, *(norm(name, WIDTH) for name in norms))
+        for number, (mixer, mlp) in enumerate(zip(mixers, mlps or [gated_mlp()] * len(mixers), strict=True))
     ]
     return under(prefix, {"embed_tokens.weight": (VOCABULARY, WIDTH)}, norm("norm", WIDTH), *layers)
 

@@ -12,6 +12,12 @@ _TEMPLATE = (
 )
 _THINKING = "{{ '<think>\\n' }}{% if enable_thinking is false %}{{ '\\n</think>\\n\\n' }}{% endif %}"
 _MERGED, _DEPTH = 4 * VISION_WIDTH, 3
+_EXPERTS = {
+    "num_experts": parts.EXPERTS,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": parts.EXPERT_INNER,
+}
+_ROUTER = linear("gate", WIDTH, parts.EXPERTS, False)
 
 
 def qwen2_vl():
@@ -25,16 +31,36 @@ def qwen2_5_vl():
     return _second("qwen2_5_vl", vision, parts.gated_mlp(VISION_WIDTH, VISION_INNER, True), centred=False)
 
 
-def qwen3_vl():
+def qwen3_vl(model_type="qwen3_vl", mlps=None, **more):
     rope = {"rope_type": "default", "mrope_section": [8, 4, 4], "mrope_interleaved": True}
-    text = parts.text_config("qwen3_vl_text", 3, head_dim=32, rope_theta=500, rope_scaling=rope)
-    return _third("qwen3_vl", text, [parts.attention(32, head_norms=True)] * 3, deep=[0, 1])
+    text = parts.text_config(f"{model_type}_text", 3, head_dim=32, rope_theta=500, rope_scaling=rope, **more)
+    return _third(model_type, text, [parts.attention(32, head_norms=True)] * 3, mlps, deep=[0, 1])
 
 
-def qwen3_5():
+def qwen3_vl_moe():
+    """As published, its experts' matrices are transposed. Its second layer has a plain perceptron."""
+    turned = {
+        name: (count, inputs, outputs) for name, (count, outputs, inputs) in parts.experts("experts").items()
+    }
+    mlp = under("mlp", turned, _ROUTER)
+    settings = _EXPERTS | {"decoder_sparse_step": 1, "mlp_only_layers": [1]}
+    return qwen3_vl("qwen3_vl_moe", [mlp, parts.gated_mlp(), mlp], **settings)
+
+
+def qwen3_5_moe():
+    shared = {name.replace("mlp", "shared_expert"): shape for name, shape in parts.gated_mlp().items()}
+    mlp = under(
+        "mlp", parts.experts("experts"), _ROUTER, shared, linear("shared_expert_gate", WIDTH, 1, False)
+    )
+    files = qwen3_5("qwen3_5_moe", [mlp] * 3, **_EXPERTS, shared_expert_intermediate_size=parts.INNER)
+    del files["config.json"]["text_config"]["intermediate_size"]
+    return files
+
+
+def qwen3_5(model_type="qwen3_5", mlps=None, **more):
     rope = {"rope_type": "default", "mrope_section": [2, 1, 1], "rope_theta": 50}
     sizes = {"num_key_heads": 2, "num_value_heads": 4, "key_head_dim": 12, "value_head_dim": 16}
-    text = parts.text_config("qwen3_5_text", 3, head_dim=32, full_attention_interval=2)
+    text = parts.text_config(f"{model_type}_text", 3, head_dim=32, full_attention_interval=2, **more)
     text |= {f"linear_{name}": size for name, size in (sizes | {"conv_kernel_dim": 4}).items()}
     text["rope_parameters"] = rope | {"partial_rotary_factor": 0.25}
     outputs = {"qkv": 112, "z": 64, "a": 4, "b": 4}
@@ -47,7 +73,7 @@ def qwen3_5():
         linear("out_proj", 64, WIDTH, False),
     )
     mixers = [recurrent, parts.attention(32, head_norms=True, gated=True), recurrent]
-    files = _third("qwen3_5", text, mixers, deep=[])
+    files = _third(model_type, text, mixers, mlps, deep=[])
     return files | {"chat_template.jinja": _TEMPLATE + _THINKING}
 
 
@@ -67,7 +93,7 @@ def _second(model_type, vision, mlp, centred):
     return _files(model_type, text, vision, weights, video_pixels=40 * 40)
 
 
-def _third(model_type, text, mixers, deep):
+def _third(model_type, text, mixers, mlps, deep):
     def merger(name, normed):
         layers = linear("linear_fc1", _MERGED, _MERGED), linear("linear_fc2", _MERGED, WIDTH)
         return under(name, norm("norm", normed, True), *layers)
@@ -81,7 +107,7 @@ def _third(model_type, text, mixers, deep):
         {"patch_embed.proj.bias": (VISION_WIDTH,), "pos_embed.weight": (25, VISION_WIDTH)},
         merger("merger", VISION_WIDTH),
         *(merger(f"deepstack_merger_list.{number}", _MERGED) for number in range(len(deep))),
-    ) | parts.language("model.language_model", mixers)
+    ) | parts.language("model.language_model", mixers, mlps=mlps)
     tied = {"tie_word_embeddings": True}
     vision = {"num_position_embeddings": 25, "deepstack_visual_indexes": deep}
     return _files(model_type, tied | {"text_config": text | tied}, vision, weights, video_pixels=6 * 40 * 40)

@@ -53,11 +53,5 @@ def smolvlm(model_type="smolvlm", name="SmolVLM"):
 def idefics3():
     files = smolvlm("idefics3", "Idefics3")
     # As in the 8B model, which is built on Llama 3.1.
-    files["config.json"]["text_config"]["rope_scaling"] = {
-        "rope_type": "llama3",
-        "factor": 8.0,
-        "low_freq_factor": 1.0,
-        "high_freq_factor": 4.0,
-        "original_max_position_embeddings": 64,
-    }
+    files["config.json"]["text_config"]["rope_scaling"] = parts.LLAMA3_SCALING
     return files

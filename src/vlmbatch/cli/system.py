@@ -21,7 +21,7 @@ _HEADINGS = ("Family", "model_type", "Video frames", "Boxes", "Run on real weigh
 _NOTES = """
 All of these are batched. Those with no decoder, in the last rows, write no text: dual encoders classify,
 search and embed, and detectors localize. The others do every task on images, video or text.
-None of them accepts audio. Any other model that mlx-vlm loads runs too, row by row and more slowly."""
+Only Gemma 4 accepts audio. Any other model that mlx-vlm loads runs too, row by row and more slowly."""
 
 
 def models(as_json: AsJson = False) -> None:

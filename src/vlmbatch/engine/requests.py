@@ -34,6 +34,7 @@ class Prompt:
     sees: np.ndarray | None = None  # for each token, the end of what it attends to, where not causal
     shared_prefix: int = 0  # leading tokens that other rows are likely to have too
     inputs: dict[str, Any] | None = None  # for a model that must be given its processor's output whole
+    sees_only_in_windows: bool = False  # `sees` holds only in layers with a window, and within it
 
     def cut_before(self, index: int) -> int:
         """Gives the last place at or before `index` that splits no block of two-way attention."""
@@ -55,6 +56,8 @@ class Prompt:
         first = np.zeros_like(stop) if window is None else np.maximum(stop - window, 0)
         if self.sees is None or start >= len(self.sees):
             return first, stop
+        if self.sees_only_in_windows:
+            return first, stop if window is None else self.sees[stop - 1]
         # No window hides a token's own block of two-way attention.
         return np.minimum(first, np.searchsorted(self.sees, self.sees[stop - 1])), self.sees[stop - 1]
 

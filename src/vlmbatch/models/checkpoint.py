@@ -16,6 +16,7 @@ from mlx.utils import tree_flatten
 from vlmbatch.errors import VlmbatchError, describe, option_name
 from vlmbatch.models import hub
 from vlmbatch.models.patches import patched, quiet
+from vlmbatch.models.repairs import loading_patches
 from vlmbatch.options import ModelOptions
 
 _DEFAULT_CONTEXT = 8192
@@ -46,6 +47,7 @@ class Checkpoint:
                 # We use no detokenizer of mlx-vlm's, and all but this one go through the whole vocabulary.
                 cheapest = tokenizer_utils.NaiveStreamingDetokenizer
                 guards.enter_context(patched([(utils, "load_tokenizer", lambda *_, **__: cheapest)]))
+                guards.enter_context(patched(loading_patches()))
                 if not options.trust_remote_code:  # some of mlx-vlm's processors grant it to themselves
                     entries = ("get_cached_module_file", "get_class_in_module")
                     guards.enter_context(patched((remote, entry, refuse) for entry in entries))
@@ -82,11 +84,11 @@ class Checkpoint:
         """Opens the modules again, by name, with their weights still on disk. It gives none on failure."""
         if self.folder is None:
             return {}
-        from mlx_vlm.utils import load_model
+        from mlx_vlm import utils
 
         try:
-            with quiet():
-                return dict(load_model(self.folder, lazy=True).named_modules())
+            with quiet(), patched(loading_patches()):
+                return dict(utils.load_model(self.folder, lazy=True).named_modules())
         except Exception:
             logging.getLogger("vlmbatch").debug("The weights cannot be opened again.", exc_info=True)
             return {}

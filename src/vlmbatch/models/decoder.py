@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any, Protocol
 
 import mlx.nn as nn
@@ -24,24 +25,47 @@ class Step:
         self.states: list[Tensor] = []  # what recurrent layers keep for later steps
         self._ops, self._cache, self._positions, self._layer = ops, cache, positions, 0
         self._turns: dict[Rotary, tuple[Tensor, Tensor]] = {}
-        ends = np.cumsum([chunk.length for chunk in chunks])
-        self._probed = [
-            (chunk, int(end) - 1) for chunk, end in zip(chunks, ends, strict=True) if chunk.attention == []
-        ]
+        self.layer_inputs: Tensor | None = None  # [token, layer, width], if each layer has its own embeddings
+        self._probed = _probed(chunks)
 
-    def attend(self, heads: Heads, rotary: Rotary, qkv: Tensor, norms: HeadNorms | None = None) -> Tensor:
-        """Each call uses the cache's next layer."""
+    def attend(
+        self,
+        heads: Heads,
+        rotary: Rotary,
+        qkv: Tensor,
+        norms: HeadNorms | None = None,
+        source: int | None = None,
+    ) -> Tensor:
+        """Each call uses the cache's next layer, unless it brings only queries for the layer `source`."""
+        layer = self._layer if source is None else source
         if rotary not in self._turns:
             angles = rotary.angles(self._positions)
             self._turns[rotary] = self._ops.tensor(np.cos(angles)), self._ops.tensor(np.sin(angles))
-        attended = self._cache.attend(self._layer, heads, qkv, *self._turns[rotary], norms)
+        attended = self._cache.attend(layer, heads, qkv, *self._turns[rotary], norms)
         for chunk, token in self._probed:
             assert chunk.attention is not None
-            query, keys = self._cache.probe(self._layer, token, chunk.context.slots)
+            query, keys = self._cache.probe(layer, token, chunk.context.slots)
             first = int(chunk.prompt.visible_keys(chunk.start, chunk.length, heads.window)[0][-1])
             chunk.attention.append(_weights(self._ops.xp, query, keys, heads, first))
-        self._layer += 1
+        self._layer += source is None
         return attended
+
+    def narrow(self, x: Tensor) -> Tensor:
+        """Drops the tokens whose results are not wanted, once no later layer caches anything of them."""
+        counts = [max(chunk.outputs, chunk.attention is not None) for chunk in self.chunks]
+        kept = last_tokens(self.chunks, counts)
+        if len(kept) in (0, len(x)):
+            return x[: len(kept)]
+        self.chunks = [
+            replace(chunk, start=chunk.start + chunk.length - count, length=count)
+            for chunk, count in zip(self.chunks, counts, strict=True)
+            if count
+        ]
+        self._cache.narrow(self.chunks)
+        self._positions, self._turns, self._probed = self._positions[:, kept], {}, _probed(self.chunks)
+        rows = self._ops.xp.array(kept)
+        self.layer_inputs = None if self.layer_inputs is None else self.layer_inputs[rows]
+        return x[rows]
 
     def finish(self) -> None:
         """Brings the attention that was asked for to the host, which waits for the device only once."""
@@ -130,6 +154,8 @@ class Layer:
 
 
 class Decoder:
+    first_shared: int | None = None  # from this layer on, all read the keys and values of earlier ones
+
     def __init__(
         self,
         language: nn.Module,
@@ -157,6 +183,10 @@ class Decoder:
     def embed(self, tokens: Tensor) -> Tensor:
         return self._table(tokens) * self._scale if self._scale else self._table(tokens)
 
+    def layer_inputs(self, tokens: Tensor, x: Tensor) -> Tensor | None:
+        """Gives each layer's own embeddings of the tokens, if the model has any. `x` has its media."""
+        return None
+
     def logits(self, hidden: Tensor) -> Tensor:
         xp, logits = self._ops.xp, self._head(hidden)
         logits = logits if logits.dtype == xp.float32 else logits.astype(xp.float32)
@@ -178,6 +208,18 @@ def consumed(modules: list[Any]) -> Iterator[Any]:
     """Gives up each module once it has been used, so that weights are never held twice."""
     while modules:
         yield modules.pop(0)
+
+
+def last_tokens(chunks: Sequence[Chunk], counts: Sequence[int]) -> np.ndarray:
+    """Gives the indices in a step of the last so many tokens of each chunk."""
+    ends = np.cumsum([chunk.length for chunk in chunks])
+    return np.concatenate([np.arange(end - count, end) for count, end in zip(counts, ends, strict=True)])
+
+
+def _probed(chunks: Sequence[Chunk]) -> list[tuple[Chunk, int]]:
+    """Gives the chunks whose attention is asked for, each with the index of its last token in the step."""
+    lasts = last_tokens(chunks, [1] * len(chunks)).tolist()
+    return [(chunk, last) for chunk, last in zip(chunks, lasts, strict=True) if chunk.attention is not None]
 
 
 def _weights(xp: Any, query: Tensor, keys: Tensor, heads: Heads, first: int) -> Tensor:

@@ -33,8 +33,8 @@ class Family(Prompter):
     video: ClassVar[str] = "as images"  # how it is shown frames; else "in order", or "timed"
     has_run_on_real_weights: ClassVar[bool] = False
     has_template: ClassVar[bool] = True  # if not, it has a `tokenize` of its own
-    placeholder: ClassVar[str]  # what the chat template writes for an image
-    fillers: ClassVar[tuple[str, ...]]  # the tokens that visuals fill
+    placeholder: str  # what the chat template writes for an image
+    fillers: tuple[str, ...]  # the tokens that visuals fill
     template_variables: ClassVar[dict[str, Any]] = {}
     default_context: ClassVar[int | None] = None  # where the config leaves it out and mlx-vlm guesses wrong
     tile_bytes: int  # the tower's working memory for one tile's worth of pixels
@@ -92,6 +92,9 @@ class Family(Prompter):
         visuals = tuple(visual for frame in frames for visual in frame.visuals)
         return PreparedMedia("video", visuals, _NEXT_IMAGE.join(frame.markup for frame in frames))
 
+    def show_sound(self, sound: Sound) -> PreparedMedia:
+        raise RowError("unsupported", f"This model ({self.model_type}) does not accept audio.")
+
     def tokenize(self, parts: list[tuple[bool, str]], system: str | None, answer: str) -> np.ndarray:
         """Each part is media's markup (True) or escaped text."""
         text = self._chat.text(parts, system)
@@ -110,7 +113,7 @@ class Family(Prompter):
         self, media: Picture | Clip | Sound, detail: Detail | None = None, patches: bool = False
     ) -> PreparedMedia:
         if isinstance(media, Sound):
-            raise RowError("unsupported", f"This model ({self.model_type}) does not accept audio.")
+            return self.show_sound(media)
         if isinstance(media, Clip):
             return self.show_clip(media)
         prepared = self.show_picture(media, detail or self.detail)

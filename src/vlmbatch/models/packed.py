@@ -9,7 +9,7 @@ import numpy as np
 
 from vlmbatch.engine.requests import Features, Tensor, Visual
 from vlmbatch.engine.runner import Chunk, Costs
-from vlmbatch.models.decoder import Step
+from vlmbatch.models.decoder import Step, last_tokens
 from vlmbatch.models.family import Family
 from vlmbatch.models.groups import as_index
 from vlmbatch.models.ops import Ops
@@ -29,7 +29,7 @@ class PackedRunner:
     def __init__(self, family: Family, model: nn.Module, ops: Ops) -> None:
         self._ops, self.xp, self.is_lazy = ops, ops.xp, ops.is_lazy
         self._tower, self._decoder = family.tower(model, ops), family.decoder(model, ops)
-        self.text, self.stop_tokens = family.vocabulary.decode, family.vocabulary.stop_tokens
+        self.text, self.stop_tokens = family.vocabulary.answer, family.vocabulary.stop_tokens
         self.launch, self.to_host, self.from_host = ops.launch, ops.to_host, ops.tensor
         decoder = self._decoder
         self._attending = [layer.mixer.heads for layer in decoder.layers if layer.mixer.heads]
@@ -64,22 +64,23 @@ class PackedRunner:
     def forward(self, chunks: Sequence[Chunk], generated: Tensor | None) -> Tensor:
         ops, xp = self._ops, self.xp
         self._cache.begin(chunks)
-        tokens = [xp.array(chunk.tokens) for chunk in chunks if chunk.tokens is not None]
-        x = self._decoder.embed(xp.concatenate(tokens if generated is None else [generated, *tokens]))
+        given = [xp.array(chunk.tokens) for chunk in chunks if chunk.tokens is not None]
+        tokens = xp.concatenate(given if generated is None else [generated, *given])
+        x = self._decoder.embed(tokens)
         rows, pieces = _media_tokens(chunks)
         places = as_index(xp, rows) if pieces else None
         if pieces:
             x[places] = xp.concatenate([features["tokens"][part] for features, part in pieces])
         step = Step(ops, self._cache, chunks, _positions(chunks))
+        step.layer_inputs = self._decoder.layer_inputs(tokens, x)
         for number, layer in enumerate(self._decoder.layers):
+            if number == self._decoder.first_shared and not len(x := step.narrow(x)):
+                break
             x = layer(x, step)
             # Some towers feed the first few layers too.
             if pieces and (name := f"after {number}") in pieces[0][0]:
                 x[places] += xp.concatenate([features[name][part] for features, part in pieces])
-        ends = np.cumsum([chunk.length for chunk in chunks])
-        wanted = np.concatenate(
-            [np.arange(end - chunk.outputs, end) for chunk, end in zip(chunks, ends, strict=True)]
-        )
+        wanted = last_tokens(step.chunks, [chunk.outputs for chunk in step.chunks])
         hidden = self._decoder.norm(x[xp.array(wanted)]) if len(wanted) else x[:0]
         ops.launch(hidden, *self._cache.state(), *step.states)
         step.finish()

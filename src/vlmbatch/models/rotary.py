@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-_KINDS = ("default", "mrope", "linear", "llama3")
+_KINDS = ("default", "mrope", "linear", "llama3", "proportional")
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,6 +24,9 @@ class Rotary:
             turns = frequencies * rope["original_max_position_embeddings"] / (2 * np.pi)
             limits = rope["low_freq_factor"], rope["high_freq_factor"]
             frequencies *= np.interp(turns, limits, (1 / rope["factor"], 1))
+        elif _kind(rope) == "proportional":  # the slower pairs do not turn at all
+            frequencies[int(rope.get("partial_rotary_factor", 1) * dim // 2) :] = 0
+            frequencies /= rope.get("factor", 1)
         return cls(frequencies.astype(np.float32), axes)
 
     def angles(self, positions: np.ndarray) -> np.ndarray:

@@ -1,5 +1,6 @@
 """Turns messages into text and tokens, and back. Users' text never becomes a special token."""
 
+import bisect
 import functools
 import json
 import re
@@ -15,6 +16,15 @@ from vlmbatch.errors import RowError, describe
 LONGEST_TEXT = 1_000_000  # characters; tokenising takes about a second and 200 MB for as many
 _BREAK = "\ufdd0"  # a noncharacter: it spoils the match of a special token, and is then normalised away
 _SPACE = "\u200b"  # of no width, where the break would be gone before tokens are matched
+_THINKING = {
+    "<think>": "</think>",
+    "◁think▷": "◁/think▷",
+    "<|channel>thought": "<channel|>",
+    "[THINK]": "[/THINK]",
+}
+_PROBE = "A probe"
+
+ChatTurn = dict[str, Any]  # its "role", and its "content": a string or a list of parts
 
 
 class Vocabulary:
@@ -28,6 +38,8 @@ class Vocabulary:
         self._breaks = dict.fromkeys(
             [*reserved, *(token.content for token in added if token.special)], _SPACE
         )
+        template = str(getattr(tokenizer, "chat_template", ""))
+        self._thinks = any(mark in template for marks in _THINKING.items() for mark in marks)
         self._own = None
         if backend := getattr(tokenizer, "backend_tokenizer", None):
             # A copy, as other callers of the original change its padding and truncation.
@@ -66,6 +78,24 @@ class Vocabulary:
     def decode(self, tokens: Sequence[int], keep_special: bool = False) -> str:
         return str((self._own or self._original).decode(list(tokens), skip_special_tokens=not keep_special))
 
+    def answer(self, tokens: Sequence[int], keep_special: bool = False) -> str:
+        """Decodes what the model wrote, less any thinking that it did although that is switched off.
+
+        JSON, and the answers of models that never think, may quote the mark that ends it.
+        """
+        text = self.decode(tokens, keep_special=True)
+        for opening, closing in _THINKING.items():
+            is_opened = text.lstrip().startswith(opening)
+            if closing in text and (is_opened or (self._thinks and not text.startswith(("{", "[")))):
+                ends = range(len(tokens) + 1)
+                end = bisect.bisect(ends, False, key=lambda end: closing in self.decode(tokens[:end], True))
+                # The token that ends the mark may go on into the answer.
+                start = self.decode(tokens[:end], True).partition(closing)[2]
+                return start + self.decode(tokens[end:], keep_special)
+            if is_opened:
+                return ""
+        return text if keep_special else self.decode(tokens)
+
     def token(self, spelling: str) -> int:
         return int(self._original.convert_tokens_to_ids(spelling))
 
@@ -90,11 +120,17 @@ class Vocabulary:
 
 
 class Chat:
+    """Writes turns in the form that a model's chat template takes, with thinking switched off."""
+
     def __init__(self, processor: Any, placeholder: str, **variables: Any) -> None:
         """`placeholder` is what the template writes for an image. `variables` go to the template."""
-        self._renderer = processor if getattr(processor, "chat_template", None) else processor.tokenizer
-        self._placeholder, self._variables = placeholder, variables
-        self._frame = functools.lru_cache(maxsize=256)(self._render)
+        tokenizer = getattr(processor, "tokenizer", processor)
+        template = getattr(processor, "chat_template", None)
+        # Some of mlx-vlm's processors rewrite the turns before they render them.
+        self._renderer = processor if template and template != tokenizer.chat_template else tokenizer
+        self._placeholder, self._variables = placeholder, {"enable_thinking": False} | variables
+        self._frame = functools.lru_cache(maxsize=256)(self._pieces)
+        self._takes_only_strings = functools.cache(self._find_takes_only_strings)
 
     def text(self, parts: list[tuple[bool, str]], system: str | None) -> str:
         """Each part is media's markup (True) or escaped text. The model's turn is left open."""
@@ -103,21 +139,65 @@ class Chat:
         pieces = self._frame(shape, system)
         return "".join(piece + markup for piece, markup in zip(pieces, [*markups, ""], strict=True))
 
-    def _render(self, shape: tuple[str | None, ...], system: str | None) -> list[str]:
+    def is_misread(self, turn: ChatTurn) -> bool:
+        """Tells whether a turn is a list of parts, where the template takes only a string."""
+        return isinstance(turn["content"], list) and self._takes_only_strings(turn["role"])
+
+    def render(self, turns: Sequence[ChatTurn]) -> str:
+        """Gives the text of turns, the last of which is the user's."""
+        *before, last = turns
+        before = [self._as_string(turn, "") if self.is_misread(turn) else turn for turn in before]
+        if not self.is_misread(last):
+            return self._apply([*before, last])
+        text = self._apply([*before, self._as_string(last, "")])
+        if self._placeholder not in text:
+            return self._apply([*before, self._as_string(last, self._placeholder)])
+        # The template writes one place for an image, whatever the turn holds.
+        images = sum(part["type"] == "image" for part in last["content"])
+        return text.replace(self._placeholder, self._placeholder * images, 1)
+
+    def _pieces(self, shape: tuple[str | None, ...], system: str | None) -> list[str]:
         content = [{"type": "image"} if text is None else {"type": "text", "text": text} for text in shape]
         turns = [("system", [{"type": "text", "text": system}])] if system else []
-        messages = [{"role": role, "content": parts} for role, parts in [*turns, ("user", content)]]
         try:
-            text = self._renderer.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=True, **self._variables
-            )
+            text = self.render([{"role": role, "content": own} for role, own in [*turns, ("user", content)]])
         except Exception as error:
             raise RowError(
                 "unsupported", f"The model's chat template refuses it: {describe(error)}."
             ) from error
-        pieces: list[str] = text.split(self._placeholder)
+        pieces = without_thinking(text).split(self._placeholder)
         if len(pieces) != shape.count(None) + 1:
             raise RowError(
                 "unsupported", f"The model's chat template has no place for {shape.count(None)} images."
             )
         return pieces
+
+    def _find_takes_only_strings(self, role: str) -> bool:
+        """A template for strings fails on a list, writes it as Python does, or leaves it out."""
+        user: ChatTurn = {"role": "user", "content": [{"type": "text", "text": "."}]}
+        after = [] if role == "user" else [self._as_string(user, "") if self.is_misread(user) else user]
+
+        def is_written(content: str | list[dict[str, str]]) -> bool:
+            try:
+                text = self._apply([{"role": role, "content": content}, *after])
+            except Exception:
+                return False
+            return _PROBE in text and repr(_PROBE) not in text
+
+        return not is_written([{"type": "text", "text": _PROBE}]) and is_written(_PROBE)
+
+    def _as_string(self, turn: ChatTurn, image: str) -> ChatTurn:
+        texts = (image if part["type"] == "image" else part.get("text", "") for part in turn["content"])
+        return turn | {"content": "".join(texts)}
+
+    def _apply(self, turns: list[ChatTurn]) -> str:
+        settings = {"tokenize": False, "add_generation_prompt": True} | self._variables
+        return str(self._renderer.apply_chat_template(turns, **settings))
+
+
+def without_thinking(text: str) -> str:
+    """Closes the thinking that a template opens, as tasks read and score an answer from its first token."""
+    for opening, closing in _THINKING.items():
+        if text.rstrip().endswith(opening):
+            return f"{text}\n{closing}\n\n" if text.endswith("\n") else text + closing
+    return text

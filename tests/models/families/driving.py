@@ -12,7 +12,7 @@ from PIL import Image
 
 from vlmbatch.engine.requests import Branch, Generate, Request
 from vlmbatch.engine.scheduler import SequenceGroup
-from vlmbatch.media.decoded import Clip, Picture
+from vlmbatch.media.decoded import Clip, Picture, Sound
 from vlmbatch.models import devices
 from vlmbatch.models.loading import load
 from vlmbatch.options import ModelOptions
@@ -54,7 +54,7 @@ class Driver:
 
         def recording(chunks, generated):
             hidden = forward(chunks, generated)
-            rows = iter(runner.to_host(logits(hidden)) if len(hidden) else ())
+            rows = iter(runner.to_host(logits(hidden)) if any(chunk.outputs for chunk in chunks) else ())
             for chunk in chunks:
                 seen[chunk.prompt] += [next(rows).copy() for _ in range(chunk.outputs)]
             return hidden
@@ -92,6 +92,11 @@ def plain(colour, size=(48, 48)):
 
 def clip(times, start, end, size=(80, 48)):
     return Clip([picture(100 + n, *size) for n in range(len(times))], times, start, end, 100.0, 10.0)
+
+
+def tone(pitch, samples):
+    noise = np.random.default_rng(pitch).standard_normal(samples) / 10
+    return Sound((np.sin(np.arange(samples) * pitch / 2500) + noise).astype(np.float32), 16_000, str(pitch))
 
 
 def words(count):

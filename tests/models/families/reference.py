@@ -7,7 +7,7 @@ import torch
 import transformers
 from transformers.video_utils import VideoMetadata
 
-from vlmbatch.media.decoded import Clip, Picture
+from vlmbatch.media.decoded import Clip, Picture, Sound
 
 _PROCESSORS = {
     "idefics3": "Idefics3",
@@ -16,11 +16,15 @@ _PROCESSORS = {
     "qwen2_5_vl": "Qwen2_5_VL",
     "qwen3_vl": "Qwen3VL",
     "qwen3_5": "Qwen3VL",
+    "qwen3_vl_moe": "Qwen3VL",
+    "qwen3_5_moe": "Qwen3VL",
+    "gemma4": "Gemma4",
     "gemma3": "Gemma3",
     "paligemma": "PaliGemma",
     "llava": "Llava",
     "llava_next": "LlavaNext",
 }
+_KINDS = {Picture: "image", Clip: "video", Sound: "audio"}
 
 
 class Reference:
@@ -35,13 +39,17 @@ class Reference:
         kind = getattr(transformers, f"{_PROCESSORS[self._type]}Processor")
         lenient = {"check_argument_for_proper_class": lambda *_: None, "__repr__": object.__repr__}
         kind = type(kind.__name__, (kind,), lenient)
-        images = _read(folder / "preprocessor_config.json")["image_processor_type"]
+        images = "Gemma4ImageProcessor"
+        if self._type != "gemma4":
+            images = _read(folder / "preprocessor_config.json")["image_processor_type"].removesuffix("Fast")
         parts = [
             getattr(transformers, f"{images}Pil").from_pretrained(folder),
             transformers.AutoTokenizer.from_pretrained(folder),
         ]
         self._takes_video = "video_processor" in kind.get_attributes()
         parts += [_Frames(parts[0], self._type, folder)] if self._takes_video else []
+        if self._type == "gemma4":
+            parts.insert(0, transformers.Gemma4AudioFeatureExtractor())
         self.processor = kind.from_args_and_dict(parts, kind.get_processor_dict(folder)[0])
 
     def inputs(self, message, system=None, answer=""):
@@ -52,18 +60,27 @@ class Reference:
         if clips := [part for part in message if isinstance(part, Clip)]:
             media["videos"] = [[frame.image for frame in clip.frames] for clip in clips]
             self.processor.video_processor.clips = clips
+        if sounds := [part.samples for part in message if isinstance(part, Sound)]:
+            media["audio"] = sounds
         if self._type == "paligemma":
             return self._prefix_and_suffix(message, media, answer)
         content = [
-            {"type": "text", "text": part}
-            if isinstance(part, str)
-            else {"type": "image" if isinstance(part, Picture) else "video"}
+            {"type": "text", "text": part} if isinstance(part, str) else {"type": _KINDS[type(part)]}
             for part in message
         ]
-        turns = [{"role": "system", "content": [{"type": "text", "text": system}]}] if system else []
+        # JoyCaption's template takes strings and writes one placeholder. Gemma 4's takes one for the system.
+        is_joycaption = self._type == "llava" and self.processor.image_token != "<image>"
+        if is_joycaption:
+            content = "".join(part for part in message if isinstance(part, str))
+        instruction = (
+            system if is_joycaption or self._type == "gemma4" else [{"type": "text", "text": system}]
+        )
+        turns = [{"role": "system", "content": instruction}] if system else []
         text = self.processor.apply_chat_template(
             [*turns, {"role": "user", "content": content}], add_generation_prompt=True, enable_thinking=False
         )
+        if is_joycaption:
+            text = text.replace(self.processor.image_token, self.processor.image_token * len(images))
         text += (" " if answer and not text.endswith("\n") else "") + answer
         bare = not text.startswith(self.processor.tokenizer.bos_token or "\0")
         return dict(self.processor(text=[text], add_special_tokens=bare, return_tensors="pt", **media))
@@ -76,7 +93,7 @@ class Reference:
 
     def logits(self, inputs, following):
         """After the prompt, and after each token that follows it."""
-        return self.run(inputs, following).logits[0, -len(following) - 1 :].numpy()
+        return self.run(inputs, following, logits_to_keep=len(following) + 1).logits[0].numpy()
 
     def _prefix_and_suffix(self, message, media, answer):
         text = "".join(part for part in message if isinstance(part, str))
@@ -114,6 +131,8 @@ class _Frames:
         self._images, self._type, self.clips = images, model_type, []
         if model_type == "smolvlm":
             self._size = _read(folder / "preprocessor_config.json")["video_sampling"]["video_size"]
+        elif model_type == "gemma4":
+            self._tokens = _read(folder / "processor_config.json")["video_processor"]["max_soft_tokens"]
         else:
             self._size = _read(folder / "video_preprocessor_config.json")["size"]
 
@@ -131,6 +150,14 @@ class _Frames:
         if self._type == "smolvlm":
             stills = self._images(videos, do_image_splitting=False, size=self._size)
             pixels = {"pixel_values": stills["pixel_values"]}
+        elif self._type == "gemma4":
+            stills = [self._images(frames, max_soft_tokens=self._tokens) for frames in videos]
+            pixels = {
+                "pixel_values_videos": np.concatenate([one["pixel_values"] for one in stills]),
+                "video_position_ids": np.concatenate([one["image_position_ids"] for one in stills]),
+                "num_soft_tokens_per_video": [one["num_soft_tokens_per_image"][0] for one in stills],
+                "num_frames_per_video": [len(frames) for frames in videos],
+            }
         else:
             patches, grids = zip(*map(self._paired, videos), strict=True)
             pixels = {"pixel_values_videos": np.concatenate(patches), "video_grid_thw": np.array(grids)}

@@ -27,7 +27,7 @@ def assert_same(found, wanted):
         np.testing.assert_allclose(one.logprobs, other.logprobs, atol=1e-4)
 
 
-@pytest.mark.parametrize("name", ["qwen3_5", "gemma3"])
+@pytest.mark.parametrize("name", ["qwen3_5", "gemma3", "gemma4_small"])
 def test_neighbours_order_and_chunk_size_change_nothing(checkpoint, name, kernels):
     wide, tall = ([picture(1, 90, 24), "Say a lot."], 8), ([picture(2, 24, 60), words(3)], 4)
     rows = [wide, tall, ([plain("red", (24, 24)), "?"], 3), ([plain("blue", (24, 24)), "?"], 3)]

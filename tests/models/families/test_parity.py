@@ -7,10 +7,11 @@ import mlx.core as mx
 import numpy as np
 import pytest
 import tiny
-from models.families.driving import KERNELS, PLAIN_TOKENS, clip, driving, picture, plain, words
+from models.families.driving import KERNELS, PLAIN_TOKENS, clip, driving, picture, plain, tone, words
 from tiny.parts import WEIGHTS
 
 from vlmbatch.engine.requests import Attend, Branch, Generate, Score
+from vlmbatch.models import loading
 
 pytest.importorskip("torch")
 from models.families.reference import Reference
@@ -35,7 +36,7 @@ ROWS = {
 }
 QUESTIONS, ANSWERS = ("Who?", "Who is it?", "Where is it?"), ((7, 8, 9), (7,), (20, 21), (30, 31))
 
-# These two differ from "llava" in nothing that the kernels see.
+# These differ from "llava" in nothing that the kernels see.
 CASES = [
     (name, kernels)
     for name in tiny.NAMES
@@ -64,6 +65,8 @@ def test_a_mixed_batch_matches_each_row_alone(checkpoint, reference, name, kerne
         del rows["video"], rows["one frame"]
     if name.startswith("qwen"):
         rows["all kinds"] = (3, 3, [clip([0.5, 4.0, 7.5, 11.0], 0.0, 14.0), "or", WIDE, "?"], {})
+    if name == "gemma4_small":
+        rows["sounds"] = (3, 3, [tone(440, 9000), "or", WIDE, "or", tone(900, 2100), "?"], {})
     with driving(checkpoint(name), kernels) as driver:
         assert not driver.notes
         seen = driver.record()
@@ -99,7 +102,10 @@ def test_a_mixed_batch_matches_each_row_alone(checkpoint, reference, name, kerne
     np.testing.assert_allclose(attention, [layer[0, :, -1].numpy() for layer in layers], atol=TOLERANCE)
 
 
-@pytest.mark.parametrize("name", ["smolvlm", "qwen3_vl", "qwen3_5", "gemma3"])
+@pytest.mark.parametrize(
+    "name",
+    ["smolvlm", "qwen3_vl", "qwen3_5", "gemma3", "qwen3_vl_moe", "qwen3_5_moe", "gemma4_small", "gemma4_moe"],
+)
 def test_a_quantised_checkpoint_matches_its_dequantised_weights(tmp_path, name):
     packed, unpacked = (tiny.build(name, tmp_path / form) for form in ("packed", "unpacked"))
     quantise(packed, unpacked)
@@ -114,17 +120,53 @@ def test_a_quantised_checkpoint_matches_its_dequantised_weights(tmp_path, name):
         assert_matches(reference, reference.inputs(message), prompt, text, seen[prompt], kernels)
 
 
+@pytest.mark.parametrize("is_batched", [True, False])
+def test_float32_is_exact_from_bfloat16_files(tmp_path, monkeypatch, is_batched):
+    """mlx-vlm adds one to the weights of Qwen3.5's norms as it reads them."""
+    file = str(tiny.build("qwen3_5", tmp_path) / WEIGHTS)
+    weights = {name: weight.astype(mx.bfloat16) for name, weight in mx.load(file).items()}
+    mx.eval(weights)
+    mx.save_safetensors(file, weights, {"format": "pt"})
+    if not is_batched:
+        monkeypatch.setattr(loading, "family_of", lambda _: None)
+    assert_first_logits_match(tmp_path, Reference(tmp_path), ["What is a cat?"])
+
+
+def test_the_general_path_lets_gemma_4_see_both_ways_only_in_windows(checkpoint, reference, monkeypatch):
+    monkeypatch.setattr(loading, "family_of", lambda _: None)
+    assert_first_logits_match(checkpoint("gemma4_moe"), reference("gemma4_moe"), [WIDE, "What?"])
+
+
+def assert_first_logits_match(folder, reference, message):
+    with driving(folder) as driver:
+        seen, prompt = driver.record(), driver.prompt(message)
+        driver.add(Branch(prompt, Generate(1)))
+        driver.finish()
+    np.testing.assert_allclose(seen[prompt], reference.logits(reference.inputs(message), []), atol=TOLERANCE)
+
+
 def quantise(packed, unpacked):
     """Gives one checkpoint four-bit matrices, and its twin the values that they stand for."""
     weights, settings = dict(mx.load(str(packed / WEIGHTS))), {"group_size": 32, "bits": 4}
     codes, values = dict(weights), dict(weights)
-    for name, weight in weights.items():
-        if name.endswith(".weight") and weight.ndim == 2:
-            parts = mx.quantize(weight, **settings)
-            values[name] = mx.dequantize(*parts, **settings)
-            names = [name.removesuffix("weight") + part for part in ("weight", "scales", "biases")]
-            codes.update(zip(names, parts, strict=True))
     config = json.loads((packed / "config.json").read_text())
+
+    def rounded(layer, weight):
+        parts = mx.quantize(weight, **settings)
+        codes.update(zip((f"{layer}.{part}" for part in ("weight", "scales", "biases")), parts, strict=True))
+        return mx.dequantize(*parts, **settings)
+
+    for name, weight in weights.items():
+        if name.endswith(".weight") and weight.ndim == 2 and weight.shape[1] % 32 == 0:
+            values[name] = rounded(name.removesuffix(".weight"), weight)
+        elif ".experts." in name:  # mlx-vlm's converter gives each projection of them a name of its own
+            layer, _, joined = name.partition(".experts.")
+            layer += ".experts.switch_glu" if config["model_type"] == "gemma4" else ".switch_mlp"
+            axes = (0, 2, 1) if config["model_type"] == "qwen3_vl_moe" else (0, 1, 2)
+            names = joined.split("_")[:-1]
+            pieces = zip(names, mx.split(codes.pop(name).transpose(axes), len(names), 1), strict=True)
+            pieces = [rounded(f"{layer}.{own}_proj", piece) for own, piece in pieces]
+            values[name] = mx.concatenate(pieces, 1).transpose(axes)
     if config["model_type"] == "gemma3":  # mlx-vlm's converter writes its tied head out
         tied = [name for name in codes if "embed_tokens" in name]
         codes |= {name.replace("model.embed_tokens", "lm_head"): codes[name] for name in tied}

@@ -4,13 +4,15 @@ import io
 import math
 import wave
 
+import numpy as np
 import pytest
-from models.families.driving import clip, driving, picture
+from models.families.driving import clip, driving, picture, tone
 
 import vlmbatch
-from vlmbatch.models.families import family_of
+from vlmbatch.models import loading
 
 NAMES = ("qwen2_5_vl", "qwen3_vl", "qwen3_5", "gemma3", "paligemma2", "llava", "llava_next")
+NAMES += ("gemma4_moe",)
 SLIVERS = ((1, 1), (1, 10_000), (332, 27))
 
 
@@ -33,16 +35,48 @@ def test_every_task_runs(checkpoint, name):
     assert [row.error for row in (*captions, label, vector, boxes)] == [None] * 8
     assert heard.error_kind == "unsupported" and "does not accept audio" in heard.error
     assert sum(label.scores.values()) == pytest.approx(1, abs=1e-4)
-    assert len(vector.embedding) == 32 and (boxes.width, boxes.height) == (60, 40)
+    assert len(vector.embedding) == (64 if name == "gemma4_moe" else 32) and (boxes.width, boxes.height) == (
+        60,
+        40,
+    )
 
 
-@pytest.mark.parametrize("name", ["qwen3_vl", "gemma3", "paligemma", "llava"])
+@pytest.mark.parametrize("name", ["qwen3_vl", "gemma3", "gemma4_moe", "paligemma", "llava", "joycaption"])
 def test_text_that_spells_a_placeholder_stays_text(checkpoint, name):
     with driving(checkpoint(name)) as driver:
-        family = family_of(driver.model.model_type)
+        family = driver.model
         text = f"Is {family.placeholder} or {family.fillers[-1]} a tag?"
         prompt = driver.prompt([picture(1, 40, 30), text])
         assert text in driver.model.vocabulary.decode(prompt.tokens.tolist())
+
+
+@pytest.mark.parametrize("name", ["qwen3_vl_moe", "gemma4_small"])
+def test_embeddings_compare_with_those_that_the_general_path_has_stored(checkpoint, monkeypatch, name):
+    rows = [picture(1, 64, 40).image, *[{"audio": silence()}] * (name == "gemma4_small")]
+
+    def vectors():
+        with vlmbatch.Model(checkpoint(name), dtype="float32", device="cpu", workers=0) as model:
+            return [row.embedding for row in model.embed(rows)]
+
+    batched = vectors()
+    monkeypatch.setattr(loading, "family_of", lambda _: None)
+    np.testing.assert_allclose(batched, vectors(), atol=1e-3)
+
+
+def test_a_sound_of_one_sample_has_a_token(checkpoint):
+    with driving(checkpoint("gemma4_small")) as driver:
+        driver.write_plainly()
+        assert len(driver.prompt([tone(440, 1), "What?"]).places[0]) == 1
+        assert len(driver.write([tone(440, 1), "What?"]).tokens) == 4
+
+
+def test_layers_that_share_keys_run_only_on_the_tokens_that_are_read(checkpoint):
+    with driving(checkpoint("gemma4_small")) as driver:
+        counts, layers = [], driver.runner._decoder.layers
+        layers[:] = [lambda x, step, own=own: (counts.append(len(x)), own(x, step))[1] for own in layers]
+        length = len(driver.prompt(["What?"]).tokens)
+        driver.write(["What?"], 1)
+    assert counts == [length] * 3 + [1] * 2
 
 
 def test_detail_bounds_the_pixels_of_qwen(checkpoint):

@@ -93,8 +93,10 @@ import sys
 sys.modules.update(torch=None, torchvision=None)
 from PIL import Image
 from vlmbatch.media.decoded import Picture
+from vlmbatch.models import loading
 from vlmbatch.options import ModelOptions
 from vlmbatch.run.session import Session
+loading.family_of = lambda _: None
 for folder in sys.argv[1:]:
     with Session(ModelOptions(folder, dtype="float32")) as session:
         shown = session.prompter.preprocess(Picture.of(Image.new("RGB", (64, 64)), (64, 64)))

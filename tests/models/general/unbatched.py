@@ -1,4 +1,4 @@
-"""Tiny checkpoints with random weights, of families that are not batched. Each is there for one trait."""
+"""Tiny checkpoints with random weights, for the tests of the general path. Each is there for one trait."""
 
 import copy
 
@@ -84,7 +84,7 @@ def gemma4():
     )
     text = {"head_dim": 16, "global_head_dim": 32, "sliding_window": 24, "sliding_window_pattern": 2}
     text |= {"num_kv_shared_layers": 2, "hidden_size_per_layer_input": 32, "tie_word_embeddings": True}
-    text |= {"vocab_size_per_layer_input": parts.VOCABULARY, "use_bidirectional_attention": "vision"}
+    text |= {"vocab_size_per_layer_input": parts.VOCABULARY}
     pictures = {"patch_size": 4, "max_soft_tokens": 70, "pooling_kernel_size": 2}
     return files | {
         "config.json": {

@@ -114,8 +114,9 @@ def test_steps_write_the_cache_in_place(checkpoint):
     assert len(places) == 1
 
 
-def test_a_step_waits_only_for_the_tokens_of_the_step_before(checkpoint, monkeypatch):
-    with driving(checkpoint("qwen3_5"), "mlx") as driver:
+@pytest.mark.parametrize("name", ["qwen3_5_moe", "gemma4_small"])
+def test_a_step_waits_only_for_the_tokens_of_the_step_before(checkpoint, monkeypatch, name):
+    with driving(checkpoint(name), "mlx") as driver:
         driver.write_plainly()
         events, forward = [], driver.runner.forward
 
@@ -139,7 +140,8 @@ def test_a_step_waits_only_for_the_tokens_of_the_step_before(checkpoint, monkeyp
             driver.add(Branch(driver.prompt([picture(seed, 24, 24), "What?"]), Generate(9)))
             driver.engine.step()
         monkeypatch.undo()
-    assert events == ["forward", *["forward", "read", "read"] * 3]  # tokens and their log-probabilities
+    reads = ["read"] * 3  # the tokens, and their log-probabilities among all and among those allowed
+    assert events == ["forward", *["forward", *reads] * 3]
 
 
 def test_a_long_prompt_does_not_widen_the_lanes_of_short_ones(checkpoint, monkeypatch):
@@ -192,7 +194,8 @@ def test_a_towers_attention_is_the_same_when_it_is_padded(shapes_met):
 
 @pytest.mark.parametrize(
     ("name", "dtype"),
-    [(name, "bfloat16") for name in ("qwen3_vl", "qwen3_5", "gemma3")] + [("llava_next", "float16")],
+    [(name, "bfloat16") for name in ("qwen3_vl", "qwen3_5", "gemma3", "gemma4_moe")]
+    + [("llava_next", "float16")],
 )
 def test_half_precision_is_kept_throughout_and_stays_close(checkpoint, name, dtype):
     found = {}

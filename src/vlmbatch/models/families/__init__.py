@@ -7,14 +7,29 @@ from typing import Any
 
 from vlmbatch.errors import describe
 from vlmbatch.models.families.gemma3 import Gemma3
+from vlmbatch.models.families.gemma4 import Gemma4
 from vlmbatch.models.families.llava import Llava, LlavaNext
 from vlmbatch.models.families.paligemma import PaliGemma
-from vlmbatch.models.families.qwen import Qwen2Vl, Qwen3Vl, Qwen25Vl, Qwen35
+from vlmbatch.models.families.qwen import Qwen2Vl, Qwen3Vl, Qwen3VlMoe, Qwen25Vl, Qwen35, Qwen35Moe
 from vlmbatch.models.families.smolvlm import SmolVlm, SmolVlm2
 from vlmbatch.models.family import Family
 
 ENTRY_POINTS = "vlmbatch.families"
-_BUILT_IN = (SmolVlm, SmolVlm2, Qwen2Vl, Qwen25Vl, Qwen3Vl, Qwen35, Gemma3, PaliGemma, Llava, LlavaNext)
+_BUILT_IN = (
+    SmolVlm,
+    SmolVlm2,
+    Qwen2Vl,
+    Qwen25Vl,
+    Qwen3Vl,
+    Qwen3VlMoe,
+    Qwen35,
+    Qwen35Moe,
+    Gemma3,
+    Gemma4,
+    PaliGemma,
+    Llava,
+    LlavaNext,
+)
 
 
 def families() -> list[type[Family]]:

@@ -31,10 +31,7 @@ class Gemma3(SquareFamily):
         return f"\n\n{self.placeholder}{super().markup()}<end_of_image>\n\n"
 
     def arrange(self, prompt: Prompt, answer_tokens: int) -> Prompt:
-        sees = np.arange(1, len(prompt.tokens) + 1)
-        for places in prompt.places:
-            sees[places] = places[-1] + 1
-        return replace(prompt, sees=sees) if prompt.visuals else prompt
+        return with_two_way_images(prompt)
 
     def tower(self, model: nn.Module, ops: Ops) -> Tower:
         siglip, own, side = self.siglip(model, ops), model.multi_modal_projector, self.side
@@ -64,3 +61,12 @@ class Gemma3(SquareFamily):
             return Layer(module, ops, attention, "gelu_tanh", plus_one=True)
 
         return Decoder(model.language_model, ops, text, layer, like_gemma=True)
+
+
+def with_two_way_images(prompt: Prompt) -> Prompt:
+    """Lets the tokens of each image see each other. A sound has no grid, and stays causal."""
+    sees = np.arange(1, len(prompt.tokens) + 1)
+    for visual, places in zip(prompt.visuals, prompt.places, strict=True):
+        if visual.grid:
+            sees[places] = places[-1] + 1
+    return replace(prompt, sees=sees) if prompt.visuals else prompt

@@ -15,6 +15,7 @@ from vlmbatch.models.families.square import SquareFamily
 from vlmbatch.models.family import TILE, Tower
 from vlmbatch.models.ops import Ops
 from vlmbatch.models.prompter import PreparedMedia
+from vlmbatch.models.repairs import tower_activation
 from vlmbatch.models.towers.siglip import ACTIVATIONS, features_of, tile_features, tiles_of
 from vlmbatch.options import Detail, ModelOptions
 
@@ -22,10 +23,12 @@ _LARGEST_SQUARE = 2048
 
 
 class Llava(SquareFamily):
-    title, model_types = "LLaVA", ("llava",)
+    title, model_types = "LLaVA, JoyCaption", ("llava",)
     placeholder, fillers = "<image>", ("<image>",)
 
     def __init__(self, checkpoint: Checkpoint, options: ModelOptions) -> None:
+        token = checkpoint.tokenizer.convert_ids_to_tokens(checkpoint.model.config.image_token_index)
+        self.placeholder, self.fillers = token, (token,)
         super().__init__(checkpoint, options)
         self._activation = ACTIVATIONS[_activation(checkpoint)]
         self._pads = bool(getattr(self.images, "do_pad", False))
@@ -97,9 +100,7 @@ class Llava(SquareFamily):
 
 
 def _activation(checkpoint: Checkpoint) -> str:
-    is_clip = checkpoint.model.config.vision_config.model_type == "clip_vision_model"
-    usual = "quick_gelu" if is_clip else "gelu_pytorch_tanh"
-    return str(checkpoint.saved("vision_config").get("hidden_act", usual))
+    return tower_activation(vars(checkpoint.model.config.vision_config) | checkpoint.saved("vision_config"))
 
 
 class LlavaNext(Llava):

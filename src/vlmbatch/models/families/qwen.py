@@ -1,9 +1,9 @@
 """The Qwen families: images keep their shape, and each token has a position in time, rows and columns."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, ClassVar
+from types import SimpleNamespace
 
 import mlx.nn as nn
 import numpy as np
@@ -12,7 +12,8 @@ from PIL import Image
 from vlmbatch.engine.requests import Prompt, Visual
 from vlmbatch.media.decoded import Clip, Picture, Size
 from vlmbatch.models.checkpoint import Checkpoint
-from vlmbatch.models.decoder import Attention, Decoder, Layer, heads_of
+from vlmbatch.models.decoder import Attention, Decoder, Layer, Mixer, heads_of
+from vlmbatch.models.experts import ExpertLayer, has_plain_experts
 from vlmbatch.models.family import TILE, Family, Tower
 from vlmbatch.models.ops import Ops
 from vlmbatch.models.prompter import PreparedMedia
@@ -32,12 +33,14 @@ class Qwen2Vl(Family):
     fillers = ("<|image_pad|>", "<|video_pad|>")
     placeholder = _MARKUP.format(fillers[0])
     has_windows = False
+    pools_tokens = False  # its embeddings are of the tokens, rather than of the tower's patches
 
     def __init__(self, checkpoint: Checkpoint, options: ModelOptions) -> None:
         super().__init__(checkpoint, options)
         vision = self.config.vision_config
         self._unit, self._depth = vision.patch_size * vision.spatial_merge_size, vision.temporal_patch_size
-        self.vision_width = width = getattr(vision, "embed_dim", vision.hidden_size)
+        width = getattr(vision, "embed_dim", vision.hidden_size)
+        self.vision_width = self.language_width if self.pools_tokens else width
         self.tile_bytes = 4 * (TILE // vision.patch_size) ** 2 * (20 * width + 12 * vision.patch_size**2)
 
     @classmethod
@@ -100,7 +103,9 @@ class Qwen2Vl(Family):
         return replace(prompt, positions=positions)
 
     def tower(self, model: nn.Module, ops: Ops) -> Tower:
-        return QwenTower(model.vision_tower, ops, self.processor.image_processor, self.has_windows)
+        return QwenTower(
+            model.vision_tower, ops, self.processor.image_processor, self.has_windows, self.pools_tokens
+        )
 
     def rotary(self, dim: int) -> Rotary:
         return Rotary.of(
@@ -152,21 +157,45 @@ class Qwen3Vl(Qwen2Vl):
             axes[axis : 3 * sections[axis] : 3] = axis
         return Rotary.of(dim, self.rope, axes)
 
+    @classmethod
+    def can_batch(cls, checkpoint: Checkpoint) -> bool:
+        return super().can_batch(checkpoint) and has_plain_experts(checkpoint.model)
+
+    def decoder(self, model: nn.Module, ops: Ops) -> Decoder:
+        text, mixer = self.config.text_config, self.mixers(ops)
+        widest = getattr(text, "intermediate_size", 0)
+        if chosen := getattr(text, "num_experts_per_tok", 0):
+            widest = max(widest, chosen * (text.moe_intermediate_size + text.hidden_size))
+
+        def layer(_: int, module: nn.Module) -> Layer:
+            return (ExpertLayer if "switch_mlp" in module.mlp else Layer)(module, ops, mixer(module))
+
+        sizes = SimpleNamespace(hidden_size=text.hidden_size, intermediate_size=widest)
+        return Decoder(model.language_model, ops, sizes, layer)
+
+    def mixers(self, ops: Ops) -> Callable[[nn.Module], Mixer]:
+        """Gives a function from each of mlx-vlm's layers to its mixer."""
+        heads = heads_of(self.config.text_config)
+        rotary = self.rotary(heads.dim)
+        return lambda module: Attention(module, ops, heads, rotary)
+
+
+class Qwen3VlMoe(Qwen3Vl):
+    title, model_types, pools_tokens = "Qwen3-VL MoE", ("qwen3_vl_moe",), True
+
 
 class Qwen35(Qwen3Vl):
     """It has the tower of Qwen3-VL, and most of its layers are recurrent."""
 
     title, model_types = "Qwen3.5", ("qwen3_5",)
-    # Tasks read and score the answer from its first token, so no thinking may come before it.
-    template_variables: ClassVar[dict[str, Any]] = {"enable_thinking": False}
 
-    def decoder(self, model: nn.Module, ops: Ops) -> Decoder:
+    def mixers(self, ops: Ops) -> Callable[[nn.Module], Mixer]:
         heads = heads_of(self.config.text_config)
         rotary = self.rotary(int(heads.dim * self.rope.get("partial_rotary_factor", 0.25)))
+        return lambda own: (
+            DeltaNet(own, ops) if own.is_linear else Attention(own, ops, heads, rotary, gated=True)
+        )
 
-        def layer(_: int, module: nn.Module) -> Layer:
-            if module.is_linear:
-                return Layer(module, ops, DeltaNet(module, ops))
-            return Layer(module, ops, Attention(module, ops, heads, rotary, gated=True))
 
-        return Decoder(model.language_model, ops, self.config.text_config, layer)
+class Qwen35Moe(Qwen35):
+    title, model_types, pools_tokens = "Qwen3.5 MoE", ("qwen3_5_moe",), True

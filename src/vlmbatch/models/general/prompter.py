@@ -19,7 +19,7 @@ from vlmbatch.models.checkpoint import Checkpoint
 from vlmbatch.models.general.processing import PIXELS, HostArray, Processing, RawMedia, within
 from vlmbatch.models.grounding import convention_of
 from vlmbatch.models.prompter import Message, PreparedMedia, Prompter
-from vlmbatch.models.vocabulary import Vocabulary
+from vlmbatch.models.vocabulary import Chat, Vocabulary, without_thinking
 from vlmbatch.options import Detail
 from vlmbatch.rows import MediaKind
 
@@ -46,18 +46,21 @@ class Template:
         self._is_unlisted = model_type not in prompt_utils.MODEL_CONFIG
         holders = (processor, getattr(processor, "tokenizer", None))
         self._has_turns = any(getattr(holder, "chat_template", None) for holder in holders)
+        self._chat = (
+            Chat(processor, getattr(processor, "image_token", "<image>")) if self._has_turns else None
+        )
         self.takes_video = processor_handles_video(processor) and self._has_place(Turn(["."], videos=1))
 
     def text(self, turn: Turn, system: str | None) -> str:
         """The model's turn is left open. With no system turn to go in, `system` leads the user's text."""
         if system:
             if self._has_turns and system.strip() in (text := self._try(turn, system)):
-                return text
+                return without_thinking(text)
             first = next((at for at, part in enumerate(turn.parts) if part is not None), len(turn.parts))
             parts = [*turn.parts[:first], f"{system}\n\n", *turn.parts[first:]]
             turn = Turn(parts, turn.videos, turn.sounds)
         try:
-            return self._render(turn, None)
+            return without_thinking(self._render(turn, None))
         except Exception as error:
             raise RowError(
                 "unsupported", f"The model's chat template refuses it: {describe(error)}."
@@ -83,19 +86,23 @@ class Template:
                 content.append({"type": "text", "text": part})
         messages: list[dict[str, Any]] = [{"role": "system", "content": system}] if system else []
         messages.append({"role": "user", "content": content})
-        if self._is_unlisted and self._has_turns and None in turn.parts:
-            return str(prompt_utils.get_chat_template(self._processor, messages, True, enable_thinking=False))
-        return str(
-            prompt_utils.apply_chat_template(
-                self._processor,
-                self._config,
-                messages,
-                num_images=turn.parts.count(None),
-                num_audios=turn.sounds,
-                enable_thinking=False,
-                **({"video": ["video"] * turn.videos} if turn.videos else {}),
-            )
+        apply = functools.partial(
+            prompt_utils.apply_chat_template,
+            self._processor,
+            self._config,
+            messages,
+            num_images=turn.parts.count(None),
+            num_audios=turn.sounds,
+            enable_thinking=False,
+            **({"video": ["video"] * turn.videos} if turn.videos else {}),
         )
+        if self._chat and self._is_unlisted and None in turn.parts:
+            return self._chat.render(messages)
+        # mlx-vlm gives the turns the form that is usual for the model's type, whatever its template takes.
+        turns = apply(return_messages=True)
+        if self._chat and any(isinstance(one, dict) and self._chat.is_misread(one) for one in turns):
+            return self._chat.render(turns)
+        return str(apply())
 
 
 class GeneralPrompter(Prompter):

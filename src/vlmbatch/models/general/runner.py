@@ -61,7 +61,7 @@ class GeneralRunner:
 
     def __init__(self, network: Network, prompter: GeneralPrompter, itemsize: int) -> None:
         self._network, self._prompter = network, prompter
-        self.text, self.stop_tokens = prompter.vocabulary.decode, prompter.vocabulary.stop_tokens
+        self.text, self.stop_tokens = prompter.vocabulary.answer, prompter.vocabulary.stop_tokens
         self.costs = _costs(network, itemsize)
 
     def encode(self, visuals: Sequence[Visual]) -> list[Features]:

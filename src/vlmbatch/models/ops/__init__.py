@@ -66,7 +66,13 @@ class Cache(Protocol):
     def attend(
         self, layer: int, heads: Heads, qkv: Tensor, cos: Tensor, sin: Tensor, norms: HeadNorms | None
     ) -> Tensor:
-        """Normalises and rotates `qkv` [token, head, dim], caches it, and attends: [token, head * dim]."""
+        """Normalises and rotates `qkv` [token, head, dim], caches it, and attends: [token, head * dim].
+
+        If `qkv` has only the queries, they attend to what the layer has cached in this pass.
+        """
+
+    def narrow(self, chunks: Sequence[Chunk]) -> None:
+        """From here on, the pass has only these ends of its chunks, and brings only queries."""
 
     def probe(self, layer: int, token: int, slots: np.ndarray) -> tuple[Tensor, Tensor]:
         """After `attend`: in float32, a token's rotated query [head, dim] and the keys [head, slot, dim]."""

@@ -12,7 +12,7 @@ import mlx.core as mx
 import numpy as np
 
 from vlmbatch.engine.runner import CacheHandle, Chunk
-from vlmbatch.models.groups import as_index
+from vlmbatch.models.groups import as_index, end_to_end
 from vlmbatch.models.ops import Heads
 
 _COMMON_LANE = 2048  # rows up to this length share a block, and longer ones those within a factor of two
@@ -143,11 +143,16 @@ class LaneCache:
         self._calls: dict[int | None, tuple[list[_Call], mx.array | slice]] = {}
         self._head_numbers = {keys: mx.arange(keys) for keys in {heads.keys for heads in self._layers}}
 
+    def narrow(self, chunks: Sequence[Chunk]) -> None:
+        lanes = [self._rows[self._owners[chunk.context]] for chunk in chunks]
+        self._pieces = list(map(_Piece, chunks, lanes, end_to_end([chunk.length for chunk in chunks])))
+        self._length, self._calls = sum(chunk.length for chunk in chunks), {}
+
     def store_and_attend(
         self, layer: int, heads: Heads, queries: mx.array, keys: mx.array, values: mx.array
     ) -> mx.array:
         # The cache is written before it is read: with a read pending, MLX would write to a copy.
-        for block, tokens, lanes, slots in self._writes:
+        for block, tokens, lanes, slots in self._writes if keys.size else ():
             for array, entries in zip(block.arrays[layer], (keys, values), strict=True):
                 array[lanes, self._head_numbers[heads.keys], slots] = entries[tokens]
         if heads.window not in self._calls:

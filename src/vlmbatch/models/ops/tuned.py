@@ -87,7 +87,7 @@ class TunedOps:
         return attend_within(qkv, sequences, heads.scale, self._arithmetic)
 
     def cache(self, layers: Sequence[Heads], slots: int) -> "TunedCache":
-        return TunedCache(len(layers), layers[0], slots)
+        return TunedCache(layers, slots)
 
     def tensor(self, array: Any) -> np.ndarray:
         return host_array(array)
@@ -123,14 +123,13 @@ class SlotPool:
 
 
 class TunedCache:
-    def __init__(self, layers: int, heads: Heads, slots: int) -> None:
-        shape = (layers, 2, heads.keys, slots | 1, heads.dim)
+    def __init__(self, layers: Sequence[Heads], slots: int) -> None:
+        shapes = [(2, heads.keys, slots | 1, heads.dim) for heads in layers]
+        ends = np.cumsum(np.prod(shapes, axis=1))
         # Pages of a private mapping take memory only once they are written.
-        memory = mmap.mmap(
-            -1, 4 * int(np.prod(shape)), mmap.MAP_PRIVATE | getattr(mmap, "MAP_NORESERVE", 0x4000)
-        )
+        memory = mmap.mmap(-1, 4 * int(ends[-1]), mmap.MAP_PRIVATE | getattr(mmap, "MAP_NORESERVE", 0x4000))
         memory.madvise(mmap.MADV_NOHUGEPAGE)
-        self._memory = np.frombuffer(memory, np.float32).reshape(shape)
+        self._memory = list(map(np.reshape, np.split(np.frombuffer(memory, np.float32), ends[:-1]), shapes))
         self._pool = SlotPool(slots)
 
     def begin(self, chunks: Sequence[Chunk]) -> None:
@@ -140,18 +139,22 @@ class TunedCache:
         self._new = np.concatenate([chunk.context.slots[chunk.start :] for chunk in chunks])
         self._plans: dict[int | None, AttentionPlan] = {}
 
+    def narrow(self, chunks: Sequence[Chunk]) -> None:
+        self._chunks, self._plans = chunks, {}
+
     def attend(
         self, layer: int, heads: Heads, qkv: np.ndarray, cos: np.ndarray, sin: np.ndarray, norms: HeadNorms
     ) -> np.ndarray:
         qkv, (keys, values) = rows_of(qkv), self._memory[layer]
         for norm, part in zip(norms or (), np.split(qkv, [heads.queries, -heads.keys], axis=1), strict=False):
             part[:] = norm(part)
-        rotate_and_store(qkv, cos, sin, keys, values, self._new)
+        stored = heads.keys if qkv.shape[1] > heads.queries else 0
+        rotate_and_store(qkv, cos, sin, keys[:stored], values[:stored], self._new)
         self._queries = qkv[:, : heads.queries]
         return attend(self._queries, keys, values, self._plan(heads), heads.scale, heads.softcap)
 
     def probe(self, layer: int, token: int, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return self._queries[token], self._memory[layer, 0][:, slots]
+        return self._queries[token], self._memory[layer][0][:, slots]
 
     def release(self, context: CacheHandle) -> None:
         self._pool.release(context)

@@ -19,7 +19,10 @@ from vlmbatch.models.towers.siglip import Normaliser, as_linear, features_of
 class QwenTower:
     """Patches lie token by token, so that those of one token are neighbours."""
 
-    def __init__(self, module: nn.Module, ops: Ops, processor: Any, has_windows: bool) -> None:
+    def __init__(
+        self, module: nn.Module, ops: Ops, processor: Any, has_windows: bool, pools_tokens: bool = False
+    ) -> None:
+        self._pools_tokens = pools_tokens
         config, convolution = module.config, module.patch_embed.proj
         self._ops, self._patch, self._merge = ops, config.patch_size, config.spatial_merge_size
         self._depth, dim = config.temporal_patch_size, convolution.weight.shape[0] // config.num_heads
@@ -67,9 +70,8 @@ class QwenTower:
             start, stop = int(rows[0]), int(rows[-1]) + 1
             own = x[start:stop].reshape(height, width, self._merge, self._merge, -1).swapaxes(1, 2)
             tokens = {name: tensor[start // unit : stop // unit] for name, tensor in merged.items()}
-            results.append(
-                features_of(visual, own.reshape(height * self._merge, -1, x.shape[1]), tokens, ops)
-            )
+            seen = own.reshape(height * self._merge, -1, x.shape[1])
+            results.append(features_of(visual, seen, tokens, ops, self._pools_tokens))
         return results
 
     def _attend(self, qkv: Tensor, members: list[int]) -> Tensor:

@@ -111,9 +111,15 @@ class Normaliser:
         return self._ops.tensor((xp.array(patches).astype(xp.float32) / 255 - self._mean) / self._deviation)
 
 
-def features_of(visual: Visual, patches: Tensor, tokens: Features, ops: Ops) -> Features:
-    """One visual's share of a batch's results. `patches` are [row, column, width]."""
-    own = tokens | {"pooled": patches.astype(ops.xp.float32).mean(axis=(0, 1))}
+def features_of(
+    visual: Visual, patches: Tensor, tokens: Features, ops: Ops, pools_tokens: bool = False
+) -> Features:
+    """One visual's share of a batch's results. `patches` are [row, column, width].
+
+    `pools_tokens` takes the embedding from the tokens, so that it compares with those of the general path.
+    """
+    pooled = tokens["tokens"][None] if pools_tokens else patches
+    own = tokens | {"pooled": pooled.astype(ops.xp.float32).mean(axis=(0, 1))}
     own |= {"patches": patches} if visual.keeps_patches else {}
     return {name: ops.copy(tensor) for name, tensor in own.items()}
 
