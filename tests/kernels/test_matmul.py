@@ -113,6 +113,14 @@ def test_activations_hold_over_the_whole_range(name):
     assert np.allclose(activate(name, x), ACTIVATIONS[name](x.astype(float)), atol=2e-6, rtol=1e-6)
 
 
+@pytest.mark.parametrize("name", ["gelu", "gelu_tanh", "gelu_quick"])
+def test_the_quicker_activations_of_int8_hold_over_the_whole_range(name):
+    bias = np.concatenate([np.linspace(-12, 12, 97), [-1e4, 1e4]]).astype(np.float32)
+    layer = Linear(Weights.of("float32", numbers(99, 64)), bias, activation=name, arithmetic="int8")
+    found = layer(np.zeros((1, 64), np.float32))[0]
+    assert np.allclose(found, ACTIVATIONS[name](bias.astype(float)), atol=5e-5, rtol=1e-4)
+
+
 @pytest.mark.parametrize("target", ["host", "baseline"])
 def test_half_precision_weights_are_widened_exactly(target):
     halves, x = numbers(40, 131).astype(np.float16), numbers(4, 131)

@@ -10,6 +10,11 @@ _LN2_HIGH = 0.693359375  # few bits, so that its multiples are exact
 ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
 MASKED = -1e30  # the score of a masked key
 _EXP_RANGE = 60.0  # keeps products clear of subnormal numbers, which are very slow
+_EXP2_SERIES = {
+    2: [1.0004431, 0.7034480, 0.2384289],
+    3: [0.9999280735, 0.6932609903, 0.2426111222, 0.0551716691],
+}
+Exp = Callable[[Code, Value], Value]
 
 
 def exp(code: Code, x: Value) -> Value:
@@ -21,6 +26,19 @@ def exp(code: Code, x: Value) -> Value:
     series = polynomial(code, rest, [1 / math.factorial(n) for n in range(7)])
     scaled = series * ((shifted.bits_as(I32) + 127) << 23).bits_as(F32)
     return code.select(x < -_EXP_RANGE, 0.0, scaled)
+
+
+def rough_exp2(code: Code, x: Value, degree: int) -> Value:
+    """Computes 2**x for x from -20 to 100, within 2e-3 at degree two and 1e-4 at three."""
+    x = code.maximum(x, -20.0)
+    shifted = x + ROUNDER
+    series: Value = polynomial(code, x - (shifted - ROUNDER), _EXP2_SERIES[degree])
+    return (series.bits_as(I32) + (shifted.bits_as(I32) << 23)).bits_as(F32)
+
+
+def rough_exp(code: Code, x: Value) -> Value:
+    """Computes e**x with half the work of `exp`, for results that will be rounded to bytes."""
+    return rough_exp2(code, code.minimum(x * (1 / math.log(2)), 80.0), 3)
 
 
 def soft_capped(code: Code, scores: Value, softcap: float) -> Value:
@@ -35,7 +53,7 @@ def polynomial(code: Code, x: Value, coefficients: list[float]) -> Any:
     return total
 
 
-def _gelu(code: Code, x: Value) -> Value:
+def _gelu(code: Code, x: Value, exp: Exp) -> Value:
     # erfc by Abramowitz and Stegun 7.1.26, good to 1.5e-7.
     t = 1.0 / code.fma(code.math("fabs", x), 0.3275911 / math.sqrt(2), 1.0)
     series = polynomial(code, t, [0.0, 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429])
@@ -43,16 +61,16 @@ def _gelu(code: Code, x: Value) -> Value:
     return x * code.select(x < 0.0, tail, 1.0 - tail)
 
 
-def _gelu_tanh(code: Code, x: Value) -> Value:
+def _gelu_tanh(code: Code, x: Value, exp: Exp) -> Value:
     slope = -2 * math.sqrt(2 / math.pi)
     return x / (exp(code, x * code.fma(x * x, slope * 0.044715, slope)) + 1.0)
 
 
-ACTIVATIONS: dict[str, Callable[[Code, Value], Value]] = {
+ACTIVATIONS: dict[str, Callable[[Code, Value, Exp], Value]] = {
     "gelu": _gelu,
     "gelu_tanh": _gelu_tanh,
-    "gelu_quick": lambda code, x: x / (exp(code, x * -1.702) + 1.0),
-    "silu": lambda code, x: x / (exp(code, x * -1.0) + 1.0),
+    "gelu_quick": lambda code, x, exp: x / (exp(code, x * -1.702) + 1.0),
+    "silu": lambda code, x, exp: x / (exp(code, x * -1.0) + 1.0),
 }
 
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from vlmbatch.kernels.arithmetic import Int8, Int8InShorts, Int16, levels_within, peak_of, sum_by_half
 from vlmbatch.kernels.buffers import empty
-from vlmbatch.kernels.functions import MASKED, ROUNDER, exp, polynomial, tile_product
+from vlmbatch.kernels.functions import MASKED, ROUNDER, exp, rough_exp2, tile_product
 from vlmbatch.kernels.kernel import KernelCode, kernel, stride
 from vlmbatch.kernels.language import F32, I32, Pointer, Value, Variable
 from vlmbatch.kernels.target import Target, host
@@ -27,10 +27,8 @@ _LARGEST_VALUE = {4: 127.0, 2: 8191.0}  # by numbers in a word; a block's weight
 _WEIGHT_LENGTH, _VALUE_LENGTH = 200.0, 159.0
 _WIDEST_IN_SHORTS = 72  # rounding could lengthen a wider head's vectors past their bounds
 _HEIGHT = 6  # keys or channels in registers at once
-# By numbers in a word: the largest weight, which for a byte leaves room for the series' error,
+# By numbers in a word: the largest weight, which for a byte leaves room for the series' error.
 _LARGEST_WEIGHT = {4: 254.0, 2: 4096.0}
-# and 2**x for |x| <= 1/2, within 2e-3 and 1e-4.
-_POWER = {4: [1.0004431, 0.7034480, 0.2384289], 2: [0.9999280735, 0.6932609903, 0.2426111222, 0.0551716691]}
 
 
 def attend_in_integers(
@@ -259,7 +257,9 @@ class _RoundedAttention(_RoundedHead):
         with code.loop(0, count * self.width, 4 * self.width) as first:
             for place in range(4):
                 score = self.scores + (first + (place * self.width + column))
-                weight = self.power(code.fma(score.load(), slope, shift))
+                weight = rough_exp2(
+                    code, code.fma(score.load(), slope, shift), 2 if self.per_word == 4 else 3
+                )
                 score.store(0, weight)
                 squares[place // 2].set(code.fma(weight, weight, squares[place // 2].get()))
         if not self.in_shorts:
@@ -282,13 +282,6 @@ class _RoundedAttention(_RoundedHead):
             self.weights.store(index * self.width + column, word)
             mass.set(self.arithmetic.multiply_add(code, mass.get(), word, ones))
         return self.arithmetic.as_floats(code, mass.get())
-
-    def power(self, x: Value) -> Value:
-        """Computes 2**x, but never so small that the exponent wraps around."""
-        x = self.code.maximum(x, -20.0)
-        shifted = x + ROUNDER
-        series: Value = polynomial(self.code, x - (shifted - ROUNDER), _POWER[self.per_word])
-        return (series.bits_as(I32) + (shifted.bits_as(I32) << 23)).bits_as(F32)
 
     def gather(self, block: Value, count: Value) -> None:
         code, words = self.code, self.value_words + block * self.depth

@@ -13,7 +13,7 @@ import numpy as np
 from vlmbatch.kernels.arithmetic import arithmetic_for, widen
 from vlmbatch.kernels.buffers import empty
 from vlmbatch.kernels.elementwise import Norm
-from vlmbatch.kernels.functions import ACTIVATIONS, normaliser
+from vlmbatch.kernels.functions import ACTIVATIONS, exp, normaliser, rough_exp
 from vlmbatch.kernels.kernel import KernelCode, kernel, rows_of, stride
 from vlmbatch.kernels.language import F32, I32, I64, Pointer, Value, Variable
 from vlmbatch.kernels.target import Target, host
@@ -275,7 +275,9 @@ class _Matmul:
         count = len(values) // (1 + self.spec.gated)
         for index, value in enumerate(values[:count]):
             if self.spec.activation:
-                value = ACTIVATIONS[self.spec.activation](code, value)
+                value = ACTIVATIONS[self.spec.activation](
+                    code, value, rough_exp if self.spec.arithmetic == "int8" else exp
+                )
             result = Variable(value * values[count + index] if self.spec.gated else value)
             column = (panel * count + index) * code.lanes
             with code.when(self.has_residual):
