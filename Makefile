@@ -1,7 +1,7 @@
 PYTHON ?= python3
 UV := .tools/bin/uv
 
-.PHONY: demo test gpu lint bench package lock
+.PHONY: demo test test-arm64 gpu lint bench package lock
 
 demo: .venv/.ready
 	.venv/bin/vlmbatch caption sample_data
@@ -17,13 +17,21 @@ gpu: .venv-dev/.ready
 	model=$$(PYTHONPATH=tests .venv-dev/bin/python -m models.gpu.qwen_2b .tools/qwen-2b-random) \
 		&& .venv-dev/bin/vlmbatch doctor --check -m "$$model"
 
+# Needs qemu-user and mmdebstrap. MIRROR may name a Debian mirror, or a file of apt sources.
+test-arm64: .arm64/.ready
+	PYTHONPATH=src:.arm64/packages VLMBATCH_CACHE_HOME=.arm64/cache QEMU_LD_PREFIX=.arm64/root QEMU_CPU=max,sve=off \
+		qemu-aarch64 .arm64/root/usr/bin/python3.11 -m pytest --noconftest tests/kernels -k "not second_process" $(ARGS)
+
 lint: .venv-dev/.ready
 	.venv-dev/bin/ruff check .
 	.venv-dev/bin/ruff format --check .
 	.venv-dev/bin/mypy
 
-bench: .venv/.ready .venv-dev/.ready
+bench: .venv/.ready .venv-dev/.ready .venv-openvino/.ready
 	.venv-dev/bin/python -m benchmarks.captions --python .venv/bin/python $(ARGS)
+	.venv-dev/bin/python -m benchmarks.specialists --python .venv/bin/python $(ARGS)
+	.venv-dev/bin/python -m benchmarks.start_up --python .venv/bin/python
+	.venv-dev/bin/python -m benchmarks.matmul_peak
 	.venv-dev/bin/python -m benchmarks.workloads
 
 package: .venv-dev/.ready
@@ -46,9 +54,23 @@ $(UV):
 	$(UV) pip install -q --compile-bytecode --python .venv -r requirements/run.lock -e .
 	touch $@
 
+.arm64/.ready: requirements/dev.lock | $(UV)
+	rm -rf .arm64 && mkdir .arm64
+	mmdebstrap --quiet --variant=extract --arch=arm64 --include=python3.11,libstdc++6 bookworm .arm64/root $(MIRROR)
+	$(UV) pip install -q --target .arm64/packages --python-version 3.11 --python-platform aarch64-manylinux_2_36 \
+		-c requirements/dev.lock llvmlite "mlx[cpu]" numpy platformdirs psutil pyarrow pytest xxhash
+	touch $@
+
 # torch goes in through pip, which honours a machine's own source of CPU builds.
 .venv-dev/.ready: requirements/dev.lock requirements/peers.lock pyproject.toml | $(UV)
 	$(UV) venv -q --allow-existing --seed --python $(PYTHON) .venv-dev
 	$(UV) pip install -q --compile-bytecode --python .venv-dev -r requirements/dev.lock -e .
 	.venv-dev/bin/pip install -q -r requirements/peers.lock
+	touch $@
+
+# OpenVINO's exporter needs an older transformers than vlmbatch does.
+.venv-openvino/.ready: requirements/openvino.lock requirements/peers.lock | $(UV)
+	$(UV) venv -q --allow-existing --seed --python $(PYTHON) .venv-openvino
+	.venv-openvino/bin/pip install -q -r requirements/peers.lock
+	$(UV) pip install -q --python .venv-openvino -r requirements/openvino.lock -r requirements/peers.lock
 	touch $@

@@ -1,12 +1,18 @@
 """The usual transformers script, with left-padded batches."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from PIL import Image
-from transformers import AutoModelForImageTextToText, AutoProcessor
+from transformers import (
+    AutoModel,
+    AutoModelForImageTextToText,
+    AutoModelForZeroShotObjectDetection,
+    AutoProcessor,
+)
 
 from vlmbatch import machine
 from vlmbatch.media import MediaLoader
@@ -19,10 +25,60 @@ def viewed(file: str) -> Image.Image:
     return MediaLoader(MediaOptions()).load(Media("image", file)).image  # type: ignore[union-attr]
 
 
+def classifier(
+    model: str, device: str, dtype: str
+) -> Callable[[list[Image.Image], tuple[str, ...]], list[int]]:
+    processor = AutoProcessor.from_pretrained(model)
+    network = AutoModel.from_pretrained(model, dtype=getattr(torch, dtype)).to(device).eval()
+
+    @functools.cache
+    def label_vectors(texts: tuple[str, ...]) -> torch.Tensor:
+        tokens = processor(text=list(texts), padding="max_length", max_length=64, return_tensors="pt")
+        return torch.nn.functional.normalize(network.get_text_features(**tokens.to(device)).pooler_output)
+
+    def choose(images: list[Image.Image], texts: tuple[str, ...]) -> list[int]:
+        pixels = processor(images=images, return_tensors="pt").to(device, network.dtype)
+        return (
+            (network.get_image_features(**pixels).pooler_output @ label_vectors(texts).T).argmax(1).tolist()
+        )
+
+    return choose
+
+
+def detector(
+    model: str, device: str, dtype: str
+) -> Callable[[list[Image.Image], tuple[str, ...]], list[int]]:
+    processor = AutoProcessor.from_pretrained(model)
+    network = AutoModelForZeroShotObjectDetection.from_pretrained(model, dtype=getattr(torch, dtype))
+    network = network.to(device).eval()
+
+    def choose(images: list[Image.Image], texts: tuple[str, ...]) -> list[int]:
+        inputs = processor(images=images, text=[list(texts)] * len(images), return_tensors="pt")
+        return network(**inputs.to(device, network.dtype)).logits.amax(1).argmax(1).tolist()
+
+    return choose
+
+
+def best_texts(
+    choose: Callable[..., list[int]], files: list[str], prompts: list[str], batch: int, **_: int
+) -> list[str]:
+    """Gives each photo's best label, or the phrase of its best box."""
+    texts, chosen = tuple(f"a photo of a {prompt}" for prompt in prompts), []
+    with torch.inference_mode():
+        for first in range(0, len(files), batch):
+            chosen += choose([viewed(file) for file in files[first : first + batch]], texts)
+    return [prompts[number] for number in chosen]
+
+
 @contextmanager
-def contestant(model: str, dtype: str, split: bool = False) -> Iterator[Any]:
+def contestant(model: str, dtype: str, split: bool = False, task: str = "ask") -> Iterator[Any]:
     device = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
     torch.set_num_threads(machine.cores())
+    if task != "ask":
+        yield functools.partial(
+            best_texts, (classifier if task == "classify" else detector)(model, device, dtype)
+        )
+        return
     processor = AutoProcessor.from_pretrained(model, do_image_splitting=split, padding_side="left")
     network = (
         AutoModelForImageTextToText.from_pretrained(model, dtype=getattr(torch, dtype)).to(device).eval()

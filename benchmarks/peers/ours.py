@@ -6,11 +6,21 @@ from benchmarks.common import records, rows
 from vlmbatch.options import ModelOptions
 from vlmbatch.run.session import Session
 from vlmbatch.tasks.ask import Ask
+from vlmbatch.tasks.classify import Classify
+from vlmbatch.tasks.localize import Localize
 
 
 @contextmanager
-def contestant(model: str, dtype: Any, detail: Any = "low", **options: Any) -> Iterator[Any]:
+def contestant(
+    model: str, dtype: Any, detail: Any = "low", task: str = "ask", **options: Any
+) -> Iterator[Any]:
     def answer(files: list[str], prompts: list[str], max_tokens: int) -> list[str]:
+        if task == "classify":
+            return [record["label"] for record in records(session, Classify(prompts), rows(files))]
+        if task == "localize":
+            found = records(session, Localize(queries=tuple(prompts)), rows(files))
+            best = [max(record["boxes"], key=lambda box: box["score"], default={}) for record in found]
+            return [box.get("label", "") for box in best]
         found = records(session, Ask(prompts, max_tokens=max_tokens), rows(files))
         return [one["answer"] for record in found for one in record["answers"]]
 
