@@ -6,6 +6,7 @@ A row's work is a tree of token runs: one prefix, its branches, and the answers 
 from __future__ import annotations
 
 import bisect
+import functools
 import itertools
 from collections import deque
 from collections.abc import Callable
@@ -68,7 +69,8 @@ class SequenceGroup:
         # The state of recurrent layers counts as so many more cached tokens.
         self.needs = [_branch_tokens(branch) - self.prefix + state for branch in branches]
         prefixes = (self.shared_prefix > 0) + (self.prefix > self.shared_prefix)
-        common, room = self.prefix + state * prefixes, _most_for_a_row(plan, costs, self.shared_prefix)
+        common = self.prefix + state * prefixes
+        room = _most_for_a_row(plan.cached_tokens, costs.footprint, self.shared_prefix)
         least = common + max(self.needs, default=0)  # if its branches take turns
         if least > room and self.shared_prefix:
             return self.measure(plan, costs, shares_prefix=False)
@@ -112,10 +114,11 @@ class SequenceGroup:
         return node
 
 
-def _most_for_a_row(plan: Plan, costs: Costs, shared_prefix: int) -> int:
-    if not (footprint := costs.footprint):
-        return plan.cached_tokens
-    room = plan.cached_tokens - footprint([shared_prefix])
+@functools.lru_cache(maxsize=8)
+def _most_for_a_row(cached_tokens: int, footprint: Footprint | None, shared_prefix: int) -> int:
+    if footprint is None:
+        return cached_tokens
+    room = cached_tokens - footprint([shared_prefix])
     return max(0, bisect.bisect(range(room + 1), room, key=lambda tokens: footprint([tokens])) - 1)
 
 
