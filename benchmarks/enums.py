@@ -1,6 +1,6 @@
 """How often an `enum` in `ask --schema` is right, beside `classify --prompt` with the same question.
 
-It takes the last photos of each class, as the way to score choices was chosen on the first.
+It leaves out the first photo of each class, as the way to score choices was chosen on those.
 """
 
 import argparse
@@ -17,16 +17,16 @@ from vlmbatch.tasks.ask import Ask
 from vlmbatch.tasks.classify import Classify
 
 QUESTION = "What is the main subject of this photo?"
-PHOTOS_IN_A_CLASS = 15
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--model", default=MODEL)
-    parser.add_argument("--each", type=int, default=3, help="photos of each class")
+    parser.add_argument("--each", type=int, default=2, help="photos of each class")
     parser.add_argument("--cache", type=Path, help="keep vision features here")
-    settings, known = parser.parse_args(), label_sets.classes()
-    chosen = [n for n in range(len(known.rows)) if n % PHOTOS_IN_A_CLASS >= PHOTOS_IN_A_CLASS - settings.each]
+    settings = parser.parse_args()
+    known = label_sets.classes(each=settings.each + 1)
+    chosen = [n for n in range(1, len(known.rows)) if known.truths[n] == known.truths[n - 1]]
     rows, truths = [known.rows[n] for n in chosen], [known.truths[n] for n in chosen]
     schema = {"type": "object", "properties": {"subject": {"enum": known.labels}}, "required": ["subject"]}
 

@@ -11,13 +11,14 @@ from typing import Any
 from pycocoevalcap.cider.cider import Cider
 
 from benchmarks.common import DATA, arguments, coco_truth, print_table, records, rows
+from benchmarks.label_sets import ALL, CHOSEN_ON, REPORTED
 from vlmbatch.options import ModelOptions
 from vlmbatch.run.session import Session
 from vlmbatch.tasks.caption import Caption
 from vlmbatch.tasks.styles import STYLES
 
 MODEL = "HuggingFaceTB/SmolVLM2-500M-Video-Instruct"
-HALVES = {"held-out": slice(1, None, 2), "tuning": slice(0, None, 2), "both": slice(None)}
+HALVES = {"held-out": REPORTED, "tuning": CHOSEN_ON, "both": ALL}
 OTHER_NAMES = {
     "person": "people,man,men,woman,women,boy,girl,child,children,kid,baby,player,skier,surfer,rider,"
     "skateboarder,snowboarder",

@@ -70,7 +70,7 @@ def main() -> None:
     parser.add_argument("--models", nargs="+", default=MODELS)
     parser.add_argument("--details", nargs="+", default=["low", "medium"])
     parser.add_argument("--lengths", nargs="+", default=list(ITEMS), choices=ITEMS)
-    parser.add_argument("--count", type=int, default=8, help="receipts of each length")
+    parser.add_argument("--count", type=int, default=6, help="receipts of each length")
     parser.add_argument("--cache", type=Path, help="keep vision features here")
     settings = parser.parse_args()
 

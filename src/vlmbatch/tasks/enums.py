@@ -36,8 +36,8 @@ class EnumScorer:
 
 def enums_of(value_type: ValueType) -> dict[FieldName, tuple[str, ...]]:
     """Gives the choices of each enum of texts that is the whole value or one of its top-level fields."""
-    types: dict[FieldName, ValueType] = {**value_type.fields} if value_type.is_record else {None: value_type}
-    return {name: one.choices for name, one in types.items() if len(one.choices) > 1 and all(one.choices)}
+    types = value_type.fields.items() if value_type.is_record else [(None, value_type)]
+    return {name: one.choices for name, one in types if len(one.choices) > 1 and all(one.choices)}
 
 
 def written_choices(text: str, scorers: dict[FieldName, EnumScorer]) -> Iterator[WrittenChoice]:
