@@ -13,6 +13,7 @@ ask          answers that fit a schema, and that equal those of each question al
 
 import argparse
 import copy
+import functools
 import itertools
 import json
 import random
@@ -164,10 +165,11 @@ def taught(session: Session, teaching: LabelSet, known: LabelSet, each: int, **o
 
 
 def examples(session: Session, settings: argparse.Namespace) -> Lines:
-    sharpness = "sharp", "blurry", label_sets.blurred, settings.each
-    teaching, known = label_sets.altered(*sharpness, CHOSEN_ON), label_sets.altered(*sharpness)
-    yield "Sharp or blurry, from 8 examples of each", taught(session, teaching, known, 8)
-    yield "The same with the labels' words", taught(session, teaching, known, 8, labels=known.labels)
+    for radius in (4, 2):
+        sharpness = "sharp", "blurry", functools.partial(label_sets.blurred, radius=radius), settings.each
+        teaching, known = label_sets.altered(*sharpness, CHOSEN_ON), label_sets.altered(*sharpness)
+        yield f"Sharp or blurred by {radius}, from 8 examples of each", taught(session, teaching, known, 8)
+        yield "The same with the labels' words", taught(session, teaching, known, 8, labels=known.labels)
     teaching, known = label_sets.classes(half=CHOSEN_ON), label_sets.classes(each=settings.each)
     for each in (1, 3):
         yield f"Ten classes from {each} of each, without words", taught(session, teaching, known, each)

@@ -83,8 +83,8 @@ def coco(count: int | None, commonest: int | None = None) -> LabelSet:
     return LabelSet(labels, rows, [truth & set(labels) for truth in truths])
 
 
-def blurred(image: Image.Image) -> Image.Image:
-    return image.filter(ImageFilter.GaussianBlur(2))
+def blurred(image: Image.Image, radius: float = 2) -> Image.Image:
+    return image.filter(ImageFilter.GaussianBlur(radius))
 
 
 def grey(image: Image.Image) -> Image.Image:
