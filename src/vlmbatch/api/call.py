@@ -23,8 +23,15 @@ class Call:
     `is_live` says whether the text that the model writes is the text that the result will have.
     """
 
-    def __init__(self, job: Job, inputs: Inputs, open_executor: OpenExecutor, is_live: bool) -> None:
-        self.inputs, self.run = inputs, Run(job, gives_finished=True)
+    def __init__(
+        self,
+        job: Job,
+        inputs: Inputs,
+        open_executor: OpenExecutor,
+        is_live: bool,
+        gives_finished: bool = True,
+    ) -> None:
+        self.inputs, self.run = inputs, Run(job, gives_finished)
         self.columns: CallColumns | None = None  # once it is open
         self.ready: deque[Result | Delta] = deque()
         self.gives_deltas = self.is_complete = False

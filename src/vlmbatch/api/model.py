@@ -5,12 +5,15 @@ import os
 import threading
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from vlmbatch.api.call import Call
 from vlmbatch.api.inputs import Inputs, PerInput
+from vlmbatch.api.items import is_media
 from vlmbatch.api.keywords import takes
+from vlmbatch.api.records import Result, results_of
 from vlmbatch.api.results import Results
 from vlmbatch.errors import UsageError, VlmbatchError
 from vlmbatch.options import (
@@ -18,12 +21,15 @@ from vlmbatch.options import (
     InputOptions,
     ModelOptions,
     OutputOptions,
+    RunOptions,
     VideoOptions,
 )
+from vlmbatch.options.search import DuplicatesOptions, SearchOptions
 from vlmbatch.run.executors import Executor
 from vlmbatch.run.job import Job
 from vlmbatch.run.job_file import JobFile, read_toml
 from vlmbatch.run.session import Session, Sessions
+from vlmbatch.search.finder import Finder
 from vlmbatch.tasks.ask import Ask
 from vlmbatch.tasks.base import Task
 from vlmbatch.tasks.caption import Caption
@@ -162,6 +168,48 @@ class Model:
         chosen = {name: value for name, value in self._keywords.items() if value != defaults[name]}
         values = file.values | chosen | options | {"inputs": ()}
         return self._call(file.workflow(values), inputs, values, None)
+
+    @takes(SearchOptions, InputOptions, VideoOptions)
+    def search(
+        self,
+        inputs: Any,
+        queries: str | Sequence[str] = (),
+        *,
+        like: Any = (),
+        progress: bool | None = None,
+        **options: Any,
+    ) -> list[Result]:
+        """Find the inputs that best fit each of `queries`, or look most `like` each of some images.
+
+        `inputs` may also be a result file of `embed`. Other inputs' vectors are kept for the next search.
+        """
+        examples = Inputs([like] if is_media(like) else like, InputOptions())
+        rows = [
+            examples.row_of(item, index) for index, item in enumerate(cast(Iterable[Any], examples.items))
+        ]
+        asked = SearchOptions.pick(options | {"queries": queries})
+        return results_of(self._finder(inputs, options | {"progress": progress}).search(asked, rows))
+
+    @takes(DuplicatesOptions, InputOptions, VideoOptions)
+    def duplicates(self, inputs: Any, *, progress: bool | None = None, **options: Any) -> list[Result]:
+        """Give the inputs that have a near twin, each with its `group` and its best `score`."""
+        asked = DuplicatesOptions.pick(options)
+        return results_of(self._finder(inputs, options | {"progress": progress}).duplicates(asked))
+
+    def _finder(self, inputs: Any, options: dict[str, Any]) -> Finder:
+        if self._is_borrowed:
+            raise UsageError("Keeping vectors needs a model that is given by name or folder.")
+        # Python objects have no name to be found by again, so they all share one file of vectors.
+        place = os.fspath(inputs) if isinstance(inputs, str | os.PathLike) else "python://objects"
+
+        def embed(job: Job) -> None:
+            rows = Inputs(inputs, job.input, fingerprint=True, no_remote=job.media.no_remote)
+            call = Call(replace(job, run=RunOptions()), rows, self._pipeline, False, gives_finished=False)
+            for result in Results(call):
+                if result.error:
+                    logging.getLogger("vlmbatch").warning(f"{result.id} is left out: {result.error}")
+
+        return Finder(Job.of(Embed(), self._keywords | options | {"inputs": place}), self._sessions, embed)
 
     def _call(
         self,

@@ -64,6 +64,8 @@ class Result:
     index: int  # of the input, from 0
     id: str
     source: str | None = None
+    query: str | None = None
+    group: int | None = None
     caption: str | None = None
     label: str | None = None
     score: float | None = None
@@ -127,7 +129,21 @@ _FROM_RECORD = {one.name for one in fields(Result)} - {
     "_written",
 }
 _SHOWN = (
-    *("id", "start", "end", "caption", "label", "score", "labels", "answers", "data", "boxes", "embedding"),
+    *(
+        "query",
+        "group",
+        "id",
+        "start",
+        "end",
+        "caption",
+        "label",
+        "score",
+        "labels",
+        "answers",
+        "data",
+        "boxes",
+        "embedding",
+    ),
     "steps",
     *("error_kind", "error"),
 )
@@ -150,6 +166,15 @@ def result_of(outcome: Outcome, record: Record, call: CallColumns, steps: Sequen
         name: record.get(name) for name in ("start", "end", "frame_times", "page", "error", "error_kind")
     }
     return Result(**shared, **common, steps=own, _written=written)
+
+
+def results_of(table: pa.Table) -> list[Result]:
+    """Gives the rows of `search` or `duplicates`."""
+    columns = CallColumns(list(table.schema), {}, False)
+    return [
+        Result(index=index, **record, _written=Written(columns, record, {}, None))
+        for index, record in enumerate(table.to_pylist())
+    ]
 
 
 def _values(record: Record) -> Record:

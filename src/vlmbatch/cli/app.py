@@ -9,13 +9,14 @@ from typing import Annotated, Any
 
 import typer
 
-from vlmbatch.cli import results, system, tasks
+from vlmbatch.cli import results, search, system, tasks
 from vlmbatch.cli.command import command
 from vlmbatch.errors import UsageError, VlmbatchError, describe
 from vlmbatch.results.terminal import printable
 
 COMMANDS = (
     *(tasks.caption, tasks.classify, tasks.ask, tasks.localize, tasks.embed, tasks.run),
+    *(search.search, search.duplicates),
     *(results.status, results.report, results.correct, results.export, results.merge),
     *(system.models, system.bench, system.doctor),
 )

@@ -20,7 +20,7 @@ from vlmbatch.tasks.accuracy import Accuracy
 from vlmbatch.tasks.workflow import Workflow
 
 if TYPE_CHECKING:
-    from vlmbatch.run.session import Session
+    from vlmbatch.run.session import Session, Sessions
 
 log = logging.getLogger("vlmbatch")
 
@@ -28,30 +28,45 @@ SOME_ROWS_FAILED = 3
 _ERRORS_SHOWN = 10
 
 
-def run_job(job: Job) -> int:
-    """Returns the exit code, or raises a VlmbatchError."""
+def run_job(job: Job, sessions: "Sessions | None" = None) -> int:
+    """Returns the exit code, or raises a VlmbatchError. With `sessions`, it is one step of a command."""
     stdout = sys.stdout
-    if job.run.quiet and not log.isEnabledFor(logging.DEBUG):
-        log.setLevel(logging.WARNING)
+    set_quiet(job.run.quiet)
     if job.output.output is None and stdout is None:
         raise UsageError("stdout is closed; name an output with -o.")
     # Whatever a library prints must not land among the results.
     with Signals() as signals, redirect_stdout(sys.stderr), suppress(KeyboardInterrupt), ExitStack() as stack:
         stack.enter_context(kept_awake())
         dataset = stack.enter_context(open_inputs(job.run.inputs, job.input, no_remote=job.media.no_remote))
-        code = _Console(job, dataset, signals, stack).show_run(None if job.output.output else stdout)
+        code = _Console(job, dataset, signals, stack, sessions).show_run(
+            None if job.output.output else stdout
+        )
         if signals.received is None:
             return code
     return 128 + (signals.received or signal.SIGINT)
 
 
-def log_model(session: "Session") -> None:
+def set_quiet(is_quiet: bool) -> None:
+    if is_quiet and not log.isEnabledFor(logging.DEBUG):
+        log.setLevel(logging.WARNING)
+
+
+def open_sessions() -> "Sessions":
+    from vlmbatch.run.session import Sessions
+
+    return Sessions(_log_model)
+
+
+def _log_model(session: "Session") -> None:
     for line in (session.describe(), *session.notes):
         log.info(line)
 
 
 class _Console:
-    def __init__(self, job: Job, dataset: Dataset, signals: Signals, stack: ExitStack) -> None:
+    def __init__(
+        self, job: Job, dataset: Dataset, signals: Signals, stack: ExitStack, sessions: "Sessions | None"
+    ) -> None:
+        self._sessions = sessions
         self._job, self._dataset, self._signals, self._stack = job, dataset, signals, stack
         labels = job.task.settings().get("labels") or ()
         self._accuracy = Accuracy(labels) if job.task.truth_column and not job.run.dry_run else None
@@ -98,7 +113,7 @@ class _Console:
     def _open_executor(self, job: Job) -> Executor:
         stack = self._stack
         executor: Executor
-        if not job.run.dry_run:
+        if not (job.run.dry_run or self._sessions):
             log.info("Loading the model.")  # before its imports, which take seconds
         if job.run.dry_run:
             executor = stack.enter_context(closing(DryRun(job)))
@@ -111,10 +126,10 @@ class _Console:
             executor = remote = stack.enter_context(closing(RayExecutor(job.run.ray, job)))
             for note in remote.notes:
                 log.log(*note)
+        elif self._sessions:
+            executor = self._sessions.pipeline(job)
         else:
-            from vlmbatch.run.session import Sessions
-
-            sessions = Sessions(log_model)
+            sessions = open_sessions()
             # Closing waits for the model's step, which can take many seconds.
             stack.callback(lambda: None if self._signals.received else sessions.close())
             executor = sessions.pipeline(job)
@@ -162,7 +177,7 @@ class _Console:
         line = f"{ending}: {', '.join(parts)}." if parts else f"{ending}."
         if left_out := self._dataset.left_out():
             line += f" Left out: {', '.join(left_out)}."
-        if output is not None and not job.run.dry_run and output.exists():
+        if output is not None and not (job.run.dry_run or self._sessions) and output.exists():
             line += f" Results are in {output}."
             if ending == "Interrupted":
                 line += f" Run it again{' without --overwrite' if job.output.overwrite else ''} to go on."

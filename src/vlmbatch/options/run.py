@@ -84,6 +84,7 @@ AllowPaths = Annotated[
     tuple[Path, ...],
     Option("Refuse files outside this folder.", "DIR", ("--allow-path",), parse=absolute_path),
 ]
+Quiet = Annotated[bool, Option("Say nothing unless something fails.")]
 Overwrite = Annotated[bool, Option("Start the output afresh.")]
 
 
@@ -251,7 +252,7 @@ class RunOptions(Options):
     ] = None
     max_errors: Annotated[int | None, Option("Stop once more than N rows have failed.", "N", least=0)] = None
     dry_run: Annotated[bool, Option("Check every input, without the model.")] = False
-    quiet: Annotated[bool, Option("Say nothing unless something fails.")] = False
+    quiet: Quiet = False
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -1,7 +1,7 @@
 """Results on stdout: JSONL for programs, readable lines for a terminal."""
 
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TextIO
 
 import pyarrow as pa
@@ -42,12 +42,17 @@ class RowWriter:
 
 
 def write_row(stream: TextIO, row: Record, steps: StepRecords | None = None) -> None:
+    write_lines(stream, [row], readable(row, steps))
+
+
+def write_lines(stream: TextIO, rows: Iterable[Record], lines: Iterable[str]) -> None:
+    """Writes `lines` to a terminal, and `rows` to anything else."""
     try:
         if stream.isatty():
-            text = "".join(printable(line) + "\n" for line in readable(row, steps))
+            text = "".join(printable(line) + "\n" for line in lines)
             stream.buffer.write(text.encode(stream.encoding, "backslashreplace"))
         else:
-            stream.buffer.write(json_line(row))
+            stream.buffer.writelines(map(json_line, rows))
         stream.buffer.flush()
     except BrokenPipeError as error:
         raise ReaderGone from error
@@ -55,11 +60,13 @@ def write_row(stream: TextIO, row: Record, steps: StepRecords | None = None) -> 
         raise VlmbatchError(f"Cannot write to stdout: {error.strerror}.") from error
 
 
-def readable(row: Record, steps: StepRecords | None = None) -> Iterator[str]:
+def row_name(row: Record) -> str:
     name = row["id"] if row.get("start") is None else f"{row['id']} [{row['start']:g}-{row['end']:g} s]"
-    if row.get("page") is not None:
-        name += f" [page {row['page']}]"
-    texts = _results(row)
+    return name if row.get("page") is None else f"{name} [page {row['page']}]"
+
+
+def readable(row: Record, steps: StepRecords | None = None) -> Iterator[str]:
+    name, texts = row_name(row), _results(row)
     if steps:
         texts = (f"{step}: {text}" for step, own in steps.items() for text in _results(own(row)))
     lines = [line for text in texts for line in text.splitlines()] or [""]

@@ -30,7 +30,7 @@ class CorrectionCounts(NamedTuple):
 
 
 @dataclass(slots=True)
-class _Target:
+class _RowToCorrect:
     """A row of the output that a line may mean."""
 
     source: str | None
@@ -49,15 +49,15 @@ class _Corrector:
         self._results, self._reader, self._settings = results, reader, settings
         self._lines = list(reader.read(lines, encoding))
         self._ids = {id for id, _ in self._lines}
-        self._targets: defaultdict[str, list[_Target]] = defaultdict(list)
+        self._targets: defaultdict[str, list[_RowToCorrect]] = defaultdict(list)
         self._names_every_id = True
 
     def wants(self, id: str) -> bool:
         self._names_every_id &= id in self._ids
         return id in self._ids
 
-    def add(self, id: str, source: str | None, record: Record) -> _Target:
-        self._targets[id].append(target := _Target(source, record))
+    def add(self, id: str, source: str | None, record: Record) -> _RowToCorrect:
+        self._targets[id].append(target := _RowToCorrect(source, record))
         return target
 
     def apply(self) -> CorrectionCounts:
@@ -80,7 +80,7 @@ class _Corrector:
         if records[0] != targets[0].record:
             targets[0].record, targets[0].is_changed = records[0] | {corrections.TIME: time.time()}, True
 
-    def _picked(self, id: str, line: EditedLine) -> list[_Target]:
+    def _picked(self, id: str, line: EditedLine) -> list[_RowToCorrect]:
         if not (targets := self._targets.get(id)):
             raise VlmbatchError(f"{line.place}: {self._results} has no row with the id {redacted(id)!r}.")
         for name in PICKING_COLUMNS:

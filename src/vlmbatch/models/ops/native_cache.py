@@ -108,7 +108,7 @@ class _Piece:
 
 
 @dataclass(frozen=True)
-class _Call:
+class _AttentionCall:
     """One call of MLX's attention. Some of its queries and keys are padding."""
 
     block: _Block
@@ -140,7 +140,7 @@ class LaneCache:
                 for array, prefix in zip(lane.block.state(), source.block.state(), strict=True):
                     array[lane.index, :, :shared] = prefix[source.index, :, :shared]
         self._writes = list(self._plan_writes())
-        self._calls: dict[int | None, tuple[list[_Call], mx.array | slice]] = {}
+        self._calls: dict[int | None, tuple[list[_AttentionCall], mx.array | slice]] = {}
         self._head_numbers = {keys: mx.arange(keys) for keys in {heads.keys for heads in self._layers}}
 
     def narrow(self, chunks: Sequence[Chunk]) -> None:
@@ -226,7 +226,7 @@ class LaneCache:
                 tokens = as_index(mx, np.concatenate([one.tokens for one in own]))
                 yield block, tokens, mx.array(lanes[:, None], mx.int32), mx.array(slots[:, None], mx.int32)
 
-    def _plan_calls(self, window: int | None) -> Iterator[_Call]:
+    def _plan_calls(self, window: int | None) -> Iterator[_AttentionCall]:
         """Yields one call for the generating sequences of each block, and one for each row that prefills."""
         generating: dict[_Block, list[_Piece]] = {}
         prefilling: dict[_Lane, list[_Piece]] = {}
@@ -254,7 +254,7 @@ def _is_causal(chunk: Chunk, window: int | None) -> bool:
     )
 
 
-def _causal_call(piece: _Piece, step_length: int) -> _Call:
+def _causal_call(piece: _Piece, step_length: int) -> _AttentionCall:
     """MLX aligns the last query with the last key, so other tokens of the step pad the queries."""
     chunk, index = piece.chunk, piece.lane.index
     keys = bucket(chunk.start + chunk.length)
@@ -262,10 +262,12 @@ def _causal_call(piece: _Piece, step_length: int) -> _Call:
     before = chunk.start - (keys - count)
     queries = as_index(mx, (np.arange(count) + piece.tokens[0] - before).clip(0, step_length - 1))
     results = slice(before, before + chunk.length)
-    return _Call(piece.lane.block, slice(index, index + 1), keys, queries, "causal", results, piece.tokens)
+    return _AttentionCall(
+        piece.lane.block, slice(index, index + 1), keys, queries, "causal", results, piece.tokens
+    )
 
 
-def _masked_call(pieces: list[_Piece], lanes: range, window: int | None) -> _Call:
+def _masked_call(pieces: list[_Piece], lanes: range, window: int | None) -> _AttentionCall:
     counts, places = np.zeros(len(lanes), int), []
     for piece in pieces:
         lane = piece.lane.index - lanes.start
@@ -287,7 +289,7 @@ def _masked_call(pieces: list[_Piece], lanes: range, window: int | None) -> _Cal
     results = np.concatenate([np.arange(own.start, own.stop) + lane * count for lane, own in places])
     tokens = np.concatenate([piece.tokens for piece in pieces])
     indices = as_index(mx, queries.ravel()), mx.array(mask[:, None]), as_index(mx, results)
-    return _Call(block, slice(lanes.start, lanes.stop), keys, *indices, tokens)
+    return _AttentionCall(block, slice(lanes.start, lanes.stop), keys, *indices, tokens)
 
 
 def _attention(

@@ -1,0 +1,30 @@
+"""The options of `search` and `duplicates`."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from vlmbatch.options.declare import Option, Options
+
+
+def _words(value: Any) -> str:
+    if not isinstance(value, str) or not value.strip():
+        raise ValueError("some words, or a list of such queries")
+    return str(value)
+
+
+@dataclass(frozen=True)
+class SearchOptions(Options):
+    queries: Annotated[
+        tuple[str, ...], Option("What to find, in words.", "TEXT", ("-q", "--query"), parse=_words)
+    ] = ()
+    like: Annotated[
+        tuple[str, ...], Option("Find what looks like this.", "IMAGE", may_be_path=True, only="cli")
+    ] = ()
+    top_k: Annotated[int, Option("Rows for each query.", "K", least=1)] = 10
+
+
+@dataclass(frozen=True)
+class DuplicatesOptions(Options):
+    min_score: Annotated[
+        float, Option("How alike twins are, where 1 is identical.", "P", above=0, most=1)
+    ] = 0.8

@@ -1,0 +1,1 @@
+"""Search and near-duplicates, over vectors that `embed` makes and the store keeps."""

@@ -1,0 +1,134 @@
+"""`search` and `duplicates`, as both fronts use them."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pyarrow as pa
+
+from vlmbatch.errors import UsageError, VlmbatchError, option_name
+from vlmbatch.inputs.names import extension, is_url, kind_of
+from vlmbatch.models.encoders import DualEncoder
+from vlmbatch.options import ModelOptions
+from vlmbatch.options.search import DuplicatesOptions, SearchOptions
+from vlmbatch.rows import Media, Record, Row
+from vlmbatch.run.job import Job
+from vlmbatch.run.session import Sessions, run_rows
+from vlmbatch.search.neighbours import best_matches, near_groups
+from vlmbatch.search.pixels import likeness
+from vlmbatch.search.vectors import Vectors, given_vectors, kept_vectors
+
+
+@dataclass(frozen=True)
+class Finder:
+    """`job` is the `embed` job of the collection, and `embed` runs it with an output."""
+
+    job: Job
+    sessions: Sessions
+    embed: Callable[[Job], object]
+
+    def search(self, options: SearchOptions, examples: list[Row]) -> pa.Table:
+        """`examples` are the rows of `options.like`."""
+        texts = [Row(text, cells={"text": text}) for text in options.queries]
+        if not texts and not examples:
+            raise UsageError(
+                f"Say what to search for: give some words, or an image as {option_name('like')}."
+            )
+        given = given_vectors(self.job.run.inputs)
+        session = self.sessions.get(self._model(given))
+        if texts and not isinstance(session.prompter, DualEncoder):
+            advice = "search the media itself" if given else f"leave out {option_name('model')}"
+            raise UsageError(
+                f"Words need a dual encoder such as SigLIP, and {session.options.model} is none; {advice}."
+            )
+        rows = [*texts, *examples]
+        queries = np.array(
+            [self._query_vector(one) for one in self._embedded(rows, session.options)], np.float32
+        )
+        with self._vectors(given) as vectors:
+            hits = best_matches(vectors.batches(), queries, options.top_k)
+            records = [
+                hit | {"query": row.id}
+                for row, table in zip(rows, hits, strict=True)
+                for hit in table.to_pylist()
+            ]
+            return _table(records, vectors, "search", ("query", pa.string()))
+
+    def duplicates(self, options: DuplicatesOptions) -> pa.Table:
+        if given := given_vectors(self.job.run.inputs):
+            advice = "which cannot tell a copy from a look-alike; give the media itself"
+            raise UsageError(f"{given.results.path} holds only vectors, {advice}.")
+        with self._vectors(None) as vectors:
+            batches, records = list(vectors.batches("thumbnail")), []
+            if batches:
+                places = pa.concat_tables(table for table, _ in batches)
+                matrix, batches = np.concatenate([numbers for _, numbers in batches]), []
+                owners, thumbnails = _owners(places), places["thumbnail"].to_pylist()
+
+                def compare(one: int, other: int) -> float:
+                    is_pair = owners[one] != owners[other] and thumbnails[one] and thumbnails[other]
+                    return likeness(thumbnails[one], thumbnails[other]) if is_pair else 0.0
+
+                groups, scores = near_groups(matrix, compare, options.min_score)
+                twins = np.flatnonzero(scores > -np.inf)
+                twins = twins[np.argsort(groups[twins], kind="stable")]
+                numbers = np.unique(groups[twins], return_inverse=True)[1] + 1
+                for place, group, score in zip(
+                    places.take(twins).to_pylist(), numbers, scores[twins], strict=True
+                ):
+                    records.append(place | {"group": group, "score": score})
+            return _table(records, vectors, "duplicates", ("group", pa.int64()))
+
+    def _model(self, given: Vectors | None) -> ModelOptions:
+        asked = replace(self.job.model, purpose="dual_encoder")
+        if given is None or given.results.settings is None:
+            return asked
+        recorded = given.results.settings
+        if asked.model and asked.settings()["model"] != recorded["model"]:
+            raise UsageError(f"{given.results.path} was made by {recorded['model']}, so a query must be too.")
+        if recorded.get("pool", "vision") != "vision":
+            raise UsageError(
+                f"{given.results.path} holds a language model's states, which no query compares with."
+            )
+        return asked.pinned(recorded)
+
+    def _embedded(self, rows: list[Row], model: ModelOptions) -> Iterator[tuple[Row, Record]]:
+        # An example is one query, even if it is a video or has pages.
+        job = Job(self.job.task, model, replace(self.job.media, segment=None))
+        return ((one.row, one.records[0]) for one in run_rows(self.sessions.pipeline(job), rows))
+
+    @staticmethod
+    def _query_vector(embedded: tuple[Row, Record]) -> list[float]:
+        row, record = embedded
+        if record["error"]:
+            raise VlmbatchError(f"Cannot search for {row.id}. {record['error']}")
+        return list(record["embedding"])
+
+    @contextmanager
+    def _vectors(self, given: Vectors | None) -> Iterator[Vectors]:
+        job = self.job if given else replace(self.job, model=self.sessions.get(self._model(None)).options)
+        with nullcontext(given) if given else kept_vectors(job, self.embed) as vectors:
+            yield vectors
+
+
+def example_rows(names: Iterable[str]) -> list[Row]:
+    places = ((name, name if is_url(name) else os.path.abspath(os.path.expanduser(name))) for name in names)
+    return [Row(name, place, (Media(kind_of(extension(name), "image"), place),)) for name, place in places]
+
+
+def _owners(places: pa.Table) -> np.ndarray:
+    """Numbers the inputs. The segments or pages of one follow each other, each later than the last."""
+    ids = np.array(places["id"].to_pylist(), object)
+    continues = np.zeros(len(ids), bool)
+    for name in {"start", "page"} & set(places.column_names):
+        position = places[name].cast(pa.float64()).to_numpy()
+        continues[1:] |= (ids[1:] == ids[:-1]) & (position[1:] > position[:-1])
+    return np.cumsum(~continues)
+
+
+def _table(records: list[Record], vectors: Vectors, task: str, own: tuple[str, pa.DataType]) -> pa.Table:
+    identity, parts = list(vectors.places)[:2], list(vectors.places)[2:]
+    first = [own, *identity] if task == "search" else [*identity, own]
+    return pa.Table.from_pylist(records, pa.schema([*first, ("score", pa.float64()), *parts]))
