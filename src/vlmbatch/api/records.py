@@ -162,7 +162,7 @@ def result_of(outcome: Outcome, record: Record, call: CallColumns, steps: Sequen
     if steps[0].name is None:
         return Result(**shared, **_values(record), _written=written)
     own = {str(step.name): Result(**shared, **_values(step.own_record(record))) for step in steps}
-    common = {
+    common: Record = {
         name: record.get(name) for name in ("start", "end", "frame_times", "page", "error", "error_kind")
     }
     return Result(**shared, **common, steps=own, _written=written)

@@ -230,7 +230,8 @@ class Pipeline:
 
     def _work(self, active: _ActiveRow, stage: Stage, media: _PartMedia, record: Record) -> Steps[None]:
         """One step on one part. Its columns so far are kept if it fails."""
-        sample, failure = Sample(active.row, [], stage.prepared, on_text=active.on_text), None
+        sample: Sample = Sample(active.row, [], stage.prepared, on_text=active.on_text)
+        failure = None
         try:
             try:
                 sample.media = media.for_stage(stage)

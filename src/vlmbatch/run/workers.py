@@ -82,7 +82,7 @@ class WorkerPool:
     def _watch(self) -> None:
         while not self._closed.wait(_WATCH_SECONDS):
             for thread, (due, give_up) in list(self._deadlines.items()):
-                if due < time.monotonic() and self._deadlines.pop(thread, None):
+                if due < time.monotonic() and self._deadlines.pop(thread, None) is not None:
                     self._threads.discard(thread)
                     self._add_thread()
                     give_up()

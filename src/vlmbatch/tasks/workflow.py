@@ -166,7 +166,7 @@ def in_lockstep(works: Sequence[Steps[None]]) -> Steps[None]:
     """Runs several tasks' work on one model. Requests that start with the same media become one."""
     replies: dict[Steps[None], Completion | Exception | None] = dict.fromkeys(works)
     while replies:
-        groups: dict[Hashable, dict[Steps[None], Request]] = defaultdict(dict)
+        groups: dict[object, dict[Steps[None], Request]] = defaultdict(dict)
         for work, reply in replies.items():
             try:
                 request = work.throw(reply) if isinstance(reply, Exception) else work.send(reply)  # type: ignore[arg-type]
