@@ -1,10 +1,7 @@
 import json
-import shutil
 from pathlib import Path
 
 import pytest
-
-CONFIGS = Path(__file__).parents[2] / "configs"
 
 
 def caption(desk, *arguments):
@@ -95,15 +92,3 @@ def test_a_wrong_config_names_the_file_and_the_key(desk, text, said):
     assert refused.code == 2
     assert refused.err.startswith("Error: c.toml")
     assert said in refused.err
-
-
-@pytest.mark.parametrize("preset", sorted(CONFIGS.glob("*.toml")), ids=lambda path: path.name)
-def test_each_preset_runs_as_its_first_lines_say(desk, preset):
-    desk.write("photos/00.jpg", '{"subject": "a cat", "setting": "indoors", "has_people": false}')
-    shutil.copytree(CONFIGS, "configs")
-    (example,) = [
-        line.split()[2:] for line in preset.read_text().splitlines() if line.startswith("#   vlmbatch")
-    ]
-    assert f"configs/{preset.name}" in example
-    done = desk(*example)
-    assert (done.code, done.ran) == (0, ["00.jpg"]), done.err

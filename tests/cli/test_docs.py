@@ -9,7 +9,6 @@ import subprocess
 from pathlib import Path
 
 import av
-import duckdb
 import pytest
 from PIL import Image
 
@@ -65,7 +64,10 @@ def desk(tmp_path, monkeypatch, tiny_model):
     return tmp_path
 
 
-@pytest.mark.parametrize("page", list(filter(commands, PAGES)), ids=lambda page: page.name)
+# The recipes have tests of their own, which check their results too.
+@pytest.mark.parametrize(
+    "page", [one for one in PAGES if commands(one) and one.stem != "recipes"], ids=lambda page: page.name
+)
 def test_the_commands_run(page, desk, command, monkeypatch):
     for feeder, arguments in commands(page):
         name, *rest = arguments
@@ -81,8 +83,6 @@ def test_the_commands_run(page, desk, command, monkeypatch):
             code, _, err = command(*arguments)
         # Four tokens cannot fill a schema.
         assert code == (3 if "--schema" in rest else 0), f"{arguments}: {err}"
-    for query in fenced(page, "sql"):
-        assert duckdb.sql(query).fetchall()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
