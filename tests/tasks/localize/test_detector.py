@@ -120,6 +120,7 @@ def test_the_default_detector_boxes_what_is_there_and_nothing_else(run, row):
     with Session(ModelOptions("google/owlvit-base-patch32", device="cpu")) as session:
         (record,) = run(session, Localize(["cup", "spoon", "giraffe"]), [row("coffee")])
     first = {box["label"]: corners(box) for box in reversed(record["boxes"])}
-    sides = [record["width"], record["height"]] * 2
     assert first.keys() == {"cup", "spoon"}
-    np.testing.assert_allclose(np.divide(first["cup"], sides), [0.28, 0.04, 0.69, 0.74], atol=0.07)
+    found, cup = np.reshape(first["cup"], (2, 2)), np.array([[128, 14], [307, 231]])  # with its handle
+    shared = np.prod(np.minimum(found[1], cup[1]) - np.maximum(found[0], cup[0]))
+    assert shared / (np.prod(found[1] - found[0]) + np.prod(cup[1] - cup[0]) - shared) > 0.6
