@@ -65,6 +65,13 @@ def test_a_row_can_be_marked_right_and_a_correction_withdrawn(desk):
     assert seen(desk, OUT) == [("photo 0", True), ("photo 1", False)]
 
 
+def test_an_id_may_be_typed_with_spaces_or_another_form_of_its_accents(desk):
+    desk.write("photos/cafe\u0301.jpg", "photo")
+    desk("caption", "photos", "-o", OUT)
+    desk("correct", OUT, desk.write("fixes.csv", "ID;Caption\n caf\xe9.jpg ;mine\n"))
+    assert seen(desk, OUT) == [("mine", True)]
+
+
 def test_a_correction_does_not_pass_to_another_photo(desk):
     desk.photos(1)
     desk("caption", "photos", "-o", OUT)

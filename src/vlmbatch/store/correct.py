@@ -2,6 +2,7 @@
 
 import os
 import time
+import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import closing
@@ -33,6 +34,7 @@ class CorrectionCounts(NamedTuple):
 class _RowToCorrect:
     """A row of the output that a line may mean."""
 
+    id: str
     source: str | None
     record: Record
     is_changed: bool = False
@@ -48,16 +50,17 @@ class _Corrector:
             raise VlmbatchError(f"{results} has no caption, label, answers or boxes to correct.")
         self._results, self._reader, self._settings = results, reader, settings
         self._lines = list(reader.read(lines, encoding))
-        self._ids = {id for id, _ in self._lines}
+        self._ids = {_as_typed(id) for id, _ in self._lines}
         self._targets: defaultdict[str, list[_RowToCorrect]] = defaultdict(list)
         self._names_every_id = True
 
     def wants(self, id: str) -> bool:
-        self._names_every_id &= id in self._ids
-        return id in self._ids
+        is_named = _as_typed(id) in self._ids
+        self._names_every_id &= is_named
+        return is_named
 
     def add(self, id: str, source: str | None, record: Record) -> _RowToCorrect:
-        self._targets[id].append(target := _RowToCorrect(source, record))
+        self._targets[_as_typed(id)].append(target := _RowToCorrect(id, source, record))
         return target
 
     def apply(self) -> CorrectionCounts:
@@ -81,8 +84,9 @@ class _Corrector:
             targets[0].record, targets[0].is_changed = records[0] | {corrections.TIME: time.time()}, True
 
     def _picked(self, id: str, line: EditedLine) -> list[_RowToCorrect]:
-        if not (targets := self._targets.get(id)):
+        if not (targets := self._targets.get(_as_typed(id))):
             raise VlmbatchError(f"{line.place}: {self._results} has no row with the id {redacted(id)!r}.")
+        targets = [one for one in targets if one.id == id] or targets
         for name in PICKING_COLUMNS:
             fitting = [one for one in targets if self._reader.picks(line, one.source, one.record, name)]
             if not fitting and name != "source":  # which changes when a folder moves
@@ -102,6 +106,11 @@ class _Corrector:
         if not (flag or reader.names_a_column(line, record)):
             raise VlmbatchError(f"{line.place} has nothing to set; give {' or '.join(reader.columns)}.")
         return record
+
+
+def _as_typed(id: str) -> str:
+    """People type a name with other spaces, or other forms of its accents, than a file has."""
+    return unicodedata.normalize("NFKC", id).strip()
 
 
 def correct_results(results: Path, lines: Path, encoding: str | None = None) -> CorrectionCounts:
