@@ -73,8 +73,8 @@ class JournalContents:
             for position, (head, at, length) in index.in_order(inputs):
                 yield journal.row_line(head._replace(slot=position), journal.raw_body(self.file, at, length))
         else:
-            places = index.fields_in_order(("slot", "at", "length"), inputs)
-            yield from journal.lines_in_slots(self.file, places)
+            lines = index.fields_in_order(("slot", "at", "length"), inputs)
+            yield from journal.lines_in_slots(self.file, lines)
         yield journal.note_line({"output": notes.outputs[-1]})
 
     def matches_file(self, path: Path) -> bool:
