@@ -53,7 +53,13 @@ def detector(
     network = network.to(device).eval()
 
     def choose(images: list[Image.Image], texts: tuple[str, ...]) -> list[int]:
-        inputs = processor(images=images, text=[list(texts)] * len(images), return_tensors="pt")
+        inputs = processor(
+            images=images,
+            text=[list(texts)] * len(images),
+            truncation=True,
+            max_length=16,
+            return_tensors="pt",
+        )
         return network(**inputs.to(device, network.dtype)).logits.amax(1).argmax(1).tolist()
 
     return choose

@@ -95,7 +95,9 @@ def _text_vectors(model: str, model_type: str, texts: tuple[str, ...]) -> np.nda
 
     length = 64 if model_type == "siglip" else 16
     tokenizer = transformers.AutoTokenizer.from_pretrained(model)
-    tokens = tokenizer([f"a photo of a {text}" for text in texts], padding="max_length", max_length=length)
+    tokens = tokenizer(
+        [f"a photo of a {text}" for text in texts], padding="max_length", max_length=length, truncation=True
+    )
     with torch.inference_mode():
         network = transformers.AutoModel.from_pretrained(model)
         return _unit(network.get_text_features(torch.tensor(tokens["input_ids"])).numpy())
