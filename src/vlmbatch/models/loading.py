@@ -118,6 +118,7 @@ def _opened(
             del checkpoint  # or its processor and unused weights would stay for the whole run
         if not is_tuned:
             devices.compute_constants(runner, skipping=[model, *vars(model).values()])
+            mx.synchronize()  # commands in flight hold weights that have been replaced
         gc.collect()
         machine.return_free_memory()
         yield model, runner
@@ -129,7 +130,7 @@ def _is_encoder(options: ModelOptions, borrowed: Checkpoint | None) -> bool:
 
 def _self_check(options: ModelOptions, borrowed: Checkpoint | None, again: bool) -> Verdict:
     def open_model(way: Reference | None) -> AbstractContextManager[tuple[Preprocessor, Runner] | None]:
-        if way == "the CPU" and devices.pick(options.device) == "cpu" and not _is_encoder(options, borrowed):
+        if way == "the CPU" and not (_is_encoder(options, borrowed) or _cpu_can_check(options, borrowed)):
             return nullcontext()
         gc.collect()  # the model before this one must be gone
         return _opened(options, borrowed and Checkpoint.borrow(borrowed.model, borrowed.processor), [], way)
@@ -149,6 +150,14 @@ def _self_check(options: ModelOptions, borrowed: Checkpoint | None, again: bool)
     if verdict.is_lasting:
         cache.write("checks", key, asdict(verdict))
     return verdict
+
+
+def _cpu_can_check(options: ModelOptions, borrowed: Checkpoint | None) -> bool:
+    """A CPU cannot check itself, nor a model that fits only in the memory of a card."""
+    if not devices.has_own_memory(options.device):
+        return devices.pick(options.device) == "gpu"
+    files = [] if borrowed else hub.folder_of(options).glob("*.safetensors")
+    return 2 * sum(file.stat().st_size for file in files) + mx.get_active_memory() < machine.memory_limit()
 
 
 def _plan(options: ModelOptions, runner: Runner) -> Plan:

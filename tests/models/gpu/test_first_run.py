@@ -103,6 +103,13 @@ def test_an_encoder_that_is_wrong_on_the_gpu_runs_on_the_cpu(gpu, checkpoint, mo
         assert driver.options.device == "cpu" and "So the CPU runs it" in driver.notes[0]
 
 
+def test_a_model_that_only_the_card_can_hold_is_not_loaded_on_the_cpu(gpu, checkpoint, monkeypatch):
+    monkeypatch.setattr(mx, "device_info", lambda: {"free_memory": 80 * 10**9})
+    monkeypatch.setattr(machine, "memory_limit", lambda: 10**5)
+    with driving(checkpoint("paligemma2"), "mlx", device="gpu") as driver:
+        assert driver.verdict.reference is None and driver.engine.scheduler.plan.decode_bytes < 10**5
+
+
 def test_a_fault_during_the_check_gives_no_verdict(gpu, checkpoint, monkeypatch):
     def fail():
         raise RuntimeError(FAULT)
