@@ -23,14 +23,15 @@ def build(folder, is_narrow=False, layers=LAYERS, blocks=24):
     sizes = {"INNER": 6144 // scale, "HEADS": heads, "KEY_HEADS": heads // 2, "VOCABULARY": vocabulary}
     mlp = parts.gated_mlp(widths["WIDTH"], sizes["INNER"])
     with (
-        mock.patch.multiple(parts, **widths, **sizes, gated_mlp=lambda: mlp),
+        mock.patch.multiple(parts, **widths, **sizes),
         mock.patch.multiple(qwen, **widths, _MERGED=4096 // scale, _DEPTH=blocks),
     ):
         sections = [4, 2, 2] if is_narrow else [24, 20, 20]
         rope = {"rope_type": "default", "mrope_section": sections, "mrope_interleaved": True}
         text = parts.text_config("qwen3_vl_text", layers, head_dim=dim, rope_theta=5e6, rope_scaling=rope)
         mixers = [parts.attention(dim, head_norms=True, key_heads=heads // 2)] * layers
-        files = qwen._third("qwen3_vl", text, mixers, deep=sorted({blocks * n // 4 for n in (1, 2, 3)}))
+        deep = sorted({blocks * quarter // 4 for quarter in (1, 2, 3)})
+        files = qwen._third("qwen3_vl", text, mixers, [mlp] * layers, deep)
     files["config.json"]["vision_config"] |= {"num_heads": max(1, 16 // scale), "patch_size": patch}
     for name in ("preprocessor_config.json", "video_preprocessor_config.json"):
         pixels = {"shortest_edge": (16 * patch) ** 2, "longest_edge": (64 * patch) ** 2}
