@@ -80,7 +80,9 @@ class EncoderFiles:
         file, entry = self._tensors[name]
         stored = {"F32": np.float32, "F16": np.float16, "BF16": np.uint16}[entry["dtype"]]
         rows = np.array(np.memmap(file, stored, "r", entry["start"], tuple(entry["shape"]) or (1,))[indices])
-        return (rows.astype(np.uint32) << 16).view(np.float32) if stored is np.uint16 else np.float32(rows)
+        if stored is np.uint16:
+            return (rows.astype(np.uint32) << 16).view(np.float32)
+        return rows.astype(np.float32)
 
     def module(self, prefix: str, dtype: Any = None) -> nn.Module:
         """Builds MLX layers around the weights under a name. They are read only as they are used."""

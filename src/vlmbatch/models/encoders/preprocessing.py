@@ -186,7 +186,8 @@ class Detector(TwoTowers):
         if max(image.size) > 2 * self._edge:
             image = image.resize(_scaled(image.size, 2 * self._edge), Image.Resampling.BOX)
         side = max(image.size)
-        square, blur = np.float32(image.crop((0, 0, side, side))), max(0, (side / self._edge - 1) / 2)
+        square = np.asarray(image.crop((0, 0, side, side)), np.float32)
+        blur = max(0, (side / self._edge - 1) / 2)
         square = ndimage.gaussian_filter(square, (blur, blur, 0), mode="mirror")
         zoom = self._edge / side
         return ndimage.zoom(square, (zoom, zoom, 1), order=1, mode="mirror", grid_mode=True)

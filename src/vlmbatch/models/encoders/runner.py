@@ -133,7 +133,7 @@ class _TextTower:
                 attended = ops.attend_within(projected, count, self._heads)
             else:
                 parts = ops.xp.split(projected.reshape(count, length, -1, self._heads.dim), 3, axis=2)
-                attended = _attend(*parts, ops, is_causal=True)
+                attended = _attend(ops, *parts, is_causal=True)
             x = out(attended, x)
             x = down(up(x), x)
         return _unit(self._project(x[length - 1 :: length]), ops)
@@ -152,7 +152,7 @@ def _attention_head(module: nn.Module, ops: Ops, files: EncoderFiles) -> Head:
 
     def pool(tokens: Tensor) -> Features:
         both = keys_and_values(tokens.reshape(-1, width)).reshape(*tokens.shape[:2], -1, query.shape[-1])
-        x = out(_attend(query, *ops.xp.split(both, 2, axis=2), ops))
+        x = out(_attend(ops, query, *ops.xp.split(both, 2, axis=2)))
         return {"pooled": _unit(down(up(x), x), ops)}
 
     return pool
@@ -187,7 +187,7 @@ def _detection_head(read: ReadModule, ops: Ops, side: int) -> Head:
     return detect
 
 
-def _attend(queries: Tensor, keys: Tensor, values: Tensor, ops: Ops, is_causal: bool = False) -> Tensor:
+def _attend(ops: Ops, queries: Tensor, keys: Tensor, values: Tensor, *, is_causal: bool = False) -> Tensor:
     """Plain attention for a few queries, from [sequence, token, head, dim] to [token, head * dim]."""
     xp, (_, length, heads, dim) = ops.xp, keys.shape
     queries, keys, values = (part.swapaxes(1, 2).astype(xp.float32) for part in (queries, keys, values))
