@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
 _CLIP_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d|\p{L}+|\p{N}|[^\s\p{L}\p{N}]+"
+_LARGE_TOKENIZER_BYTES = 8 << 20
 _CLIP_START, _CLIP_END = "<|startoftext|>", "<|endoftext|>"
 
 
@@ -106,12 +107,21 @@ class EncoderFiles:
         set_cache_keys(module, f"{self.identity} {prefix}")
         return module
 
-    def tokenizer(self) -> Tokenizer:
-        """Gives a tokenizer that cuts texts to the tower's length, and takes no text for a special token."""
+    def tokenizer(self, text: str | None = None) -> Tokenizer:
+        """Gives a tokenizer that cuts texts to the tower's length, and takes no text for a special token.
+
+        One that is wanted only for `text` may be far quicker to make.
+        """
         from tokenizers import Tokenizer
 
+        from vlmbatch.models.encoders.trimmed_tokenizer import trimmed_tokenizer
+
         file = self._folder / "tokenizer.json"
-        tokenizer = Tokenizer.from_file(str(file)) if file.exists() else _clip_tokenizer(self._folder)
+        if not file.exists():
+            tokenizer = _clip_tokenizer(self._folder)
+        else:
+            trimmed = None if text is None else trimmed_tokenizer(file, self.identity, text)
+            tokenizer = trimmed or Tokenizer.from_file(str(file))
         tokenizer.encode_special_tokens = True
         tokenizer.enable_truncation(self.text.max_position_embeddings)
         tokenizer.no_padding()
@@ -120,6 +130,11 @@ class EncoderFiles:
             pad_id = tokenizer.token_to_id(pad["content"] if isinstance(pad, dict) else pad)
             tokenizer.enable_padding(pad_id=pad_id, length=self.text.max_position_embeddings)
         return tokenizer
+
+    @property
+    def has_large_tokenizer(self) -> bool:
+        file = self._folder / "tokenizer.json"
+        return file.exists() and file.stat().st_size > _LARGE_TOKENIZER_BYTES
 
     def _settings(self, name: str) -> dict[str, Any]:
         file = self._folder / name

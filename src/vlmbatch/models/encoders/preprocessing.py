@@ -24,6 +24,8 @@ if TYPE_CHECKING:
     from tokenizers import Encoding, Tokenizer
 
 TILE_TOKENS = 1024  # the work of a tower is counted in tiles of so many tokens
+# The first texts each get a trimmed tokenizer, until that has cost about as much as the whole one would.
+_MOST_CHARACTERS, _CHARACTERS_FOR_A_TEXT = 30_000, 300
 _SIGLIP_FITTING_LOGIT = -9  # chosen on SigLIP 2; it is this low as one pair in 32,768 matched in training
 _CLIP_FITTING_COSINE = 0.23  # CLIP was trained only to rank, so this is a guess that is not measured
 
@@ -47,6 +49,7 @@ class TwoTowers(Preprocessor):
         self._edge, self._is_exact = files.vision.image_size, options.dtype == "float32"
         self._filter = Image.Resampling(files.image_processor.get("resample", Image.Resampling.BICUBIC))
         self._tokenizer_lock, device = threading.Lock(), options.device
+        self._characters = 0  # of all texts so far
         arithmetic = devices.arithmetic(options.dtype, device)
         self._identity = files.identity, arithmetic, devices.pick(device), devices.is_tuned(device)
 
@@ -81,14 +84,20 @@ class TwoTowers(Preprocessor):
 
     def _encode(self, text: str) -> Encoding:
         """The models were trained on lower case, and do much worse on capitals."""
+        text = " ".join(text.encode(errors="replace").decode().lower().split())
         with self._tokenizer_lock:
-            tokenizer = self._tokenizer
-        return tokenizer.encode(" ".join(text.encode(errors="replace").decode().lower().split()))
+            self._characters += len(text) + _CHARACTERS_FOR_A_TEXT
+            is_little = self._characters < _MOST_CHARACTERS and self._files.has_large_tokenizer
+            tokenizer = self._load_tokenizer(text) if is_little else self._tokenizer
+        return tokenizer.encode(text)
 
     @functools.cached_property
     def _tokenizer(self) -> Tokenizer:
+        return self._load_tokenizer(None)
+
+    def _load_tokenizer(self, text: str | None) -> Tokenizer:
         try:
-            return self._files.tokenizer()
+            return self._files.tokenizer(text)
         except Exception as error:  # the library raises no narrower type
             cause = describe(error)
             raise VlmbatchError(f"Could not load the tokenizer of model {self._name}: {cause}.") from error
