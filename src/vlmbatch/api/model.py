@@ -130,9 +130,10 @@ class Model:
     def embed(self, inputs: Any, **options: Any) -> Results:
         """Give each input an `embedding` of length 1, from the vision tower or the language model."""
         each = _own_prompts(options.get("prompt"))
-        return self._call(
-            Embed.pick(options | ({"prompt": "{prompt}"} if each else {})), inputs, options, each
-        )
+        task = Embed.pick(options | ({"prompt": "{prompt}"} if each else {}))
+        if task.reads_text:  # which only some models can, so it is refused at the call
+            task.fields(self._sessions.get(self._asked).prompter)
+        return self._call(task, inputs, options, each)
 
     @takes(Localize, *_EVERY_TASK)
     def localize(

@@ -25,7 +25,7 @@ class Embed(EmbedOptions, Task[Preprocessor, PreparedMedia, None]):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._reads_text = self.prompt is not None or self.text_column is not None
+        self.reads_text = self.prompt is not None or self.text_column is not None
         self.embeddings = self.pool == "vision"
 
     @property
@@ -33,7 +33,7 @@ class Embed(EmbedOptions, Task[Preprocessor, PreparedMedia, None]):
         return (Preprocessor,) if self.pool == "vision" else (Prompter,)
 
     def default_model(self, on_gpu: bool) -> ModelKind:
-        if self.pool == "vision" and self._reads_text:
+        if self.pool == "vision" and self.reads_text:
             raise _vision_reads_no_text()
         return "generative"  # users have stored its vectors, and new ones must compare with them
 
@@ -46,7 +46,7 @@ class Embed(EmbedOptions, Task[Preprocessor, PreparedMedia, None]):
 
     def columns(self, model: Preprocessor) -> list[pa.Field]:
         if self.pool == "vision":
-            if self._reads_text and not isinstance(model, DualEncoder):
+            if self.reads_text and not isinstance(model, DualEncoder):
                 raise _vision_reads_no_text()
             return []
         if not isinstance(model, Prompter) or model.language_width is None:
