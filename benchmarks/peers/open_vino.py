@@ -150,4 +150,8 @@ def contestant(
                 for text in some
             ]
 
+    # OpenVINO's bindings can deadlock if their first inference is on two threads at once.
+    features = see(calibration[0])[0]
+    if captioner:
+        captioner(features, ".", 1)
     yield answer
