@@ -63,10 +63,10 @@ def _describe_families() -> list[dict[str, Any]]:
                 }
             )
     for model_type, model in CLASSES.items():
-        family = model.families[model_type]
+        encoder = model.families[model_type]
         boxes = "detector" if model is Detector else "none"
-        facts = {"video": "one by one", "boxes": boxes, "real_weights": family.has_run_on_real_weights}
-        found.append({"family": family.title, "model_types": [model_type], **facts})
+        facts = {"video": "one by one", "boxes": boxes, "real_weights": encoder.has_run_on_real_weights}
+        found.append({"family": encoder.title, "model_types": [model_type], **facts})
     return found
 
 
