@@ -10,16 +10,19 @@ from pathlib import Path
 
 import av
 import pytest
+import tiny
 from PIL import Image
 
 from vlmbatch.cli.app import root
 
 ROOT = Path(__file__).resolve().parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+DUAL_ENCODER = "google/siglip2-base-patch16-224"
 PHOTOS = ["cat.jpg", "coffee.jpg", "horse.jpg"]
 FILES = {
     "labels.txt": "cat\ncup: a cup of coffee\nhorse\n",
     "questions.txt": "Is it indoors?\nWhat is it?\n",
+    "shop.toml": 'inputs = ["products.csv"]\n[[step]]\nname = "alt"\ntask = "caption"\n',
     "products.csv": "image,category\nphotos/coffee.jpg,cup\n",
     "posts.csv": "image,title\nphotos/cat.jpg,My cat\n",
     "test.csv": "image,label\nphotos/cat.jpg,cat\n",
@@ -41,7 +44,7 @@ def commands(page):
 
 @pytest.fixture
 def desk(tmp_path, monkeypatch, tiny_model):
-    for folder in ("photos", "sample_data"):
+    for folder in ("photos", "backup", "sample_data"):
         (tmp_path / folder).mkdir()
         for name in PHOTOS:
             shutil.copy(ROOT / "sample_data" / name, tmp_path / folder)
@@ -64,13 +67,21 @@ def desk(tmp_path, monkeypatch, tiny_model):
     return tmp_path
 
 
+@pytest.fixture(scope="module")
+def dual_encoder(tmp_path_factory):
+    return str(tiny.build("siglip", tmp_path_factory.mktemp("siglip")))
+
+
 # The recipes have tests of their own, which check their results too.
 @pytest.mark.parametrize(
     "page", [one for one in PAGES if commands(one) and one.stem != "recipes"], ids=lambda page: page.name
 )
-def test_the_commands_run(page, desk, command, monkeypatch):
+def test_the_commands_run(page, desk, command, monkeypatch, tiny_model, dual_encoder):
     for feeder, arguments in commands(page):
         name, *rest = arguments
+        monkeypatch.setenv("VLMBATCH_MODEL", dual_encoder if name == "search" else tiny_model)
+        if page.stem == "search" and DUAL_ENCODER in rest:  # a later command reads its output
+            arguments, rest = [dual_encoder if one == DUAL_ENCODER else one for one in arguments], []
         # Ray has tests of its own, and a named model or adapter may not be at hand: these are only parsed.
         if {"--ray", "-m", "--model", "--adapter"} & set(rest):
             root().commands[name].make_context(name, rest)

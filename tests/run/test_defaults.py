@@ -37,6 +37,7 @@ DUAL, DETECTOR, GPU = (
 )
 def test_each_task_takes_the_best_model_for_its_job(desk, monkeypatch, command, on_cpu, on_gpu):
     desk.photos(1)
+    monkeypatch.setattr(devices, "memory_limit", lambda *_: 10**11)
     for has_gpu, expected in ((False, on_cpu), (True, on_gpu)):
         monkeypatch.setattr(devices, "has_gpu", lambda has_gpu=has_gpu: has_gpu)
         (load,) = desk(*command.split(), "photos").loads
