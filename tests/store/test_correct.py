@@ -157,6 +157,25 @@ def test_a_sheets_questions_and_own_columns(desk):
     assert seen(desk, "tags.jsonl", "labels", "input_labels") == [(["b", "c"], "own")]
 
 
+@pytest.mark.parametrize(
+    ("line", "label", "labels"),
+    [
+        ({"labels": ["c", "b"]}, "c", ["c", "b"]),
+        ({"labels": ["c", "a"]}, "a", ["c", "a"]),
+        ({"labels": []}, None, []),
+        ({"label": "c"}, "c", ["c", "b"]),
+        ({"label": "b"}, "b", ["a", "b"]),
+        ({"label": None}, None, []),
+    ],
+)
+def test_the_best_label_stays_one_of_the_labels(desk, line, label, labels):
+    desk.photos(1)
+    desk("classify", "photos", "--labels", "a,b,c", "--multi-label", "-o", OUT)
+    correct(desk, OUT, {"id": "00.jpg", "label": "a", "labels": ["a", "b"]})
+    correct(desk, OUT, {"id": "00.jpg"} | line)
+    assert seen(desk, OUT, "label", "labels") == [(label, labels)]
+
+
 def test_a_jobs_edited_workbook_corrects_one_step_and_clears_its_error(desk, out):
     desk.photos(2)
     desk.write("photos/02.jpg", "decode")

@@ -100,12 +100,25 @@ class _Corrector:
         if not values and flag and not record.get("corrected"):  # marked as right
             values = {name: record[name] for name in reader.columns if record.get(name) is not None}
         if values:
+            if {"label", "labels"} <= {*reader.columns} and "steps" not in (self._settings or {}):
+                values = _with_both_label_columns(values, record)
             return corrections.corrected(record, values, self._settings)
         if flag is False and not is_sheet:
             return corrections.as_the_model_gave(record)
         if not (flag or reader.names_a_column(line, record)):
             raise VlmbatchError(f"{line.place} has nothing to set; give {' or '.join(reader.columns)}.")
         return record
+
+
+def _with_both_label_columns(values: Record, record: Record) -> Record:
+    """Keeps `label` one of `labels`, where a line sets only one of the two."""
+    best, labels = record.get("label"), record.get("labels") or []
+    if "labels" in values and "label" not in values:
+        given = values["labels"] or [None]
+        return values if best in given else values | {"label": given[0]}
+    if "label" in values and "labels" not in values and (label := values["label"]) not in labels:
+        return values | {"labels": [] if label is None else [label, *(one for one in labels if one != best)]}
+    return values
 
 
 def _as_typed(id: str) -> str:
