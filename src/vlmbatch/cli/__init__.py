@@ -1,11 +1,14 @@
 """The command line. Nothing here imports a model, Arrow or numpy before a command needs it."""
 
+import gc
 import os
 import sys
 from contextlib import suppress
 
 
 def main() -> None:
+    # Or the Hub's library makes one more request at each start, to report what is calling it.
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     try:
         from vlmbatch.cli.app import run
 
@@ -20,4 +23,5 @@ def main() -> None:
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
     if code > 128:
         os._exit(code)  # all is saved, and a download or a decode in flight is not worth waiting for
+    gc.freeze()  # or Python would spend a tenth of a short run on collecting its modules
     sys.exit(code)
