@@ -59,7 +59,13 @@ def test_float32_results_are_the_same_today(folder, smolvlm, command, monkeypatc
         monkeypatch.setattr(kind, "continuing", lambda task, _, real=kind.continuing: real(task, recorded))
     code, _, err = command(*arguments[:-1], f"new-{kept}", "-m", smolvlm.options.model, "--limit", 2)
     assert code == 3, err
-    assert_close(results(f"new-{kept}"), results(kept)[:2])
+    found = results(f"new-{kept}")
+    try:
+        assert_close(found, results(kept)[:2])
+    except AssertionError:
+        if not Path(f"avx512-{kept}").exists():
+            raise
+        assert_close(found, results(f"avx512-{kept}")[:2])
 
 
 def assert_close(found, expected):
