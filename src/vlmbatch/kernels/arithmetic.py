@@ -1,6 +1,7 @@
 """The precisions of the matmul. They differ only in what a 32-bit word holds and how words multiply."""
 
 import functools
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +15,8 @@ from vlmbatch.kernels.target import Target
 from vlmbatch.kernels.weights import Weights, inputs_per_word, stacked
 
 _MOST_MULTIPLE = 2**15 - 1
+Blocks = Iterable[tuple[Value, list[Value]]]  # emits a loop, and gives each block's number and vectors
+Places = Callable[[Value], tuple[Pointer, Pointer]]  # where a block's words and its scale belong
 
 
 class Float32:
@@ -23,10 +26,14 @@ class Float32:
     def prepare(self, weights: Weights, target: Target) -> Weights:
         return weights
 
-    def pack(self, code: KernelCode, values: list[Value], place: Pointer, scale: Pointer) -> None:
-        """Stores one row's block of inputs as words."""
-        for index, value in enumerate(values):
-            place.store(index * code.lanes, value)
+    def pack(self, code: KernelCode, count: int, blocks: Blocks, places: Places) -> None:
+        """Stores the `count` blocks of one row's inputs as words."""
+        for block, values in blocks:
+            for index, value in enumerate(values):
+                self.store(places(block)[0], index * code.lanes, value)
+
+    def store(self, words: Pointer, at: int, value: Value) -> None:
+        words.store(at, value)
 
     def start(self, code: KernelCode, steps: Pointer) -> Value:
         return code.vector(0.0)
@@ -34,7 +41,7 @@ class Float32:
     def multiply_add(self, code: KernelCode, total: Value, inputs: Value, weights: Value) -> Value:
         return code.fma(inputs.bits_as(F32), weights.bits_as(F32), total)
 
-    def finish(self, code: KernelCode, total: Value, before: Value, scale: Pointer, steps: Pointer) -> Value:
+    def finish(self, code: KernelCode, total: Value, before: Value, scale: Value, steps: Value) -> Value:
         return before + total
 
 
@@ -45,11 +52,10 @@ class BFloat16(Float32):
     def prepare(self, weights: Weights, target: Target) -> Weights:
         return weights.as_bfloat16()
 
-    def pack(self, code: KernelCode, values: list[Value], place: Pointer, scale: Pointer) -> None:
-        for index, value in enumerate(values):
-            bits = value.bits_as(I32)
-            rounded = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
-            place.of(I16).store(index * code.lanes, rounded.convert("trunc", I16))
+    def store(self, words: Pointer, at: int, value: Value) -> None:
+        bits = value.bits_as(I32)
+        rounded = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
+        words.of(I16).store(at, rounded.convert("trunc", I16))
 
     def multiply_add(self, code: KernelCode, total: Value, inputs: Value, weights: Value) -> Value:
         name = {
@@ -98,7 +104,12 @@ class Int8(Float32):
         """Returns the number of vectors in one Hadamard transform."""
         return min(8, self.block // target.lanes)
 
-    def levels(self, code: KernelCode, values: list[Value], peak: Value, as_weights: bool) -> Value | float:
+    def measure(self, code: KernelCode, values: list[Value]) -> list[Value]:
+        """Returns what the rounding of a block depends on, first its peak, each in every lane."""
+        peaks = peak_of(code, [code.vector(1e-20), *values]).bits_as(I32)
+        return [code.reduce(peaks, code.maximum).bits_as(F32)]
+
+    def levels(self, code: KernelCode, measures: list[Value], as_weights: bool) -> Value | float:
         """Returns the integer that the largest of a block's inputs is rounded to."""
         return float(self.largest)
 
@@ -106,27 +117,50 @@ class Int8(Float32):
         """Returns what is added to the inputs, as x86 multiplies unsigned inputs by signed weights."""
         return 128 if target.int8 in ("vpdpbusd", "vpmaddubsw") else 0
 
-    def pack(self, code: KernelCode, values: list[Value], place: Pointer, scale: Pointer) -> None:
-        step, rounded = self.round_inputs(code, self.rotate(code, values), self.input_offset(code.target))
-        scale.store(0, step)
-        for first in range(0, len(rounded), self.per_word):
-            narrow = _joined(rounded[first : first + self.per_word]).convert("trunc", self.element)
-            place.of(self.element).store(first * code.lanes, narrow)
+    def pack(self, code: KernelCode, count: int, blocks: Blocks, places: Places) -> None:
+        rotated = ((block, self.rotate(code, values)) for block, values in blocks)
+        for block, step, rounded in self.round_inputs(code, count, rotated, self.input_offset(code.target)):
+            words, scale = places(block)
+            scale[0] = step
+            for first in range(0, len(rounded), self.per_word):
+                narrow = _joined(rounded[first : first + self.per_word]).convert("trunc", self.element)
+                words.of(self.element).store(first * code.lanes, narrow)
 
     def rotate(self, code: KernelCode, values: list[Value]) -> list[Value]:
         count = self.rotated_vectors(code.target)
         return [value for at in range(0, len(values), count) for value in _hadamard(values[at:][:count])]
 
     def round_inputs(
-        self, code: KernelCode, values: list[Value], offset: int, as_weights: bool = False
-    ) -> tuple[Value, list[Value]]:
-        """Returns the step, in a vector of one lane, and words whose low bits are the rounded numbers."""
-        peaks = peak_of(code, [code.vector(1e-20), *values]).bits_as(I32)
-        peak = code.reduce(peaks, code.maximum).bits_as(F32)
-        levels = self.levels(code, values, peak, as_weights)
-        inverse = levels / peak
-        rounded = [code.fma(value, inverse, ROUNDER + offset).bits_as(I32) for value in values]
-        return (peak / levels).shuffle([0]), rounded
+        self, code: KernelCode, count: int, blocks: Blocks, offset: int, as_weights: bool = False
+    ) -> Iterator[tuple[Value, Value, list[Value]]]:
+        """Gives each block's number, its step, and words whose low bits are the rounded numbers.
+
+        Roots and divisions are slow, so a pass between two others does them for a block in each lane.
+        """
+        room = count + -count % code.lanes
+        measures, inverses, steps = code.stack(F32, 2 * room), code.stack(F32, room), code.stack(F32, room)
+        for kind in range(2):
+            measures.store((kind + 1) * room - code.lanes, code.vector(1.0))
+        kept = None
+        for block, values in blocks:
+            size = len(values) * code.lanes
+            kept = kept or code.stack(F32, count * size)
+            for index, value in enumerate(values):
+                kept.store(block * size + index * code.lanes, value)
+            for kind, measure in enumerate(self.measure(code, values)):
+                measures.store(block + kind * room, measure.shuffle([0]))
+        assert kept is not None
+        with code.loop(0, room, code.lanes) as first:
+            peak, other = measures.load(first), measures.load(first + room)
+            levels = self.levels(code, [peak, other], as_weights)
+            inverses.store(first, levels / peak)
+            steps.store(first, peak / levels)
+        with code.loop(0, count) as block:
+            values, inverse = (
+                [kept.load(block * size + at) for at in range(0, size, code.lanes)],
+                inverses[block],
+            )
+            yield block, steps[block], [code.fma(x, inverse, ROUNDER + offset).bits_as(I32) for x in values]
 
     def start(self, code: KernelCode, steps: Pointer) -> Value:
         return self.as_sums(steps.of(I32).load(code.target.panel))
@@ -152,8 +186,8 @@ class Int8(Float32):
             total += products.shuffle(list(range(place, products.lanes, self.per_word)))
         return total
 
-    def finish(self, code: KernelCode, total: Value, before: Value, scale: Pointer, steps: Pointer) -> Value:
-        return code.fma(total.convert("sitofp", F32) * steps.load(), scale[0], before)
+    def finish(self, code: KernelCode, total: Value, before: Value, scale: Value, steps: Value) -> Value:
+        return code.fma(total.convert("sitofp", F32) * steps, scale, before)
 
 
 class Int8InShorts(Int8):
@@ -183,10 +217,14 @@ class Int8InShorts(Int8):
         codes = codes.view(np.int16).swapaxes(2, 3).reshape(*blocks.shape[:2], -1).view(np.int8)
         return replace(Weights.rounded(codes, weights.inputs, scales), factors=factors.ravel())
 
-    def levels(self, code: KernelCode, values: list[Value], peak: Value, as_weights: bool) -> Value:
+    def measure(self, code: KernelCode, values: list[Value]) -> list[Value]:
+        """Adds the squared length of the block's longer half."""
         squares = functools.reduce(lambda total, x: code.fma(x, x, total), values, code.vector(1e-36))
         squares = sum_by_half(code, squares)
-        length = code.math("sqrt", code.maximum(squares, squares.exchanged(2)))
+        return [*super().measure(code, values), code.maximum(squares, squares.exchanged(2))]
+
+    def levels(self, code: KernelCode, measures: list[Value], as_weights: bool) -> Value:
+        peak, length = measures[0], code.math("sqrt", measures[1])
         if as_weights:
             return levels_within(code, length, peak, self.weight_length, self.largest_weight)
         return levels_within(code, length, peak, self.input_length, self.largest)
@@ -204,8 +242,8 @@ class Int8InShorts(Int8):
         left, right = (word.bits_as(I8, 4 * code.lanes) for word in (inputs, weights))
         return total + code.call(_PAIRWISE[code.lanes][0], total.raw.type, left, right)
 
-    def finish(self, code: KernelCode, total: Value, before: Value, scale: Pointer, steps: Pointer) -> Value:
-        return code.fma(self.as_floats(code, total, self.as_sums(steps.of(I32).load())), scale[0], before)
+    def finish(self, code: KernelCode, total: Value, before: Value, scale: Value, steps: Value) -> Value:
+        return code.fma(self.as_floats(code, total, self.as_sums(steps)), scale, before)
 
 
 class Int16(Int8):

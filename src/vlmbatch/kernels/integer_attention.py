@@ -7,7 +7,7 @@ vectors are bounded as in the matmul.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial, reduce
 
 import numpy as np
@@ -50,6 +50,17 @@ def attend_in_integers(
     return out
 
 
+class _Int16ByLength(Int16):
+    """Scales a query or a key by its length, and not by its peak."""
+
+    def measure(self, code: KernelCode, values: list[Value]) -> list[Value]:
+        squares = reduce(lambda total, x: code.fma(x, x, total), values, code.vector(1e-30))
+        return [code.math("sqrt", code.reduce(squares, Value.__add__))]
+
+    def levels(self, code: KernelCode, measures: list[Value], as_weights: bool) -> float:
+        return _LENGTH
+
+
 class _RoundedHead:
     """Unpacks the arguments of both kernels. With `splits`, a task is one panel of a head's queries."""
 
@@ -57,7 +68,7 @@ class _RoundedHead:
         self.code, self.dim, self.per_word, self.depth = code, dim, per_word, dim // per_word
         self.pieces = code.pieces(dim)
         self.in_shorts = per_word == 4 and code.target.int8 == "vpmaddubsw"
-        self.arithmetic = Int8InShorts() if self.in_shorts else Int8() if per_word == 4 else Int16()
+        self.arithmetic = Int8InShorts() if self.in_shorts else Int8() if per_word == 4 else _Int16ByLength()
         self.query_offset = self.arithmetic.input_offset(code.target)
         qkv, self.stride, self.length, self.padded = code.pointer(), *(code.integer() for _ in range(3))
         parts = (self.length + (code.target.panel - 1)) // code.target.panel if splits else code.value(1)
@@ -74,20 +85,19 @@ class _RoundedHead:
         self.value_means = self.key_biases + self.padded
         self.value_steps = self.value_means + dim  # [block, dim]
 
-    def store_rounded(self, vectors: list[Value], words: Pointer, is_key: bool) -> tuple[Value, Value]:
-        """Rounds a query or a key. Returns its step, and the sums of its integers in each lane."""
-        code, element, offset = self.code, self.arithmetic.element, 0 if is_key else self.query_offset
-        if self.per_word == 4:
-            step, rounded = self.arithmetic.round_inputs(code, vectors, offset, as_weights=is_key)
-        else:
-            squares = reduce(lambda total, x: code.fma(x, x, total), vectors, code.vector(1e-30))
-            step = code.math("sqrt", code.reduce(squares, Value.__add__)) / _LENGTH
-            rounded = [code.fma(vector, 1.0 / step, ROUNDER).bits_as(I32) for vector in vectors]
-        total = code.vector(0, I32)
-        for vector, (at, mask) in zip(rounded, self.pieces, strict=True):
-            words.of(element).store(at, vector.convert("trunc", element), mask)
-            total += vector.convert("trunc", element).convert("sext", I32)
-        return step.shuffle([0]), total
+    def round_vectors(
+        self, count: int, read: Callable[[Value], list[Value]], are_keys: bool
+    ) -> Iterator[tuple[Value, Value, list[Value]]]:
+        """Loops over `count` queries or keys, giving each one's number, its step and its narrow integers."""
+        code, element = self.code, self.arithmetic.element
+        blocks = ((code.value(index), read(code.value(index))) for index, _ in code.strips(count, 1))
+        offset = 0 if are_keys else self.query_offset
+        for index, step, rounded in self.arithmetic.round_inputs(code, count, blocks, offset, are_keys):
+            yield index, step, [vector.convert("trunc", element) for vector in rounded]
+
+    def store_words(self, words: Pointer, vectors: list[Value]) -> None:
+        for vector, (at, mask) in zip(vectors, self.pieces, strict=True):
+            words.of(self.arithmetic.element).store(at, vector, mask)
 
 
 class _KeyValueRounding(_RoundedHead):
@@ -100,14 +110,18 @@ class _KeyValueRounding(_RoundedHead):
         key_means, value_means = self.means(self.keys), self.means(self.values)
         for mean, (at, mask) in zip(value_means, self.pieces, strict=True):
             self.value_means.store(at, mean, mask)
-        with self.code.loop(0, self.padded) as key:
-            centred = self.centred(self.keys, key, key_means)
-            step, total = self.store_rounded(centred, self.key_words + key * self.depth, is_key=True)
-            self.key_steps.store(key, step)
+        with self.code.loop(0, self.padded, _KEYS) as block:
+            self.round_keys(block, key_means)
+            self.round_values(block, value_means)
+
+    def round_keys(self, block: Value, means: list[Value]) -> None:
+        rounded = self.round_vectors(_KEYS, lambda key: self.centred(self.keys, block + key, means), True)
+        for index, step, vectors in rounded:
+            key, total = block + index, reduce(Value.__add__, [one.convert("sext", I32) for one in vectors])
+            self.store_words(self.key_words + key * self.depth, vectors)
+            self.key_steps[key] = step
             self.key_starts.store(key, self.start_of(total * -self.query_offset))
             self.key_biases[key] = self.code.select(key < self.length, self.code.value(0.0, F32), -math.inf)
-        with self.code.loop(0, self.padded, _KEYS) as block:
-            self.round_values(block, value_means)
 
     def start_of(self, sums: Value) -> Value:
         """Adds up the lanes into one word. For sums in 16 bits, each half of the word has its own."""
@@ -190,13 +204,17 @@ class _RoundedAttention(_RoundedHead):
 
     def load_queries(self, first: Value, scale: float, out: Pointer, heads: int) -> None:
         code, words = self.code, self.code.stack(I32, self.depth)
-        with code.loop(0, self.width) as lane:
+
+        def read(lane: Value) -> list[Value]:
             query = self.queries + code.minimum(first + lane, self.length - 1) * self.stride
             for at, _ in self.pieces:
                 query.prefetch(self.stride * 8 + at)
                 out.prefetch(lane * (heads * self.dim) + at)
-            step, _ = self.store_rounded(query.load_pieces(self.pieces), words, is_key=False)
-            self.step.store(lane, step * scale)
+            return query.load_pieces(self.pieces)
+
+        for lane, step, vectors in self.round_vectors(self.width, read, are_keys=False):
+            self.store_words(words, vectors)
+            self.step[lane] = step * scale
             for index in range(self.depth):
                 self.transposed[lane + index * self.width] = words[index]
         with code.loop(0, self.dim * self.width, code.lanes) as offset:

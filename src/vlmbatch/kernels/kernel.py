@@ -30,10 +30,7 @@ class KernelCode(Code):
         return self._arguments[self._taken - 1]
 
     def pointer(self, element: Any = F32) -> Pointer:
-        return self.address(self.integer(), element)
-
-    def address(self, number: Value, element: Any = F32) -> Pointer:
-        return Pointer(self, self.ir.inttoptr(number.raw, POINTER), element)
+        return Pointer(self, self.ir.inttoptr(self.integer().raw, POINTER), element)
 
 
 class Kernel:

@@ -133,6 +133,19 @@ class Variable:
         self._code.ir.store(value.raw, self._slot)
 
 
+class Cursor:
+    """A pointer that moves inside a loop. It spares each access the sum of an address and an index."""
+
+    def __init__(self, first: Pointer) -> None:
+        self._first, self._address = first, Variable(Value(first.code, first.raw))
+
+    def take(self, count: Any) -> Pointer:
+        """Returns the pointer, and moves it on by `count` elements."""
+        now = Pointer(self._first.code, self._address.get().raw, self._first.element)
+        self._address.set(Value(now.code, (now + count).raw))
+        return now
+
+
 class Code:
     """Emits the instructions of one function."""
 

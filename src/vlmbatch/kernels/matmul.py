@@ -6,6 +6,7 @@ task did, then for each panel and block of inputs sums strips of rows in registe
 
 import functools
 import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,14 +16,15 @@ from vlmbatch.kernels.buffers import empty
 from vlmbatch.kernels.elementwise import Norm
 from vlmbatch.kernels.functions import ACTIVATIONS, exp, normaliser, rough_exp
 from vlmbatch.kernels.kernel import KernelCode, kernel, rows_of, stride
-from vlmbatch.kernels.language import F32, I32, I64, Pointer, Value, Variable
+from vlmbatch.kernels.language import F32, I32, I64, Cursor, Pointer, Value, Variable
 from vlmbatch.kernels.target import Target, host
 from vlmbatch.kernels.threads import SCRATCH_BYTES, pool
 from vlmbatch.kernels.weights import PackedWeights, Weights, inputs_per_word
 
 _STRIP = 6  # rows summed in registers at once
-_MOST_ROWS = 132  # in a task
-_TASKS_PER_THREAD = 4
+_STEP = 2  # words in a turn of the innermost loop; more overflow the cache of decoded instructions
+_MOST_ROWS = 66  # in a task
+_TASKS_PER_THREAD = 8
 _launches = itertools.count(1 << 24, 1 << 24)  # plus a block's number, it names the rows that are packed
 
 
@@ -68,7 +70,7 @@ class Linear:
         spec = _LinearSpec(
             weights.arithmetic, weights.form, weights.group, self.inputs, settings, activation, gated
         )
-        self.kernel = _linear(target, spec)
+        self.kernel, self._adding_kernel = _linear(target, spec, False), _linear(target, spec, True)
 
     def __call__(self, x: np.ndarray, residual: np.ndarray | None = None) -> np.ndarray:
         x = rows_of(x)
@@ -80,12 +82,15 @@ class Linear:
             blocks = -(-rows // self._most_rows)
             height = -(-rows // (blocks * _STRIP)) * _STRIP
             blocks = -(-rows // height)
-            width = -(-panels // -(-_TASKS_PER_THREAD * pool().size // blocks))
+            # Only the last blocks are split among tasks, so that the threads end together.
+            split = min(blocks, pool().size)
+            width = -(-panels // -(-_TASKS_PER_THREAD * pool().size // split))
             residual = None if residual is None else rows_of(residual)
-            inputs = x, stride(x), rows, height, panels, width
+            inputs = x, stride(x), rows, height, blocks - split, panels, width
             weights = *self._norm, self._words, self._scales, self._factors, self._bias
             outputs = residual, 0 if residual is None else stride(residual), out, self._stride, self.outputs
-            self.kernel(blocks * -(-panels // width), *inputs, *weights, *outputs, next(_launches))
+            run = self.kernel if residual is None else self._adding_kernel
+            run(blocks - split + split * -(-panels // width), *inputs, *weights, *outputs, next(_launches))
         return out
 
 
@@ -130,30 +135,35 @@ def precise_arithmetic(arithmetic: str, weights: Weights) -> str:
 class _Matmul:
     """Emits the kernel, and unpacks the launch arguments of `Linear`."""
 
-    def __init__(self, code: KernelCode, spec: _LinearSpec) -> None:
-        self.code, self.spec = code, spec
+    def __init__(self, code: KernelCode, spec: _LinearSpec, has_residual: bool) -> None:
+        self.code, self.spec, self.has_residual = code, spec, has_residual
         self.arithmetic = arithmetic_for(spec.arithmetic, code.target, spec.inputs)
         self.panel = code.target.panel
         self.blocks = -(-spec.inputs // self.arithmetic.block)
         self.depth = self.arithmetic.block // self.arithmetic.per_word  # words of inputs in a block
         x, self.x_stride = code.pointer(), code.integer()
-        rows, self.height, panels, width = (code.integer() for _ in range(4))
+        rows, self.height, unsplit, panels, width = (code.integer() for _ in range(5))
         self.norm_weight, self.norm_bias = code.pointer(), code.pointer()
         self.words, self.scales = code.pointer(I32), code.pointer()
         self.factors, self.bias = code.pointer(), code.pointer()
-        residual_address, self.residual_stride = code.integer(), code.integer()
+        residual, self.residual_stride = code.pointer(), code.integer()
         out, self.out_stride, self.outputs = code.pointer(), code.integer(), code.integer()
-        across = (panels + width - 1) // width
-        first_row, self.first_panel = code.task // across * self.height, code.task % across * width
-        self.last_panel = code.minimum(self.first_panel + width, panels)
+        across, part = (panels + width - 1) // width, code.maximum(code.task - unsplit, 0)
+        row_block = code.minimum(code.task, unsplit) + part // across
+        first_row, self.first_panel = row_block * self.height, part % across * width
+        self.last_panel = code.select(
+            code.task < unsplit, panels, code.minimum(self.first_panel + width, panels)
+        )
         self.rows = code.minimum(rows - first_row, self.height)
         self.x, self.out = x + first_row * self.x_stride, out + first_row * self.out_stride
-        self.has_residual = residual_address > 0
-        self.residual = code.address(residual_address) + first_row * self.residual_stride
-        self.name, self.last_name = code.integer() + code.task // across, code.scratch.of(I64)
+        self.residual = residual + first_row * self.residual_stride
+        self.name, self.last_name = code.integer() + row_block, code.scratch.of(I64)
         self.sums = code.scratch + 16  # [row, panel]
         self.packed = self.sums + self.height * self.panel  # [block, row, word]
         self.row_scales = self.packed + self.height * (self.blocks * self.depth)  # [block, row]
+        self.block_words = self.arithmetic.block // inputs_per_word(spec.form) * self.panel  # of weights
+        strips = (self.rows + (_STRIP - 1)) // _STRIP
+        self.pace = self.block_words // (strips * (self.depth // _STEP)) + 1  # words prefetched in a step
 
     def write(self) -> None:
         code = self.code
@@ -165,8 +175,7 @@ class _Matmul:
         with code.loop(self.first_panel, self.last_panel) as panel:
             with code.loop(0, self.blocks) as block:
                 self.sum_block(panel, block)
-            with code.loop(0, self.rows) as row:
-                self.finish(panel, row)
+            self.finish(panel)
 
     def pack(self, index: Value) -> None:
         """Packs one row. Rows past the end repeat the last, so that a short strip reads valid numbers."""
@@ -182,30 +191,33 @@ class _Matmul:
                 return value
             return code.fma(normalise(value), self.norm_weight.load(at, mask), self.norm_bias.load(at, mask))
 
-        for first, count in code.strips(inputs, size):
-            values = [read(first + at, count - at) for at in range(0, size, code.lanes)]
-            for line in range(0, count, 16):
-                ahead.prefetch(first + line)
-            place = self.height * (first // size) + index
-            self.arithmetic.pack(code, values, self.packed + place * self.depth, self.row_scales + place)
+        def blocks() -> Iterator[tuple[Value, list[Value]]]:
+            for first, count in code.strips(inputs, size):
+                for line in range(0, count, 16):
+                    ahead.prefetch(first + line)
+                values = [read(first + at, count - at) for at in range(0, size, code.lanes)]
+                yield code.value(first // size), values
+
+        def places(block: Value) -> tuple[Pointer, Pointer]:
+            place = self.height * block + index
+            return self.packed + place * self.depth, self.row_scales + place
+
+        self.arithmetic.pack(code, self.blocks, blocks(), places)
 
     def sum_block(self, panel: Value, block: Value) -> None:
         code = self.code
-        per_word = inputs_per_word(self.spec.form)
-        size = self.arithmetic.block // per_word * self.panel
+        per_word, size = inputs_per_word(self.spec.form), self.block_words
         words = self.words + (panel * self.blocks + block) * size
         weights = words if per_word == self.arithmetic.per_word else self.widened(words, panel, block)
         # The next block's weights come from memory while this one's are in use.
-        strips = (self.rows + (_STRIP - 1)) // _STRIP
-        pace = size // (strips * (self.depth // 2)) + 1
-        scales = self.group_scales(panel, block * self.arithmetic.block)
-        with code.loop(0, strips) as strip:
-            first, ahead = strip * _STRIP, words + (strip * pace * (self.depth // 2) + size)
-            left = self.rows - first
+        ahead, scales = Cursor(words + size), self.group_scales(panel, block * self.arithmetic.block)
+        sums = Cursor(self.sums)
+        with code.loop(0, self.rows, _STRIP) as first:
+            left, strip_sums = self.rows - first, sums.take(_STRIP * self.panel)
             self.prefetch_outputs(panel, block, first)
             for height, fits in ((_STRIP, left > 3), (3, (left > 1) & (left <= 3)), (1, left <= 1)):
                 with code.when(fits):
-                    self.sum_strip(height, block, first, weights, scales, (ahead, pace))
+                    self.sum_strip(height, block * self.height + first, weights, scales, ahead, strip_sums)
 
     def prefetch_outputs(self, panel: Value, block: Value, first: Value) -> None:
         """Each of the last blocks prefetches some rows of a strip, so that `finish` waits for no memory."""
@@ -216,7 +228,7 @@ class _Matmul:
             for row in (first + later * each + offset for offset in range(each)):
                 for column in (panel * width + line for line in range(0, width, 16)):
                     self.out.prefetch(row * self.out_stride + column)
-                    with code.when(self.has_residual):
+                    if self.has_residual:
                         self.residual.prefetch(row * self.residual_stride + column)
 
     def group_scales(self, panel: Value, first_input: Value) -> Pointer:
@@ -237,55 +249,54 @@ class _Matmul:
         return floats.of(I32)
 
     def sum_strip(
-        self,
-        height: int,
-        block: Value,
-        first: Value,
-        weights: Pointer,
-        scales: Pointer,
-        ahead: tuple[Pointer, Value],
+        self, height: int, place: Value, weights: Pointer, scales: Pointer, ahead: Cursor, sums: Pointer
     ) -> None:
-        code, arithmetic = self.code, self.arithmetic
-        columns, place = range(0, self.panel, code.lanes), block * self.height + first
-        inputs = (self.packed + place * self.depth).of(I32)
+        code, arithmetic, columns = self.code, self.arithmetic, range(0, self.panel, self.code.lanes)
+        all_inputs, all_weights = Cursor((self.packed + place * self.depth).of(I32)), Cursor(weights)
         totals = [
             [Variable(arithmetic.start(code, scales + column)) for column in columns] for _ in range(height)
         ]
-        with code.loop(0, self.depth // 2) as pair:
-            ahead[0].prefetch(pair * ahead[1])
-            for word in (pair * 2, pair * 2 + 1):
+        with code.loop(0, self.depth, _STEP):
+            ahead.take(self.pace).prefetch(0)
+            inputs, weights = all_inputs.take(_STEP), all_weights.take(_STEP * self.panel)
+            for word in range(_STEP):
                 vectors = [weights.load(word * self.panel + column) for column in columns]
                 for row in range(height):
                     repeated = inputs[word + row * self.depth].broadcast(code.lanes)
                     for total, vector in zip(totals[row], vectors, strict=True):
                         total.set(arithmetic.multiply_add(code, total.get(), repeated, vector))
+        steps = [scales.load(column) for column in columns]
         for row in range(height):
-            sums, scale = self.sums + (first + row) * self.panel, self.row_scales + (place + row)
-            for total, column in zip(totals[row], columns, strict=True):
-                total_sum = arithmetic.finish(code, total.get(), sums.load(column), scale, scales + column)
-                sums.store(column, total_sum)
+            scale, before = self.row_scales[place + row], sums + row * self.panel
+            for total, column, step in zip(totals[row], columns, steps, strict=True):
+                before.store(column, arithmetic.finish(code, total.get(), before.load(column), scale, step))
 
-    def finish(self, panel: Value, row: Value) -> None:
-        code, values = self.code, []
-        sums, first = self.sums + row * self.panel, panel * self.panel
-        for column in range(0, self.panel, code.lanes):
-            factor, bias = self.factors.load(first + column), self.bias.load(first + column)
-            values.append(code.fma(sums.load(column), factor, bias))
-            sums.store(column, code.vector(0.0))
-        count = len(values) // (1 + self.spec.gated)
-        for index, value in enumerate(values[:count]):
-            if self.spec.activation:
-                value = ACTIVATIONS[self.spec.activation](
-                    code, value, rough_exp if self.spec.arithmetic == "int8" else exp
-                )
-            result = Variable(value * values[count + index] if self.spec.gated else value)
-            column = (panel * count + index) * code.lanes
-            with code.when(self.has_residual):
-                mask = code.first_lanes(self.outputs - column)
-                result.set(result.get() + self.residual.load(row * self.residual_stride + column, mask))
-            self.out.store(row * self.out_stride + column, result.get())
+    def finish(self, panel: Value) -> None:
+        """Turns a panel's sums into outputs, and clears them."""
+        code, columns = self.code, range(0, self.panel, self.code.lanes)
+        factors, biases = (
+            [one.load(panel * self.panel + column) for column in columns] for one in (self.factors, self.bias)
+        )
+        count = len(columns) // (1 + self.spec.gated)
+        first = panel * (count * code.lanes)
+        masks = [code.first_lanes(self.outputs - first - column) for column in columns[:count]]
+        cursors = Cursor(self.sums), Cursor(self.out + first), Cursor(self.residual + first)
+        with code.loop(0, self.rows):
+            sums, out, residual = map(
+                Cursor.take, cursors, (self.panel, self.out_stride, self.residual_stride)
+            )
+            values = list(map(code.fma, map(sums.load, columns), factors, biases))
+            for column in columns:
+                sums.store(column, code.vector(0.0))
+            for index, (value, column, mask) in enumerate(zip(values, columns, masks, strict=False)):
+                if self.spec.activation:
+                    value = ACTIVATIONS[self.spec.activation](
+                        code, value, rough_exp if self.spec.arithmetic == "int8" else exp
+                    )
+                value = value * values[count + index] if self.spec.gated else value
+                out.store(column, value + residual.load(column, mask) if self.has_residual else value)
 
 
 @kernel
-def _linear(code: KernelCode, spec: _LinearSpec) -> None:
-    _Matmul(code, spec).write()
+def _linear(code: KernelCode, spec: _LinearSpec, has_residual: bool) -> None:
+    _Matmul(code, spec, has_residual).write()
