@@ -68,7 +68,7 @@ def test_a_nan_reaches_the_sequence_that_generates_from_it_and_no_other(part):
 
 
 @pytest.mark.parametrize(("target", "dim"), [(TARGETS[0], 22), (TARGETS[1], 22)])  # bytes go in fours
-@pytest.mark.parametrize("length", [1, 47, 48, 131])
+@pytest.mark.parametrize("length", [1, 47, 48, 64, 80, 81, 131])
 def test_attention_in_16_bits_is_close_to_floats(target, dim, length):
     qkv = np.random.default_rng(length).standard_normal((2 * length, 6, dim), np.float32)
     qkv[:, 4:, 0] *= 1000  # one large channel must not coarsen the others
@@ -114,7 +114,7 @@ def test_queries_along_their_keys_and_weights_along_their_values_do_not_overflow
 
 def test_dot_products_of_256_bits_attend_in_bytes():
     target = Target("x86_64-unknown-linux-gnu", "generic", frozenset(["avx2", "fma", "avxvnni"]))
-    assert "vpdpbusd" in integer_attention._attend(target, 2, 72, 4, 0.1).assembly()
+    assert "vpdpbusd" in integer_attention._attend(target, 2, 72, 4, 0.1, target.vectors).assembly()
 
 
 @pytest.mark.parametrize("arithmetic", ["float32", "int8"])

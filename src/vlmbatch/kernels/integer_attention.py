@@ -41,12 +41,17 @@ def attend_in_integers(
     # Sums in 16 bits are the coarser, and gain little on a sequence of less than a block.
     fits_shorts = target.int8 == "vpmaddubsw" and dim <= _WIDEST_IN_SHORTS and length >= _KEYS
     per_word = 4 if dim % 4 == 0 and (target.int8 == "vpdpbusd" or fits_shorts) else 2
-    padded, panels = -(-length // _KEYS) * _KEYS, -(-length // target.panel)
+    padded = -(-length // _KEYS) * _KEYS
     words = 2 * padded * dim // per_word + 3 * padded + (padded // _KEYS + 1) * dim  # of one rounded head
     rounded, out = empty(sequences * heads, words), empty(tokens, heads * dim)
     arguments = qkv, stride(qkv), length, padded, rounded, stride(rounded)
     _round_heads(target, heads, dim, per_word)(sequences * heads, *arguments)
-    _attend(target, heads, dim, per_word, scale)(sequences * heads * panels, *arguments, out)
+    # A few queries past the last whole panel, such as a class token, take one vector and not a panel.
+    panels = -(-max(0, length - target.lanes) // target.panel)
+    for vectors, first, parts in ((target.vectors, 0, panels), (1, panels * target.panel, 1)):
+        if parts and first < length:
+            run = _attend(target, heads, dim, per_word, scale, vectors)
+            run(sequences * heads * parts, parts, *arguments, first, out)
     return out
 
 
@@ -62,7 +67,7 @@ class _Int16ByLength(Int16):
 
 
 class _RoundedHead:
-    """Unpacks the arguments of both kernels. With `splits`, a task is one panel of a head's queries."""
+    """Unpacks the arguments of both kernels. With `splits`, each head has several tasks."""
 
     def __init__(self, code: KernelCode, heads: int, dim: int, per_word: int, splits: bool) -> None:
         self.code, self.dim, self.per_word, self.depth = code, dim, per_word, dim // per_word
@@ -70,8 +75,8 @@ class _RoundedHead:
         self.in_shorts = per_word == 4 and code.target.int8 == "vpmaddubsw"
         self.arithmetic = Int8InShorts() if self.in_shorts else Int8() if per_word == 4 else _Int16ByLength()
         self.query_offset = self.arithmetic.input_offset(code.target)
+        parts = code.integer() if splits else code.value(1)
         qkv, self.stride, self.length, self.padded = code.pointer(), *(code.integer() for _ in range(3))
-        parts = (self.length + (code.target.panel - 1)) // code.target.panel if splits else code.value(1)
         index, self.part = code.task // parts, code.task % parts
         self.first_token, self.head = index // heads * self.length, index % heads
         self.queries, self.keys, self.values = (
@@ -172,11 +177,11 @@ class _KeyValueRounding(_RoundedHead):
 
 
 class _RoundedAttention(_RoundedHead):
-    """Emits the second kernel. A task is one head, and as many queries as fill a panel."""
+    """Emits the second kernel. A task is one head, and as many queries as fill `vectors`."""
 
-    def __init__(self, code: KernelCode, heads: int, dim: int, per_word: int) -> None:
+    def __init__(self, code: KernelCode, heads: int, dim: int, per_word: int, vectors: int) -> None:
         super().__init__(code, heads, dim, per_word, splits=True)
-        self.width, self.columns = code.target.panel, range(0, code.target.panel, code.lanes)
+        self.width, self.columns = vectors * code.lanes, range(0, vectors * code.lanes, code.lanes)
         self.transposed = code.stack(I32, self.depth * self.width)
         self.scores, self.totals = code.stack(F32, _KEYS * self.width), code.stack(F32, dim * self.width)
         self.weights = self.scores.of(I32)  # each word takes the place of a score that has been read
@@ -185,7 +190,7 @@ class _RoundedAttention(_RoundedHead):
         )
 
     def write(self, heads: int, scale: float) -> None:
-        code, first = self.code, self.part * self.width
+        code, first = self.code, self.code.integer() + self.part * self.width
         out = code.pointer() + ((self.first_token + first) * heads + self.head) * self.dim
         self.load_queries(first, scale, out, heads)
         with code.loop(0, self.padded, _KEYS) as block:
@@ -326,5 +331,5 @@ def _round_heads(code: KernelCode, heads: int, dim: int, per_word: int) -> None:
 
 
 @kernel
-def _attend(code: KernelCode, heads: int, dim: int, per_word: int, scale: float) -> None:
-    _RoundedAttention(code, heads, dim, per_word).write(heads, scale)
+def _attend(code: KernelCode, heads: int, dim: int, per_word: int, scale: float, vectors: int) -> None:
+    _RoundedAttention(code, heads, dim, per_word, vectors).write(heads, scale)

@@ -23,7 +23,8 @@ from vlmbatch.kernels.weights import PackedWeights, Weights, inputs_per_word
 
 _STRIP = 6  # rows summed in registers at once
 _STEP = 2  # words in a turn of the innermost loop; more overflow the cache of decoded instructions
-_MOST_ROWS = 66  # in a task
+_MOST_ROWS = 132  # in a task
+_MOST_SUMS = 3072  # under int8, which adds to them so often that they must stay in the first-level cache
 _TASKS_PER_THREAD = 8
 _launches = itertools.count(1 << 24, 1 << 24)  # plus a block's number, it names the rows that are packed
 
@@ -66,6 +67,8 @@ class Linear:
         # An odd number of cache lines in a row spreads a column over all the cache's sets.
         self._stride = (-(-len(self._words) * per_panel // 16) | 1) * 16
         self._most_rows = min(_MOST_ROWS, SCRATCH_BYTES // (5 * self.inputs + 1024) - _STRIP)
+        if weights.arithmetic == "int8":
+            self._most_rows = min(self._most_rows, _MOST_SUMS // target.panel)
         settings = (norm.centred, norm.eps) if norm else None
         spec = _LinearSpec(
             weights.arithmetic, weights.form, weights.group, self.inputs, settings, activation, gated

@@ -133,26 +133,38 @@ class _TextTower:
                 attended = ops.attend_within(projected, count, self._heads)
             else:
                 parts = ops.xp.split(projected.reshape(count, length, -1, self._heads.dim), 3, axis=2)
-                attended = _attend(ops, *parts, is_causal=True)
+                attended = _attend_causally(ops, *parts)
             x = out(attended, x)
             x = down(up(x), x)
         return _unit(self._project(x[length - 1 :: length]), ops)
 
 
 def _attention_head(module: nn.Module, ops: Ops, files: EncoderFiles) -> Head:
-    """SigLIP pools an image by letting one learnt query attend to its patches."""
-    width, attention = files.vision.hidden_size, module.attention
-    weight, bias = attention.in_proj_weight, attention.in_proj_bias
-    query = ops.linear(as_linear(weight[:width], bias[:width]))(ops.tensor(module.probe[0]))
-    query = ops.copy(query).reshape(1, 1, files.vision.num_attention_heads, -1)
-    keys_and_values = ops.linear(as_linear(weight[width:], bias[width:]))
+    """SigLIP pools an image by letting one learnt query attend to its patches.
+
+    The query is folded into the keys' matrix, and patches are pooled before they are projected to values.
+    """
+    xp, attention = ops.xp, module.attention
+    width, heads = files.vision.hidden_size, files.vision.num_attention_heads
+    to_query, to_keys, to_values = mx.split(attention.in_proj_weight, 3)
+    query_bias, _, value_bias = mx.split(attention.in_proj_bias, 3)
+    query = ((to_query * module.probe[0].astype(mx.float32)).sum(axis=1) + query_bias) * (
+        heads / width
+    ) ** 0.5
+    folded = (query[:, None] * to_keys).reshape(heads, -1, width).sum(axis=1)
+    score = ops.linear(as_linear(folded.astype(to_keys.dtype)))
+    project, each = ops.linear(as_linear(to_values, value_bias)), xp.arange(heads)
     activation = ACTIVATIONS[files.vision.hidden_act]
     up = ops.linear(module.mlp.fc1, norm=NormSpec.of(module.layernorm), activation=activation)
     out, down = ops.linear(attention.out_proj), ops.linear(module.mlp.fc2)
 
     def pool(tokens: Tensor) -> Features:
-        both = keys_and_values(tokens.reshape(-1, width)).reshape(*tokens.shape[:2], -1, query.shape[-1])
-        x = out(_attend(ops, query, *ops.xp.split(both, 2, axis=2)))
+        count = tokens.shape[0]
+        scores = score(tokens.reshape(-1, width)).reshape(count, -1, heads).swapaxes(1, 2)
+        # Not `@`, which would wake the threads of numpy's BLAS, and they would take the kernels' cores.
+        pooled = ops.tensor(xp.einsum("iht,itw->ihw", _softmax(scores, ops), tokens.astype(xp.float32)))
+        values = project(pooled.reshape(-1, width)).reshape(count, heads, heads, -1)
+        x = out(values[:, each, each].reshape(count, width))
         return {"pooled": _unit(down(up(x), x), ops)}
 
     return pool
@@ -187,16 +199,18 @@ def _detection_head(read: ReadModule, ops: Ops, side: int) -> Head:
     return detect
 
 
-def _attend(ops: Ops, queries: Tensor, keys: Tensor, values: Tensor, *, is_causal: bool = False) -> Tensor:
-    """Plain attention for a few queries, from [sequence, token, head, dim] to [token, head * dim]."""
+def _attend_causally(ops: Ops, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    """Plain attention for short texts, from [sequence, token, head, dim] to [token, head * dim]."""
     xp, (_, length, heads, dim) = ops.xp, keys.shape
     queries, keys, values = (part.swapaxes(1, 2).astype(xp.float32) for part in (queries, keys, values))
-    scores = queries @ keys.swapaxes(2, 3) * dim**-0.5
-    if is_causal:
-        scores = xp.where(xp.tri(length) > 0, scores, -xp.inf)
-    weights = xp.exp(scores - scores.max(axis=-1, keepdims=True))
-    attended = (weights / weights.sum(axis=-1, keepdims=True)) @ values
-    return ops.tensor(attended.swapaxes(1, 2).reshape(-1, heads * dim))
+    scores = xp.where(xp.tri(length) > 0, queries @ keys.swapaxes(2, 3) * dim**-0.5, -xp.inf)
+    return ops.tensor((_softmax(scores, ops) @ values).swapaxes(1, 2).reshape(-1, heads * dim))
+
+
+def _softmax(scores: Tensor, ops: Ops) -> Tensor:
+    scores = scores.astype(ops.xp.float32)
+    weights = ops.xp.exp(scores - scores.max(axis=-1, keepdims=True))
+    return weights / weights.sum(axis=-1, keepdims=True)
 
 
 def _unit(vectors: Tensor, ops: Ops) -> Tensor:

@@ -108,7 +108,11 @@ class Normaliser:
 
     def __call__(self, patches: np.ndarray) -> Tensor:
         xp = self._ops.xp
-        return self._ops.tensor((xp.array(patches).astype(xp.float32) / 255 - self._mean) / self._deviation)
+        values = xp.asarray(patches).astype(xp.float32)
+        values /= 255  # in place, as fresh memory is slow to touch
+        values -= self._mean
+        values /= self._deviation
+        return self._ops.tensor(values)
 
 
 def features_of(
