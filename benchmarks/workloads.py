@@ -19,6 +19,7 @@ from PIL import Image
 
 from benchmarks.common import DATA, QUESTIONS, arguments, photos, print_table, records, rows
 from benchmarks.matmul_peak import matmul_peak, operations
+from benchmarks.specialists import TASKS
 from benchmarks.timing import Timing, in_turns, ratio, rounds, timed
 from vlmbatch.options import ModelOptions
 from vlmbatch.run.session import Session
@@ -142,6 +143,20 @@ def cache(settings: argparse.Namespace, options: ModelOptions, scratch: Path) ->
         yield f"{name} over cached photos to their first captions", ratio(timings[name], timings["first"])
 
 
+def large_photos(settings: argparse.Namespace, options: ModelOptions, scratch: Path) -> Ratios:
+    """With a dual encoder, decoding is a far larger share of the work than in a caption."""
+    files, (model, labels) = photos(settings.photos, settings.count), TASKS["classify"]
+    inputs = {"large": enlarged(files, scratch), "small": files}
+    with Session(replace(options, model=model)) as session:
+        records(session, Classify(labels), rows(files[:1]))
+
+        def run(size: str) -> Timing:
+            return timed(session, Classify(labels), rows(inputs[size]))
+
+        timings = in_turns({size: partial(run, size) for size in inputs}, settings.rounds)
+    yield "Labels of 12-megapixel JPEGs to small ones, with the dual encoder", ratio(*timings.values())
+
+
 def peak(settings: argparse.Namespace, options: ModelOptions, scratch: Path) -> Ratios:
     files = photos(settings.photos, settings.count)
     with Session(replace(options, dtype="float32")) as session:
@@ -158,7 +173,7 @@ def peak(settings: argparse.Namespace, options: ModelOptions, scratch: Path) -> 
 
 
 def main() -> None:
-    parts = {"work": each_workload, "cache": cache, "peak": peak}
+    parts = {"work": each_workload, "cache": cache, "large": large_photos, "peak": peak}
     parser = arguments(__doc__, count=32)
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     parser.add_argument(

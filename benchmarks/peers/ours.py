@@ -9,6 +9,8 @@ from vlmbatch.tasks.ask import Ask
 from vlmbatch.tasks.classify import Classify
 from vlmbatch.tasks.localize import Localize
 
+_LOW_SCORE = 0.005  # the peers name their best box however low it scores
+
 
 @contextmanager
 def contestant(
@@ -18,7 +20,7 @@ def contestant(
         if task == "classify":
             return [record["label"] for record in records(session, Classify(prompts), rows(files))]
         if task == "localize":
-            found = records(session, Localize(queries=tuple(prompts)), rows(files))
+            found = records(session, Localize(queries=tuple(prompts), min_score=_LOW_SCORE), rows(files))
             best = [max(record["boxes"], key=lambda box: box["score"], default={}) for record in found]
             return [box.get("label", "") for box in best]
         found = records(session, Ask(prompts, max_tokens=max_tokens), rows(files))
