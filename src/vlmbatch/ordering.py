@@ -18,7 +18,7 @@ class Window(Generic[Item, Value]):
 
     def __init__(self, size: int) -> None:
         self.size = size
-        self._items: deque[tuple[Item, Future[Value] | None]] = deque()
+        self._items: deque[tuple[Item, Future[Value] | None, Value | None]] = deque()
         self._added = self._taken = 0  # of the items that need work
 
     def __len__(self) -> int:
@@ -30,17 +30,20 @@ class Window(Generic[Item, Value]):
 
     def add(self, item: Item, future: Future[Value] | None) -> None:
         self._added += future is not None
-        self._items.append((item, future))
+        self._items.append((item, future, None))
+
+    def add_finished(self, item: Item, value: Value) -> None:
+        self._items.append((item, None, value))
 
     def take(self, wait: bool = False) -> tuple[Item, Value | None] | None:
         """The oldest item and its value, or None if there is no item or its value is not ready."""
         try:
-            item, future = self._items[0]
+            item, future, value = self._items[0]
         except IndexError:
             return None
         if future is not None and not (wait or future.done()):
             return None
-        value = None if future is None else future.result()
+        value = value if future is None else future.result()
         with suppress(IndexError):  # closed meanwhile
             self._items.popleft()
         self._taken += future is not None

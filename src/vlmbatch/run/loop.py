@@ -37,7 +37,7 @@ class _Submitted:
     found: Lookup
     on_text: OnText | None
     has_inline_data: bool
-    saved: Future[list[Record]]
+    saved: Future[list[Record]] | None  # only where outcomes come in order
     future: Future[list[Record]] | None = None  # the executor's
     is_restarted: bool = False
 
@@ -278,11 +278,12 @@ class Run:
         if self.executor is None:
             self.start(self._expects_video(found.row))
         if self._output:
-            submitted = _Submitted(found, on_text, _has_inline_data(found.row), Future())
+            saved: Future[list[Record]] | None = Future() if self._is_ordered else None
+            submitted = _Submitted(found, on_text, _has_inline_data(found.row), saved)
             with self._lock:
                 self._submitted[found.position] = submitted
-                if self._is_ordered:
-                    self._window.add(found, submitted.saved)
+                if saved:
+                    self._window.add(found, saved)
             self._start_saving(submitted)
         elif future := self._execute(found, on_text):
             self._window.add(found, future)
@@ -325,17 +326,20 @@ class Run:
                 records = [row.status(RowError("fetch", f"{name}: it changed while it was being read."))]
             with self._lock:
                 if not self.is_closed:
-                    submitted.saved.set_result(self._receive(found, records, content or ""))
+                    records = self._receive(found, records, content or "")
+                    if submitted.saved:
+                        submitted.saved.set_result(records)
+                    else:
+                        self._window.add_finished(found, records)
         except Exception as error:
-            if not self._is_ordered:
+            if submitted.saved:
+                with suppress(InvalidStateError):  # cancelled
+                    submitted.saved.set_exception(error)
+            else:
                 self._stop = self._stop or (found.position, error)
-            with suppress(InvalidStateError):  # cancelled
-                submitted.saved.set_exception(error)
         with self._lock:
             if self._crashes:
                 self._crashes.finished(row)
-            if not (self._is_ordered or self.is_closed or submitted.saved.exception()):
-                self._window.add(found, submitted.saved)
             self._submitted.pop(found.position, None)
         self.wake()
 
