@@ -17,7 +17,8 @@ from vlmbatch import machine
 from vlmbatch.models import devices
 
 _TOKENS, _WIDTH, _HEADS = 1024, 768, 12  # of SmolVLM's tower, for one tile
-_ROWS, _DEPTH, _REPEATS = 6, 128, 2000  # of the peak's tile of sums
+_ROWS, _DEPTH, _REPEATS = 6, 64, 4000  # of the peak's tile, which takes half of the first-level cache
+_ROUNDS = 300
 Work = tuple[Callable[[], object], int]  # a call, and the operations in it
 
 
@@ -132,10 +133,16 @@ def main() -> None:
         print("The int8 kernels do not run on this device.")
         return
     work = {"Integer peak": integer_peak(), **tower_layer()}
-    seconds = in_turns({name: partial(_seconds, call) for name, (call, _) in work.items()}, 60)
-    rates = {name: count / min(seconds[name]) / 1e9 for name, (_, count) in work.items()}
-    lines = [(name, f"{rate:.0f}", f"{rate / rates['Integer peak']:.0%}") for name, rate in rates.items()]
-    print_table([f"Best of 60 rounds; threads: {machine.cores()}", "GOPS", "Of the peak"], lines)
+    seconds = in_turns({name: partial(_seconds, call) for name, (call, _) in work.items()}, _ROUNDS)
+    rates = {name: count / np.array(seconds[name]) / 1e9 for name, (_, count) in work.items()}
+    peak = rates["Integer peak"]
+    print_table(
+        [f"Threads: {machine.cores()}", "Best GOPS", "Of the best peak", "Of each round's peak, median"],
+        [
+            (name, f"{own.max():.0f}", f"{own.max() / peak.max():.1%}", f"{np.median(own / peak):.1%}")
+            for name, own in rates.items()
+        ],
+    )
 
 
 if __name__ == "__main__":
