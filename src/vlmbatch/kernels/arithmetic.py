@@ -1,6 +1,7 @@
 """The precisions of the matmul. They differ only in what a 32-bit word holds and how words multiply."""
 
 import functools
+import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -15,6 +16,7 @@ from vlmbatch.kernels.target import Target
 from vlmbatch.kernels.weights import Weights, inputs_per_word, stacked
 
 _MOST_MULTIPLE = 2**15 - 1
+_PART = 64  # inputs whose products are summed in 16 bits
 Blocks = Iterable[tuple[Value, list[Value]]]  # emits a loop, and gives each block's number and vectors
 Places = Callable[[Value], tuple[Pointer, Pointer]]  # where a block's words and its scale belong
 
@@ -22,6 +24,7 @@ Places = Callable[[Value], tuple[Pointer, Pointer]]  # where a block's words and
 class Float32:
     block = 64  # inputs summed at a time: their weights stay in the first-level cache
     per_word = 1
+    parts = 1  # of a block, each summed in registers on its own
 
     def prepare(self, weights: Weights, target: Target) -> Weights:
         return weights
@@ -40,6 +43,10 @@ class Float32:
 
     def multiply_add(self, code: KernelCode, total: Value, inputs: Value, weights: Value) -> Value:
         return code.fma(inputs.bits_as(F32), weights.bits_as(F32), total)
+
+    def end_part(self, code: KernelCode, total: Value, steps: Value) -> Value:
+        """Gives a part's sums in the form in which a block's parts are added up."""
+        return total
 
     def finish(self, code: KernelCode, total: Value, before: Value, scale: Value, steps: Value) -> Value:
         return before + total
@@ -141,7 +148,7 @@ class Int8(Float32):
         measures, inverses, steps = code.stack(F32, 2 * room), code.stack(F32, room), code.stack(F32, room)
         for kind in range(2):
             measures.store((kind + 1) * room - code.lanes, code.vector(1.0))
-        kept = None
+        kept = None  # the blocks' values, for the last pass
         for block, values in blocks:
             size = len(values) * code.lanes
             kept = kept or code.stack(F32, count * size)
@@ -156,10 +163,8 @@ class Int8(Float32):
             inverses.store(first, levels / peak)
             steps.store(first, peak / levels)
         with code.loop(0, count) as block:
-            values, inverse = (
-                [kept.load(block * size + at) for at in range(0, size, code.lanes)],
-                inverses[block],
-            )
+            values = [kept.load(block * size + at) for at in range(0, size, code.lanes)]
+            inverse = inverses[block]
             yield block, steps[block], [code.fma(x, inverse, ROUNDER + offset).bits_as(I32) for x in values]
 
     def start(self, code: KernelCode, steps: Pointer) -> Value:
@@ -193,24 +198,31 @@ class Int8(Float32):
 class Int8InShorts(Int8):
     """Sums bytes' products in 16 bits, which halves the multiplications on x86 without dot products.
 
-    Each half of a word sums half of a block's products. No sum exceeds the product of the two
+    Each half of a word sums half of a part's products. No sum exceeds the product of the two
     vectors' lengths, so the scales bound those; rounding adds less than 3 to each. Partial sums
-    may wrap around, as the inputs' offset does.
+    may wrap around, as the inputs' offset does. The parts of a block share the inputs' scale, and
+    the transform, which evens out their lengths.
     """
 
-    block = 64
     weight_length, input_length = 140.0, 226.0
     largest_weight = 63.0  # or the instruction's own sum of a pair would saturate
 
+    def __init__(self, parts: int = 1) -> None:
+        self.parts, self.block = parts, parts * _PART
+
+    def rotated_vectors(self, target: Target) -> int:
+        return self.block // target.lanes
+
     def rounded(self, weights: Weights, target: Target) -> Weights:
         """Gives each half its own step, as a 16-bit multiple of its output's factor."""
-        blocks = self.rotated(weights, target)
+        blocks, most = self.rotated(weights, target), _MOST_MULTIPLE // self.parts
+        blocks = blocks.reshape(len(blocks), -1, _PART)
         halves = blocks.reshape(*blocks.shape[:2], -1, 2, 2).swapaxes(2, 3).reshape(*blocks.shape[:2], 2, -1)
         peak, length = np.abs(halves).max(axis=-1), np.sqrt(np.einsum("...i,...i", halves, halves))
         levels = np.floor(peak / np.maximum(length, 1e-20) * self.weight_length)
         steps = peak / levels.clip(1, self.largest_weight)
-        factors = np.maximum(steps.max(axis=(1, 2), keepdims=True), 1e-20) / _MOST_MULTIPLE
-        multiples = np.ceil(steps / factors).clip(1, _MOST_MULTIPLE)
+        factors = np.maximum(steps.max(axis=(1, 2), keepdims=True), 1e-20) / most
+        multiples = np.ceil(steps / factors).clip(1, most)
         codes = np.rint(halves / (multiples * factors)[..., None]).astype(np.int8)
         offsets = codes.sum(axis=-1, dtype=np.int16) * np.int16(-self.input_offset(target))
         scales = np.concatenate([multiples.astype(np.int16), offsets], axis=-1).view(np.float32)
@@ -218,10 +230,13 @@ class Int8InShorts(Int8):
         return replace(Weights.rounded(codes, weights.inputs, scales), factors=factors.ravel())
 
     def measure(self, code: KernelCode, values: list[Value]) -> list[Value]:
-        """Adds the squared length of the block's longer half."""
-        squares = functools.reduce(lambda total, x: code.fma(x, x, total), values, code.vector(1e-36))
-        squares = sum_by_half(code, squares)
-        return [*super().measure(code, values), code.maximum(squares, squares.exchanged(2))]
+        """Adds the squared length of the longest half of any part."""
+        size, halves = len(values) // self.parts, []
+        for part in (values[first : first + size] for first in range(0, len(values), size)):
+            squares = functools.reduce(lambda total, x: code.fma(x, x, total), part, code.vector(1e-36))
+            halves.append(sum_by_half(code, squares))
+        longest = functools.reduce(code.maximum, halves)
+        return [*super().measure(code, values), code.maximum(longest, longest.exchanged(2))]
 
     def levels(self, code: KernelCode, measures: list[Value], as_weights: bool) -> Value:
         peak, length = measures[0], code.math("sqrt", measures[1])
@@ -232,18 +247,21 @@ class Int8InShorts(Int8):
     def as_sums(self, words: Value) -> Value:
         return words.bits_as(I16, 2 * words.lanes)
 
-    def as_floats(self, code: KernelCode, total: Value, multiples: Value | None = None) -> Value:
+    def as_floats(self, code: KernelCode, total: Value) -> Value:
+        ones = code.value(1, I16).broadcast(total.lanes)
+        return self.end_part(code, total, ones).convert("sitofp", F32)
+
+    def end_part(self, code: KernelCode, total: Value, steps: Value) -> Value:
         """Adds up the halves of each word of sums, times their multiples."""
-        multiples = multiples or code.value(1, I16).broadcast(total.lanes)
-        whole = code.call(_PAIRWISE[code.lanes][1], ir.VectorType(I32, code.lanes), total, multiples)
-        return whole.convert("sitofp", F32)
+        multiples = steps.bits_as(I16, total.lanes)
+        return code.call(_PAIRWISE[code.lanes][1], ir.VectorType(I32, code.lanes), total, multiples)
 
     def multiply_add(self, code: KernelCode, total: Value, inputs: Value, weights: Value) -> Value:
         left, right = (word.bits_as(I8, 4 * code.lanes) for word in (inputs, weights))
         return total + code.call(_PAIRWISE[code.lanes][0], total.raw.type, left, right)
 
     def finish(self, code: KernelCode, total: Value, before: Value, scale: Value, steps: Value) -> Value:
-        return code.fma(self.as_floats(code, total, self.as_sums(steps)), scale, before)
+        return code.fma(total.convert("sitofp", F32), scale, before)
 
 
 class Int16(Int8):
@@ -281,8 +299,10 @@ _PAIRWISE = {
 def arithmetic_for(name: str, target: Target, inputs: int) -> Float32:
     if name == "int16":
         return Int16(inputs)
-    int8 = Int8InShorts if target.int8 == "vpmaddubsw" else Int8
-    return {"float32": Float32, "bfloat16": BFloat16, "int8": int8}[name]()
+    if name == "int8" and target.int8 == "vpmaddubsw":
+        # Four parts fit in the registers only as 16-lane vectors. They never add padding.
+        return Int8InShorts(math.gcd(-(-inputs // _PART), 4 if target.lanes == 16 else 1))
+    return {"float32": Float32, "bfloat16": BFloat16, "int8": Int8}[name]()
 
 
 def peak_of(code: KernelCode, values: list[Value]) -> Value:

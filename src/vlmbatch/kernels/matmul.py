@@ -141,7 +141,7 @@ class _Matmul:
     def __init__(self, code: KernelCode, spec: _LinearSpec, has_residual: bool) -> None:
         self.code, self.spec, self.has_residual = code, spec, has_residual
         self.arithmetic = arithmetic_for(spec.arithmetic, code.target, spec.inputs)
-        self.panel = code.target.panel
+        self.panel, self.columns = code.target.panel, range(0, code.target.panel, code.lanes)
         self.blocks = -(-spec.inputs // self.arithmetic.block)
         self.depth = self.arithmetic.block // self.arithmetic.per_word  # words of inputs in a block
         x, self.x_stride = code.pointer(), code.integer()
@@ -154,8 +154,8 @@ class _Matmul:
         across, part = (panels + width - 1) // width, code.maximum(code.task - unsplit, 0)
         row_block = code.minimum(code.task, unsplit) + part // across
         first_row, self.first_panel = row_block * self.height, part % across * width
-        self.last_panel = code.select(
-            code.task < unsplit, panels, code.minimum(self.first_panel + width, panels)
+        self.last_panel = code.minimum(
+            self.first_panel + code.select(code.task < unsplit, panels, width), panels
         )
         self.rows = code.minimum(rows - first_row, self.height)
         self.x, self.out = x + first_row * self.x_stride, out + first_row * self.out_stride
@@ -172,7 +172,7 @@ class _Matmul:
         code = self.code
         with code.when(self.last_name[0].differs(self.name)), code.loop(0, self.height) as row:
             self.pack(row)
-            for column in range(0, self.panel, code.lanes):
+            for column in self.columns:
                 self.sums.store(row * self.panel + column, code.vector(0.0))
         self.last_name[0] = self.name
         with code.loop(self.first_panel, self.last_panel) as panel:
@@ -244,7 +244,7 @@ class _Matmul:
         floats = code.stack(F32, self.depth * self.panel)
         with code.loop(0, self.depth // per_word) as word:
             scales = self.group_scales(panel, block * self.depth + word * per_word)
-            for column in range(0, self.panel, code.lanes):
+            for column in self.columns:
                 affine = (scales.load(column), scales.load(column + self.panel)) if self.spec.group else ()
                 values = widen(code, self.spec.form, words.load(word * self.panel + column), *affine)
                 for index, value in enumerate(values):
@@ -254,40 +254,62 @@ class _Matmul:
     def sum_strip(
         self, height: int, place: Value, weights: Pointer, scales: Pointer, ahead: Cursor, sums: Pointer
     ) -> None:
-        code, arithmetic, columns = self.code, self.arithmetic, range(0, self.panel, self.code.lanes)
-        all_inputs, all_weights = Cursor((self.packed + place * self.depth).of(I32)), Cursor(weights)
-        totals = [
-            [Variable(arithmetic.start(code, scales + column)) for column in columns] for _ in range(height)
-        ]
-        with code.loop(0, self.depth, _STEP):
+        """Adds one block's products to a strip's sums. Its parts are added up first, to be scaled once."""
+        code, arithmetic, last = self.code, self.arithmetic, self.arithmetic.parts - 1
+        cursors = Cursor((self.packed + place * self.depth).of(I32)), Cursor(weights), ahead
+        all_scales, earlier = Cursor(scales), code.stack(I32, height * self.panel)
+
+        def end(totals: list[list[Value]], scales: Pointer, is_first: bool, is_last: bool) -> None:
+            steps = [scales.load(column) for column in self.columns]
+            for row, vectors in enumerate(totals):
+                scale = self.row_scales[place + row]
+                for column, total, step in zip(self.columns, vectors, steps, strict=True):
+                    at, value = row * self.panel + column, arithmetic.end_part(code, total, step)
+                    value = value if is_first else value + earlier.load(at)
+                    if is_last:
+                        sums.store(at, arithmetic.finish(code, value, sums.load(at), scale, step))
+                    else:
+                        earlier.store(at, value)
+
+        if not last:
+            return end(self.sum_part(height, scales, *cursors), scales, True, True)
+        with code.loop(0, arithmetic.parts) as part:
+            scales = all_scales.take(2 * self.panel)
+            totals = self.sum_part(height, scales, *cursors)
+            for index, fits in enumerate((part < 1, (part > 0) & (part < last), part >= last)):
+                with code.when(fits):
+                    end(totals, scales, index == 0, index == 2)
+
+    def sum_part(
+        self, height: int, scales: Pointer, inputs: Cursor, weights: Cursor, ahead: Cursor
+    ) -> list[list[Value]]:
+        code, arithmetic = self.code, self.arithmetic
+        starts = [arithmetic.start(code, scales + column) for column in self.columns]
+        totals = [[Variable(start) for start in starts] for _ in range(height)]
+        with code.loop(0, self.depth // arithmetic.parts, _STEP):
             ahead.take(self.pace).prefetch(0)
-            inputs, weights = all_inputs.take(_STEP), all_weights.take(_STEP * self.panel)
+            words, panel = inputs.take(_STEP), weights.take(_STEP * self.panel)
             for word in range(_STEP):
-                vectors = [weights.load(word * self.panel + column) for column in columns]
+                vectors = [panel.load(word * self.panel + column) for column in self.columns]
                 for row in range(height):
-                    repeated = inputs[word + row * self.depth].broadcast(code.lanes)
+                    repeated = words[word + row * self.depth].broadcast(code.lanes)
                     for total, vector in zip(totals[row], vectors, strict=True):
                         total.set(arithmetic.multiply_add(code, total.get(), repeated, vector))
-        steps = [scales.load(column) for column in columns]
-        for row in range(height):
-            scale, before = self.row_scales[place + row], sums + row * self.panel
-            for total, column, step in zip(totals[row], columns, steps, strict=True):
-                before.store(column, arithmetic.finish(code, total.get(), before.load(column), scale, step))
+        return [[total.get() for total in row] for row in totals]
 
     def finish(self, panel: Value) -> None:
         """Turns a panel's sums into outputs, and clears them."""
-        code, columns = self.code, range(0, self.panel, self.code.lanes)
+        code, columns = self.code, self.columns
         factors, biases = (
             [one.load(panel * self.panel + column) for column in columns] for one in (self.factors, self.bias)
         )
         count = len(columns) // (1 + self.spec.gated)
         first = panel * (count * code.lanes)
         masks = [code.first_lanes(self.outputs - first - column) for column in columns[:count]]
-        cursors = Cursor(self.sums), Cursor(self.out + first), Cursor(self.residual + first)
+        all_sums, outs, residuals = map(Cursor, (self.sums, self.out + first, self.residual + first))
         with code.loop(0, self.rows):
-            sums, out, residual = map(
-                Cursor.take, cursors, (self.panel, self.out_stride, self.residual_stride)
-            )
+            sums, out = all_sums.take(self.panel), outs.take(self.out_stride)
+            residual = residuals.take(self.residual_stride)
             values = list(map(code.fma, map(sums.load, columns), factors, biases))
             for column in columns:
                 sums.store(column, code.vector(0.0))
