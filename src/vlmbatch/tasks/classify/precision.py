@@ -1,5 +1,6 @@
 """Finds the score above which labels are as precise as was asked, with 95% confidence."""
 
+import bisect
 import math
 from dataclasses import dataclass
 
@@ -64,13 +65,13 @@ def _advice(mistakes: np.ndarray, precision: float, learnt: int, has_words: bool
     count, given, right = len(mistakes), len(mistakes) + learnt, len(mistakes) - mistakes.max(initial=0)
 
     def more_rows(wrong: np.ndarray, sizes: np.ndarray) -> int | None:
-        total = given
-        while total < 20 * max(given, rows_needed(precision)):
-            total += 1 + total // 200
-            growth = (total - rows_to_learn_from(total, precision, has_words)) / sizes[-1]
-            if (_chance_of_so_few(wrong * growth, sizes * growth, precision) <= RISK).any():
-                return total - given
-        return None
+        def is_enough(more: int) -> bool:
+            growth = (given + more - rows_to_learn_from(given + more, precision, has_words)) / sizes[-1]
+            return bool((_chance_of_so_few(wrong * growth, sizes * growth, precision) <= RISK).any())
+
+        most = 20 * max(given, rows_needed(precision)) - given
+        more = bisect.bisect_left(range(most), True, lo=1, key=is_enough)
+        return more if more < most else None
 
     found = f"On the checked rows that were not learnt from, {right} of {count} labels were right."
     if_all_right = more_rows(np.zeros(1), np.ones(1)) or 0
