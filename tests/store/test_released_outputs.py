@@ -3,6 +3,8 @@
 import os
 import shlex
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -11,6 +13,7 @@ from vlmbatch.store.reader import open_results
 from vlmbatch.tasks.ask import Ask
 from vlmbatch.tasks.caption import Caption
 
+RELEASE = "f278cc9"
 ROOT = Path(__file__).parents[2]
 KEPT = ROOT / "tests" / "fixtures" / "format-1-tasks"
 COMMANDS = [shlex.split(line) for line in (KEPT / "commands.txt").read_text().splitlines()]
@@ -63,9 +66,24 @@ def test_float32_results_are_the_same_today(folder, smolvlm, command, monkeypatc
     try:
         assert_close(found, results(kept)[:2])
     except AssertionError:
-        if not Path(f"avx512-{kept}").exists():
+        if arguments[0] != "localize":
             raise
-        assert_close(found, results(f"avx512-{kept}")[:2])
+        # The release's own boxes move by a quarter of a pixel from one kind of processor to another.
+        run_release(
+            *arguments[:-1], "here.jsonl", "-m", smolvlm.options.model, "--dtype=float32", "--limit=2"
+        )
+        assert_close(found, results("here.jsonl"))
+
+
+def run_release(*arguments):
+    if subprocess.run(
+        ["git", "-C", ROOT, "archive", "-o", Path("src.zip").resolve(), RELEASE, "src"]
+    ).returncode:
+        pytest.skip("This processor needs the release's own code to compare with, and git does not have it.")
+    shutil.unpack_archive("src.zip", "release")
+    subprocess.run(
+        [sys.executable, "-m", "vlmbatch", *arguments], env=os.environ | {"PYTHONPATH": "release/src"}
+    )
 
 
 def assert_close(found, expected):
