@@ -1,6 +1,5 @@
 """How far a run has got, in counts and in words."""
 
-import functools
 import time
 from collections import Counter
 from dataclasses import dataclass, field
@@ -37,16 +36,12 @@ class Progress:
     def count(self, records: list[Record]) -> None:
         self.done += 1
         self.pages_left_out += records[0].get("pages_left_out", 0) if records else 0
-        reasons: set[str | None] = set()
-        kind = None
-        for record in records:
-            kind = kind or record["error_kind"]
-            reasons.update(map(record.get, _reason_columns(tuple(record))))
-        if kind:
+        if kind := next((record["error_kind"] for record in records if record["error_kind"]), None):
             self.failed[kind] += 1
-        for reason, words in _UNFINISHED.items():
-            if reason in reasons:
-                self.unfinished[words] += 1
+        reasons = {
+            value for record in records for name, value in record.items() if name.endswith("finish_reason")
+        }
+        self.unfinished.update(words for reason, words in _UNFINISHED.items() if reason in reasons)
 
     def count_earlier(self, verdict: str) -> None:
         if verdict == "finished":
@@ -112,11 +107,6 @@ class Progress:
     def _rate(self) -> str:
         rate = self.done / max(self._seconds(), 1e-6)
         return f"{rate:,.0f} rows/s" if rate >= 100 else f"{rate:#.3g} rows/s"
-
-
-@functools.lru_cache(maxsize=64)
-def _reason_columns(names: tuple[str, ...]) -> list[str]:
-    return [name for name in names if name.endswith("finish_reason")]
 
 
 def duration(seconds: float) -> str:
