@@ -32,8 +32,9 @@ class Float32:
     def pack(self, code: KernelCode, count: int, blocks: Blocks, places: Places) -> None:
         """Stores the `count` blocks of one row's inputs as words."""
         for block, values in blocks:
+            words, _ = places(block)
             for index, value in enumerate(values):
-                self.store(places(block)[0], index * code.lanes, value)
+                self.store(words, index * code.lanes, value)
 
     def store(self, words: Pointer, at: int, value: Value) -> None:
         words.store(at, value)

@@ -45,7 +45,7 @@ def attend_in_integers(
     words = 2 * padded * dim // per_word + 3 * padded + (padded // _KEYS + 1) * dim  # of one rounded head
     rounded, out = empty(sequences * heads, words), empty(tokens, heads * dim)
     arguments = qkv, stride(qkv), length, padded, rounded, stride(rounded)
-    _round_heads(target, heads, dim, per_word)(sequences * heads, *arguments)
+    _round_heads(target, heads, dim, per_word)(sequences * heads, 1, *arguments)
     # A few queries past the last whole panel, such as a class token, take one vector and not a panel.
     panels = -(-max(0, length - target.lanes) // target.panel)
     for vectors, first, parts in ((target.vectors, 0, panels), (1, panels * target.panel, 1)):
@@ -67,15 +67,15 @@ class _Int16ByLength(Int16):
 
 
 class _RoundedHead:
-    """Unpacks the arguments of both kernels. With `splits`, each head has several tasks."""
+    """Unpacks the arguments of both kernels. The first is the number of tasks for each head."""
 
-    def __init__(self, code: KernelCode, heads: int, dim: int, per_word: int, splits: bool) -> None:
+    def __init__(self, code: KernelCode, heads: int, dim: int, per_word: int) -> None:
         self.code, self.dim, self.per_word, self.depth = code, dim, per_word, dim // per_word
         self.pieces = code.pieces(dim)
         self.in_shorts = per_word == 4 and code.target.int8 == "vpmaddubsw"
         self.arithmetic = Int8InShorts() if self.in_shorts else Int8() if per_word == 4 else _Int16ByLength()
         self.query_offset = self.arithmetic.input_offset(code.target)
-        parts = code.integer() if splits else code.value(1)
+        parts = code.integer()
         qkv, self.stride, self.length, self.padded = code.pointer(), *(code.integer() for _ in range(3))
         index, self.part = code.task // parts, code.task % parts
         self.first_token, self.head = index // heads * self.length, index % heads
@@ -180,7 +180,7 @@ class _RoundedAttention(_RoundedHead):
     """Emits the second kernel. A task is one head, and as many queries as fill `vectors`."""
 
     def __init__(self, code: KernelCode, heads: int, dim: int, per_word: int, vectors: int) -> None:
-        super().__init__(code, heads, dim, per_word, splits=True)
+        super().__init__(code, heads, dim, per_word)
         self.width, self.columns = vectors * code.lanes, range(0, vectors * code.lanes, code.lanes)
         self.transposed = code.stack(I32, self.depth * self.width)
         self.scores, self.totals = code.stack(F32, _KEYS * self.width), code.stack(F32, dim * self.width)
@@ -327,7 +327,7 @@ def _column(words: Pointer, step_stride: int, row_stride: int, height: int, step
 
 @kernel
 def _round_heads(code: KernelCode, heads: int, dim: int, per_word: int) -> None:
-    _KeyValueRounding(code, heads, dim, per_word, splits=False).write()
+    _KeyValueRounding(code, heads, dim, per_word).write()
 
 
 @kernel

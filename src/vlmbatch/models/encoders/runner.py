@@ -148,9 +148,8 @@ def _attention_head(module: nn.Module, ops: Ops, files: EncoderFiles) -> Head:
     width, heads = files.vision.hidden_size, files.vision.num_attention_heads
     to_query, to_keys, to_values = mx.split(attention.in_proj_weight, 3)
     query_bias, _, value_bias = mx.split(attention.in_proj_bias, 3)
-    query = ((to_query * module.probe[0].astype(mx.float32)).sum(axis=1) + query_bias) * (
-        heads / width
-    ) ** 0.5
+    query = (to_query * module.probe[0].astype(mx.float32)).sum(axis=1) + query_bias
+    query *= (heads / width) ** 0.5
     folded = (query[:, None] * to_keys).reshape(heads, -1, width).sum(axis=1)
     score = ops.linear(as_linear(folded.astype(to_keys.dtype)))
     project, each = ops.linear(as_linear(to_values, value_bias)), xp.arange(heads)
