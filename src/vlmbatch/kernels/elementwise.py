@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from vlmbatch.kernels.buffers import empty
-from vlmbatch.kernels.functions import ACTIVATIONS, exp, normaliser
+from vlmbatch.kernels.functions import activation, normaliser
 from vlmbatch.kernels.kernel import KernelCode, kernel, rows_of, stride
 from vlmbatch.kernels.language import F32, I64, Variable
 from vlmbatch.kernels.target import host
@@ -69,7 +69,7 @@ def _activate(code: KernelCode, name: str) -> None:
     stop = code.minimum(first + _VALUES_PER_TASK, size)
     with code.loop(first, stop, code.lanes) as at:
         mask = code.first_lanes(stop - at)
-        out.store(at, ACTIVATIONS[name](code, x.load(at, mask), exp), mask)
+        out.store(at, activation(code, name, x.load(at, mask)), mask)
 
 
 @kernel

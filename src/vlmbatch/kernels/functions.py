@@ -4,7 +4,10 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from vlmbatch.kernels.language import F32, I32, Code, Pointer, Value, Variable
+import numpy as np
+
+from vlmbatch.kernels.kernel import KernelCode
+from vlmbatch.kernels.language import F32, I16, I32, Code, Pointer, Value, Variable
 
 _LN2_HIGH = 0.693359375  # few bits, so that its multiples are exact
 ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
@@ -14,7 +17,7 @@ _EXP2_SERIES = {
     2: [1.0004431, 0.7034480, 0.2384289],
     3: [0.9999280735, 0.6932609903, 0.2426111222, 0.0551716691],
 }
-Exp = Callable[[Code, Value], Value]
+_ALL_LANES, _DOWN_QUIETLY, _USUAL_ROUNDING = I16(-1), I32(9), I32(4)  # operands of AVX-512's intrinsics
 
 
 def exp(code: Code, x: Value) -> Value:
@@ -28,17 +31,40 @@ def exp(code: Code, x: Value) -> Value:
     return code.select(x < -_EXP_RANGE, 0.0, scaled)
 
 
-def rough_exp2(code: Code, x: Value, degree: int) -> Value:
+def rough_exp2(code: KernelCode, x: Value, degree: int) -> Value:
     """Computes 2**x for x from -20 to 100, within 2e-3 at degree two and 1e-4 at three."""
     x = code.maximum(x, -20.0)
+    if _has_power_instructions(code):
+        name, more = "llvm.x86.avx512.mask.{}.ps.512", (x, _ALL_LANES, _USUAL_ROUNDING)
+        fraction = code.call(name.format("reduce"), x.raw.type, x, _DOWN_QUIETLY, *more)
+        moved = np.polynomial.Polynomial(_EXP2_SERIES[degree])(np.polynomial.Polynomial([-0.5, 1.0]))
+        power = polynomial(code, fraction, (moved.coef * math.sqrt(2)).tolist())
+        return code.call(name.format("scalef"), x.raw.type, power, x, *more)
     shifted = x + ROUNDER
     series: Value = polynomial(code, x - (shifted - ROUNDER), _EXP2_SERIES[degree])
     return (series.bits_as(I32) + (shifted.bits_as(I32) << 23)).bits_as(F32)
 
 
-def rough_exp(code: Code, x: Value) -> Value:
-    """Computes e**x with half the work of `exp`, for results that will be rounded to bytes."""
-    return rough_exp2(code, code.minimum(x * (1 / math.log(2)), 80.0), 3)
+def _has_power_instructions(code: KernelCode) -> bool:
+    return code.lanes == 16 and "avx512dq" in code.target.features
+
+
+def _exp(code: KernelCode, x: Value, slope: float, is_rough: bool) -> Value:
+    """Computes e**(slope * x), for a product that is not positive."""
+    return rough_exp2(code, x * (slope / math.log(2)), 3) if is_rough else exp(code, x * slope)
+
+
+def _swish(code: KernelCode, x: Value, slopes: list[float], is_rough: bool) -> Value:
+    """Computes x * sigmoid(x * slope), where the slope is a polynomial in the square of x."""
+    unit = -1 / math.log(2) if is_rough else -1.0
+    power = x * polynomial(code, x * x, [slope * unit for slope in slopes])
+    if not is_rough:
+        return x / (exp(code, power) + 1.0)
+    if not _has_power_instructions(code):
+        return x / (rough_exp2(code, code.minimum(power, 80.0), 3) + 1.0)
+    # Dividing 16 lanes takes as long as all the rest, and 14 bits of the reciprocal are enough.
+    divisor = rough_exp2(code, power, 3) + 1.0
+    return x * code.call("llvm.x86.avx512.rcp14.ps.512", x.raw.type, divisor, divisor, _ALL_LANES)
 
 
 def soft_capped(code: Code, scores: Value, softcap: float) -> Value:
@@ -53,25 +79,24 @@ def polynomial(code: Code, x: Value, coefficients: list[float]) -> Any:
     return total
 
 
-def _gelu(code: Code, x: Value, exp: Exp) -> Value:
+def _gelu(code: KernelCode, x: Value, is_rough: bool) -> Value:
     # erfc by Abramowitz and Stegun 7.1.26, good to 1.5e-7.
     t = 1.0 / code.fma(code.math("fabs", x), 0.3275911 / math.sqrt(2), 1.0)
     series = polynomial(code, t, [0.0, 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429])
-    tail = series * exp(code, x * x * -0.5) * 0.5
+    tail = series * _exp(code, x * x, -0.5, is_rough) * 0.5
     return x * code.select(x < 0.0, tail, 1.0 - tail)
 
 
-def _gelu_tanh(code: Code, x: Value, exp: Exp) -> Value:
-    slope = -2 * math.sqrt(2 / math.pi)
-    return x / (exp(code, x * code.fma(x * x, slope * 0.044715, slope)) + 1.0)
-
-
-ACTIVATIONS: dict[str, Callable[[Code, Value, Exp], Value]] = {
-    "gelu": _gelu,
-    "gelu_tanh": _gelu_tanh,
-    "gelu_quick": lambda code, x, exp: x / (exp(code, x * -1.702) + 1.0),
-    "silu": lambda code, x, exp: x / (exp(code, x * -1.0) + 1.0),
+_SLOPES = {
+    "gelu_tanh": [math.sqrt(8 / math.pi), math.sqrt(8 / math.pi) * 0.044715],
+    "gelu_quick": [1.702],
+    "silu": [1.0],
 }
+
+
+def activation(code: KernelCode, name: str, x: Value, is_rough: bool = False) -> Value:
+    """A rough one takes half the work, and is good to 2e-4: enough for what will be rounded to bytes."""
+    return _gelu(code, x, is_rough) if name == "gelu" else _swish(code, x, _SLOPES[name], is_rough)
 
 
 def normaliser(code: Code, row: Pointer, width: int, centred: bool, eps: float) -> Callable[[Value], Value]:

@@ -14,7 +14,7 @@ import numpy as np
 from vlmbatch.kernels.arithmetic import arithmetic_for, widen
 from vlmbatch.kernels.buffers import empty
 from vlmbatch.kernels.elementwise import Norm
-from vlmbatch.kernels.functions import ACTIVATIONS, exp, normaliser, rough_exp
+from vlmbatch.kernels.functions import activation, normaliser
 from vlmbatch.kernels.kernel import KernelCode, kernel, rows_of, stride
 from vlmbatch.kernels.language import F32, I32, I64, Cursor, Pointer, Value, Variable
 from vlmbatch.kernels.target import Target, host
@@ -165,12 +165,12 @@ class _Matmul:
         self.packed = self.sums + self.height * self.panel  # [block, row, word]
         self.row_scales = self.packed + self.height * (self.blocks * self.depth)  # [block, row]
         self.block_words = self.arithmetic.block // inputs_per_word(spec.form) * self.panel  # of weights
-        strips = (self.rows + (_STRIP - 1)) // _STRIP
-        self.pace = self.block_words // (strips * (self.depth // _STEP)) + 1  # words prefetched in a step
+        self.strips = (self.rows + (_STRIP - 1)) // _STRIP
+        self.pace = self.block_words // (self.strips * (self.depth // _STEP)) + 1  # words prefetched in a step
 
     def write(self) -> None:
         code = self.code
-        with code.when(self.last_name[0].differs(self.name)), code.loop(0, self.height) as row:
+        with code.when(self.last_name[0].differs(self.name)), code.loop(0, self.strips * _STRIP) as row:
             self.pack(row)
             for column in self.columns:
                 self.sums.store(row * self.panel + column, code.vector(0.0))
@@ -215,6 +215,7 @@ class _Matmul:
         # The next block's weights come from memory while this one's are in use.
         ahead, scales = Cursor(words + size), self.group_scales(panel, block * self.arithmetic.block)
         sums = Cursor(self.sums)
+        self.scales_ahead = Cursor(self.group_scales(panel, (block + 1) * self.arithmetic.block))
         with code.loop(0, self.rows, _STRIP) as first:
             left, strip_sums = self.rows - first, sums.take(_STRIP * self.panel)
             self.prefetch_outputs(panel, block, first)
@@ -284,6 +285,7 @@ class _Matmul:
         self, height: int, scales: Pointer, inputs: Cursor, weights: Cursor, ahead: Cursor
     ) -> list[list[Value]]:
         code, arithmetic = self.code, self.arithmetic
+        self.scales_ahead.take(16).prefetch(0)
         starts = [arithmetic.start(code, scales + column) for column in self.columns]
         totals = [[Variable(start) for start in starts] for _ in range(height)]
         with code.loop(0, self.depth // arithmetic.parts, _STEP):
@@ -315,9 +317,7 @@ class _Matmul:
                 sums.store(column, code.vector(0.0))
             for index, (value, column, mask) in enumerate(zip(values, columns, masks, strict=False)):
                 if self.spec.activation:
-                    value = ACTIVATIONS[self.spec.activation](
-                        code, value, rough_exp if self.spec.arithmetic == "int8" else exp
-                    )
+                    value = activation(code, self.spec.activation, value, self.spec.arithmetic == "int8")
                 value = value * values[count + index] if self.spec.gated else value
                 out.store(column, value + residual.load(column, mask) if self.has_residual else value)
 

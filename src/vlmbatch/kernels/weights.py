@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from vlmbatch.kernels.buffers import empty
+from vlmbatch.kernels.buffers import aligned
 
 _VALUES_IN_A_PART = 1 << 18
 
@@ -127,7 +127,7 @@ def _pad(array: np.ndarray, multiple: int) -> np.ndarray:
 
 
 def _panels(rows: np.ndarray, order: np.ndarray, width: int) -> np.ndarray:
-    out = empty(len(order) // width, rows.shape[1], width, dtype=rows.dtype)
+    out = aligned(len(order) * rows[0].nbytes).view(rows.dtype).reshape(-1, rows.shape[1], width)
     for panel, outputs in zip(out, order.reshape(-1, width), strict=True):
         panel[...] = rows[outputs].T
     return out
