@@ -71,9 +71,9 @@ def tower_layer() -> dict[str, Work]:
     x, norm = numbers(_TOKENS, _WIDTH), Norm(numbers(_WIDTH), numbers(_WIDTH), 1e-6, True)
     qkv, out = layer(_WIDTH, 3 * _WIDTH, norm=norm), layer(_WIDTH, _WIDTH)
     up, down = layer(_WIDTH, 4 * _WIDTH, norm=norm, activation="gelu_tanh"), layer(4 * _WIDTH, _WIDTH)
-    heads = qkv(x).reshape(_TOKENS, 3 * _HEADS, -1)
+    heads, mlp = qkv(x).reshape(_TOKENS, 3 * _HEADS, -1), up.then(down)
     return {
-        "The tower's matmuls": (lambda: (qkv(x), down(up(out(x, x)), x)), 24 * _TOKENS * _WIDTH**2),
+        "The tower's matmuls": (lambda: (qkv(x), mlp(out(x, x), x)), 24 * _TOKENS * _WIDTH**2),
         "Its attention": (partial(attend_within, heads, 1, 1e-4, "int8"), 4 * _TOKENS**2 * _WIDTH),
     }
 

@@ -107,6 +107,24 @@ def test_norm_activation_and_gate_are_fused(centred):
     assert error(layer(x), ACTIVATIONS["silu"](gate) * value) < 1e-4
 
 
+@pytest.mark.parametrize(
+    ("target", "hidden", "gated"),
+    [("host", 768, False), ("host", 256, True), ("host", 200, False), ("avx2", 320, False)],
+)
+def test_chained_layers_give_the_same_bits_as_two_calls(target, hidden, gated):
+    def layer(outputs, inputs, **fused):
+        weights, bias = Weights.of("float32", numbers(outputs, inputs)), numbers(outputs)
+        return Linear(weights, bias, arithmetic="int8", target=TARGETS[target], **fused)
+
+    up, down = layer(hidden * (1 + gated), 64, activation="silu", gated=gated), layer(77, hidden)
+    for rows in (0, 1, 2, 17, 301):
+        x, residual = numbers(rows, 64), numbers(rows, 77)
+        x[5:6, 0] = np.nan
+        found = up.then(down)(x, residual)
+        assert np.array_equal(found, down(up(x), residual), equal_nan=True)
+        assert np.isnan(found).any(axis=1).tolist() == [row == 5 for row in range(rows)]
+
+
 @pytest.mark.parametrize("name", ACTIVATIONS)
 def test_activations_hold_over_the_whole_range(name):
     x = np.concatenate([np.linspace(-12, 12, 1001), [-1e4, 1e4, 0]]).astype(np.float32)
@@ -142,6 +160,8 @@ def test_quantised_weights_mean_what_they_do_to_mlx(bits, group):
 def test_a_wrong_shape_is_refused_before_memory_is_read():
     with pytest.raises(ValueError, match="from 203 to 77"):
         Linear(Weights.of("float32", numbers(77, 203)))(numbers(2, 200))
+    with pytest.raises(ValueError, match="does not fit 2 rows of 77"):
+        Linear(Weights.of("float32", numbers(77, 203)))(numbers(2, 203), numbers(1, 77))
 
 
 @pytest.mark.parametrize(

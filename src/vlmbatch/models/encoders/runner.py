@@ -127,7 +127,7 @@ class _TextTower:
             + self._positions[:length]
         )
         x = ops.tensor(x.reshape(count * length, -1))
-        for qkv, out, up, down in self._layers:
+        for qkv, out, mlp in self._layers:
             projected = qkv(x).reshape(count * length, -1, self._heads.dim)
             if self._files.is_siglip:
                 attended = ops.attend_within(projected, count, self._heads)
@@ -135,7 +135,7 @@ class _TextTower:
                 parts = ops.xp.split(projected.reshape(count, length, -1, self._heads.dim), 3, axis=2)
                 attended = _attend_causally(ops, *parts)
             x = out(attended, x)
-            x = down(up(x), x)
+            x = mlp(x, x)
         return _unit(self._project(x[length - 1 :: length]), ops)
 
 

@@ -102,6 +102,9 @@ class Ops(Protocol):
         `precise` layers keep at least 16 bits when the model runs in int8.
         """
 
+    def chain(self, first: Dense, second: Dense) -> Dense:
+        """Gives `second(first(x), residual)`, which may be quicker than the two calls."""
+
     def norm(self, spec: NormSpec) -> Callable[[Tensor], Tensor]: ...
 
     def head_norms(self, queries: NormSpec, keys: NormSpec, heads: Heads) -> HeadNorms: ...

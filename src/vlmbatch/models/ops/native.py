@@ -58,6 +58,9 @@ class NativeOps:
 
         return apply
 
+    def chain(self, first: Dense, second: Dense) -> Dense:
+        return lambda x, residual=None: second(first(x), residual)
+
     def norm(self, spec: NormSpec) -> Callable[[mx.array], mx.array]:
         weight, bias = self.tensor(spec.weight), None if spec.bias is None else self.tensor(spec.bias)
         if spec.centred:

@@ -21,7 +21,7 @@ from vlmbatch.kernels.kernel import rows_of
 from vlmbatch.kernels.matmul import Linear, pack, precise_arithmetic
 from vlmbatch.kernels.target import host
 from vlmbatch.kernels.weights import PackedWeights, Weights, stacked
-from vlmbatch.models.ops import HeadNorms, Heads, NormSpec
+from vlmbatch.models.ops import Dense, HeadNorms, Heads, NormSpec
 
 
 class TunedOps:
@@ -51,6 +51,9 @@ class TunedOps:
             activation=activation,
             gated=gated,
         )
+
+    def chain(self, first: Any, second: Any) -> Dense:
+        return Linear.then(first, second)
 
     def norm(self, spec: NormSpec) -> Norm:
         weight = host_array(spec.weight).copy()

@@ -57,10 +57,10 @@ class QwenTower:
         images = end_to_end([visual.tokens * unit for visual in visuals])
         whole = Groups(xp, images)
         windows = Groups(xp, self._windows(images, grids)) if self._window else whole
-        for number, (qkv, out, up, down) in enumerate(self._blocks):
+        for number, (qkv, out, mlp) in enumerate(self._blocks):
             heads = ops.rotate(qkv(x).reshape(x.shape[0], -1, self._heads.dim), *turns)
             x = out((windows if number in self._windowed else whole).map(self._attend, heads), x)
-            x = down(up(x), x)
+            x = mlp(x, x)
             if number in self._deep:
                 layer, merger = self._deep[number]
                 deep[f"after {layer}"] = merger(x.reshape(x.shape[0] // unit, -1))
@@ -111,7 +111,7 @@ class QwenTower:
         ]
 
 
-def _block(module: nn.Module, ops: Ops) -> tuple[Dense, Dense, Dense, Dense]:
+def _block(module: nn.Module, ops: Ops) -> tuple[Dense, Dense, Dense]:
     mlp, linear = module.mlp, functools.partial(ops.linear, precise=False)
     if "gate_proj" in mlp:  # Qwen2.5-VL
         ups, down, activation = [mlp.gate_proj, mlp.up_proj], mlp.down_proj, "silu"
@@ -119,11 +119,11 @@ def _block(module: nn.Module, ops: Ops) -> tuple[Dense, Dense, Dense, Dense]:
         ups, down, activation = [mlp.fc1], mlp.fc2, "gelu_quick"
     else:
         ups, down, activation = [mlp.linear_fc1], mlp.linear_fc2, "gelu_tanh"
+    up = linear(*ups, norm=NormSpec.of(module.norm2), activation=activation, gated=len(ups) > 1)
     return (
         linear(module.attn.qkv, norm=NormSpec.of(module.norm1)),
         linear(module.attn.proj),
-        linear(*ups, norm=NormSpec.of(module.norm2), activation=activation, gated=len(ups) > 1),
-        linear(down),
+        ops.chain(up, linear(down)),
     )
 
 

@@ -59,9 +59,9 @@ class Siglip:
         if self._lead is not None:
             x = xp.concatenate([xp.tile(self._lead, (count, 1, 1)), x.reshape(count, -1, x.shape[-1])], 1)
             x = self._lead_norm(x.reshape(-1, x.shape[-1]))
-        for qkv, out, up, down in self._layers:
+        for qkv, out, mlp in self._layers:
             x = out(ops.attend_within(qkv(x).reshape(x.shape[0], -1, self._heads.dim), count, self._heads), x)
-            x = down(up(x), x)
+            x = mlp(x, x)
         return (self._norm(x) if self._norm else x).reshape(count, -1, x.shape[-1])
 
 
@@ -79,19 +79,21 @@ def tile_features(visuals: Sequence[Visual], patches: Tensor, tokens: Tensor, op
     return [features_of(one, patches[n], {"tokens": tokens[n]}, ops) for n, one in enumerate(visuals)]
 
 
-def encoder_layers(encoder: nn.Module, ops: Ops, activation: str) -> list[tuple[Dense, Dense, Dense, Dense]]:
-    """Gives each layer's projections: into attention and out of it, then up and down in the MLP."""
+def encoder_layers(encoder: nn.Module, ops: Ops, activation: str) -> list[tuple[Dense, Dense, Dense]]:
+    """Gives each layer's projections into attention and out of it, and its MLP."""
     return [_layer(layer, ops, activation) for layer in consumed(encoder.layers)]
 
 
-def _layer(module: nn.Module, ops: Ops, activation: str) -> tuple[Dense, Dense, Dense, Dense]:
+def _layer(module: nn.Module, ops: Ops, activation: str) -> tuple[Dense, Dense, Dense]:
     attention = module.self_attn
     before, between = NormSpec.of(module.layer_norm1), NormSpec.of(module.layer_norm2)
     return (
         ops.linear(attention.q_proj, attention.k_proj, attention.v_proj, norm=before, precise=False),
         ops.linear(attention.out_proj, precise=False),
-        ops.linear(module.mlp.fc1, norm=between, activation=activation, precise=False),
-        ops.linear(module.mlp.fc2, precise=False),
+        ops.chain(
+            ops.linear(module.mlp.fc1, norm=between, activation=activation, precise=False),
+            ops.linear(module.mlp.fc2, precise=False),
+        ),
     )
 
 
