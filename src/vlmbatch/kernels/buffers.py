@@ -16,13 +16,18 @@ def empty(*shape: int, dtype: Any = np.float32) -> np.ndarray:
     """Returns an uninitialised array for a result. It starts on a cache line."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
     memory = _borrow(size) if _SMALLEST_KEPT <= size < _MOST_KEPT else aligned(size)
-    return memory[:size].view(dtype).reshape(shape)
+    return np.ndarray(shape, dtype, memory)
 
 
 def aligned(size: int, boundary: int = _LINE) -> np.ndarray:
     """Returns fresh bytes that start on a multiple of `boundary`."""
     memory = np.empty(size + boundary, np.uint8)
-    return memory[-memory.ctypes.data % boundary :][:size]
+    return memory[-address(memory) % boundary :][:size]
+
+
+def address(array: np.ndarray) -> int:
+    """`array.ctypes` would import a module each time, which is slow once a kernel has emptied the caches."""
+    return int(array.__array_interface__["data"][0])
 
 
 def _borrow(size: int) -> np.ndarray:

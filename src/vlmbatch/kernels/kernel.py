@@ -10,6 +10,7 @@ import numpy as np
 from llvmlite import ir
 
 from vlmbatch.kernels import compiler
+from vlmbatch.kernels.buffers import address
 from vlmbatch.kernels.cache import source_digest
 from vlmbatch.kernels.language import F32, I64, POINTER, Code, Pointer, Value
 from vlmbatch.kernels.target import Target
@@ -38,7 +39,7 @@ class Kernel:
         self._write, self._target, self._settings = write, target, settings
 
     def __call__(self, tasks: int, *arguments: np.ndarray | int | None) -> None:
-        words = [item.ctypes.data if isinstance(item, np.ndarray) else item or 0 for item in arguments]
+        words = [address(item) if isinstance(item, np.ndarray) else item or 0 for item in arguments]
         pool().run(self._address, struct.pack(f"{len(words)}q", *words), tasks)
 
     def assembly(self) -> str:

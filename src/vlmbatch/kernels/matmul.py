@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from vlmbatch.kernels.arithmetic import arithmetic_for
-from vlmbatch.kernels.buffers import empty
+from vlmbatch.kernels.buffers import address, empty
 from vlmbatch.kernels.elementwise import Norm
 from vlmbatch.kernels.kernel import Kernel, rows_of, stride
 from vlmbatch.kernels.matmul_code import STRIP, LinearSpec, linear_kernel
@@ -42,12 +42,14 @@ class Linear:
         if isinstance(weights, Weights):
             weights = pack(weights, arithmetic, gated, target)
         self.inputs, self.outputs = weights.inputs, weights.outputs
-        self._words, self._scales, self._factors = weights.words, weights.scales, weights.factors
+        self._panels = len(weights.words)
         order, per_panel = _output_order(self.outputs, gated, target), target.panel // (1 + gated)
-        self._bias = np.zeros(len(order), np.float32) if bias is None else bias.astype(np.float32)[order]
-        self._norm = (norm.weight, norm.bias) if norm else (None, None)
+        bias = np.zeros(len(order), np.float32) if bias is None else bias.astype(np.float32)[order]
+        affine = (norm.weight, norm.bias) if norm else (None, None)
+        self._arrays = *affine, weights.words, weights.scales, weights.factors, bias
+        self._addresses = [0 if array is None else address(array) for array in self._arrays]
         # An odd number of cache lines in a row spreads a column over all the cache's sets.
-        self._stride = (-(-len(self._words) * per_panel // 16) | 1) * 16
+        self._stride = (-(-self._panels * per_panel // 16) | 1) * 16
         self._most_rows = min(_MOST_ROWS, SCRATCH_BYTES // (5 * self.inputs + 1024) - STRIP)
         if weights.arithmetic == "int8":
             self._most_rows = min(self._most_rows, _MOST_SUMS // target.panel)
@@ -75,7 +77,7 @@ class Linear:
         if not is_int8 or after._spec.norm or self.outputs != after.inputs or self.outputs % block:
             return lambda x, residual=None: after(self(x), residual)
         packing, kernels = self._kernels(packed_outputs=self.outputs)[0], after._kernels(takes_packed=True)
-        together = block * len(self._words) // self.outputs  # panels that make a block
+        together = block * self._panels // self.outputs  # panels that make a block
 
         def apply(x: np.ndarray, residual: np.ndarray | None = None) -> np.ndarray:
             height = len(x) + -len(x) % STRIP
@@ -110,19 +112,23 @@ class Linear:
         self, run: Kernel, x: _Rows, rows: int, residual: np.ndarray | None, out: _Rows, together: int = 1
     ) -> None:
         """A task takes a multiple of `together` panels."""
-        if not rows:
-            return
-        blocks, panels = -(-rows // self._most_rows), len(self._words)
-        height = -(-rows // (blocks * STRIP)) * STRIP
-        blocks = -(-rows // height)
-        # Only the last blocks are split among tasks, so that the threads end together.
-        split = min(blocks, pool().size)
-        width = -(-panels // (together * -(-_TASKS_PER_THREAD * pool().size // split))) * together
-        residual = None if residual is None else rows_of(residual)
-        inputs = *x, rows, height, blocks - split, panels, width
-        weights = *self._norm, self._words, self._scales, self._factors, self._bias
-        outputs = residual, 0 if residual is None else stride(residual), *out, self.outputs
-        run(blocks - split + split * -(-panels // width), *inputs, *weights, *outputs, next(_launches))
+        if rows:
+            tasks, shape = _tasks(rows, self._most_rows, self._panels, together)
+            residual = None if residual is None else rows_of(residual)
+            outputs = residual, 0 if residual is None else stride(residual), *out, self.outputs
+            run(tasks, *x, rows, *shape, *self._addresses, *outputs, next(_launches))
+
+
+@functools.lru_cache(maxsize=256)
+def _tasks(rows: int, most_rows: int, panels: int, together: int) -> tuple[int, tuple[int, ...]]:
+    """Gives the number of tasks, and the kernel's arguments that say what each one takes."""
+    blocks = -(-rows // most_rows)
+    height = -(-rows // (blocks * STRIP)) * STRIP
+    blocks = -(-rows // height)
+    # Only the last blocks are split among tasks, so that the threads end together.
+    split = min(blocks, pool().size)
+    width = -(-panels // (together * -(-_TASKS_PER_THREAD * pool().size // split))) * together
+    return blocks - split + split * -(-panels // width), (height, blocks - split, panels, width)
 
 
 def pack(weights: Weights, arithmetic: str, gated: bool, target: Target) -> PackedWeights:
