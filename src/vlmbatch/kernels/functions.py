@@ -114,6 +114,16 @@ def normaliser(code: Code, row: Pointer, width: int, centred: bool, eps: float) 
     return lambda x: (x - centre) * scale
 
 
+def transposed(vectors: list[Value]) -> list[Value]:
+    """Transposes as many vectors as they have lanes."""
+    half = len(vectors) // 2
+    orders = [[first + lane // 2 + lane % 2 * 2 * half for lane in range(2 * half)] for first in (0, half)]
+    for _ in range(half.bit_length()):
+        pairs = zip(vectors[:half], vectors[half:], strict=True)
+        vectors = [left.shuffle(order, right) for left, right in pairs for order in orders]
+    return vectors
+
+
 def tile_product(
     starts: list[list[Value]],
     depth: Value | int,

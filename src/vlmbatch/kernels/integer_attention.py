@@ -14,7 +14,7 @@ import numpy as np
 
 from vlmbatch.kernels.arithmetic import Int8, Int8InShorts, Int16, levels_within, peak_of, sum_by_half
 from vlmbatch.kernels.buffers import empty
-from vlmbatch.kernels.functions import MASKED, ROUNDER, exp, rough_exp2, tile_product
+from vlmbatch.kernels.functions import MASKED, ROUNDER, exp, rough_exp2, tile_product, transposed
 from vlmbatch.kernels.kernel import KernelCode, kernel, stride
 from vlmbatch.kernels.language import F32, I32, Pointer, Value, Variable
 from vlmbatch.kernels.target import Target, host
@@ -183,7 +183,8 @@ class _RoundedAttention(_RoundedHead):
         super().__init__(code, heads, dim, per_word)
         self.width, self.columns = vectors * code.lanes, range(0, vectors * code.lanes, code.lanes)
         self.transposed = code.stack(I32, self.depth * self.width)
-        self.scores, self.totals = code.stack(F32, _KEYS * self.width), code.stack(F32, dim * self.width)
+        self.scores = code.stack(F32, _KEYS * self.width)
+        self.totals = code.stack(F32, len(self.pieces) * code.lanes * self.width)
         self.weights = self.scores.of(I32)  # each word takes the place of a score that has been read
         self.step, self.peak, self.mass, self.rescale, self.gain = (
             code.stack(F32, self.width) for _ in range(5)
@@ -192,29 +193,32 @@ class _RoundedAttention(_RoundedHead):
     def write(self, heads: int, scale: float) -> None:
         code, first = self.code, self.code.integer() + self.part * self.width
         out = code.pointer() + ((self.first_token + first) * heads + self.head) * self.dim
-        self.load_queries(first, scale, out, heads)
+        self.load_queries(first, scale)
         with code.loop(0, self.padded, _KEYS) as block:
             left = (self.length - block + (_KEY_MULTIPLE - 1)) // _KEY_MULTIPLE * _KEY_MULTIPLE
             count = code.minimum(left, _KEYS)
             self.weigh(count, self.score(block, count))
             self.gather(block, count)
-        inverses = [1.0 / self.mass.load(column) for column in self.columns]
-        with code.loop(0, self.dim) as channel:
-            for column, inverse in zip(self.columns, inverses, strict=True):
-                totals = self.totals + (channel * self.width + column)
-                totals.store(0, code.fma(totals.load(), inverse, self.value_means[channel]))
-        with code.loop(0, code.minimum(self.length - first, self.width)) as lane:
-            for index in range(self.dim):
-                out[lane * (heads * self.dim) + index] = self.totals[lane + index * self.width]
+        self.store_results(out, heads * self.dim, code.minimum(self.length - first, self.width))
 
-    def load_queries(self, first: Value, scale: float, out: Pointer, heads: int) -> None:
+    def store_results(self, out: Pointer, stride: int, count: Value) -> None:
+        """Rows past the `count` queries are stored first, where the last one then replaces them."""
+        code = self.code
+        with code.loop(0, count, code.lanes) as first:
+            inverse = 1.0 / self.mass.load(first)
+            for at, mask in code.chunks(self.dim):
+                totals, means = self.totals + (at * self.width + first), self.value_means.load(at, mask)
+                rows = transposed([totals.load(row * self.width) * inverse for row in range(code.lanes)])
+                for index, row in reversed(list(enumerate(rows))):
+                    out.store(code.minimum(first + index, count - 1) * stride + at, row + means, mask)
+
+    def load_queries(self, first: Value, scale: float) -> None:
         code, words = self.code, self.code.stack(I32, self.depth)
 
         def read(lane: Value) -> list[Value]:
             query = self.queries + code.minimum(first + lane, self.length - 1) * self.stride
             for at, _ in self.pieces:
                 query.prefetch(self.stride * 8 + at)
-                out.prefetch(lane * (heads * self.dim) + at)
             return query.load_pieces(self.pieces)
 
         for lane, step, vectors in self.round_vectors(self.width, read, are_keys=False):
@@ -222,7 +226,7 @@ class _RoundedAttention(_RoundedHead):
             self.step[lane] = step * scale
             for index in range(self.depth):
                 self.transposed[lane + index * self.width] = words[index]
-        with code.loop(0, self.dim * self.width, code.lanes) as offset:
+        with code.loop(0, len(self.pieces) * code.lanes * self.width, code.lanes) as offset:
             self.totals.store(offset, code.vector(0.0))
         for column in self.columns:
             self.peak.store(column, code.vector(MASKED))
