@@ -86,9 +86,12 @@ class Int8(Float32):
     their products, and spreads an outlier over several numbers, so that the scale can be finer.
     """
 
-    block = 128
     per_word = 4
     form, element, largest = "int8", I8, 127
+
+    def __init__(self, inputs: int = 0) -> None:
+        # Scaling a block's sums takes a tenth of the time even at 256 inputs. They never add padding.
+        self.block = 256 if inputs and -inputs % 256 == -inputs % 128 else 128
 
     def prepare(self, weights: Weights, target: Target) -> Weights:
         return stacked([self.rounded(part, target) for part in weights.parts()])
@@ -110,7 +113,7 @@ class Int8(Float32):
 
     def rotated_vectors(self, target: Target) -> int:
         """Returns the number of vectors in one Hadamard transform."""
-        return min(8, self.block // target.lanes)
+        return min(max(8, target.lanes), self.block // target.lanes)
 
     def measure(self, code: KernelCode, values: list[Value]) -> list[Value]:
         """Returns what the rounding of a block depends on, first its peak, each in every lane."""
@@ -303,7 +306,9 @@ def arithmetic_for(name: str, target: Target, inputs: int) -> Float32:
     if name == "int8" and target.int8 == "vpmaddubsw":
         # Four parts fit in the registers only as 16-lane vectors. They never add padding.
         return Int8InShorts(math.gcd(-(-inputs // _PART), 4 if target.lanes == 16 else 1))
-    return {"float32": Float32, "bfloat16": BFloat16, "int8": Int8}[name]()
+    if name == "int8":
+        return Int8(inputs if target.lanes == 16 else 0)
+    return {"float32": Float32, "bfloat16": BFloat16}[name]()
 
 
 def peak_of(code: KernelCode, values: list[Value]) -> Value:

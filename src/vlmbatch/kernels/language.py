@@ -114,8 +114,9 @@ class Pointer:
             name = f"llvm.masked.store.{_suffix(value.raw.type)}.p0"
             self.code.call(name, ir.VoidType(), value, address, I32(1), mask)
 
-    def prefetch(self, offset: Any) -> None:
-        self.code.call("llvm.prefetch.p0", ir.VoidType(), (self + offset).raw, I32(0), I32(2), I32(1))
+    def prefetch(self, offset: Any, to_write: bool = False) -> None:
+        hints = I32(int(to_write)), I32(3), I32(1)
+        self.code.call("llvm.prefetch.p0", ir.VoidType(), (self + offset).raw, *hints)
 
 
 class Variable:

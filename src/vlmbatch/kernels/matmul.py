@@ -19,7 +19,7 @@ from vlmbatch.kernels.weights import PackedWeights, Weights
 
 _MOST_ROWS = 132  # in a task
 _MOST_SUMS = 3072  # under int8, which adds to them so often that they must stay in the first-level cache
-_TASKS_PER_THREAD = 8
+_TASKS_PER_THREAD = 32
 _launches = itertools.count(1 << 24, 1 << 24)  # plus a block's number, it names the rows that are packed
 _Rows = tuple[np.ndarray, int]  # memory and its stride: between rows, or for packed rows, between blocks
 
@@ -125,10 +125,9 @@ def _tasks(rows: int, most_rows: int, panels: int, together: int) -> tuple[int, 
     blocks = -(-rows // most_rows)
     height = -(-rows // (blocks * STRIP)) * STRIP
     blocks = -(-rows // height)
-    # Only the last blocks are split among tasks, so that the threads end together.
-    split = min(blocks, pool().size)
-    width = -(-panels // (together * -(-_TASKS_PER_THREAD * pool().size // split))) * together
-    return blocks - split + split * -(-panels // width), (height, blocks - split, panels, width)
+    # Small tasks let the threads end together. A block's mostly go to one thread, which packs it once.
+    width = -(-panels // (together * -(-_TASKS_PER_THREAD * pool().size // blocks))) * together
+    return blocks * -(-panels // width), (height, panels, width)
 
 
 def pack(weights: Weights, arithmetic: str, gated: bool, target: Target) -> PackedWeights:

@@ -32,6 +32,17 @@ class LinearSpec:
     packed_outputs: int = 0  # all the outputs, if this layer packs them for the next
 
 
+@dataclass(frozen=True)
+class _Block:
+    """One block of a panel's weights. The next block comes from memory while this one is in use."""
+
+    number: Value
+    weights: Pointer
+    scales: Pointer
+    next_weights: Cursor
+    next_scales: Cursor
+
+
 class _PackedRows:
     """Rows of inputs as words [block, row, word], followed by their scales [block, row]."""
 
@@ -54,18 +65,16 @@ class _Matmul:
         self.blocks = -(-spec.inputs // self.arithmetic.block)
         self.depth = self.arithmetic.block // self.arithmetic.per_word  # words of inputs in a block
         x, self.x_stride = code.pointer(), code.integer()
-        rows, self.height, unsplit, panels, width = (code.integer() for _ in range(5))
+        rows, self.height, self.panels, width = (code.integer() for _ in range(4))
         self.norm_weight, self.norm_bias = code.pointer(), code.pointer()
         self.words, self.scales = code.pointer(I32), code.pointer()
         self.factors, self.bias = code.pointer(), code.pointer()
         residual, self.residual_stride = code.pointer(), code.integer()
         out, self.out_stride, self.outputs = code.pointer(), code.integer(), code.integer()
-        across, part = (panels + width - 1) // width, code.maximum(code.task - unsplit, 0)
-        row_block = code.minimum(code.task, unsplit) + part // across
-        first_row, self.first_panel = row_block * self.height, part % across * width
-        self.last_panel = code.minimum(
-            self.first_panel + code.select(code.task < unsplit, panels, width), panels
-        )
+        across = (self.panels + width - 1) // width
+        row_block, self.first_panel = code.task // across, code.task % across * width
+        self.last_panel = code.minimum(self.first_panel + width, self.panels)
+        first_row = row_block * self.height
         self.rows = code.minimum(rows - first_row, self.height)
         self.x, self.out = x + first_row * self.x_stride, out + first_row * self.out_stride
         self.residual = residual + first_row * self.residual_stride
@@ -80,21 +89,22 @@ class _Matmul:
             self.packed_out = _PackedRows(out, self.out_stride, first_row, *shape)
             self.out, self.out_stride = free, code.value(self.next.block)
             free += self.height * self.next.block
-        source = (x, self.x_stride, first_row) if spec.takes_packed else (free, self.height, 0)
-        self.packed = _PackedRows(*source, self.blocks, self.depth)
+        if spec.takes_packed:
+            self.packed = _PackedRows(x, self.x_stride, first_row, self.blocks, self.depth)
+        else:
+            self.packed = _PackedRows(free, self.height, 0, self.blocks, self.depth)
         self.block_words = self.arithmetic.block // inputs_per_word(spec.form) * self.panel  # of weights
         self.strips = (self.rows + (STRIP - 1)) // STRIP
-        self.pace = (
-            self.block_words // (self.strips * (self.depth // _STEP)) + 1
-        )  # words prefetched in a step
+        # The strips share the prefetching of weights. In decoding they are few, and a step has several lines.
+        steps = self.depth // _STEP
+        self.pace = self.block_words // (self.strips * steps) + 1  # words in a step
+        self.step_lines = 1 if spec.arithmetic == "int8" else -(-self.block_words // (16 * steps))
 
     def write(self) -> None:
         code = self.code
-        with code.when(self.last_name[0].differs(self.name)), code.loop(0, self.strips * STRIP) as row:
-            if not self.spec.takes_packed:
+        if not self.spec.takes_packed:
+            with code.when(self.last_name[0].differs(self.name)), code.loop(0, self.strips * STRIP) as row:
                 self.pack(row)
-            for column in self.columns:
-                self.sums.store(row * self.panel + column, code.vector(0.0))
         self.last_name[0] = self.name
         with code.loop(self.first_panel, self.last_panel) as panel:
             with code.loop(0, self.blocks) as block:
@@ -132,19 +142,29 @@ class _Matmul:
         per_word, size = inputs_per_word(self.spec.form), self.block_words
         words = self.words + (panel * self.blocks + block) * size
         weights = words if per_word == self.arithmetic.per_word else self.widened(words, panel, block)
-        # The next block's weights come from memory while this one's are in use.
-        ahead, scales = Cursor(words + size), self.group_scales(panel, block * self.arithmetic.block)
+        scales, next_scales = (self.group_scales(panel, (block + n) * self.arithmetic.block) for n in (0, 1))
+        state = _Block(block, weights, scales, Cursor(words + size), Cursor(next_scales))
         sums = Cursor(self.sums)
-        self.scales_ahead = Cursor(self.group_scales(panel, (block + 1) * self.arithmetic.block))
         with code.loop(0, self.rows, STRIP) as first:
             left, strip_sums = self.rows - first, sums.take(STRIP * self.panel)
+            self.prefetch_inputs(panel, block, first)
             if not self.spec.packed_outputs:
                 self.prefetch_outputs(panel, block, first)
             for height, fits in ((STRIP, left > 3), (3, (left > 1) & (left <= 3)), (1, left <= 1)):
                 with code.when(fits):
-                    self.sum_strip(
-                        height, *self.packed.places(block, first), weights, scales, ahead, strip_sums
-                    )
+                    self.sum_strip(state, first, height, strip_sums)
+
+    def prefetch_inputs(self, panel: Value, block: Value, first: Value) -> None:
+        """Each of the last panels prefetches a row of each strip that the thread's next task will take."""
+        later, size = self.panels - 1 - panel, self.arithmetic.block
+        with self.code.when(later < STRIP):
+            row = self.height + first + later
+            if self.spec.takes_packed:
+                inputs, size = self.packed.places(block, row)[0], self.depth
+            else:
+                inputs = self.x + (row * self.x_stride + block * size)
+            for line in range(0, size, 16):
+                inputs.prefetch(line)
 
     def prefetch_outputs(self, panel: Value, block: Value, first: Value) -> None:
         """Each of the last blocks prefetches some rows of a strip, so that `finish` waits for no memory."""
@@ -153,7 +173,7 @@ class _Matmul:
         with code.when(later * each < STRIP):
             for row in (first + later * each + offset for offset in range(each)):
                 for column in (panel * self.width + line for line in range(0, self.width, 16)):
-                    self.out.prefetch(row * self.out_stride + column)
+                    self.out.prefetch(row * self.out_stride + column, to_write=True)
                     if self.has_residual:
                         self.residual.prefetch(row * self.residual_stride + column)
 
@@ -174,22 +194,16 @@ class _Matmul:
                     floats.store((word * per_word + index) * self.panel + column, value)
         return floats.of(I32)
 
-    def sum_strip(
-        self,
-        height: int,
-        words: Pointer,
-        row_scales: Pointer,
-        weights: Pointer,
-        scales: Pointer,
-        ahead: Cursor,
-        sums: Pointer,
-    ) -> None:
+    def sum_strip(self, block: _Block, first: Value, height: int, sums: Pointer) -> None:
         """Adds one block's products to a strip's sums. Its parts are added up first, to be scaled once."""
         code, arithmetic, last = self.code, self.arithmetic, self.arithmetic.parts - 1
-        cursors = Cursor(words.of(I32)), Cursor(weights), ahead
-        all_scales, earlier = Cursor(scales), code.stack(I32, height * self.panel)
+        words, row_scales = self.packed.places(block.number, first)
+        cursors = Cursor(words.of(I32)), Cursor(block.weights)
+        all_scales, earlier = Cursor(block.scales), code.stack(I32, height * self.panel)
 
-        def end(totals: list[list[Value]], scales: Pointer, is_first: bool, is_last: bool) -> None:
+        def end(
+            totals: list[list[Value]], scales: Pointer, is_first: bool, is_last: bool, adds: bool
+        ) -> None:
             steps = [scales.load(column) for column in self.columns]
             for row, vectors in enumerate(totals):
                 scale = row_scales[row]
@@ -197,28 +211,34 @@ class _Matmul:
                     at, value = row * self.panel + column, arithmetic.end_part(code, total, step)
                     value = value if is_first else value + earlier.load(at)
                     if is_last:
-                        sums.store(at, arithmetic.finish(code, value, sums.load(at), scale, step))
+                        before = sums.load(at) if adds else code.vector(0.0)
+                        sums.store(at, arithmetic.finish(code, value, before, scale, step))
                     else:
                         earlier.store(at, value)
 
-        if not last:
-            return end(self.sum_part(height, scales, *cursors), scales, True, True)
         with code.loop(0, arithmetic.parts) as part:
             scales = all_scales.take(2 * self.panel)
-            totals = self.sum_part(height, scales, *cursors)
-            for index, fits in enumerate((part < 1, (part > 0) & (part < last), part >= last)):
+            totals = self.sum_part(block, height, scales, *cursors)
+            for is_first, fits in ((True, part < 1), (False, (part > 0) & (part < last)))[: min(last, 2)]:
                 with code.when(fits):
-                    end(totals, scales, index == 0, index == 2)
+                    end(totals, scales, is_first, False, False)
+            for adds, fits in ((False, block.number < 1), (True, block.number > 0)):
+                with code.when(fits & (part >= last)):
+                    end(totals, scales, not last, True, adds)
 
     def sum_part(
-        self, height: int, scales: Pointer, inputs: Cursor, weights: Cursor, ahead: Cursor
+        self, block: _Block, height: int, scales: Pointer, inputs: Cursor, weights: Cursor
     ) -> list[list[Value]]:
         code, arithmetic = self.code, self.arithmetic
-        self.scales_ahead.take(16).prefetch(0)
+        block.next_scales.take(16).prefetch(0)
         starts = [arithmetic.start(code, scales + column) for column in self.columns]
         totals = [[Variable(start) for start in starts] for _ in range(height)]
         with code.loop(0, self.depth // arithmetic.parts, _STEP):
-            ahead.take(self.pace).prefetch(0)
+            lines, count = block.next_weights.take(self.pace), self.step_lines
+            lines.prefetch(0)
+            with code.when(self.strips < count):
+                for line in range(1, count):
+                    lines.prefetch(self.pace * line // count)
             words, panel = inputs.take(_STEP), weights.take(_STEP * self.panel)
             for word in range(_STEP):
                 vectors = [panel.load(word * self.panel + column) for column in self.columns]
@@ -245,7 +265,7 @@ class _Matmul:
             self.next.pack(code, code.lanes, rows(), lambda index: self.packed_out.places(block, row(index)))
 
     def finish(self, panel: Value, out: Pointer) -> None:
-        """Turns a panel's sums into outputs, and clears them."""
+        """Turns a panel's sums into outputs."""
         code, columns = self.code, self.columns
         factors, biases = (
             [one.load(panel * self.panel + column) for column in columns] for one in (self.factors, self.bias)
@@ -257,8 +277,6 @@ class _Matmul:
             sums, out = all_sums.take(self.panel), outs.take(self.out_stride)
             residual = residuals.take(self.residual_stride)
             values = list(map(code.fma, map(sums.load, columns), factors, biases))
-            for column in columns:
-                sums.store(column, code.vector(0.0))
             for index, (value, column, mask) in enumerate(zip(values, columns, masks, strict=False)):
                 if self.spec.activation:
                     value = activation(code, self.spec.activation, value, self.spec.arithmetic == "int8")

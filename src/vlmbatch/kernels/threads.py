@@ -1,8 +1,9 @@
 """The one pool of native threads that runs every kernel's tasks.
 
-The caller works too, and tasks are claimed one at a time, so a core that is busy decoding images
-slows nothing down. An idle thread spins for a moment and then sleeps. None yields: on a
-busy machine that gives the core away for a whole time slice.
+Each thread, the caller too, has a share of consecutive tasks, so a layer finds its rows in the cache of the
+core that wrote them. A thread that is done takes from the others' shares, so a core that is busy decoding
+images slows nothing down. An idle thread spins for a moment and then sleeps. None yields: on a busy machine
+that gives the core away for a whole time slice.
 """
 
 import ctypes
@@ -22,7 +23,8 @@ KERNEL_TYPE = ir.FunctionType(ir.VoidType(), [POINTER, I64, POINTER])  # argumen
 _SPINS = 500_000  # before sleeping: some hundred microseconds, which covers the gap between launches
 _SLEEP_MICROSECONDS = 10
 # Offsets of 64-bit fields in the block that the threads share; a cache line apart where they contend.
-_KERNEL, _ARGUMENTS, _TASKS, _UNCLAIMED, _DONE, _SLEEPERS, _SEMAPHORE, _FIELDS = 0, 1, 2, 8, 16, 24, 32, 48
+_KERNEL, _ARGUMENTS, _TASKS, _WORKERS, _DONE, _SLEEPERS, _SEMAPHORE, _SHARES = 0, 1, 2, 3, 8, 16, 24, 40
+_LINE, _ONE_LEFT = 8, 1 << 32
 
 
 class _KernelThreads:
@@ -31,7 +33,7 @@ class _KernelThreads:
         self._libc = ctypes.CDLL(None)
         self._libc.calloc.restype = ctypes.c_void_p
         self._lock = threading.Lock()
-        engine = compiler.load(_write_module, host(), "threads")
+        engine = compiler.load(functools.partial(_write_module, size), host(), ("threads", size))
         shared = engine.get_global_value_address("shared")
         self._libc.sem_init(ctypes.c_void_p(shared + 8 * _SEMAPHORE), 0, 0)
         signature = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int64, ctypes.c_void_p)
@@ -59,12 +61,12 @@ def pool() -> _KernelThreads:
     return _KernelThreads(machine.cores())
 
 
-def _write_module() -> ir.Module:
-    module, fields = ir.Module(), ir.ArrayType(I64, _FIELDS)
+def _write_module(size: int) -> ir.Module:
+    module, fields = ir.Module(), ir.ArrayType(I64, _SHARES + size * _LINE)
     shared = ir.GlobalVariable(module, fields, "shared")
     shared.initializer, shared.align, shared.type = ir.Constant(fields, None), 64, POINTER
-    _write_run(module)
-    _write_worker(module)
+    _write_run(module, size)
+    _write_worker(module, size)
     return module
 
 
@@ -82,25 +84,41 @@ def _change(field: Pointer, operation: str, operand: Any) -> Value:
     return Value(code, code.ir.atomic_rmw(operation, field.raw, code.value(operand).raw, "seq_cst"))
 
 
-def _work(code: Code, shared: Pointer, scratch: Any) -> None:
-    """Runs tasks until none is unclaimed."""
-    with code.repeat(lambda: _read(shared + _UNCLAIMED) > 0):
-        left = _change(shared + _UNCLAIMED, "sub", 1)
-        with code.when(left > 0):  # the launch cannot end before this task, so its fields hold still
-            kernel = code.ir.inttoptr(shared[_KERNEL].raw, KERNEL_TYPE.as_pointer())
-            arguments = code.ir.inttoptr(shared[_ARGUMENTS].raw, POINTER)
-            code.ir.call(kernel, [arguments, (shared[_TASKS] - left).raw, scratch])
-            _change(shared + _DONE, "add", 1)
+def _share(shared: Pointer, thread: Value) -> Pointer:
+    """Its high half counts the tasks that are left, and its low half those that other threads took."""
+    return shared + (thread * _LINE + _SHARES)
 
 
-def _write_run(module: ir.Module) -> None:
+def _first_task(thread: Value, tasks: Value, size: int) -> Value:
+    return (thread * tasks + (size - 1)) // size
+
+
+def _work(code: Code, shared: Pointer, thread: Value, size: int, scratch: Any) -> None:
+    """Runs a thread's own share from the front, and then what is left of the others' from the back."""
+    with code.loop(0, size) as turn:
+        owner, done = (thread + turn) % size, Variable(code.value(0))
+        with code.repeat(lambda: _read(_share(shared, owner)) >= _ONE_LEFT):
+            share = _change(_share(shared, owner), "add", code.minimum(turn, 1) - _ONE_LEFT)
+            with code.when(share >= _ONE_LEFT):  # the launch cannot end before this task, so its fields stay
+                end = _first_task(owner + 1, shared[_TASKS], size) - share % _ONE_LEFT
+                task = end - code.select(turn < 1, share // _ONE_LEFT, 1)
+                kernel = code.ir.inttoptr(shared[_KERNEL].raw, KERNEL_TYPE.as_pointer())
+                code.ir.call(kernel, [code.ir.inttoptr(shared[_ARGUMENTS].raw, POINTER), task.raw, scratch])
+                done.set(done.get() + 1)
+        with code.when(done.get() > 0):
+            _change(shared + _DONE, "add", done.get())
+
+
+def _write_run(module: ir.Module, size: int) -> None:
     code, shared = _begin(module, "run", [I64, I64, I64, POINTER])
     kernel, arguments, tasks = (Value(code, raw) for raw in code.function.args[:3])
     shared[_KERNEL], shared[_ARGUMENTS], shared[_TASKS], shared[_DONE] = kernel, arguments, tasks, 0
-    _change(shared + _UNCLAIMED, "xchg", tasks)
+    with code.loop(0, size) as thread:
+        count = _first_task(thread + 1, tasks, size) - _first_task(thread, tasks, size)
+        _change(_share(shared, thread), "xchg", count * _ONE_LEFT)
     with code.when(tasks > 1), code.loop(0, _change(shared + _SLEEPERS, "xchg", 0)):
         code.call("sem_post", I32, (shared + _SEMAPHORE).raw)
-    _work(code, shared, code.function.args[3])
+    _work(code, shared, code.value(0), size, code.function.args[3])
     spins = Variable(code.value(0))
     with code.repeat(lambda: _read(shared + _DONE) < tasks):
         spins.set(spins.get() + 1)
@@ -109,12 +127,12 @@ def _write_run(module: ir.Module) -> None:
     code.ir.ret_void()
 
 
-def _write_worker(module: ir.Module) -> None:
+def _write_worker(module: ir.Module, size: int) -> None:
     code, shared = _begin(module, "worker", [POINTER])
-    idle = Variable(code.value(0))
+    thread, idle = _change(shared + _WORKERS, "add", 1) + 1, Variable(code.value(0))
     with code.repeat(lambda: idle.get() >= 0):
-        with code.when(_read(shared + _UNCLAIMED) > 0):
-            _work(code, shared, code.function.args[0])
+        with code.when(_read(_share(shared, thread)) >= _ONE_LEFT):
+            _work(code, shared, thread, size, code.function.args[0])
             idle.set(code.value(0))
         idle.set(idle.get() + 1)
         with code.when(idle.get() > _SPINS):
