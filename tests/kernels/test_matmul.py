@@ -8,7 +8,7 @@ import pytest
 pytest.importorskip("llvmlite")
 
 from vlmbatch.kernels.arithmetic import arithmetic_for
-from vlmbatch.kernels.elementwise import Norm, activate
+from vlmbatch.kernels.elementwise import Norm, activate, normalise_pixels
 from vlmbatch.kernels.matmul import Linear, is_fast
 from vlmbatch.kernels.target import Target, host
 from vlmbatch.kernels.weights import Weights
@@ -137,6 +137,14 @@ def test_the_quicker_activations_of_int8_hold_over_the_whole_range(name):
     layer = Linear(Weights.of("float32", numbers(99, 64)), bias, activation=name, arithmetic="int8")
     found = layer(np.zeros((1, 64), np.float32))[0]
     assert np.allclose(found, ACTIVATIONS[name](bias.astype(float)), atol=5e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.float32])
+def test_pixels_are_normalised_to_the_same_bits_as_by_numpy(dtype):
+    patches = np.random.default_rng(0).integers(256, size=(70, 75)).astype(dtype)
+    mean, deviation = numbers(75), numbers(75, seed=1)
+    wanted = (patches.astype(np.float32) / 255 - mean) / deviation
+    assert np.array_equal(normalise_pixels(patches, mean, deviation), wanted)
 
 
 @pytest.mark.parametrize("target", ["host", "baseline"])

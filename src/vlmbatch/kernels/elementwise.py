@@ -1,4 +1,4 @@
-"""The small kernels: norms, activations, rotary positions and the gated delta rule."""
+"""The small kernels: norms, pixels, activations, rotary positions and the gated delta rule."""
 
 from dataclasses import dataclass
 
@@ -7,7 +7,7 @@ import numpy as np
 from vlmbatch.kernels.buffers import empty
 from vlmbatch.kernels.functions import activation, normaliser
 from vlmbatch.kernels.kernel import KernelCode, kernel, rows_of, stride
-from vlmbatch.kernels.language import F32, I64, Variable
+from vlmbatch.kernels.language import F32, I8, I64, Variable
 from vlmbatch.kernels.target import host
 
 _ROWS_PER_TASK = 32
@@ -34,6 +34,17 @@ class Norm:
 def activate(name: str, x: np.ndarray) -> np.ndarray:
     x, out = np.ascontiguousarray(x, np.float32), empty(*x.shape)
     _activate(host(), name)(-(-x.size // _VALUES_PER_TASK), x, x.size, out)
+    return out
+
+
+def normalise_pixels(patches: np.ndarray, mean: np.ndarray, deviation: np.ndarray) -> np.ndarray:
+    """Computes `(patches / 255 - mean) / deviation` on rows of bytes or floats."""
+    are_bytes, (rows, width) = patches.dtype == np.uint8, patches.shape
+    if not mean.shape == deviation.shape == (width,):
+        raise ValueError(f"patches of {width} values were given means of {mean.shape}")
+    patches, out = np.ascontiguousarray(patches, np.uint8 if are_bytes else np.float32), empty(rows, width)
+    run = _normalise_pixels(host(), width, are_bytes)
+    run(-(-rows // _ROWS_PER_TASK), patches, rows, mean, deviation, out)
     return out
 
 
@@ -70,6 +81,18 @@ def _activate(code: KernelCode, name: str) -> None:
     with code.loop(first, stop, code.lanes) as at:
         mask = code.first_lanes(stop - at)
         out.store(at, activation(code, name, x.load(at, mask)), mask)
+
+
+@kernel
+def _normalise_pixels(code: KernelCode, width: int, are_bytes: bool) -> None:
+    patches, rows = code.pointer(I8 if are_bytes else F32), code.integer()
+    mean, deviation, out = code.pointer(), code.pointer(), code.pointer()
+    first = code.task * _ROWS_PER_TASK
+    with code.loop(first * width, code.minimum(first + _ROWS_PER_TASK, rows) * width, width) as row:
+        for at, mask in code.chunks(width):
+            value = patches.load(row + at, mask)
+            value = value.convert("uitofp", F32) if are_bytes else value
+            out.store(row + at, (value / 255.0 - mean.load(at, mask)) / deviation.load(at, mask), mask)
 
 
 @kernel

@@ -159,7 +159,7 @@ def _attention_head(module: nn.Module, ops: Ops, files: EncoderFiles) -> Head:
 
     def pool(tokens: Tensor) -> Features:
         count = tokens.shape[0]
-        scores = score(tokens.reshape(-1, width)).reshape(count, -1, heads).swapaxes(1, 2)
+        scores = ops.copy(score(tokens.reshape(-1, width)).reshape(count, -1, heads).swapaxes(1, 2))
         # Not `@`, which would wake the threads of numpy's BLAS, and they would take the kernels' cores.
         pooled = ops.tensor(xp.einsum("iht,itw->ihw", _softmax(scores, ops), tokens.astype(xp.float32)))
         values = project(pooled.reshape(-1, width)).reshape(count, heads, heads, -1)

@@ -86,6 +86,7 @@ class Cache(Protocol):
 class Ops(Protocol):
     xp: Any
     is_lazy: bool
+    is_int8: bool
     itemsize: int  # of activations and of the cache
     footprint: Footprint | None
 
@@ -108,6 +109,9 @@ class Ops(Protocol):
     def norm(self, spec: NormSpec) -> Callable[[Tensor], Tensor]: ...
 
     def head_norms(self, queries: NormSpec, keys: NormSpec, heads: Heads) -> HeadNorms: ...
+
+    def normalise_pixels(self, patches: np.ndarray, mean: Tensor, deviation: Tensor) -> Tensor:
+        """Gives `(patches / 255 - mean) / deviation`, worked out in float32. On a GPU, only bytes travel."""
 
     def fuse(self, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
         """Makes one kernel of a function of tensors that works element by element, where that pays."""

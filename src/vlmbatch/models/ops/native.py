@@ -24,7 +24,7 @@ _fused = functools.partial(mx.compile, shapeless=True)
 
 
 class NativeOps:
-    xp, is_lazy = mx, True
+    xp, is_lazy, is_int8 = mx, True, False
 
     def __init__(self, dtype: mx.Dtype) -> None:
         self._dtype, self.itemsize = dtype, dtype.size
@@ -71,6 +71,9 @@ class NativeOps:
         pairs = (queries, heads.queries), (keys, heads.keys)
         weights = mx.concatenate([mx.tile(self.tensor(norm.weight), (count, 1)) for norm, count in pairs])
         return _HeadNorms(weights, queries.eps)
+
+    def normalise_pixels(self, patches: np.ndarray, mean: mx.array, deviation: mx.array) -> mx.array:
+        return self.tensor((mx.asarray(patches).astype(mx.float32) / 255 - mean) / deviation)
 
     def fuse(self, function: Callable[..., mx.array]) -> Callable[..., mx.array]:
         return _fused(function)

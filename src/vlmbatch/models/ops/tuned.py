@@ -16,7 +16,7 @@ from vlmbatch.engine.runner import CacheHandle, Chunk, Footprint
 from vlmbatch.kernels.attention import AttentionPlan, attend, attend_within
 from vlmbatch.kernels.buffers import empty
 from vlmbatch.kernels.cache import Fields, cached
-from vlmbatch.kernels.elementwise import Norm, activate, delta_rule, rotate_and_store
+from vlmbatch.kernels.elementwise import Norm, activate, delta_rule, normalise_pixels, rotate_and_store
 from vlmbatch.kernels.kernel import rows_of
 from vlmbatch.kernels.matmul import Linear, pack, precise_arithmetic
 from vlmbatch.kernels.target import host
@@ -30,7 +30,7 @@ class TunedOps:
     footprint: Footprint | None = None
 
     def __init__(self, arithmetic: str) -> None:
-        self._arithmetic = arithmetic
+        self._arithmetic, self.is_int8 = arithmetic, arithmetic == "int8"
 
     def linear(
         self,
@@ -62,6 +62,9 @@ class TunedOps:
 
     def head_norms(self, queries: NormSpec, keys: NormSpec, heads: Heads) -> tuple[Norm, Norm]:
         return self.norm(queries), self.norm(keys)
+
+    def normalise_pixels(self, patches: np.ndarray, mean: np.ndarray, deviation: np.ndarray) -> np.ndarray:
+        return normalise_pixels(patches, mean, deviation)
 
     def fuse(self, function: Callable[..., np.ndarray]) -> Callable[..., np.ndarray]:
         return function

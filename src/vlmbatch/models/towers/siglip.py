@@ -98,7 +98,7 @@ def _layer(module: nn.Module, ops: Ops, activation: str) -> tuple[Dense, Dense, 
 
 
 class Normaliser:
-    """Turns patches of bytes into what a tower takes. On a GPU, only the bytes travel."""
+    """Turns patches of bytes into what a tower takes."""
 
     def __init__(self, ops: Ops, processor: Any, pixels: int) -> None:
         """`processor` is the image processor, and a patch has so many `pixels`."""
@@ -109,12 +109,7 @@ class Normaliser:
         )
 
     def __call__(self, patches: np.ndarray) -> Tensor:
-        xp = self._ops.xp
-        values = xp.asarray(patches).astype(xp.float32)
-        values /= 255  # in place, as fresh memory is slow to touch
-        values -= self._mean
-        values /= self._deviation
-        return self._ops.tensor(values)
+        return self._ops.normalise_pixels(patches, self._mean, self._deviation)
 
 
 def features_of(
