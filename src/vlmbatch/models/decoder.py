@@ -11,7 +11,7 @@ import numpy as np
 from vlmbatch.engine.requests import Tensor
 from vlmbatch.engine.runner import Chunk
 from vlmbatch.models.groups import Groups, end_to_end
-from vlmbatch.models.ops import Cache, HeadNorms, Heads, NormSpec, Ops
+from vlmbatch.models.ops import Cache, Dense, HeadNorms, Heads, NormSpec, Ops
 from vlmbatch.models.rotary import Rotary
 
 _MOST_PREFILLED = 64  # sequences whose recurrent states are worked on at once
@@ -26,6 +26,8 @@ class Step:
         self._ops, self._cache, self._positions, self._layer = ops, cache, positions, 0
         self._turns: dict[Rotary, tuple[Tensor, Tensor]] = {}
         self.layer_inputs: Tensor | None = None  # [token, layer, width], if each layer has its own embeddings
+        # If the step has media: the rows of the tokens that stand for them, and those of the text's.
+        self.media_and_text: tuple[Any, Any] | None = None
         self._probed = _probed(chunks)
 
     def attend(
@@ -133,8 +135,16 @@ class Layer:
     """A mixer and a gated perceptron. From Gemma 2 on, the result of each has a norm of its own."""
 
     def __init__(
-        self, module: nn.Module, ops: Ops, mixer: Mixer, activation: str = "silu", plus_one: bool = False
+        self,
+        module: nn.Module,
+        ops: Ops,
+        mixer: Mixer,
+        activation: str = "silu",
+        plus_one: bool = False,
+        rounds_media: bool = False,
     ) -> None:
+        """With `rounds_media`, the media's tokens take a second copy of the perceptron, which is in int8."""
+
         def norm(name: str) -> NormSpec:
             return NormSpec.of(module[f"{name}_layernorm"], plus_one=plus_one)
 
@@ -142,15 +152,25 @@ class Layer:
         between = norm("pre_feedforward" if is_wrapped else "post_attention")
         self.mixer = mixer
         self._after = [ops.norm(norm(name)) for name in ("post_attention", "post_feedforward") if is_wrapped]
-        self._up = ops.linear(mlp.gate_proj, mlp.up_proj, norm=between, activation=activation, gated=True)
-        self._down = ops.linear(mlp.down_proj)
+
+        def perceptron(precise: bool) -> Dense:
+            linear = functools.partial(ops.linear, precise=precise)
+            up = linear(mlp.gate_proj, mlp.up_proj, norm=between, activation=activation, gated=True)
+            return ops.chain(up, linear(mlp.down_proj))
+
+        self._mlp, self._media_mlp = perceptron(True), perceptron(False) if rounds_media else None
 
     def __call__(self, x: Tensor, step: Step) -> Tensor:
         if self._after:
             x = x + self._after[0](self.mixer(x, step, None))
-            return x + self._after[1](self._down(self._up(x)))
+            return x + self._after[1](self._mlp(x))
         x = self.mixer(x, step, x)
-        return self._down(self._up(x), x)
+        if not (self._media_mlp and step.media_and_text):
+            return self._mlp(x, x)
+        for rows, mlp in zip(step.media_and_text, (self._media_mlp, self._mlp), strict=True):
+            own = x[rows]
+            x[rows] = mlp(own, own)
+        return x
 
 
 class Decoder:
@@ -193,10 +213,21 @@ class Decoder:
         return xp.tanh(logits / self._softcap) * self._softcap if self._softcap else logits
 
 
-def llama(language: nn.Module, ops: Ops, config: Any, rotary: Rotary, window: int | None = None) -> Decoder:
+def llama(
+    language: nn.Module,
+    ops: Ops,
+    config: Any,
+    rotary: Rotary,
+    window: int | None = None,
+    rounds_media: bool = False,
+) -> Decoder:
     """Gives the decoder of Llama, and of Mistral and Qwen, which differ only in what their modules hold."""
     heads = heads_of(config, window=window)
-    return Decoder(language, ops, config, lambda _, own: Layer(own, ops, Attention(own, ops, heads, rotary)))
+
+    def layer(_: int, module: nn.Module) -> Layer:
+        return Layer(module, ops, Attention(module, ops, heads, rotary), rounds_media=rounds_media)
+
+    return Decoder(language, ops, config, layer)
 
 
 def heads_of(config: Any, **more: Any) -> Heads:

@@ -72,6 +72,7 @@ class PackedRunner:
         if pieces:
             x[places] = xp.concatenate([features["tokens"][part] for features, part in pieces])
         step = Step(ops, self._cache, chunks, _positions(chunks))
+        step.media_and_text = (places, np.delete(np.arange(len(x)), rows)) if pieces else None
         step.layer_inputs = self._decoder.layer_inputs(tokens, x)
         for number, layer in enumerate(self._decoder.layers):
             if number == self._decoder.first_shared and not len(x := step.narrow(x)):

@@ -1,13 +1,13 @@
 """No row's result depends on its neighbours, on their order, or on how its prompt is cut up."""
 
+from itertools import product
+
 import numpy as np
 import pytest
 from models.families.driving import KERNELS, driving, picture, plain, words
 
 from vlmbatch.engine.requests import Branch, Generate
 from vlmbatch.errors import RowError
-
-pytestmark = pytest.mark.parametrize("kernels", KERNELS)
 
 
 def run(driver, rows, apart=0):
@@ -27,11 +27,14 @@ def assert_same(found, wanted):
         np.testing.assert_allclose(one.logprobs, other.logprobs, atol=1e-4)
 
 
-@pytest.mark.parametrize("name", ["qwen3_5", "gemma3", "gemma4_small"])
-def test_neighbours_order_and_chunk_size_change_nothing(checkpoint, name, kernels):
+@pytest.mark.parametrize(
+    ("name", "kernels", "dtype"),
+    [*product(["qwen3_5", "gemma3", "gemma4_small"], KERNELS, ["float32"]), ("smolvlm", "tuned", "int8")],
+)
+def test_neighbours_order_and_chunk_size_change_nothing(checkpoint, name, kernels, dtype):
     wide, tall = ([picture(1, 90, 24), "Say a lot."], 8), ([picture(2, 24, 60), words(3)], 4)
     rows = [wide, tall, ([plain("red", (24, 24)), "?"], 3), ([plain("blue", (24, 24)), "?"], 3)]
-    with driving(checkpoint(name), kernels) as driver:
+    with driving(checkpoint(name), kernels, dtype=dtype) as driver:
         driver.write_plainly()
         alone = [run(driver, [row])[0] for row in rows]
         assert_same(run(driver, rows, apart=3), alone)
@@ -41,6 +44,23 @@ def test_neighbours_order_and_chunk_size_change_nothing(checkpoint, name, kernel
     assert alone[2].logprobs != pytest.approx(alone[3].logprobs, abs=1e-3)
 
 
+def test_int8_rounds_the_tokens_of_images_and_not_those_of_text(checkpoint, monkeypatch):
+    def logits():
+        with driving(checkpoint("smolvlm"), dtype="int8", detail="low") as driver:
+            if "int8" in " ".join(driver.notes):
+                pytest.skip("this processor has no int8 kernels")
+            seen = driver.record()
+            run(driver, [([words(9)], 1), ([picture(1, 32, 32), "What?"], 1)])
+        return [rows[0] for rows in seen.values()]
+
+    text, image = logits()
+    monkeypatch.setattr("vlmbatch.models.families.smolvlm._MOST_COPIED", 0)
+    exact_text, exact_image = logits()
+    assert np.array_equal(text, exact_text)
+    assert 0 < np.linalg.norm(image - exact_image) < 0.02 * np.linalg.norm(exact_image)
+
+
+@pytest.mark.parametrize("kernels", KERNELS)
 def test_a_row_of_nan_spoils_neither_its_neighbours_nor_those_after_it(checkpoint, kernels):
     rows = [([picture(seed, 24, 24), "What?"], 5) for seed in range(3)]
     with driving(checkpoint("qwen3_5"), kernels) as driver:

@@ -11,6 +11,7 @@ from PIL import Image
 from vlmbatch.engine.requests import Features, Visual
 from vlmbatch.media.decoded import Clip, Picture, Size
 from vlmbatch.models.checkpoint import Checkpoint
+from vlmbatch.models.decoder import Decoder, heads_of, llama
 from vlmbatch.models.family import Family, Tower
 from vlmbatch.models.ops import Ops
 from vlmbatch.models.prompter import PreparedMedia
@@ -19,6 +20,7 @@ from vlmbatch.models.towers.siglip import Siglip, tile_features, tiles_of, worki
 from vlmbatch.options import Detail, ModelOptions
 
 _BOUNDARY = "<fake_token_around_image>"
+_MOST_COPIED = 250_000_000  # weights that get a second copy in int8: enough for the 256M and 500M models
 # SmolVLM2 was trained with these words.
 _VIDEO_INTRO = "You are provided the following series of {count} frames from a {length} [H:MM:SS] video.\n"
 
@@ -80,6 +82,13 @@ class SmolVlm(Family):
             return tile_features(visuals, patches, tokens, ops)
 
         return encode
+
+    def decoder(self, model: nn.Module, ops: Ops) -> Decoder:
+        """Int8 harms the text's tokens, but hardly the image's, whose errors average out in attention."""
+        text = self.config.text_config
+        is_small = 3 * text.num_hidden_layers * text.hidden_size * text.intermediate_size <= _MOST_COPIED
+        rotary = self.rotary(heads_of(text).dim)
+        return llama(model.language_model, ops, text, rotary, rounds_media=ops.is_int8 and is_small)
 
     def _whole(self, picture: Picture, longest: int) -> PreparedMedia:
         size = self._tile, self._tile
