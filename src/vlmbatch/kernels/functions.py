@@ -38,7 +38,7 @@ def rough_exp2(code: KernelCode, x: Value, degree: int) -> Value:
         name, more = "llvm.x86.avx512.mask.{}.ps.512", (x, _ALL_LANES, _USUAL_ROUNDING)
         fraction = code.call(name.format("reduce"), x.raw.type, x, _DOWN_QUIETLY, *more)
         moved = np.polynomial.Polynomial(_EXP2_SERIES[degree])(np.polynomial.Polynomial([-0.5, 1.0]))
-        power = polynomial(code, fraction, [term * math.sqrt(2) for term in moved.coef.tolist()])
+        power = polynomial(code, fraction, (moved.coef.astype(float) * math.sqrt(2)).tolist())
         return code.call(name.format("scalef"), x.raw.type, power, x, *more)
     shifted = x + ROUNDER
     series: Value = polynomial(code, x - (shifted - ROUNDER), _EXP2_SERIES[degree])
