@@ -75,7 +75,7 @@ class _RoundedHead:
         self.in_shorts = per_word == 4 and code.target.int8 == "vpmaddubsw"
         self.arithmetic = Int8InShorts() if self.in_shorts else Int8() if per_word == 4 else _Int16ByLength()
         self.query_offset = self.arithmetic.input_offset(code.target)
-        parts = code.integer()
+        self.parts = parts = code.integer()
         qkv, self.stride, self.length, self.padded = code.pointer(), *(code.integer() for _ in range(3))
         index, self.part = code.task // parts, code.task % parts
         self.first_token, self.head = index // heads * self.length, index % heads
@@ -100,6 +100,10 @@ class _RoundedHead:
         for index, step, rounded in self.arithmetic.round_inputs(code, count, blocks, offset, are_keys):
             yield index, step, [vector.convert("trunc", element) for vector in rounded]
 
+    def prefetch(self, vector: Pointer, to_write: bool = False) -> None:
+        for line in range(0, self.dim, 16):
+            vector.prefetch(line, to_write)
+
     def store_words(self, words: Pointer, vectors: list[Value]) -> None:
         for vector, (at, mask) in zip(vectors, self.pieces, strict=True):
             words.of(self.arithmetic.element).store(at, vector, mask)
@@ -120,8 +124,12 @@ class _KeyValueRounding(_RoundedHead):
             self.round_values(block, value_means)
 
     def round_keys(self, block: Value, means: list[Value]) -> None:
-        rounded = self.round_vectors(_KEYS, lambda key: self.centred(self.keys, block + key, means), True)
-        for index, step, vectors in rounded:
+        def read(key: Value) -> list[Value]:
+            self.prefetch(self.row(self.keys, block + key) + self.dim)  # for the next head's task
+            return self.centred(self.keys, block + key, means)
+
+        for index, step, vectors in self.round_vectors(_KEYS, read, are_keys=True):
+            self.prefetch(self.row(self.values, block + index) + self.dim)
             key, total = block + index, reduce(Value.__add__, [one.convert("sext", I32) for one in vectors])
             self.store_words(self.key_words + key * self.depth, vectors)
             self.key_steps[key] = step
@@ -193,11 +201,22 @@ class _RoundedAttention(_RoundedHead):
     def write(self, heads: int, scale: float) -> None:
         code, first = self.code, self.code.integer() + self.part * self.width
         out = code.pointer() + ((self.first_token + first) * heads + self.head) * self.dim
+        is_last, onward = self.part + 1 >= self.parts, self.width * self.stride  # of its head's tasks
+        queries = self.queries + first * self.stride
+        next_queries = queries + code.select(is_last, self.dim - self.part * onward, onward)
+
+        def prefetch(key: Value) -> None:
+            """The first strips of keys prefetch the rows of results, and the next task's queries."""
+            with code.when((rows := key // _HEIGHT * 2) < self.width):
+                for row in (rows, rows + 1):
+                    self.prefetch(out + row * (heads * self.dim), to_write=True)
+                    self.prefetch(next_queries + row * self.stride)
+
         self.load_queries(first, scale)
         with code.loop(0, self.padded, _KEYS) as block:
             left = (self.length - block + (_KEY_MULTIPLE - 1)) // _KEY_MULTIPLE * _KEY_MULTIPLE
             count = code.minimum(left, _KEYS)
-            self.weigh(count, self.score(block, count))
+            self.weigh(count, self.score(block, count, prefetch))
             self.gather(block, count)
         self.store_results(out, heads * self.dim, code.minimum(self.length - first, self.width))
 
@@ -217,8 +236,7 @@ class _RoundedAttention(_RoundedHead):
 
         def read(lane: Value) -> list[Value]:
             query = self.queries + code.minimum(first + lane, self.length - 1) * self.stride
-            for at, _ in self.pieces:
-                query.prefetch(self.stride * 8 + at)
+            self.prefetch(query + self.stride * 8)
             return query.load_pieces(self.pieces)
 
         for lane, step, vectors in self.round_vectors(self.width, read, are_keys=False):
@@ -245,12 +263,12 @@ class _RoundedAttention(_RoundedHead):
         totals = tile_product(tile, depth, words, panel, multiply_add)
         return [[arithmetic.as_floats(code, total) for total in row] for row in totals]
 
-    def score(self, block: Value, count: Value) -> list[Value]:
+    def score(self, block: Value, count: Value, prefetch: Callable[[Value], None]) -> list[Value]:
         """Stores the block's scores, less the queries' steps, and returns each query's highest."""
         code, depth = self.code, self.depth
         peaks = [Variable(code.vector(-math.inf)) for _ in self.columns]
         with code.loop(0, count, _HEIGHT) as first:
-            key = block + first
+            prefetch(key := block + first)
             starts = [self.key_starts[key + row] for row in range(_HEIGHT)]
             words = partial(_column, self.key_words + key * depth, 1, depth, _HEIGHT)
             for row, vectors in enumerate(self.multiply(starts, depth, words, self.transposed)):
@@ -266,34 +284,40 @@ class _RoundedAttention(_RoundedHead):
     def weigh(self, count: Value, peaks: list[Value]) -> None:
         """Rounds the weights against the block's own peak, so that a higher one elsewhere zeroes none."""
         code = self.code
-        levels = [
-            self.exponentiate(count, column, peak) for column, peak in zip(self.columns, peaks, strict=True)
-        ]
-        for column, highest, level in zip(self.columns, peaks, levels, strict=True):
-            mass, own_peak = self.round_weights(count, column, level), highest * self.step.load(column)
+        slopes = [self.step.load(column) / math.log(2) for column in self.columns]
+        shifts = [peak * slope * -1.0 for peak, slope in zip(peaks, slopes, strict=True)]
+        readers = [partial(self.weight, *each) for each in zip(self.columns, slopes, shifts, strict=True)]
+        levels = [code.vector(_LARGEST_WEIGHT[self.per_word])] * len(readers)
+        if self.in_shorts:
+            levels = [self.store_weights(count, *each) for each in zip(self.columns, readers, strict=True)]
+            readers = [partial(self.stored, column) for column in self.columns]
+        for column, highest, read, level in zip(self.columns, peaks, readers, levels, strict=True):
+            mass, own_peak = self.round_weights(count, column, read, level), highest * self.step.load(column)
             peak = code.maximum(own_peak, self.peak.load(column))
             rescale, gain = exp(code, self.peak.load(column) - peak), exp(code, own_peak - peak) / level
             self.mass.store(column, code.fma(self.mass.load(column), rescale, mass * gain))
             for pointer, value in ((self.peak, peak), (self.rescale, rescale), (self.gain, gain)):
                 pointer.store(column, value)
 
-    def exponentiate(self, count: Value, column: int, peak: Value) -> Value:
-        """Turns scores into weights of at most one, and returns the integer that stands for one."""
-        code, slope = self.code, self.step.load(column) / math.log(2)
-        shift, squares = peak * slope * -1.0, [Variable(code.vector(0.0)) for _ in range(2)]
-        with code.loop(0, count * self.width, 4 * self.width) as first:
+    def stored(self, column: int, key: Value) -> Value:
+        return self.scores.load(key * self.width + column)
+
+    def weight(self, column: int, slope: Value, shift: Value, key: Value) -> Value:
+        """Turns a score into a weight of at most one."""
+        power = self.code.fma(self.stored(column, key), slope, shift)
+        return rough_exp2(self.code, power, 2 if self.per_word == 4 else 3)
+
+    def store_weights(self, count: Value, column: int, read: Callable[[Value], Value]) -> Value:
+        """For sums in 16 bits, the weights' length sets the integer that stands for one. Returns that."""
+        code = self.code
+        squares = [Variable(code.vector(0.0)) for _ in range(2)]
+        with code.loop(0, count, 4) as key:
             for place in range(4):
-                score = self.scores + (first + (place * self.width + column))
-                weight = rough_exp2(
-                    code, code.fma(score.load(), slope, shift), 2 if self.per_word == 4 else 3
-                )
-                score.store(0, weight)
+                self.scores.store((key + place) * self.width + column, weight := read(key + place))
                 squares[place // 2].set(code.fma(weight, weight, squares[place // 2].get()))
-        if not self.in_shorts:
-            return code.vector(_LARGEST_WEIGHT[self.per_word])
         return _WEIGHT_LENGTH / code.math("sqrt", code.maximum(squares[0].get(), squares[1].get()))
 
-    def round_weights(self, count: Value, column: int, level: Value) -> Value:
+    def round_weights(self, count: Value, column: int, read: Callable[[Value], Value], level: Value) -> Value:
         """Stores the weights as words, and returns their sum."""
         code, shifts = self.code, range(0, 32, 32 // self.per_word)
         ones = code.vector(sum(1 << shift for shift in shifts), I32)
@@ -304,8 +328,7 @@ class _RoundedAttention(_RoundedHead):
         with code.loop(0, count // self.per_word) as index:
             word = code.vector(0, I32) - sum(rounder << shift for shift in shifts)
             for place, shift in enumerate(shifts):
-                weight = self.scores.load((index * self.per_word + place) * self.width + column)
-                word += code.fma(weight, level, ROUNDER).bits_as(I32) << shift
+                word += code.fma(read(index * self.per_word + place), level, ROUNDER).bits_as(I32) << shift
             self.weights.store(index * self.width + column, word)
             mass.set(self.arithmetic.multiply_add(code, mass.get(), word, ones))
         return self.arithmetic.as_floats(code, mass.get())
