@@ -46,8 +46,6 @@ def _borrow(size: int) -> np.ndarray:
 
 
 def _keep(memory: np.ndarray) -> None:
-    _spares[id(memory)], kept = memory, 0
-    for key, one in reversed(_spares.copy().items()):
-        kept += len(one)
-        if kept > _MOST_KEPT:
-            _spares.pop(key, None)
+    _spares[id(memory)] = memory
+    while sum(map(len, (spares := _spares.copy()).values())) > _MOST_KEPT:
+        _spares.pop(next(iter(spares)), None)
