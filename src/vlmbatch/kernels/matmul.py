@@ -19,7 +19,7 @@ from vlmbatch.kernels.weights import PackedWeights, Weights
 
 _MOST_ROWS = 132  # in a task
 _MOST_SUMS = 3072  # under int8, which adds to them so often that they must stay in the first-level cache
-_TASKS_PER_THREAD = 32
+_TASKS_PER_THREAD = 128
 _launches = itertools.count(1 << 24, 1 << 24)  # plus a block's number, it names the rows that are packed
 _Rows = tuple[np.ndarray, int]  # memory and its stride: between rows, or for packed rows, between blocks
 

@@ -41,6 +41,9 @@ class _Block:
     scales: Pointer
     next_weights: Cursor
     next_scales: Cursor
+    inputs: Cursor  # these three move from strip to strip
+    input_scales: Cursor
+    sums: Cursor
 
 
 class _PackedRows:
@@ -95,7 +98,8 @@ class _Matmul:
             self.packed = _PackedRows(free, self.height, 0, self.blocks, self.depth)
         self.block_words = self.arithmetic.block // inputs_per_word(spec.form) * self.panel  # of weights
         self.strips = (self.rows + (STRIP - 1)) // STRIP
-        # The strips share the prefetching of weights. In decoding they are few, and a step has several lines.
+        # The strips share the prefetching of weights. In decoding, which is never in int8, they are so few
+        # that a step prefetches several cache lines.
         steps = self.depth // _STEP
         self.pace = self.block_words // (self.strips * steps) + 1  # words in a step
         self.step_lines = 1 if spec.arithmetic == "int8" else -(-self.block_words // (16 * steps))
@@ -143,16 +147,22 @@ class _Matmul:
         words = self.words + (panel * self.blocks + block) * size
         weights = words if per_word == self.arithmetic.per_word else self.widened(words, panel, block)
         scales, next_scales = (self.group_scales(panel, (block + n) * self.arithmetic.block) for n in (0, 1))
-        state = _Block(block, weights, scales, Cursor(words + size), Cursor(next_scales))
-        sums = Cursor(self.sums)
-        with code.loop(0, self.rows, STRIP) as first:
-            left, strip_sums = self.rows - first, sums.take(STRIP * self.panel)
-            self.prefetch_inputs(panel, block, first)
-            if not self.spec.packed_outputs:
-                self.prefetch_outputs(panel, block, first)
-            for height, fits in ((STRIP, left > 3), (3, (left > 1) & (left <= 3)), (1, left <= 1)):
-                with code.when(fits):
-                    self.sum_strip(state, first, height, strip_sums)
+        inputs, input_scales = map(Cursor, self.packed.places(block, code.value(0)))
+        ahead = Cursor(words + size), Cursor(next_scales)
+        state = _Block(block, weights, scales, *ahead, inputs, input_scales, Cursor(self.sums))
+        later = self.panels - panel  # only the last panels prefetch inputs, and the last blocks outputs
+        later = later if self.spec.packed_outputs else code.minimum(later, self.blocks - block)
+        whole = (self.rows + 2) // STRIP * STRIP  # a last strip of up to three rows has its own code
+        with code.loop(0, whole, STRIP) as first:
+            with code.when(later <= STRIP):
+                self.prefetch_inputs(panel, block, first)
+                if not self.spec.packed_outputs:
+                    self.prefetch_outputs(panel, block, first)
+            self.sum_strip(state, STRIP)
+        left = self.rows - whole
+        for height, fits in ((3, left > 1), (1, (left > 0) & (left < 2))):
+            with code.when(fits):
+                self.sum_strip(state, height)
 
     def prefetch_inputs(self, panel: Value, block: Value, first: Value) -> None:
         """Each of the last panels prefetches a row of each strip that the thread's next task will take."""
@@ -194,10 +204,11 @@ class _Matmul:
                     floats.store((word * per_word + index) * self.panel + column, value)
         return floats.of(I32)
 
-    def sum_strip(self, block: _Block, first: Value, height: int, sums: Pointer) -> None:
+    def sum_strip(self, block: _Block, height: int) -> None:
         """Adds one block's products to a strip's sums. Its parts are added up first, to be scaled once."""
         code, arithmetic, last = self.code, self.arithmetic, self.arithmetic.parts - 1
-        words, row_scales = self.packed.places(block.number, first)
+        words, row_scales = block.inputs.take(STRIP * self.depth), block.input_scales.take(STRIP)
+        sums = block.sums.take(STRIP * self.panel)
         cursors = Cursor(words.of(I32)), Cursor(block.weights)
         all_scales, earlier = Cursor(block.scales), code.stack(I32, height * self.panel)
 
