@@ -5,8 +5,11 @@ import os
 import sys
 from contextlib import suppress
 
+_OBJECTS_AT_START = 500_000
+
 
 def main() -> None:
+    _put_off_collection()
     # Or the Hub's library makes one more request at each start, to report what is calling it.
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     try:
@@ -25,3 +28,10 @@ def main() -> None:
         os._exit(code)  # all is saved, and a download or a decode in flight is not worth waiting for
     gc.freeze()  # or Python would spend a tenth of a short run on collecting its modules
     sys.exit(code)
+
+
+def _put_off_collection() -> None:
+    """Imports make many objects and no garbage, so the first collection waits until the model has loaded."""
+    usual = gc.get_threshold()
+    gc.set_threshold(_OBJECTS_AT_START)
+    gc.callbacks.append(lambda *_: gc.set_threshold(*usual))
