@@ -3,9 +3,10 @@
 import gc
 import os
 import sys
+import threading
 from contextlib import suppress
 
-_OBJECTS_AT_START = 500_000
+_OBJECTS_AT_START, _START_SECONDS = 500_000, 4.0
 
 
 def main() -> None:
@@ -31,7 +32,8 @@ def main() -> None:
 
 
 def _put_off_collection() -> None:
-    """Imports make many objects and no garbage, so the first collection waits until the model has loaded."""
-    usual = gc.get_threshold()
+    """Imports make many objects and no garbage. Searching them would take a tenth of a short run."""
+    timer = threading.Timer(_START_SECONDS, gc.set_threshold, gc.get_threshold())
+    timer.daemon = True
     gc.set_threshold(_OBJECTS_AT_START)
-    gc.callbacks.append(lambda *_: gc.set_threshold(*usual))
+    timer.start()

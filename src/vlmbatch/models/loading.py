@@ -108,10 +108,11 @@ def _opened(
         stack.callback(mx.clear_cache)
         # With no cache, the weights that the kernels have repacked go back to the system at once.
         stack.callback(mx.set_cache_limit, mx.set_cache_limit(0))
+        has_garbage = True
         if is_encoder:
             model, runner = _build_encoder(options, arithmetic, is_tuned)
         elif not borrowed and is_tuned and way != "mlx-vlm":
-            model, runner = _build_with_cache(options, arithmetic, notes)
+            (model, runner), has_garbage = _build_with_cache(options, arithmetic, notes)
         else:
             checkpoint = _adapted(borrowed or Checkpoint.load(options), options)
             model, runner = _build(checkpoint, options, arithmetic, notes, is_batched=way != "mlx-vlm")
@@ -119,7 +120,8 @@ def _opened(
         if not is_tuned:
             devices.compute_constants(runner, skipping=[model, *vars(model).values()])
             mx.synchronize()  # commands in flight hold weights that have been replaced
-        gc.collect()
+        if has_garbage:
+            gc.collect()
         machine.return_free_memory()
         yield model, runner
 
@@ -187,8 +189,13 @@ def _holds_a_photo(plan: Plan, prompter: Prompter) -> bool:
         return True
 
 
-def _build_with_cache(options: ModelOptions, arithmetic: str, notes: list[str]) -> tuple[Prompter, Runner]:
-    """Starts from what an earlier run left in the cache folder, or else leaves it for the next run."""
+def _build_with_cache(
+    options: ModelOptions, arithmetic: str, notes: list[str]
+) -> tuple[tuple[Prompter, Runner], bool]:
+    """Starts from what an earlier run left in the cache folder, or else leaves it for the next run.
+
+    It also says whether the checkpoint itself was read.
+    """
     folder = hub.folder_of(options)
     identity = hub.weights_identity(folder, options.adapter)
     key = "outline", identity, options.trust_remote_code
@@ -196,7 +203,7 @@ def _build_with_cache(options: ModelOptions, arithmetic: str, notes: list[str]) 
         outlined = Checkpoint(*restore(outline), folder)
         if _is_outlined(family_of(outlined.model_type)):
             with suppress(MatrixNotCachedError):
-                return _build(outlined, options, arithmetic, notes)
+                return _build(outlined, options, arithmetic, notes), False
     checkpoint = _adapted(Checkpoint.load(options), options)
     family = family_of(checkpoint.model_type)
     # Another package's family may change the weights, and may itself change unnoticed.
@@ -204,7 +211,7 @@ def _build_with_cache(options: ModelOptions, arithmetic: str, notes: list[str]) 
         hub.set_cache_keys(checkpoint.model, identity)
     if family and _is_outlined(family) and family.can_batch(checkpoint) and (made := outline_of(checkpoint)):
         cache.write("weights", key, made)
-    return _build(checkpoint, options, arithmetic, notes)
+    return _build(checkpoint, options, arithmetic, notes), True
 
 
 def _is_outlined(family: type[Family] | None) -> bool:
