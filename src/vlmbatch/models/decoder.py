@@ -193,11 +193,13 @@ class Decoder:
         body = language.get("model", language)
         self.width, self.widest = config.hidden_size, config.intermediate_size
         self.vocabulary = body.embed_tokens.weight.shape[0]
-        self.layers = [layer(number, module) for number, module in enumerate(consumed(body.layers))]
-        self.norm = ops.norm(NormSpec.of(body.norm, plus_one=like_gemma))
+        # The largest matrices come first, or their copies would set the peak memory on top of all the layers.
         self._table, self._scale = ops.embedding(body.embed_tokens), self.width**0.5 if like_gemma else None
         is_tied = like_gemma or "lm_head" not in language
-        self._head = ops.linear(body.embed_tokens if is_tied else language.lm_head)
+        self._head = ops.linear(body.embed_tokens if is_tied else language.pop("lm_head"))
+        del body["embed_tokens"]
+        self.layers = [layer(number, module) for number, module in enumerate(consumed(body.layers))]
+        self.norm = ops.norm(NormSpec.of(body.norm, plus_one=like_gemma))
         self._ops, self._softcap = ops, softcap
 
     def embed(self, tokens: Tensor) -> Tensor:
