@@ -33,7 +33,7 @@ class LinearSpec:
 
 
 @dataclass(frozen=True)
-class _Block:
+class _PanelBlock:
     """One block of a panel's weights. The next block comes from memory while this one is in use."""
 
     number: Value
@@ -149,7 +149,7 @@ class _Matmul:
         scales, next_scales = (self.group_scales(panel, (block + n) * self.arithmetic.block) for n in (0, 1))
         inputs, input_scales = map(Cursor, self.packed.places(block, code.value(0)))
         ahead = Cursor(words + size), Cursor(next_scales)
-        state = _Block(block, weights, scales, *ahead, inputs, input_scales, Cursor(self.sums))
+        state = _PanelBlock(block, weights, scales, *ahead, inputs, input_scales, Cursor(self.sums))
         later = self.panels - panel  # only the last panels prefetch inputs, and the last blocks outputs
         later = later if self.spec.packed_outputs else code.minimum(later, self.blocks - block)
         whole = (self.rows + 2) // STRIP * STRIP  # a last strip of up to three rows has its own code
@@ -204,7 +204,7 @@ class _Matmul:
                     floats.store((word * per_word + index) * self.panel + column, value)
         return floats.of(I32)
 
-    def sum_strip(self, block: _Block, height: int) -> None:
+    def sum_strip(self, block: _PanelBlock, height: int) -> None:
         """Adds one block's products to a strip's sums. Its parts are added up first, to be scaled once."""
         code, arithmetic, last = self.code, self.arithmetic, self.arithmetic.parts - 1
         words, row_scales = block.inputs.take(STRIP * self.depth), block.input_scales.take(STRIP)
@@ -238,7 +238,7 @@ class _Matmul:
                     end(totals, scales, not last, True, adds)
 
     def sum_part(
-        self, block: _Block, height: int, scales: Pointer, inputs: Cursor, weights: Cursor
+        self, block: _PanelBlock, height: int, scales: Pointer, inputs: Cursor, weights: Cursor
     ) -> list[list[Value]]:
         code, arithmetic = self.code, self.arithmetic
         block.next_scales.take(16).prefetch(0)
