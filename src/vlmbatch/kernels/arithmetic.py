@@ -17,6 +17,7 @@ from vlmbatch.kernels.weights import Weights, inputs_per_word, stacked
 
 _MOST_MULTIPLE = 2**15 - 1
 _PART = 64  # inputs whose products are summed in 16 bits
+Row = list[Value]  # the vectors across a tile
 Blocks = Iterable[tuple[Value, list[Value]]]  # emits a loop, and gives each block's number and vectors
 Places = Callable[[Value], tuple[Pointer, Pointer]]  # where a block's words and its scale belong
 
@@ -44,6 +45,10 @@ class Float32:
 
     def multiply_add(self, code: KernelCode, total: Value, inputs: Value, weights: Value) -> Value:
         return code.fma(inputs.bits_as(F32), weights.bits_as(F32), total)
+
+    def multiply_row(self, code: KernelCode, totals: Row, inputs: Value, weights: Row) -> Row:
+        pairs = zip(totals, weights, strict=True)
+        return [self.multiply_add(code, total, inputs, vector) for total, vector in pairs]
 
     def end_part(self, code: KernelCode, total: Value, steps: Value) -> Value:
         """Gives a part's sums in the form in which a block's parts are added up."""
@@ -188,6 +193,13 @@ class Int8(Float32):
         if code.target.int8 == "sdot":
             return code.call("llvm.aarch64.neon.sdot.v4i32.v16i8", kind, total, left, right)
         return self.portable_multiply_add(total, left, right)
+
+    def multiply_row(self, code: KernelCode, totals: Row, inputs: Value, weights: Row) -> Row:
+        if code.target.int8 != "vpmaddubsw" or len(totals) != 2:
+            return super().multiply_row(code, totals, inputs, weights)
+        # LLVM would alternate multiplications and additions. With AVX2, two of each in turn are faster.
+        first, second = super().multiply_row(code, [self.as_sums(code.vector(0, I32))] * 2, inputs, weights)
+        return [totals[0] + code.after(first, second), totals[1] + second]
 
     def portable_multiply_add(self, total: Value, left: Value, right: Value) -> Value:
         products = left.convert("sext", I32) * right.convert("sext", I32)

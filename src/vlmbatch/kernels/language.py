@@ -181,6 +181,11 @@ class Code:
             ir.Function(module, ir.FunctionType(returns, [raw.type for raw in raws]), name)
         return Value(self, self.ir.call(module.globals[name], raws))
 
+    def after(self, vector: Value, other: Value) -> Value:
+        """Gives an x86 vector unchanged. LLVM then places what uses it after what computes `other`."""
+        kind = ir.FunctionType(vector.raw.type, [vector.raw.type, other.raw.type])
+        return Value(self, self.ir.asm(kind, "", "=x,0,x", [vector.raw, other.raw], side_effect=True))
+
     def math(self, name: str, *operands: Any) -> Value:
         """Calls one of LLVM's elementwise functions, such as `sqrt` or `fmuladd`."""
         raws = self.alike(*operands)

@@ -5,6 +5,7 @@ the layer before did, then for each panel and block of inputs sums strips of row
 """
 
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 from vlmbatch.kernels.arithmetic import arithmetic_for, widen
@@ -227,7 +228,7 @@ class _Matmul:
                     else:
                         earlier.store(at, value)
 
-        with code.loop(0, arithmetic.parts) as part:
+        with code.loop(0, arithmetic.parts) if last else nullcontext(code.value(0)) as part:
             scales = all_scales.take(2 * self.panel)
             totals = self.sum_part(block, height, scales, *cursors)
             for is_first, fits in ((True, part < 1), (False, (part > 0) & (part < last)))[: min(last, 2)]:
@@ -255,8 +256,10 @@ class _Matmul:
                 vectors = [panel.load(word * self.panel + column) for column in self.columns]
                 for row in range(height):
                     repeated = words[word + row * self.depth].broadcast(code.lanes)
-                    for total, vector in zip(totals[row], vectors, strict=True):
-                        total.set(arithmetic.multiply_add(code, total.get(), repeated, vector))
+                    before = [total.get() for total in totals[row]]
+                    sums = arithmetic.multiply_row(code, before, repeated, vectors)
+                    for total, value in zip(totals[row], sums, strict=True):
+                        total.set(value)
         return [[total.get() for total in row] for row in totals]
 
     def finish_packed(self, panel: Value) -> None:
