@@ -228,6 +228,7 @@ class _Matmul:
                     else:
                         earlier.store(at, value)
 
+        # The few passes that we run would not remove a loop of one turn.
         with code.loop(0, arithmetic.parts) if last else nullcontext(code.value(0)) as part:
             scales = all_scales.take(2 * self.panel)
             totals = self.sum_part(block, height, scales, *cursors)
