@@ -1,7 +1,8 @@
 PYTHON ?= python3
 UV := .tools/bin/uv
+PYTHONS := $(shell sed -n 's/.*"Programming Language :: Python :: \(3\.[0-9]*\)".*/\1/p' pyproject.toml)
 
-.PHONY: demo test test-arm64 gpu lint bench package lock
+.PHONY: demo test test-arm64 gpu lint bench package lock wheels
 
 demo: .venv/.ready
 	.venv/bin/vlmbatch caption sample_data
@@ -43,6 +44,17 @@ lock: $(UV)
 		pyproject.toml -o requirements/run.lock
 	$(UV) pip compile -q --universal --python-version 3.11 --no-header --no-annotate \
 		pyproject.toml --group dev -c requirements/run.lock -o requirements/dev.lock
+	$(MAKE) wheels
+
+# Fails if the oldest macOS would have to build a package, from the lock or from the newest releases.
+# pip takes the newest release even if that has no wheel, so the first step is free to do the same.
+wheels: $(UV)
+	for python in $(PYTHONS); do for wanted in requirements/run.lock pyproject.toml; do \
+		resolve="env MACOSX_DEPLOYMENT_TARGET=14.0 $(UV) pip compile --no-header --no-annotate \
+			--no-python-downloads --python-platform aarch64-apple-darwin --python-version $$python"; \
+		pins=$$($$resolve $$wanted) && echo "$$pins" | $$resolve -q --only-binary :all: - >/dev/null \
+			|| { echo "$$wanted needs more than wheels on macOS 14 with Python $$python." >&2; exit 1; }; \
+	done; done
 
 # Debian ships Python without ensurepip, so fall back on the system's own pip.
 $(UV):

@@ -4,9 +4,11 @@ import numpy as np
 import pytest
 import tiny
 from models.families.driving import driving, picture
+from num2words import num2words
 from tiny.parts import VOCABULARY
 
 from vlmbatch.models import loading
+from vlmbatch.models.families.smolvlm import in_words
 from vlmbatch.models.vocabulary import without_thinking
 
 IMAGE = picture(1, 16, 16)
@@ -77,3 +79,8 @@ def test_a_model_that_opens_its_own_thinking_has_it_cut_and_others_may_quote_the
 )
 def test_only_thinking_that_is_open_at_the_end_is_closed(text, added):
     assert without_thinking(text) == text + added
+
+
+def test_a_count_of_frames_is_spelt_as_in_training():
+    counts = [*range(2200), 12_005, 99_999, 340_100]
+    assert list(map(in_words, counts)) == list(map(num2words, counts))

@@ -23,6 +23,11 @@ _BOUNDARY = "<fake_token_around_image>"
 _MOST_COPIED = 250_000_000  # weights that get a second copy in int8: enough for the 256M and 500M models
 # SmolVLM2 was trained with these words.
 _VIDEO_INTRO = "You are provided the following series of {count} frames from a {length} [H:MM:SS] video.\n"
+_UNITS = (
+    "zero one two three four five six seven eight nine ten "
+    "eleven twelve thirteen fourteen fifteen sixteen seventeen eighteen nineteen"
+)
+_TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
 
 
 class SmolVlm(Family):
@@ -125,18 +130,27 @@ class SmolVlm2(SmolVlm):
     has_run_on_real_weights = True
 
     def show_clip(self, clip: Clip) -> PreparedMedia:
-        from num2words import num2words
-
         sampling = getattr(self.processor.image_processor, "video_sampling", {})
         longest = sampling.get("video_size", {}).get("longest_edge", self._longest)
         frames = [self._whole(frame, longest) for frame in clip.frames]
         length = timedelta(seconds=int(clip.end - clip.start))
-        markup = _VIDEO_INTRO.format(count=num2words(len(frames)), length=length)
+        markup = _VIDEO_INTRO.format(count=in_words(len(frames)), length=length)
         for frame, time in zip(frames, clip.times, strict=True):
             minutes, seconds = divmod(int(max(0, time - clip.start)), 60)
             markup += f"\nFrame from {minutes:02}:{seconds:02}:{frame.markup}"
         # The template leaves out the space after "User:" before an image, but not before a video.
         return PreparedMedia("video", tuple(frame.visuals[0] for frame in frames), f" {markup}\n\n")
+
+
+def in_words(number: int) -> str:
+    """Spells a count as the processor's num2words does. That package needs one that has no wheel."""
+    if number < 20:
+        return _UNITS.split()[number]
+    if number < 100:
+        return _TENS.split()[number // 10 - 2] + (f"-{in_words(number % 10)}" if number % 10 else "")
+    size, name = (100, "hundred") if number < 1000 else (1000, "thousand")
+    many, rest = divmod(number, size)
+    return f"{in_words(many)} {name}" + (f"{' and' if rest < 100 else ','} {in_words(rest)}" if rest else "")
 
 
 def _fitted(width: int, height: int, longest: int) -> Size:
