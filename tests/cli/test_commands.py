@@ -73,7 +73,7 @@ def test_quiet_speaks_only_of_failure(desk):
         ("caption photos --segment nan", 2, "--segment"),
         ("caption photos --shard 3/3", 2, "K from 0"),
         ("caption photos --limit -1", 2, "--limit"),
-        ("caption photos --ray-workers 2", 2, "needs --ray"),
+        ("caption photos --ray-workers 2", 2, "without --ray"),
         ("classify photos", 2, "--labels"),
         ("classify photos --labels cat.txt", 2, "no label file"),
         ("classify photos --labels a,b --truth-column kind", 2, "no column 'kind'"),

@@ -7,7 +7,7 @@ from vlmbatch.models import devices
 from vlmbatch.models.resolve import default_model
 from vlmbatch.options import ModelOptions
 
-FIRST, GENERATIVE = "HuggingFaceTB/SmolVLM-256M-Instruct", "HuggingFaceTB/SmolVLM2-500M-Video-Instruct"
+GENERATIVE = "HuggingFaceTB/SmolVLM2-500M-Video-Instruct"
 DUAL, DETECTOR, GPU = (
     "google/siglip2-base-patch16-224",
     "google/owlvit-base-patch32",
@@ -21,18 +21,21 @@ DUAL, DETECTOR, GPU = (
         ("caption", GENERATIVE, GPU),
         ("ask -q Why?", GENERATIVE, GPU),
         ("classify --labels a,b", DUAL, DUAL),
-        ("classify --labels a,b --detail high --max-tokens 3", DUAL, DUAL),
+        ("classify --labels a,b --detail low", DUAL, DUAL),
         ("classify --labels a,b --prompt What?", GENERATIVE, GPU),
         ("classify --labels a,b --system x", GENERATIVE, GPU),
         ("localize -q cat", DETECTOR, GPU),
         ("localize -q cat --method detector", DETECTOR, DETECTOR),
-        ("localize -q cat --method relevance", FIRST, GPU),
-        ("localize -q cat --logprobs", FIRST, GPU),
-        ("embed", FIRST, GPU),
-        ("caption --embeddings", FIRST, GPU),
-        ("classify --labels a,b --embeddings", FIRST, GPU),
-        ("classify --labels a,b --revision main", FIRST, GPU),
-        ("caption --adapter lora", FIRST, GPU),
+        ("localize -q cat --method relevance", GENERATIVE, GPU),
+        ("localize -q cat --embeddings", DETECTOR, GPU),
+        ("embed", DUAL, DUAL),
+        ("embed --prompt cat", DUAL, DUAL),
+        ("embed --pool mean", GENERATIVE, GPU),
+        ("embed --pool last --prompt cat", GENERATIVE, GPU),
+        ("caption --embeddings", GENERATIVE, GPU),
+        ("classify --labels a,b --embeddings", DUAL, DUAL),
+        ("classify --labels a,b --revision main", DUAL, DUAL),
+        ("classify --labels a,b --adapter lora", GENERATIVE, GPU),
     ],
 )
 def test_each_task_takes_the_best_model_for_its_job(desk, monkeypatch, command, on_cpu, on_gpu):
@@ -51,3 +54,12 @@ def test_python_loads_each_model_when_it_is_first_needed(desk):
         assert desk.events("load") == []
         assert next(model.caption("photos")).ok and next(model.ask("photos", "Why?")).ok
         assert [load["purpose"] for load in desk.events("load")] == ["generative"]
+
+
+@pytest.mark.parametrize("command", ["embed", "caption --embeddings"])
+def test_an_output_goes_on_with_the_model_that_was_the_default(desk, command):
+    desk.photos(2)
+    task = *command.split(), "photos", "-o", "out.jsonl"
+    assert desk(*task, "--limit", 1, "-m", "earlier/default").code == 0
+    assert [load["model"] for load in desk(*task).loads] == ["earlier/default"]
+    assert len(desk.rows("out.jsonl")) == 2

@@ -60,8 +60,6 @@ def test_other_tasks_add_the_same_vector_at_no_second_encoding(noise, run, row, 
 
 def test_wrong_options_are_refused(noise):
     with pytest.raises(UsageError, match="--pool mean"):
-        Embed(text_column="title").default_model(on_gpu=False)
-    with pytest.raises(UsageError, match="--pool mean"):
         Embed(text_column="title").fields(noise.prompter)
     with pytest.raises(UsageError, match="--pool must be one of"):
         Embed("max")

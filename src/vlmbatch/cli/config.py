@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from vlmbatch.run.job_file import Layer
 
 PREFIX = "VLMBATCH_"
+_OWN_KEYS = "vlmbatch.own_keys"  # those whose values come from the command's own table
 COMMAND_OPTIONS: dict[str, dict[str, Declared]] = {}  # by command and key; `command` fills it in
 
 
@@ -25,12 +26,14 @@ def apply_config(context: typer.Context, path: Path | None) -> Path | None:
     parameters = {each.name: each for each in context.command.params}
     if path is None and os.environ.get(f"{PREFIX}CONFIG"):
         path = Path(os.environ[f"{PREFIX}CONFIG"])
-    layers = [*(_file_layers(path.expanduser(), context) if path else ()), _environment(declared)]
+    top, *own = _file_layers(path.expanduser(), context) if path else [{}]
+    layers = [top, *own, _environment(declared)]
     if not any(layers):
         return path
     from vlmbatch.run.job_file import merge_layers
 
     merged = merge_layers(layers, declared)
+    context.meta[_OWN_KEYS] = {key for layer in own for key in layer if merged.get(key) == layer[key]}
     context.default_map = {
         key: _checked(value, place, declared[key], parameters[key], context)
         for key, (value, place) in merged.items()
@@ -53,7 +56,11 @@ def resolve(context: typer.Context, declared: dict[str, Declared], given: dict[s
         )
         for key, one in declared.items()
     }
-    return values | {"columns_win": not any(option.has_column for option in flags.values())}
+    own = {*flags, *context.meta.get(_OWN_KEYS, ())}
+    return values | {
+        "columns_win": not any(option.has_column for option in flags.values()),
+        "inherited": tuple(declared[key].name for key in context.default_map or () if key not in own),
+    }
 
 
 def _environment(declared: dict[str, Declared]) -> "Layer":

@@ -39,6 +39,10 @@ class SearchFlags(MediaOptions, InputOptions, ModelOptions):
     quiet: Quiet = False
     config: ConfigFile = None
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.refuse_without("output", "overwrite")
+
 
 def search(options: SearchOptions, flags: SearchFlags) -> None:
     """Find the images or video segments that fit some words, or look like an example.
@@ -91,7 +95,9 @@ def _run(name: str, flags: SearchFlags, find: Callable[["Finder"], "pa.Table"]) 
             raise typer.Exit(codes[-1])
 
     with closing(open_sessions()) as sessions, redirect_stdout(sys.stderr):
-        table = find(Finder(Job.of(Embed(), vars(flags) | {"output": None}), sessions, embed))
+        table = find(
+            Finder(Job.of(Embed(), vars(flags) | {"output": None, "overwrite": False}), sessions, embed)
+        )
     if output:
         write_output(table, output, name)
     else:

@@ -12,7 +12,7 @@ from vlmbatch.cli.command import AsJson, ConfigFile
 from vlmbatch.errors import UsageError, VlmbatchError
 from vlmbatch.options import Dtype, InputOptions, MediaOptions, ModelOptions
 from vlmbatch.options.declare import Option
-from vlmbatch.options.run import Purpose, parse_batch_size
+from vlmbatch.options.run import parse_batch_size
 from vlmbatch.options.tasks import CaptionPrompt, CaptionStyle, MaxTokens
 from vlmbatch.results.terminal import printable
 
@@ -101,7 +101,7 @@ def doctor(
         raise UsageError("--model and --dtype need --check.")
     found = diagnosis.diagnose()
     if check:
-        diagnosis.check(found, ModelOptions(model, dtype=dtype, purpose="generative"))
+        diagnosis.check(found, ModelOptions(model, dtype=dtype))
     if as_json:
         print(json.dumps(found.facts | {"faults": found.faults, "advice": found.advice}))
     else:
@@ -163,6 +163,7 @@ def bench(
     from vlmbatch.run.sweep import recommended, sweep
     from vlmbatch.tasks.caption import Caption
 
+    model.refuse_unused("cache", why="here, as each batch size must encode the same images")
     task = Caption(prompt, style, max_tokens=max_tokens)
     usual, count = _BENCH_DEFAULTS[devices.pick(model.device)]
     asked = {*(sizes or ()), model.batch_size} - {None}
@@ -172,8 +173,7 @@ def bench(
         raise VlmbatchError("The input has no rows to time.")
     tried = sorted(size for size in asked or usual if size and (asked or size <= len(rows)))
     trials = []
-    purpose: Purpose = "embeddings" if model.adapter or model.revision else "generative"
-    with Session(replace(model, batch_size=None, cache=None, purpose=purpose)) as session:
+    with Session(replace(model, batch_size=None, cache=None, cache_size=None)) as session:
         logging.getLogger("vlmbatch").info(f"{session.describe()} Timing {len(rows)} rows at each size.")
         print("batch size   rows/s   memory")
         for trial in sweep(session, task, rows, media, [*tried, None]):

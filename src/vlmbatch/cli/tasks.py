@@ -15,8 +15,6 @@ if TYPE_CHECKING:
     from vlmbatch.tasks.base import Task
     from vlmbatch.tasks.workflow import Workflow
 
-UnusedMaxTokens = Annotated[int | None, Option("No effect here, as no text is generated.", "N", least=1)]
-
 
 @dataclass(frozen=True)
 class RunFlags(RunOptions, MediaOptions, InputOptions, ModelOptions, OutputOptions):
@@ -55,7 +53,7 @@ def caption(options: CaptionOptions, flags: JobFlags) -> None:
     _run("caption", options, flags)
 
 
-def classify(options: ClassifyOptions, flags: JobFlags, max_tokens: UnusedMaxTokens = None) -> None:
+def classify(options: ClassifyOptions, flags: JobFlags) -> None:
     """Give each row one of your labels, with probabilities.
 
     \b
@@ -92,7 +90,7 @@ def localize(options: LocalizeOptions, flags: JobFlags) -> None:
     _run("localize", options, flags)
 
 
-def embed(options: EmbedOptions, flags: JobFlags, max_tokens: UnusedMaxTokens = None) -> None:
+def embed(options: EmbedOptions, flags: JobFlags) -> None:
     """Give each row a vector of length 1, for search and clustering.
 
     \b

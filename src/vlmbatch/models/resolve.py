@@ -10,7 +10,6 @@ from vlmbatch.options import Detail, Device, Dtype, ModelOptions
 
 GPU_MODEL = "Qwen/Qwen3-VL-2B-Instruct"
 _DEFAULTS = {  # by purpose: on a CPU, and on a GPU
-    "embeddings": ("HuggingFaceTB/SmolVLM-256M-Instruct", GPU_MODEL),  # users have stored these vectors
     "generative": ("HuggingFaceTB/SmolVLM2-500M-Video-Instruct", GPU_MODEL),
     "dual_encoder": ("google/siglip2-base-patch16-224",) * 2,
     "detector": ("google/owlvit-base-patch32",) * 2,
@@ -29,6 +28,7 @@ def default_model(options: ModelOptions) -> str:
     from vlmbatch.models import devices
 
     is_gpu = devices.pick(options.device) == "gpu"
+    # A revision or an adapter is of one repository, so the free memory must not choose another.
     if is_gpu and options.purpose == "generative" and not (options.revision or options.adapter):
         room = devices.memory_limit(options.device, options.max_memory) - _LEAST_FOR_WORK
         widening = 2 if options.dtype == "float32" else 1
@@ -53,7 +53,7 @@ def resolve(options: ModelOptions) -> ModelOptions:
 
 def settle(options: ModelOptions, config: dict[str, Any]) -> ModelOptions:
     if options.detail == "auto":
-        options = replace(options, detail=usual_detail(options.device))
+        options = options.inheriting(detail=usual_detail(options.device))
     return replace(options, dtype=_best_dtype(options.device, config)) if options.dtype == "auto" else options
 
 

@@ -121,6 +121,9 @@ class Declared:
 class Options:
     """A group of options, which are converted and checked as it is made."""
 
+    # The options whose values are meant for several tasks, as a variable's is. Each holds where it can.
+    inherited: tuple[str, ...] = dataclasses.field(default=(), kw_only=True, compare=False, repr=False)
+
     def __post_init__(self) -> None:
         for one in self.declared():
             object.__setattr__(self, one.name, one.convert(getattr(self, one.name)))
@@ -148,6 +151,22 @@ class Options:
     def settings(self) -> dict[str, Any]:
         """The values that decide results, as an output records them."""
         return {name: getattr(self, name) for name in self.default_settings()}
+
+    def given(self, *names: str) -> list[str]:
+        """Those of `names` that were set for this task itself, to another value than the default."""
+        defaults = {one.name: one.default for one in self.declared()}
+        return [
+            name for name in names if name not in self.inherited and getattr(self, name) != defaults[name]
+        ]
+
+    def refuse_unused(self, *names: str, why: str) -> None:
+        """Refuses options that would have no effect. `why` ends the sentence that says so."""
+        for name in self.given(*names):
+            raise UsageError(f"{option_name(name)} has no effect {why}.")
+
+    def refuse_without(self, needed: str, *names: str) -> None:
+        if not getattr(self, needed):
+            self.refuse_unused(*names, why=f"without {option_name(needed)}")
 
     def refuse_both(self, first: str, second: str) -> None:
         if getattr(self, first) is not None and getattr(self, second) is not None:

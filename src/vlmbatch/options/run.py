@@ -9,12 +9,12 @@ from numbers import Integral
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
-from vlmbatch.errors import UsageError
+from vlmbatch.errors import option_name
 from vlmbatch.options.declare import Option, Options, Setting, absolute_path, path
 
 Device = Literal["auto", "cpu", "gpu"]
 Dtype = Literal["auto", "float32", "bfloat16", "float16", "int8"]
-Purpose = Literal["embeddings", "generative", "dual_encoder", "detector"]
+Purpose = Literal["generative", "dual_encoder", "detector"]
 Detail = Literal["auto", "low", "medium", "high"]
 
 DEFAULT_FRAMES = 8
@@ -118,6 +118,13 @@ class FetchOptions(Options):
         Option("The User-Agent header of downloads. Default: vlmbatch/VERSION.", "TEXT", parse=_header_value),
     ] = None
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.workers == 0:
+            self.refuse_unused("timeout", why=f"when {option_name('workers')} is 0")
+        if self.no_remote and "no_remote" not in self.inherited:
+            self.refuse_unused("user_agent", why=f"with {option_name('no_remote')}")
+
 
 @dataclass(frozen=True)
 class VideoOptions(Options):
@@ -191,11 +198,19 @@ class ModelOptions(Options):
         int | None, Option("Most that --cache may hold. Default: 10GB.", "SIZE", parse=_size)
     ] = None
     trust_remote_code: Annotated[bool, Option("Run code that comes with the model.")] = False
-    purpose: Purpose = "embeddings"  # picks the model where none is named
+    purpose: Purpose = "generative"  # picks the model where none is named
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.refuse_without("cache", "cache_size")
 
     def pinned(self, recorded: Mapping[str, Any]) -> Self:
         """Takes the choices that an output recorded, so that a new default cannot change a job."""
-        return replace(self, **{name: recorded[name] for name in self.settings() if name in recorded})
+        return self.inheriting(**{name: recorded[name] for name in self.settings() if name in recorded})
+
+    def inheriting(self, **values: Any) -> Self:
+        """Sets values that the user did not ask for."""
+        return replace(self, **values, inherited=(*self.inherited, *values))
 
     @property
     def cache_bytes(self) -> int:
@@ -221,6 +236,10 @@ class OutputOptions(Options):
     retry_errors: Annotated[bool, Option("Redo every row that failed.")] = False
     prune: Annotated[bool, Option("Drop the output's rows that this run's input lacks.")] = False
     progress: Annotated[bool | None, Option("Show a bar. Default: in notebooks.", only="python")] = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.refuse_without("output", "overwrite", "retry_errors", "prune")
 
 
 @dataclass(frozen=True)
@@ -256,8 +275,7 @@ class RunOptions(Options):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.ray_workers is not None and self.ray is None:
-            raise UsageError("--ray-workers needs --ray.")
+        self.refuse_without("ray", "ray_workers")
 
     def settings(self) -> dict[str, Any]:
         # The seed decides results only where a task samples, and the task then records it.

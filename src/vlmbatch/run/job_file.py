@@ -33,6 +33,7 @@ class JobFile:
         groups = (InputOptions, MediaOptions, ModelOptions, OutputOptions, RunOptions, *TASK_OPTIONS.values())
         self._top = read_table(top, _by_key(groups), path, "")
         self.values = self._converted(self._top, groups[:5])
+        self.values["inherited"] = tuple(self.values)
 
     def workflow(self, given: Mapping[str, Any]) -> Workflow:
         """`given` are the run's own values, by name. A step's model and seed beat them."""
@@ -62,13 +63,16 @@ class JobFile:
         own = self._converted(merge_layers(layers, known), groups)
         # A revision or an adapter belongs to the model beside which it was given.
         values = {**given, **({"revision": None, "adapter": None} if "model" in own else {}), **own}
+        named = {known[key].name for layer in layers[1:] for key in layer}
+        values["inherited"] = tuple(one.name for one in known.values() if one.name not in named)
         try:
             missing = [one.key for one in known.values() if one.is_required and one.name not in values]
             if missing:
                 raise UsageError(f"It needs {missing[0]}.")
-            return JobStep(
-                name, task_class(task).pick(values | {"columns_win": False}), ModelOptions.pick(values)
-            )
+            made = task_class(task).pick(values | {"columns_win": False})
+            if "seed" in named:
+                made.refuse_without("temperature", "seed")
+            return JobStep(name, made, ModelOptions.pick(values))
         except UsageError as error:
             raise UsageError(f"{self._path}, step {name}: {error}") from error
 

@@ -17,8 +17,8 @@ from vlmbatch.engine.service import Service
 from vlmbatch.errors import RowError, VlmbatchError
 from vlmbatch.media import MediaLoader
 from vlmbatch.media.limits import MemoryBudget
+from vlmbatch.models.encoders import TwoTowers
 from vlmbatch.models.prompter import Preprocessor
-from vlmbatch.models.resolve import usual_detail
 from vlmbatch.options import Detail, MediaOptions, ModelOptions
 from vlmbatch.rows import Outcome, Row
 from vlmbatch.run.executors import Capacity
@@ -90,7 +90,7 @@ class Session:
         detail = self._auto_detail if step.model.detail == "auto" else step.model.detail
         model = self.prompter if detail == self.options.detail else self.prompter.with_detail(detail)
         fields = step.fields(step.task.fields(model))
-        step = replace(step, model=replace(self.options, detail=detail))
+        step = replace(step, model=self.options.inheriting(detail=detail))
         return Stage(step, self.service, model, self._prepare(step.task, model, detail), fields)
 
     def pipeline(self, job: Job, stages: Sequence[Stage]) -> Pipeline:
@@ -174,7 +174,11 @@ class Sessions:
     def pipeline(self, job: Job) -> Pipeline:
         steps = [step if self._borrowed else replace(step, model=_model_for(step)) for step in job.steps]
         sessions = [self.get(step.model) for step in steps]
-        return sessions[0].pipeline(job, [one.stage(step) for one, step in zip(sessions, steps, strict=True)])
+        stages = [one.stage(step) for one, step in zip(sessions, steps, strict=True)]
+        for step, stage in zip(steps, stages, strict=True):
+            _check_detail(step.model, [stage])
+        _check_detail(job.model, stages)
+        return sessions[0].pipeline(job, stages)
 
     def close(self) -> None:
         self.is_closed = True
@@ -191,6 +195,14 @@ def run_rows(pipeline: Pipeline, rows: Iterable[Row]) -> Generator[Outcome]:
         run.finish()
 
 
+def _check_detail(asked: ModelOptions, stages: list[Stage]) -> None:
+    """`low` is true of a model that sees one tile whatever it is told."""
+    if asked.detail != "low" and all(isinstance(one.model, TwoTowers) for one in stages):
+        asked.refuse_unused(
+            "detail", why=f"here, as {stages[0].model.model_type} sees each image at one size"
+        )
+
+
 def _weights_of(options: ModelOptions) -> dict[str, Any]:
     """Gives the settings that need a model of their own. One model serves every detail."""
     return options.settings() | {"detail": None}
@@ -199,19 +211,13 @@ def _weights_of(options: ModelOptions) -> dict[str, Any]:
 def _model_for(step: JobStep) -> ModelOptions:
     """Gives the model that the step's output recorded, or else says what the default one is for."""
     options, task = step.model.pinned(step.recorded), step.task
-    if options.detail == "auto" and (task.embeddings or task.name == "embed"):
-        options = replace(options, detail=usual_detail(options.device))  # whatever the memory
-    elif options.detail == "auto" and task.needs_little_detail:
+    if options.detail == "auto" and task.needs_little_detail:
         options = replace(options, detail="low")
-    # New vectors must compare with stored ones, and an adapter or a revision belongs to the first default.
-    if options.model or options.adapter or options.revision or task.embeddings:
+    if options.model or options.adapter:  # only a generative model takes an adapter
         return options
     from vlmbatch.models import devices
 
-    purpose = task.default_model(devices.pick(options.device) == "gpu")
-    # Relevance maps were worked out on the first default.
-    keeps_first = purpose == "generative" and task.name in ("embed", "localize")
-    return options if keeps_first else replace(options, purpose=purpose)
+    return replace(options, purpose=task.default_model(devices.pick(options.device) == "gpu"))
 
 
 def _close_all() -> None:

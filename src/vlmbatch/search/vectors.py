@@ -81,7 +81,7 @@ def kept_vectors(job: Job, embed: Callable[[Job], object]) -> Iterator[Vectors]:
     The job's model is resolved. Each set of inputs, read in one way by one model, has a file of its own.
     """
     places = [os.path.abspath(name) if "://" not in name else name for name in job.run.inputs or ["."]]
-    identity = [places, vars(job.input), job.settings().values]
+    identity = [places, repr(job.input), job.settings().values]
     job = replace(job, task=EmbedWithThumbnail())
     name = hashlib.sha256(json.dumps(identity, default=str).encode()).hexdigest()[:24] + ".parquet"
     with ExitStack() as stack:

@@ -126,6 +126,8 @@ class Settings:
     def _allows(self, key: str, value: Any) -> bool:
         if key in _REMARKS or (key in _LEFT_OPEN and value == _LEFT_OPEN[key]):
             return True
+        if key == "top_p" and not self.values.get("temperature"):  # nothing was sampled
+            return True
         if key == "revision" and len(value or "") >= 7 and (self.values.get(key) or "").startswith(value):
             return True
         return key in self.asked and value == self.asked[key]

@@ -33,9 +33,7 @@ class Embed(EmbedOptions, Task[Preprocessor, PreparedMedia, None]):
         return (Preprocessor,) if self.pool == "vision" else (Prompter,)
 
     def default_model(self, on_gpu: bool) -> ModelKind:
-        if self.pool == "vision" and self.reads_text:
-            raise _vision_reads_no_text()
-        return "generative"  # users have stored its vectors, and new ones must compare with them
+        return "dual_encoder" if self.pool == "vision" else "generative"
 
     def check_columns(self, names: Iterable[str]) -> None:
         require_column(self.text_column, names)
@@ -47,7 +45,10 @@ class Embed(EmbedOptions, Task[Preprocessor, PreparedMedia, None]):
     def columns(self, model: Preprocessor) -> list[pa.Field]:
         if self.pool == "vision":
             if self.reads_text and not isinstance(model, DualEncoder):
-                raise _vision_reads_no_text()
+                pools = " or ".join(option_name("pool", pool) for pool in ("mean", "last"))
+                raise UsageError(
+                    f"This model's vision tower reads no text; add {pools}, or use a dual encoder."
+                )
             return []
         if not isinstance(model, Prompter) or model.language_width is None:
             raise UsageError(f"This model ({model.model_type}) gives no embeddings of its language model.")
@@ -80,8 +81,3 @@ class Embed(EmbedOptions, Task[Preprocessor, PreparedMedia, None]):
         if self.pool == "vision" and row.media and self.text_column is None:
             return ""
         return cell_text(row.cell(self.text_column or "text")).strip()
-
-
-def _vision_reads_no_text() -> UsageError:
-    pools = " or ".join(option_name("pool", pool) for pool in ("mean", "last"))
-    return UsageError(f"The vision tower reads no text; add {pools}, or name a dual encoder as the model.")

@@ -108,7 +108,7 @@ def test_options_that_need_a_decoder_get_one_or_are_refused(dual, option):
 
 def test_the_default_is_a_dual_encoder_unless_embeddings_are_wanted():
     assert Classify(["a", "b"], multi_label=True).default_model(on_gpu=True) == "dual_encoder"
-    assert Classify(["a", "b"], embeddings=True).default_model(on_gpu=False) == "generative"
+    assert Classify(["a", "b"], embeddings=True).default_model(on_gpu=False) == "dual_encoder"
 
 
 @pytest.mark.real_model

@@ -87,16 +87,11 @@ def test_a_video_gives_boxes_for_each_frame(scripted, run, row, tmp_path):
     ("options", "on_cpu", "on_gpu"),
     [
         ({}, "detector", "generative"),
-        ({"max_tokens": 9, "seed": 3, "heatmaps": "maps"}, "detector", "generative"),
+        ({"heatmaps": "maps"}, "detector", "generative"),
         ({"method": "detector"}, "detector", "detector"),
         ({"min_score": 0.2}, "detector", "detector"),
         *(({"method": method}, "generative", "generative") for method in ("native", "relevance")),
-        *(({name: True}, "generative", "generative") for name in ("logprobs", "embeddings")),
-        *(({name: "x"}, "generative", "generative") for name in ("system", "stop")),
-        *(
-            ({name: 0.5}, "generative", "generative")
-            for name in ("temperature", "top_p", "repetition_penalty")
-        ),
+        ({"embeddings": True}, "detector", "generative"),
     ],
 )
 def test_the_default_model(options, on_cpu, on_gpu):

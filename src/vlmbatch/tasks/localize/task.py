@@ -25,6 +25,7 @@ from vlmbatch.tasks.templates import cell_items, cell_text, message, named_cells
 BoxModel = Prompter | Detector
 BoxFinder = DetectorBoxes | Relevance | None  # None where the model only writes its own boxes
 _QUERY_COLUMNS = ("query", "queries")
+_FOR_WRITING = ("max_tokens", "temperature", "top_p", "system", "stop", "repetition_penalty", "logprobs")
 _CORNERS = ("x1", "y1", "x2", "y2")
 _BOX = pa.struct([("label", pa.string()), *((name, pa.float64()) for name in (*_CORNERS, "score", "time"))])
 
@@ -47,8 +48,10 @@ class Localize(LocalizeOptions, GeneratingTask[BoxModel, list[_PreparedFrame], B
         super().__post_init__()
         if not all(phrase.strip() for phrase in self.queries):
             raise UsageError("A phrase to look for must be text, and cannot be empty.")
-        if self.method == "detector" and self.steers_decoder:
-            raise UsageError("A detector writes no text, so it takes no system prompt or sampling options.")
+        if self.method in ("detector", "relevance"):
+            self.refuse_unused(
+                *_FOR_WRITING, why=f"with {option_name('method', self.method)}, which writes no text"
+            )
         self._drawings = DrawingFolder(self.draw) if self.draw else None
         self._heatmaps = DrawingFolder(self.heatmaps) if self.heatmaps else None
         self.folders_written = tuple(folder for folder in (self.draw, self.heatmaps) if folder)
@@ -62,20 +65,13 @@ class Localize(LocalizeOptions, GeneratingTask[BoxModel, list[_PreparedFrame], B
     def capabilities(self) -> tuple[type[Preprocessor], ...]:
         if self.method == "detector":
             return (Detector,)
-        return (Prompter, Detector) if self.method == "auto" and not self.steers_decoder else (Prompter,)
+        return (Prompter, Detector) if self.method == "auto" else (Prompter,)
 
     def default_model(self, on_gpu: bool) -> ModelKind:
         if self.method == "detector":
-            if self.embeddings:
-                raise UsageError(
-                    "A detector's embeddings would not compare with those of other runs; "
-                    f"leave out {option_name('embeddings')}, or name the detector as the model."
-                )
             return "detector"
         has_own_boxes = on_gpu and self.min_score is None  # which have no scores
-        if self.embeddings or has_own_boxes or Detector not in self.capabilities:
-            return "generative"
-        return "detector"
+        return "generative" if has_own_boxes or Detector not in self.capabilities else "detector"
 
     def used_cells(self, row: Row) -> dict[str, Any]:
         if own := self._row_phrases(row):
@@ -88,10 +84,15 @@ class Localize(LocalizeOptions, GeneratingTask[BoxModel, list[_PreparedFrame], B
 
     def columns(self, model: BoxModel) -> list[pa.Field]:
         sizes = [pa.field(name, pa.int64()) for name in ("width", "height")]
-        written = (
-            [pa.field("raw", pa.string()), *self.generation_columns()] if self._convention(model) else []
-        )
-        return [pa.field("boxes", pa.list_(_BOX)), *sizes, *written]
+        if self._convention(model):
+            return [
+                pa.field("boxes", pa.list_(_BOX)),
+                *sizes,
+                pa.field("raw", pa.string()),
+                *self.generation_columns(),
+            ]
+        self.refuse_unused(*_FOR_WRITING, why=f"here, as {model.model_type} does not write its boxes as text")
+        return [pa.field("boxes", pa.list_(_BOX)), *sizes]
 
     def prepare(self, model: BoxModel) -> Steps[BoxFinder]:
         if isinstance(model, Detector):
