@@ -1,4 +1,6 @@
+import grp
 import os
+import pwd
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -66,6 +68,38 @@ def test_an_entry_under_the_name_of_another_is_not_trusted(home):
 def test_a_home_that_cannot_be_written_costs_only_time(home):
     home.write_text("not a folder")
     assert is_entry(cache.cached("weights", "key", entry))
+
+
+@pytest.mark.parametrize("place", ["", "kernels", "kernels/*"])
+@pytest.mark.parametrize("way", ["world", "group", "owner"])
+def test_nothing_that_another_user_can_write_is_read(home, monkeypatch, place, way):
+    cache.write("kernels", "key", entry())
+    path = next(home.glob(place)) if place else home
+    if way == "owner":
+        if os.geteuid():
+            pytest.skip("only root can give a file away")
+        os.chown(path, 4321, -1)
+    else:
+        monkeypatch.setattr(grp, "getgrgid", lambda number: grp.struct_group(("staff", "", number, [])))
+        path.chmod(0o757 if way == "world" else 0o775)
+    assert cache.read("kernels", "key") is None
+    assert is_entry(cache.cached("kernels", "key", lambda: entry(1)), 1)
+
+
+def test_a_shared_home_is_left_empty_and_the_run_says_so_once(home, caplog):
+    home.mkdir()
+    home.chmod(0o1777)
+    assert not cache.write("kernels", 1, entry()) and not cache.write("weights", 2, entry())
+    (message,) = caplog.messages
+    assert f"other users can write to {home}; set VLMBATCH_CACHE_HOME" in message and not os.listdir(home)
+
+
+def test_a_group_of_the_user_alone_may_write(home, monkeypatch):
+    monkeypatch.setattr(pwd, "getpwuid", lambda _: pwd.struct_passwd(("me", "", 0, 0, "", "", "")))
+    monkeypatch.setattr(grp, "getgrgid", lambda number: grp.struct_group(("me", "", number, [])))
+    cache.write("kernels", "key", entry())
+    home.chmod(0o775)
+    assert is_entry(cache.read("kernels", "key"))
 
 
 def test_writers_of_one_entry_do_not_disturb_each_other_or_a_reader(home):

@@ -9,6 +9,7 @@ from itertools import groupby
 from typing import BinaryIO
 
 from vlmbatch.errors import VlmbatchError, option_name
+from vlmbatch.files import path_below
 from vlmbatch.inputs import files, readers
 from vlmbatch.inputs.buckets import BucketSource, is_bucket_listing, is_object
 from vlmbatch.inputs.files import FileSource, FolderSource, Source
@@ -220,13 +221,13 @@ class SourceFinder:
         if all(type(source) is Source for source in found):
             raise self._nothing_in(pattern, sum((source.left_out for source in found), left_out), unlisted)
         yield from found
-        globs = [_real_glob(choice) for choice in choices if format_extension(choice) in MANIFESTS]
+        globs = [choice for choice in choices if format_extension(choice) in MANIFESTS]
         errors = [
             files.unlisted_row(name, absolute(name), shown(os.path.realpath(name)), error)
             for name, error in unlisted.items()
             if error
         ]
-        rest = Source(errors, lambda path: any(files.matches_glob(path.split("/"), parts) for parts in globs))
+        rest = Source(errors, lambda path: any(_would_match(path, one) for one in globs))
         rest.left_out, rest.unlisted = left_out, set(map(shown, unlisted))
         yield rest
 
@@ -251,9 +252,9 @@ class SourceFinder:
         )
 
 
-def _real_glob(pattern: str) -> list[str]:
-    """Split a glob into its parts, with the links in its fixed beginning resolved."""
+def _would_match(real_path: str, pattern: str) -> bool:
+    """Tell whether a glob takes this path, whatever name its fixed beginning gives the folder."""
     parts = pattern.split("/")
     fixed = next((place for place, part in enumerate(parts) if files.has_wildcard(part)), len(parts) - 1)
-    start = os.path.realpath("/".join([*parts[:fixed], ""]) or ".")
-    return [*glob.escape(start).rstrip("/").split("/"), *parts[fixed:]]
+    below = path_below(real_path, "/".join([*parts[:fixed], ""]) or ".")
+    return below is not None and files.matches_glob(below.split("/"), parts[fixed:])

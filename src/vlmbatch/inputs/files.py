@@ -7,12 +7,12 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 from itertools import pairwise
-from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 import bracex
 
 from vlmbatch.errors import RowError
+from vlmbatch.files import file_id, path_below
 from vlmbatch.inputs.left_out import kind_left_out
 from vlmbatch.inputs.names import KINDS, absolute, extension, kind_of, shown, stamp_of, unreadable
 from vlmbatch.options import InputOptions
@@ -150,7 +150,7 @@ class FileSource(Source):
         return len(self._paths)
 
     def covers(self, real_path: str) -> bool:
-        return os.path.exists(real_path) and any(os.path.realpath(path) == real_path for path in self._paths)
+        return os.path.exists(real_path) and file_id(real_path) in map(file_id, self._paths)
 
 
 def wanted_kinds(options: InputOptions) -> dict[str, MediaKind]:
@@ -246,9 +246,9 @@ def _listing(folder: str) -> tuple[Iterator[str], dict[str, os.DirEntry[str]]]:
 
 def _enters(folder: os.DirEntry[str], entered: list[str]) -> bool:
     if not folder.is_symlink():
-        return len(entered) == 1 or os.path.realpath(folder.path) not in entered
+        return len(entered) == 1 or file_id(folder.path) not in map(file_id, entered)
     target = os.path.realpath(folder.path)
-    if Path(entered[0]).is_relative_to(target) or any(is_reached(target, other) for other in entered):
+    if path_below(entered[0], target) is not None or any(is_reached(target, other) for other in entered):
         return False
     entered.append(target)
     return True
@@ -256,7 +256,7 @@ def _enters(folder: os.DirEntry[str], entered: list[str]) -> bool:
 
 def is_reached(path: str, folder: str) -> bool:
     """Tell whether a walk of `folder` comes to `path` without following a link."""
-    return Path(path).is_relative_to(folder) and not is_left_out(path[len(folder) :].lstrip("/"), folder)
+    return (below := path_below(path, folder)) is not None and not is_left_out(below, folder)
 
 
 def has_wildcard(text: str) -> bool:

@@ -2,7 +2,7 @@
 
 An entry is one file: a checksum, a JSON header, and arrays that are mapped into memory, which lets processes
 share them. Files appear whole, by a rename, and never change. One that is missing, damaged or cannot be
-written only costs time.
+written only costs time. So does one that another user could have written, which is never read.
 """
 
 import functools
@@ -24,7 +24,7 @@ import pyarrow as pa
 import xxhash
 
 from vlmbatch.errors import UsageError
-from vlmbatch.files import cache_folder
+from vlmbatch.files import SharedFolderError, cache_folder, is_private
 
 Fields = dict[str, Any]  # arrays, and values that JSON can hold
 
@@ -49,6 +49,8 @@ def read(kind: str, key: object) -> Fields | None:
     try:
         path = _path(kind, key)
         with pa.memory_map(str(path)) as file:  # unlike Python's own, it holds no descriptor for each map
+            if not is_private(os.fstat(file.fileno())):  # left from a time when the folder was open
+                return None
             memory = memoryview(file.read_buffer())
         checksum, length = _PREFIX.unpack_from(memory)
     except (OSError, ValueError, struct.error):
@@ -79,13 +81,15 @@ def write(kind: str, key: object, fields: Fields) -> bool:
         size += len(pieces[-2]) + array.nbytes
     try:
         path = _path(kind, key)
-        path.parent.mkdir(0o700, parents=True, exist_ok=True)
         if not _allowance(path.parents[1], _limit()).take(size):
             return False
         checksum = xxhash.xxh3_64(seed=_seed(path))
         for piece in pieces:
             checksum.update(piece)
         _publish(path, [struct.pack("<Q", checksum.intdigest()), *pieces])
+    except SharedFolderError as error:
+        _warn_once(f"The cache folder is not used, so every start is slow: {error.strerror}.")
+        return False
     except OSError as error:
         _log.debug("Nothing can be kept in the cache folder: %s", error)
         return False
@@ -128,6 +132,7 @@ class _DiskAllowance:
 
 
 _allowance = functools.cache(_DiskAllowance)
+_warn_once = functools.cache(_log.warning)
 
 
 def _limit() -> float:
@@ -140,7 +145,7 @@ def _limit() -> float:
 
 def _path(kind: str, key: object) -> Path:
     identity = repr((source_digest(Path(__file__).parent), key))
-    return cache_folder() / kind / xxhash.xxh3_128_hexdigest(identity.encode())
+    return cache_folder(kind) / xxhash.xxh3_128_hexdigest(identity.encode())
 
 
 def _seed(path: Path) -> int:

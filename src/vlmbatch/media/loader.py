@@ -9,10 +9,10 @@ import stat
 import threading
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
-from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
 from vlmbatch.errors import RowError
+from vlmbatch.files import path_below
 from vlmbatch.inputs.names import data_url_bytes, file_url_path, printable_location, redacted, scheme_of
 from vlmbatch.media import limits, sampling
 from vlmbatch.media.decoded import Clip, MinSize, Picture, Sound, Span
@@ -40,7 +40,7 @@ class MediaLoader:
     def __init__(self, options: MediaOptions, memory: int | limits.MemoryBudget | None = None) -> None:
         self._options = options
         self._budget = memory if isinstance(memory, limits.MemoryBudget) else limits.MemoryBudget(memory)
-        self._allowed = [Path(os.path.realpath(os.path.expanduser(path))) for path in options.allow_paths]
+        self._allowed = [os.path.realpath(os.path.expanduser(path)) for path in options.allow_paths]
         self._lock = threading.Lock()
         self._downloader: Downloader | None = None
         self._versions: dict[str | None, _Version] = {}  # of the files that were split into parts
@@ -181,7 +181,7 @@ class MediaLoader:
     def _confined(self, path: str) -> str:
         # Twice: at a symlink loop, realpath gives up and leaves the rest of the path unresolved.
         real = os.path.realpath(path)
-        if os.path.realpath(real) != real or not any(Path(real).is_relative_to(f) for f in self._allowed):
+        if os.path.realpath(real) != real or all(path_below(real, one) is None for one in self._allowed):
             raise RowError("not_allowed", "it is outside the folders given by --allow-path")
         return real
 

@@ -2,7 +2,6 @@
 
 import hashlib
 import heapq
-import os
 import random
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -12,6 +11,7 @@ from pathlib import Path
 from typing import Any, Self, cast
 
 from vlmbatch.errors import UsageError
+from vlmbatch.files import file_id
 from vlmbatch.inputs import Dataset
 from vlmbatch.options import InputOptions, MediaOptions, ModelOptions, OutputOptions, RunOptions
 from vlmbatch.rows import Record, Row
@@ -53,8 +53,8 @@ class Job:
         if (output := self.output.output) is not None:
             tasks = (step.task for step in self.steps)
             values = (getattr(task, one.name) for task in tasks for one in task.declared() if one.is_path)
-            read = {os.path.realpath(value) for value in values if isinstance(value, str | Path)}
-            if dataset.covers(output) or os.path.realpath(output) in read:
+            read = {file_id(value) for value in values if isinstance(value, str | Path)}
+            if dataset.covers(output) or file_id(output) in read:
                 raise UsageError(f"The output {output} is also an input; name another file.")
         for folder in self.task.folders_written:
             if dataset.covers(folder / "drawn.jpg"):

@@ -130,7 +130,7 @@ def correct_results(results: Path, lines: Path, encoding: str | None = None) -> 
     """`lines` may be `results` itself, if that was edited by hand."""
     if not lines.exists():
         raise VlmbatchError(f"{lines} does not exist.")
-    is_edited = os.path.realpath(results) == os.path.realpath(lines)
+    is_edited = files.file_id(results) == files.file_id(lines)
     if journal.path_for(results).exists():
         return _correct_journal(results, lines, encoding, is_edited)
     if is_edited:

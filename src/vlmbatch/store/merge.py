@@ -2,7 +2,6 @@
 
 import heapq
 import logging
-import os
 import resource
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -11,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from vlmbatch.errors import UsageError, VlmbatchError
+from vlmbatch.files import file_id
 from vlmbatch.inputs.values import merge_fields
 from vlmbatch.store import corrections, journal
 from vlmbatch.store.contents import JournalContents, read_journal
@@ -36,8 +36,8 @@ def merge_shards(
     """Returns how many inputs the parts held, and how many others the output had and kept."""
     # A shell's `part-*` also matches the journals.
     named = (path.with_suffix("") if path.name.endswith(journal.SUFFIX) else path for path in paths)
-    distinct = {os.path.realpath(path): path for path in named}
-    if os.path.realpath(output) in distinct:
+    distinct = {file_id(journal.path_for(path)): path for path in named}
+    if file_id(journal.path_for(output)) in distinct:
         raise UsageError(f"The output {output} is also one of the parts; name another file.")
     _allow_open_files(3 * len(distinct) + 64)
     with ExitStack() as stack:
