@@ -9,7 +9,7 @@ import fsspec
 import pytest
 from PIL import Image
 
-from vlmbatch.inputs.names import printable_location, redacted
+from vlmbatch.inputs.names import printable_location, redacted, without_secrets
 from vlmbatch.media import is_remote, limits
 from vlmbatch.rows import Media
 
@@ -160,6 +160,57 @@ def test_a_librarys_message_loses_the_credentials():
 def test_any_text_loses_the_secrets_of_its_urls():
     text = "Row https://ann:pa/ss@a.example/1.jpg?sig=abc: moved to 'http://b.example/2#key'. Why? a@b"
     assert redacted(text) == "Row https://a.example/1.jpg?...: moved to 'http://b.example/2?...'. Why? a@b"
+
+
+@pytest.mark.parametrize("scheme", ["abfs", "abfss", "ABFSS", "az"])
+def test_an_azure_container_is_no_password(scheme):
+    url = f"{scheme}://photos@shop.dfs.core.windows.net/a.jpg"
+    assert printable_location(url) == without_secrets(url) == url
+    assert redacted(f"No container photos for {url}", url) == f"No container photos for {url}"
+    assert printable_location(url.replace("photos@", "ann:hunter2@")) == url.replace("photos@", "")
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "http://bob:HIDDEN@a.example/x.png",
+        "http://bob:HID DEN/HIDDEN@a.example/x.png",
+        "https://HIDDEN@a.example/x.png",
+        "https://a.example/my photo.png?X-Amz-Credential=HIDDEN&X-Amz-Signature=HIDDEN",
+        "https://a.example/x.png?sv=2024&sig=HIDDEN%3D",
+        "https://a.example/x.png?alt=media&token=HIDDEN",
+        "https://a.example/x.png?Expires=1&AWSAccessKeyId=HIDDEN&Signature=HIDDEN",
+        "https://a.example/get?user=bob&password=HIDDEN",
+        "https://a.example/x.png?w=200&s=0a1bHIDDEN2c3d4e5f",
+        "https://a.example/x.png#access_token=HIDDEN",
+        "https://a.example/resize?url=https%3A%2F%2Fb.example%2Fx.png%3Fsig%3DHIDDEN",
+    ],
+)
+def test_a_text_for_others_has_no_password_or_signature(url):
+    for text in (url, f"See ({url}), or {url}.", f'{{"a":"{url}","b":"kept"}}'):
+        public = without_secrets(text)
+        assert "HID" not in public + redacted(text) and without_secrets(public) == public
+        assert public.count("a.example") == text.count("a.example")
+    assert public.endswith('","b":"kept"}')
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "https://shop.example/a.jpg?v=1712345678901234&width=200#top",
+        "https://shop.example/find?keyword=mug&design=7&author=ann&utm_campaign=spring-sale-2024",
+        "http://shop.example:8080, or write to ann@shop.example. Why? #mugs",
+        '{"site":"http://shop.example:80","mail":"ann@shop.example"}',
+        "/photos/what?token=1.jpg",
+    ],
+)
+def test_a_text_without_secrets_stays_as_it_is(text):
+    assert without_secrets(text) == text
+
+
+def test_urls_that_differ_only_in_a_token_stay_apart_and_a_password_leaves_no_trace():
+    assert len({without_secrets(f"https://a.example/get?token={n}") for n in range(100)}) == 100
+    assert len({without_secrets(f"https://bob:p{n}@a.example/get?pwd={n}") for n in range(100)}) == 1
 
 
 def test_permission_denied_is_tried_again(failure, folders, monkeypatch):

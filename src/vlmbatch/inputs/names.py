@@ -2,6 +2,7 @@
 
 import base64
 import binascii
+import hashlib
 import os
 import re
 from urllib.parse import unquote, unquote_to_bytes
@@ -18,15 +19,32 @@ _EXTENSIONS: dict[MediaKind, str] = {
 }
 KINDS = {extension: kind for kind, names in _EXTENSIONS.items() for extension in names.split()}
 RAW = frozenset(_RAW.split())
+APPLE_LIBRARIES = (".photoslibrary", ".photolibrary", ".migratedphotolibrary", ".aplibrary")
 # Many of fsspec's other protocols (local, zip, tar, git, reference, the caches) read this machine's files.
 BUCKET_SCHEMES = frozenset(("s3", "s3a", "gs", "gcs", "az", "abfs", "abfss", "adl", "oss", "hf", "memory"))
 
 _SCHEME = re.compile(r"(data|file)(?=:(?!:))|([a-z][a-z0-9+._-]+)(?=://|::.*://)", re.IGNORECASE)
 _LOCAL_URL = re.compile(r"file:(?://(?:localhost)?(?=/)|(?!//))", re.IGNORECASE)
-# The second form is a password with an unescaped slash; digits alone after the colon are a port.
-_USER = re.compile(r"(?<=://)(?:[^/?#]*|[^/:@\[]*:(?!\d*[/?#]|:\w+://)[^@]*)@")
+_USER = re.compile(
+    r"(?<=://)(?:"
+    r"(?<!abfs://)(?<!abfss://)(?<!wasb://)(?<!wasbs://)(?<!\baz://)"  # Azure names a container there
+    r'[^/?#\s"<>]*'
+    # A password with an unescaped slash or space. Digits alone after the colon are a port.
+    r"""|[^/:@\[\s"<>]*:(?!\d*(?:[/?#]|[,.;)]?\s)|\d+["'<]|:\w+://)[^@\n]*"""
+    r")@",
+    re.IGNORECASE,
+)
 _QUERY = re.compile(r"[?#].+", re.DOTALL)
 _URL_IN_TEXT = re.compile(r"://\S*[^\s'\"),.:;>]")
+_QUERY_IN_TEXT = re.compile(r"""(?<=\S)([?#])([^\s"<>]*[^\s"<>'\\),.:;\]])""")
+_PASSWORD_NAME = re.compile(r"pass(word|wd|code|phrase)?$|pwd?$", re.IGNORECASE)
+_SECRET_NAME = re.compile(
+    r"signature|token|secret|credential|hmac|jwt|session|^x-(amz|goog|oss)-|^hdn"
+    r"|(key|keyid|accessid|auth|authorization|\bsig|_sig|\bsign|policy)$",
+    re.IGNORECASE,
+)
+# A signature under any other name is known by its looks: a long run of both letters and digits.
+_RANDOM = re.compile(r"(?=[a-z]*\d)(?=\d*[a-z])[a-z\d]{16}", re.IGNORECASE)
 _LONGEST_NAME = 500
 _ESCAPE_LOOKALIKE = re.compile(r"\\(?=x(?:5c|[89a-f][0-9a-f]))")
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -130,7 +148,38 @@ def redacted(text: str, url: str = "") -> str:
     secrets += [part for user in _USER.findall(url) for part in user[:-1].split(":", 1)]
     for secret in sorted({*secrets, *map(unquote, secrets)} - {""}, key=len, reverse=True):
         text = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", "...", text)
-    return _URL_IN_TEXT.sub(lambda found: _QUERY.sub("?...", _USER.sub("", found[0])), text)
+    return _URL_IN_TEXT.sub(lambda found: _QUERY.sub("?...", found[0]), without_secrets(text))
+
+
+def without_secrets(text: str) -> str:
+    """Remove passwords and signatures from a text's URLs, for a file that is handed on.
+
+    The rest of a query stays, as it may say which picture is meant. URLs that differ in a signature
+    stay different, so the result can serve as an id. Doing it twice changes nothing more.
+    """
+    if "://" not in text:
+        return text
+    before, mark, rest = _USER.sub("", text).partition("://")
+    return before + mark + _QUERY_IN_TEXT.sub(_public_query, rest)
+
+
+def _public_query(query: re.Match[str]) -> str:
+    kept, secrets = [], []
+    for parameter in query[2].split("&"):
+        name, equals, value = map(unquote, parameter.partition("="))
+        if equals and _PASSWORD_NAME.search(name):
+            secrets.append("")  # a password could be guessed from its hash
+        elif (
+            (equals and _SECRET_NAME.search(name))
+            or _RANDOM.search(f"{name} {value}")
+            or without_secrets(value) != value
+        ):
+            secrets.append(parameter)
+        else:
+            kept.append(parameter)
+    if secrets:
+        kept.append(f"redacted={hashlib.sha256(valid_text('&'.join(secrets)).encode()).hexdigest()[:10]}")
+    return query[1] + "&".join(kept)
 
 
 def local_path(url: str) -> str | None:

@@ -43,6 +43,9 @@ class ExportOptions(Options):
     xmp_name: Annotated[Literal["long", "short"], Option("xmp: IMG.jpg.xmp (long) or IMG.xmp (short).")] = (
         "long"
     )
+    workbook: Annotated[
+        Path | None, Option("xlsx: the workbook to add the results to. Default: the run's input.", "FILE")
+    ] = None
     moved_to: MovedTo = None
 
 

@@ -7,6 +7,7 @@ from typing import Any, TextIO
 import pyarrow as pa
 
 from vlmbatch.errors import VlmbatchError
+from vlmbatch.inputs.names import without_secrets
 from vlmbatch.results.schema import ResultSchema
 from vlmbatch.results.terminal import printable
 from vlmbatch.results.values import encoder, json_line
@@ -49,7 +50,7 @@ def write_lines(stream: TextIO, rows: Iterable[Record], lines: Iterable[str]) ->
     """Writes `lines` to a terminal, and `rows` to anything else."""
     try:
         if stream.isatty():
-            text = "".join(printable(line) + "\n" for line in lines)
+            text = "".join(printable(without_secrets(line)) + "\n" for line in lines)
             stream.buffer.write(text.encode(stream.encoding, "backslashreplace"))
         else:
             stream.buffer.writelines(map(json_line, rows))

@@ -108,7 +108,7 @@ class _InlineMedia:
     def find(self, path: str, row: ReviewRow) -> Media | RowError:
         if path != self._path:
             self._open(path)
-        position = self._positions.get((row.location, row["id"]))
+        position = self._positions.get((row.location, row.stored_id))
         if position is None:
             return RowError("not_found", f"Its inline data cannot be found again in {path}.")
         if position < self._position:

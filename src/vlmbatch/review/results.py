@@ -14,7 +14,7 @@ import pyarrow as pa
 from vlmbatch.errors import UsageError
 from vlmbatch.inputs.names import extension, shown
 from vlmbatch.results.values import is_list, is_text
-from vlmbatch.review.rows import ReviewRow, unescaped
+from vlmbatch.review.rows import ReviewRow, public, unescaped
 from vlmbatch.rows import Record, find_column
 from vlmbatch.store import ResultFile
 
@@ -65,7 +65,7 @@ class ReviewResults:
         self.file = file
         self.path = file.path
         self.schema = file.schema
-        self.settings = file.settings or {}
+        self.settings: Record = public(file.settings or {})
         self.steps = self._job_steps() or self._task_steps()
         self._moved = self._find_move(moved_to) if moved_to else None
 
@@ -85,7 +85,10 @@ class ReviewResults:
         return [name for name in self.schema.names if name not in ours]
 
     def rows(self, columns: Sequence[str] | None = None) -> Iterator[ReviewRow]:
-        """Reads the `columns` that exist. By default, that is all but embeddings, which are large."""
+        """Reads the `columns` that exist. By default, that is all but embeddings, which are large.
+
+        Every export and the report get their rows here, so this is where URLs lose their secrets.
+        """
         if columns is None:
             embeddings = {step.columns.get("embedding") for step in self.steps}
             columns = [name for name in self.schema.names if name not in embeddings]
@@ -95,13 +98,13 @@ class ReviewResults:
             is_page = may_have_pages and isinstance(page, int) and _may_be_paged(source, self.settings)
             if self._moved and source and source.startswith(self._moved[0]):
                 source = self._moved[1] + source.removeprefix(self._moved[0])
-            yield ReviewRow(row, source, page if is_page else None)
+            yield ReviewRow(public(row), source, page if is_page else None, str(row.get("id")))
 
     def has_changed(self, row: ReviewRow) -> bool:
         """Tells whether the row's file is no longer what the model saw."""
         if not (path := row.path) or not os.path.isfile(path):
             return False
-        if (has_changed := self.file.changed_since_run(str(row["id"]), row["source"], path)) is not None:
+        if (has_changed := self.file.changed_since_run(row.stored_id, row["source"], path)) is not None:
             return has_changed
         has_moved = row.location != row["source"]  # the times of a copy say nothing
         return not has_moved and os.path.getmtime(path) > os.path.getmtime(self.path)

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from vlmbatch.inputs.names import extension, is_url, kind_of, url_path
+from vlmbatch.inputs.names import extension, is_url, kind_of, url_path, without_secrets
 from vlmbatch.rows import Record
 
 _ESCAPED_BYTE = re.compile(rb"\\x(5c|[89a-f][0-9a-f])")
@@ -19,17 +19,22 @@ _MANIFEST = re.compile(
 
 
 class ReviewRow(dict[str, Any]):
-    """A row's columns. `location` is where its `source` is now, and `page` is the page that it is about."""
+    """A row's columns, without the passwords and signatures of their URLs.
 
-    __slots__ = ("location", "page")
+    `location` is where its `source` is now, and `stored_id` is its id in the results. Those two are whole,
+    and must not be shown or written. `page` is the page that the row is about.
+    """
 
-    def __init__(self, columns: Record, location: str | None, page: int | None) -> None:
+    __slots__ = ("location", "page", "stored_id")
+
+    def __init__(self, columns: Record, location: str | None, page: int | None, stored_id: str) -> None:
         super().__init__(columns)
         self.location = location
         self.page = page
+        self.stored_id = stored_id
 
     def with_columns(self, columns: Record) -> "ReviewRow":
-        return ReviewRow(columns, self.location, self.page)
+        return ReviewRow(columns, self.location, self.page, self.stored_id)
 
     @property
     def path(self) -> str | None:
@@ -61,6 +66,17 @@ class ReviewRow(dict[str, Any]):
         if times := self.get("frame_times"):
             return times[len(times) // 2]
         return None if self.get("end") is None else ((self.get("start") or 0) + self["end"]) / 2
+
+
+def public(value: Any) -> Any:
+    """Returns a value with no password or signature in any URL that it holds."""
+    if isinstance(value, str):
+        return without_secrets(value)
+    if isinstance(value, dict):
+        return {name: public(item) for name, item in value.items()}
+    if isinstance(value, list | tuple) and value and not isinstance(value[0], float):
+        return [public(item) for item in value]
+    return value
 
 
 def manifest_of(source: str) -> str | None:

@@ -11,7 +11,7 @@ from typing import Any
 import pyarrow as pa
 
 from vlmbatch.errors import VlmbatchError
-from vlmbatch.inputs.names import format_extension
+from vlmbatch.inputs.names import format_extension, without_secrets
 from vlmbatch.inputs.readers import read_records
 from vlmbatch.inputs.values import as_text, is_list, is_text, json_text
 from vlmbatch.results import formats
@@ -92,7 +92,7 @@ class EditReader:
         if cell is _MISSING or cell in (None, ""):
             return True
         if name == "source":
-            return cell == source
+            return cell in (source, without_secrets(source or ""))
         number = self._value(line, name, cell, pa.float64())
         return record.get(name) is not None and math.isclose(number, record[name], abs_tol=1e-3)
 
@@ -194,7 +194,7 @@ def _is_whole(item: Any) -> bool:
 def _is_same(a: Any, b: Any) -> bool:
     """Tells whether two values differ by no more than a trip through a spreadsheet explains."""
     if isinstance(a, str | None) and isinstance(b, str | None):
-        return _UNSEEN.sub("", a or "").strip() == _UNSEEN.sub("", b or "").strip()
+        return len({_UNSEEN.sub("", without_secrets(text or "")).strip() for text in (a, b)}) == 1
     if isinstance(a, float) and isinstance(b, float):
         return math.isclose(a, b)
     if isinstance(a, list) and isinstance(b, list):

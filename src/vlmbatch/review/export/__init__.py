@@ -33,7 +33,7 @@ _FORMATS = {
     "label-studio": (label_studio.write, (*_IMAGES, "columns")),
     "folders": (folders.write, (*_IMAGES, "column")),
     "csv": (table.write_csv, ("columns",)),
-    "xlsx": (table.write_xlsx, ("columns",)),
+    "xlsx": (table.write_xlsx, ("columns", "workbook", "moved_to")),
 }
 
 

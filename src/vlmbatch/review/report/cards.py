@@ -66,7 +66,7 @@ class Cards:
             "name": results.path.name,
             "path": os.path.abspath(results.path),
             "task": results.file.task if results.settings or not results.group_column else None,
-            "settings": results.file.settings,
+            "settings": results.file.settings and results.settings,
             "steps": steps,
             "groupColumn": results.group_column,
             "judgedStep": judged,

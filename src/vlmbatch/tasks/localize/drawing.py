@@ -15,6 +15,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from vlmbatch.errors import UsageError, describe
 from vlmbatch.files import replacing
+from vlmbatch.inputs.names import without_secrets
 from vlmbatch.media.decoded import Picture
 from vlmbatch.rows import Row
 from vlmbatch.tasks.localize.detections import Detection
@@ -106,7 +107,8 @@ def _name(row: Row, canvas: Canvas, phrases: list[str], words: list[str]) -> str
     identity = ascii((row.id, row.source or canvas.digest, canvas.time, phrases))
     moment = [] if canvas.time is None else [f"{canvas.time:09.3f}s"]
     moment += [f"p{canvas.page}"] if canvas.page else []
-    return ".".join([_slug(row.id, 100), *moment, *words, hashlib.sha256(identity.encode()).hexdigest()[:16]])
+    name = _slug(without_secrets(row.id), 100)
+    return ".".join([name, *moment, *words, hashlib.sha256(identity.encode()).hexdigest()[:16]])
 
 
 def _slug(text: str, most_bytes: int) -> str:
