@@ -1,9 +1,11 @@
 import base64
 import gzip
+import io
 import re
 import threading
 import time
 import tracemalloc
+import zipfile
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -186,3 +188,11 @@ def test_a_cut_download_is_tried_again_and_a_corrupt_file_is_not(failure, server
     ):
         server.replies = [reply]
         assert failure(server.url).kind == kind
+
+
+def test_a_file_within_an_archive_at_a_url_that_redirects(load, server, red_png):
+    pytest.importorskip("aiohttp")
+    with zipfile.ZipFile(archive := io.BytesIO(), "w") as file:
+        file.writestr("a.png", red_png)
+    server.replies = [(302, b"", {"Location": "/a.zip"}), (200, archive.getvalue())]
+    assert load(f"zip://a.png::simplecache::{server.url}").width == 6

@@ -1,7 +1,6 @@
 """Download a URL within limits of time and size, and retry where that may help."""
 
 import io
-import ipaddress
 import itertools
 import os
 import random
@@ -9,11 +8,11 @@ import re
 import tempfile
 import threading
 import time
-import urllib.request
+import urllib.parse
 import zlib
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
-from contextlib import closing, suppress
+from contextlib import closing
 from email.utils import mktime_tz, parsedate_tz
 from typing import IO, Any
 
@@ -22,12 +21,13 @@ import httpx
 import vlmbatch
 from vlmbatch.errors import RowError, describe
 from vlmbatch.inputs.names import redacted, scheme_of
-from vlmbatch.media import limits
+from vlmbatch.media import limits, transport
 
 _CHUNK = 2**20
 _MAX_KEPT = 64  # a bound for videos whose segments are never all asked for
 _BINARY = re.compile(rb"%PDF|[\0-\x08]")
 _ZLIB_METHODS = bytes(range(0x08, 0x80, 0x10))
+_WITH_HOSTS = ("ftp", "sftp", "ssh", "smb", "hdfs", "webhdfs", "webdav")  # where others name a bucket
 _IN_MEMORY = 4 * 2**20
 _TRANSIENT_STATUSES = (408, 425, 429, 500, 502, 503, 504, 520, 521, 522, 523, 524)
 
@@ -68,47 +68,12 @@ class _Buffer:
             raise RowError("fetch", f"it cannot be saved to a temporary file ({error.strerror})") from error
 
 
-class _ProxyTransport(httpx.BaseTransport):
-    """Sends each request as the proxy variables say. httpx's own reading of NO_PROXY fails on IPv6 ranges."""
-
-    def __init__(self) -> None:
-        self._proxies = urllib.request.getproxies()
-        self._transports: dict[str | None, httpx.HTTPTransport] = {}
-        self._lock = threading.Lock()
-
-    def handle_request(self, request: httpx.Request) -> httpx.Response:
-        proxy = self._proxy_for(request.url)
-        with self._lock:
-            if proxy not in self._transports:
-                pool = httpx.Limits(max_connections=None, max_keepalive_connections=64)
-                self._transports[proxy] = httpx.HTTPTransport(proxy=proxy, limits=pool)
-            transport = self._transports[proxy]
-        return transport.handle_request(request)
-
-    def close(self) -> None:
-        with self._lock:
-            for transport in self._transports.values():
-                transport.close()
-
-    def _proxy_for(self, url: httpx.URL) -> str | None:
-        proxy = self._proxies.get(url.scheme) or self._proxies.get("all")
-        if not proxy or urllib.request.proxy_bypass(url.netloc.decode()):
-            return None
-        for entry in self._proxies.get("no", "").replace(",", " ").split():
-            if entry in ("*", f"{url.scheme}://{url.host}", f"{url.scheme}://{url.netloc.decode()}"):
-                return None
-            with suppress(ValueError):  # one or the other is a name
-                if ipaddress.ip_address(url.host) in ipaddress.ip_network(entry, strict=False):
-                    return None
-        return proxy if "://" in proxy else f"http://{proxy}"
-
-
 class Downloader:
     def __init__(self, user_agent: str | None = None) -> None:
         self._user_agent = user_agent or f"vlmbatch/{vlmbatch.__version__}"
         self._closed = threading.Event()
         self._lock = threading.Lock()
-        self._transport = _ProxyTransport()
+        self._connections = transport.Connections()
         self._kept: dict[str, tuple[_SharedFile, int]] = {}  # by URL, with the uses left
 
     def fetch(self, url: str, limit: int) -> IO[bytes]:
@@ -116,7 +81,7 @@ class Downloader:
         with self._lock:
             if url in self._kept:
                 return io.BufferedReader(_SharedFile(self._kept[url][0]))
-        copy = self._copy_http if is_http(url) else _copy_fsspec
+        copy = self._copy_http if is_http(url) else self._copy_chain
         attempt = 1
         while True:
             try:
@@ -151,7 +116,7 @@ class Downloader:
         with self._lock:
             while self._kept:
                 self._kept.popitem()[1][0].close()
-        self._transport.close()
+        self._connections.close()
 
     def _attempt(self, copy: Callable[[str, _Buffer], None], url: str, limit: int) -> IO[bytes]:
         # Socket timeouts start again with each byte, and do not cover name lookup or fsspec.
@@ -205,11 +170,23 @@ class Downloader:
         except httpx.TransportError as error:
             raise _TransientError(_failure(error, url)) from None
 
+    def _copy_chain(self, url: str, buffer: _Buffer) -> None:
+        """Hold each link of an fsspec URL, such as `zip://a.jpg::https://host/a.zip`, to the same rules."""
+        links, settings = url.split("::"), {}
+        for place, link in enumerate(links):
+            if is_http(link):
+                with closing(self._follow(link)) as response:
+                    links[place] = str(response.url)
+                    settings[response.url.scheme] = {"allow_redirects": False}
+            elif scheme_of(link) in _WITH_HOSTS and (host := urllib.parse.urlsplit(link).hostname):
+                transport.allowed(host, transport.look_up_if_known(host))
+        _copy_fsspec("::".join(links), settings, buffer)
+
     def _follow(self, url: str) -> httpx.Response:
         # httpx can follow redirects itself, but it reads each one's body, however large, into memory.
         # Each download has a client of its own, so that cookies last through its redirects and no longer.
         client = httpx.Client(
-            transport=self._transport,
+            transport=transport.GuardedTransport(self._connections),
             headers={b"User-Agent": self._user_agent.encode(), b"Accept-Encoding": b"identity"},
             timeout=httpx.Timeout(limits.SILENCE_SECONDS, connect=limits.CONNECT_SECONDS),
         )
@@ -274,14 +251,14 @@ def _body(response: httpx.Response) -> Iterator[bytes]:
         raise _TransientError("the download was cut short")
 
 
-def _copy_fsspec(url: str, buffer: _Buffer) -> None:
+def _copy_fsspec(url: str, settings: dict[str, Any], buffer: _Buffer) -> None:
     scheme = scheme_of(url)
     try:
         import fsspec
 
         if scheme not in fsspec.available_protocols() and scheme not in fsspec.registry:
             raise RowError("unsupported", f"{scheme}: is not a known kind of URL")
-        filesystem, path = fsspec.core.url_to_fs(scheme + url[len(scheme) :])
+        filesystem, path = fsspec.core.url_to_fs(scheme + url[len(scheme) :], **settings)
     except ImportError as error:
         raise RowError(
             "fetch",

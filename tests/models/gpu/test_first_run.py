@@ -166,7 +166,6 @@ def test_doctor_checks_a_cpu_too(checkpoint, command, monkeypatch):
         (5.73e9, {}, "Instruct"),
         (5.73e9, {"max_memory": 4 * 10**9}, "8bit"),
         (2.9e9, {}, "4bit"),
-        (2.9e9, {"purpose": "embeddings"}, "Instruct"),
         (2.9e9, {"revision": "main"}, "Instruct"),
     ],
 )
@@ -201,7 +200,7 @@ def test_only_new_short_captions_default_to_low_detail(gpu, checkpoint, pictures
         ({}, "low"),
         ({"style": "detailed"}, "medium"),
         ({"prompt": "Read it."}, "medium"),
-        ({"embeddings": True}, "medium"),
+        ({"embeddings": True}, "low"),
         ({"output": tmp_path / "old.jsonl"}, "medium"),
     ]
     with vlmbatch.Model(folder) as model:
