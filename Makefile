@@ -74,10 +74,12 @@ $(UV):
 	touch $@
 
 # torch goes in through pip, which honours a machine's own source of CPU builds.
-.venv-dev/.ready: requirements/dev.lock requirements/peers.lock pyproject.toml | $(UV)
+# The readers get a folder of their own, or transformers would import their torchvision.
+.venv-dev/.ready: requirements/dev.lock requirements/peers.lock requirements/readers.lock pyproject.toml | $(UV)
 	$(UV) venv -q --allow-existing --seed --python $(PYTHON) .venv-dev
 	$(UV) pip install -q --compile-bytecode --python .venv-dev -r requirements/dev.lock -e .
 	.venv-dev/bin/pip install -q -r requirements/peers.lock
+	$(UV) pip install -q --python .venv-dev --no-deps --target .venv-dev/readers -r requirements/readers.lock
 	touch $@
 
 # OpenVINO's exporter needs an older transformers than vlmbatch does.

@@ -18,6 +18,7 @@ ErrorKind = Literal[
     "parse",
 ]
 TRANSIENT_ERRORS = frozenset({"not_found", "fetch", "out_of_memory"})  # which the next run tries again
+_LONGEST_CAUSE = 600  # characters; a list of a model's missing weights can run to many pages
 _AS_KEYWORDS = ContextVar("as_keywords", default=False)
 
 
@@ -42,9 +43,11 @@ class RowError(Exception):
 
 
 def describe(error: BaseException) -> str:
-    """Another library's exception as one line."""
-    lines = str(error).strip().splitlines()
-    return lines[0].strip().rstrip(".") if lines else type(error).__name__
+    """Another library's exception as one line. Only a very long one is shortened, and shows it."""
+    line = " ".join(filter(None, map(str.strip, str(error).splitlines()))).rstrip(".")
+    if len(line) > _LONGEST_CAUSE:
+        return f"{line[:_LONGEST_CAUSE].rsplit(' ', 1)[0]} [...]"
+    return line or type(error).__name__
 
 
 def option_name(name: str, value: str | None = None) -> str:

@@ -32,7 +32,13 @@ class Hub(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def use_port(monkeypatch, tmp_path):
+    def only_loopback(host, *more, real=socket.getaddrinfo, **keywords):
+        assert host == "127.0.0.1"
+        return real(host, *more, **keywords)
+
     def use(port):
+        monkeypatch.setenv("no_proxy", "*")
+        monkeypatch.setattr(socket, "getaddrinfo", only_loopback)
         template = f"http://127.0.0.1:{port}/{{repo_id}}/resolve/{{revision}}/{{filename}}"
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
         monkeypatch.setattr(constants, "ENDPOINT", f"http://127.0.0.1:{port}")
@@ -68,13 +74,17 @@ def test_no_network_is_one_sentence(use_port, monkeypatch, caplog):
 
 
 class Repository(Hub):
-    """Serves `server.files` at `server.commit`, but refuses the paths that hold `server.refused`."""
+    """Serves `server.files` at `server.commit`, but gives `server.refusal` for `server.refused`."""
 
     def do_HEAD(self):
         files, name = self.server.files, self.path.rsplit("/", 1)[-1]
         self.server.asked.append(self.path)
         if self.server.refused in self.path:
-            return self.send_error(403)
+            status, headers = self.server.refusal
+            self.send_response(status)
+            for header in headers.items():
+                self.send_header(*header)
+            return self.end_headers()
         listing = [
             {"type": "file", "path": one, "size": len(files[one]), "oid": digest(files[one])} for one in files
         ]
@@ -98,6 +108,7 @@ def repository(use_port):
     with ThreadingHTTPServer(("127.0.0.1", 0), Repository) as server:
         server.files = {"config.json": b"{}", "tokenizer.json": b"[]", "model.safetensors": bytes(5000)}
         server.commit, server.refused, server.asked = "a" * 40, "nothing", []
+        server.refusal = 403, {}
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         use_port(server.server_port)
         yield server
@@ -131,6 +142,46 @@ def test_a_cached_model_runs_when_the_hub_or_a_proxy_refuses(repository, monkeyp
     assert fetch() == folder
     with pytest.raises(VlmbatchError, match="from the proxy"):
         fetch("other-branch")
+
+
+@pytest.mark.parametrize("refused", ["/", "/tree/", "model.safetensors"])
+@pytest.mark.parametrize(
+    ("status", "headers", "cause", "wait"),
+    [
+        (429, {"Retry-After": "40"}, "limits the rate of requests (429)", 41),
+        (429, {}, "limits the rate of requests (429)", 1),
+        (503, {}, "answers with the error 503", 1),
+    ],
+)
+def test_a_busy_hub_is_named_at_each_wait_and_at_the_end(
+    repository, monkeypatch, caplog, refused, status, headers, cause, wait
+):
+    monkeypatch.setattr("time.sleep", (waits := []).append)
+    repository.refused, repository.refusal = refused, (status, headers)
+    with pytest.raises(VlmbatchError) as caught:
+        fetch()
+    assert f"the Hugging Face Hub {cause}; try again later" in str(caught.value)
+    notices = [message for message in caplog.messages if "Trying again" in message]
+    assert notices == [f"The Hugging Face Hub {cause}. Trying again in {one:.0f} s." for one in waits]
+    assert waits[:1] == [wait]
+
+
+@pytest.mark.parametrize("message", ["Invalid credentials in Authorization header", "Token is expired"])
+def test_a_bad_token_is_named_but_not_shown(repository, monkeypatch, message):
+    repository.refused, repository.refusal = "/", (401, {"X-Error-Message": message})
+    with pytest.raises(VlmbatchError, match="check the name"):  # what the Hub tells a guest of any unknown
+        fetch()
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", False)
+    monkeypatch.setenv("HF_TOKEN", "made-up")
+    with pytest.raises(VlmbatchError, match="refuses the token in HF_TOKEN") as caught:
+        fetch()
+    assert "made-up" not in str(caught.value)
+
+
+def test_offline_mode_is_named(repository, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(VlmbatchError, match="HF_HUB_OFFLINE is set"):
+        fetch()
 
 
 def test_a_failed_upgrade_leaves_the_earlier_revision_in_use(repository, caplog):

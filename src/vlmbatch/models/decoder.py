@@ -13,6 +13,7 @@ from vlmbatch.engine.runner import Chunk
 from vlmbatch.models.groups import Groups, end_to_end
 from vlmbatch.models.ops import Cache, Dense, HeadNorms, Heads, NormSpec, Ops
 from vlmbatch.models.rotary import Rotary
+from vlmbatch.models.tied import is_untied
 
 _MOST_PREFILLED = 64  # sequences whose recurrent states are worked on at once
 
@@ -188,14 +189,15 @@ class Decoder:
     ) -> None:
         """`layer` makes each of mlx-vlm's layers into ours, given its number.
 
-        Gemma scales its embeddings, reads its logits off them, and stores its norms' weights less one.
+        Gemma scales its embeddings, and stores its norms' weights less one.
         """
         body = language.get("model", language)
         self.width, self.widest = config.hidden_size, config.intermediate_size
         self.vocabulary = body.embed_tokens.weight.shape[0]
         # The largest matrices come first, or their copies would set the peak memory on top of all the layers.
         self._table, self._scale = ops.embedding(body.embed_tokens), self.width**0.5 if like_gemma else None
-        is_tied = like_gemma or "lm_head" not in language
+        # mlx-vlm gives Gemma 3 a copy of its embeddings as a head.
+        is_tied = "lm_head" not in language or (like_gemma and not is_untied(body.embed_tokens))
         self._head = ops.linear(body.embed_tokens if is_tied else language.pop("lm_head"))
         del body["embed_tokens"]
         self.layers = [layer(number, module) for number, module in enumerate(consumed(body.layers))]

@@ -115,10 +115,12 @@ def _repository(model: str) -> Path:
 def _download(model: str, commit: str) -> Path:
     if _is_whole(model, folder := _repository(model) / "snapshots" / commit):
         return folder
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import HfApi, constants, snapshot_download
 
     _log.info("Downloading %s.", model)
     with _explained(model, commit):
+        if not constants.HF_HUB_OFFLINE:  # `snapshot_download` hides this failure, and gives what is cached
+            next(iter(HfApi().list_repo_tree(model, revision=commit)), None)
         return Path(snapshot_download(model, revision=commit, tqdm_class=_progress_class(model), **_WANTED))
 
 
@@ -184,29 +186,62 @@ def _read_config(file: Path) -> dict[str, Any]:
 
 @contextmanager
 def _explained(model: str, revision: str | None) -> Iterator[None]:
-    """Gives one sentence for each way that a download fails, and keeps retries out of the log."""
-    from huggingface_hub import errors
-
-    retries = logging.getLogger("huggingface_hub.utils._http")
+    """Gives one sentence for each way that a download fails, and for each wait that the Hub asks for."""
+    retries, notices = logging.getLogger("huggingface_hub.utils._http"), _WaitNotices()
     level = retries.level
-    if not _log.isEnabledFor(logging.DEBUG):
-        retries.setLevel(logging.ERROR)
+    retries.setLevel(min(retries.getEffectiveLevel(), logging.WARNING))
+    retries.addFilter(notices)
     try:
         yield
     except Exception as error:
-        cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else error
-        if isinstance(cause, errors.RevisionNotFoundError):
-            reason = f"it has no revision {revision}"
-        elif isinstance(cause, errors.GatedRepoError):
-            reason = "it is gated, so accept its terms on the Hugging Face Hub and run `hf auth login`"
-        elif getattr(getattr(cause, "response", None), "status_code", 0) in (401, 403, 404):
-            reason = (
-                "it is no folder, and the Hugging Face Hub has no such model or refuses it; check the name"
-            )
-        elif isinstance(error, errors.LocalEntryNotFoundError):
-            reason = "it is not in the download cache, and the Hugging Face Hub cannot be reached"
-        else:
-            reason = describe(error)
-        raise VlmbatchError(f"Could not download the model {model}: {reason}.") from error
+        raise VlmbatchError(f"Could not download the model {model}: {_reason(error, revision)}.") from error
     finally:
+        retries.removeFilter(notices)
         retries.setLevel(level)
+
+
+class _WaitNotices(logging.Filter):
+    """Turns the Hub library's two log lines for a retry, the status and the wait, into one of ours."""
+
+    _status: int | None = None
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        message = record.getMessage()
+        if answer := re.match(r"HTTP Error (\d+)", message):
+            self._status = int(answer[1])
+        elif self._status and (wait := re.search(r"(?:Waiting|Retrying in) (\d+)", message)):
+            _log.warning("The Hugging Face Hub %s. Trying again in %s s.", _answer(self._status), wait[1])
+            self._status = None
+        return _log.isEnabledFor(logging.DEBUG)
+
+
+def _reason(error: Exception, revision: str | None) -> str:
+    from huggingface_hub import constants, errors
+
+    is_uncached = isinstance(error, errors.LocalEntryNotFoundError)
+    cause = error.__cause__ if is_uncached else error
+    response: Any = getattr(cause, "response", None)
+    status = getattr(response, "status_code", None)
+    if status == 401 and "authorization" in response.request.headers:
+        if os.environ.get("HF_TOKEN"):
+            return "the Hugging Face Hub refuses the token in HF_TOKEN; renew it, or unset it"
+        return "the Hugging Face Hub refuses your saved token; run `hf auth login` or `hf auth logout`"
+    if isinstance(cause, errors.RevisionNotFoundError):
+        return f"it has no revision {revision}"
+    if isinstance(cause, errors.GatedRepoError):
+        return "it is gated, so accept its terms on the Hugging Face Hub and run `hf auth login`"
+    if status in (401, 403, 404):
+        return "it is no folder, and the Hugging Face Hub has no such model or refuses it; check the name"
+    if status:
+        advice = ", or run `hf auth login` for a higher limit" if status == 429 else ""
+        return f"the Hugging Face Hub {_answer(status)}; try again later{advice}"
+    if is_uncached:
+        why = (
+            "HF_HUB_OFFLINE is set" if constants.HF_HUB_OFFLINE else "the Hugging Face Hub cannot be reached"
+        )
+        return f"it is not in the download cache, and {why}"
+    return describe(error)
+
+
+def _answer(status: int) -> str:
+    return "limits the rate of requests (429)" if status == 429 else f"answers with the error {status}"

@@ -46,6 +46,16 @@ def patched(patches: Iterable[Patch]) -> Iterator[None]:
                     setattr(*place, original)
 
 
+def override(instance: Any, name: str, replacement: Callable[..., Any]) -> None:
+    """Replaces one object's method. The replacement is given the original first."""
+    base = type(instance)
+
+    def method(*arguments: Any, **keywords: Any) -> Any:
+        return replacement(getattr(base, name), *arguments, **keywords)
+
+    instance.__class__ = type(base.__name__, (base,), {name: method})
+
+
 def unpatched(function: Any) -> Any:
     """Gives the original of a function, which another thread may have patched just now."""
     return getattr(function, "_unpatched", function)

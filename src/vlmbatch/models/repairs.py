@@ -8,7 +8,8 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
-from vlmbatch.models.patches import Patch
+from vlmbatch.models import tied
+from vlmbatch.models.patches import Patch, override
 from vlmbatch.models.rotary import rope_of
 
 _POOLING_HEAD = "vision_model.head."  # of SigLIP, which LLaVA saves and does not use
@@ -24,6 +25,7 @@ def loading_patches() -> list[Patch]:
         (utils, "load_config", _config),
         (utils, "sanitize_weights", _weights),
         (utils, "load_model", _model),
+        (utils, "load_model_weights", tied.load_with_head),
         (utils, "load_processor", _processor),
     ]
 
@@ -40,6 +42,7 @@ def _config(load: Callable[..., dict[str, Any]], *arguments: Any, **keywords: An
 def _weights(sanitize: Callable[..., Any], model: Any, weights: dict[str, mx.array], *more: Any) -> Any:
     if not isinstance(model, nn.Module):  # the class of one of its parts, which come after the whole
         return sanitize(model, weights, *more)
+    tied.note_head(model, weights)
     # transformers 5 saves a CLIP or SigLIP tower without the module that used to be around it.
     if "vision_model" in (model.get("vision_tower") or ()) and any(_BARE_TOWER in name for name in weights):
         weights = {
@@ -58,7 +61,7 @@ def _model(load: Callable[..., nn.Module], folder: Path, *arguments: Any, **keyw
     if model_type == "llava":
         _llava(model, _saved(folder))
     elif model_type == "gemma4":
-        _override(model.language_model.model, "_make_masks", _gemma4_masks)
+        override(model.language_model.model, "_make_masks", _gemma4_masks)
     return model
 
 
@@ -93,7 +96,7 @@ def _processor(load: Callable[..., Any], folder: Path, *arguments: Any, **keywor
     if config.get("model_type") == "llava" and hasattr(processor, "image_processor"):
         if (token := config.get("image_token_index")) is not None:
             processor.image_token = processor.tokenizer.convert_ids_to_tokens(token)
-        _override(processor.image_processor, "preprocess", _without_text_settings)
+        override(processor.image_processor, "preprocess", _without_text_settings)
     return processor
 
 
@@ -101,16 +104,6 @@ def _without_text_settings(preprocess: Callable[..., Any], *arguments: Any, **se
     """mlx-vlm hands the tokenizer's settings to LLaVA's image processor too, which refuses them."""
     own = {name: value for name, value in settings.items() if name not in _TEXT_SETTINGS}
     return preprocess(*arguments, **own)
-
-
-def _override(instance: Any, name: str, replacement: Callable[..., Any]) -> None:
-    """Replaces one object's method. The replacement is given the original first."""
-    base = type(instance)
-
-    def method(*arguments: Any, **keywords: Any) -> Any:
-        return replacement(getattr(base, name), *arguments, **keywords)
-
-    instance.__class__ = type(base.__name__, (base,), {name: method})
 
 
 def _saved(folder: Path) -> dict[str, Any]:

@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 import tiny
 from models.families.driving import KERNELS, PLAIN_TOKENS, clip, driving, picture, plain, tone, words
-from tiny.parts import WEIGHTS
+from tiny.parts import VOCABULARY, WEIGHTS, WIDTH
 
 from vlmbatch.engine.requests import Attend, Branch, Generate, Score
+from vlmbatch.errors import VlmbatchError
 from vlmbatch.models import loading
 
 pytest.importorskip("torch")
@@ -130,6 +131,38 @@ def test_float32_is_exact_from_bfloat16_files(tmp_path, monkeypatch, is_batched)
     if not is_batched:
         monkeypatch.setattr(loading, "family_of", lambda _: None)
     assert_first_logits_match(tmp_path, Reference(tmp_path), ["What is a cat?"])
+
+
+ONE_OF_EACH = [name for name in tiny.NAMES if name not in ("llava_padded", "llava_siglip", "paligemma2")]
+
+
+@pytest.mark.parametrize("name", ONE_OF_EACH)
+def test_every_family_loads_with_tied_and_with_untied_embeddings(tmp_path, monkeypatch, name):
+    def swap(files):
+        """The other tests have each family one way, and this has it the other."""
+        weights, config = files[WEIGHTS], files["config.json"]
+        if heads := [key for key in weights if key.endswith("lm_head.weight")]:
+            del weights[heads[0]]
+        else:
+            is_nested = any(key.startswith("language_model.") for key in weights)
+            weights["language_model." * is_nested + "lm_head.weight"] = VOCABULARY, WIDTH
+        for level in (config, config.get("text_config", {})):
+            level["tie_word_embeddings"] = bool(heads)
+
+    reference = Reference(tiny.build(name, tmp_path, edit=swap))
+    assert_first_logits_match(tmp_path, reference, [plain("red"), "What?"])
+    if name in ("smolvlm", "qwen3_vl", "gemma3", "gemma4_small"):
+        monkeypatch.setattr(loading, "family_of", lambda _: None)
+        assert_first_logits_match(tmp_path, reference, ["What?"])
+
+
+def test_a_missing_weight_is_named_and_an_untied_head_is_not_made_up(tmp_path):
+    tiny.build("smolvlm", tmp_path, edit=lambda files: files[WEIGHTS].pop("lm_head.weight"))
+    with (
+        pytest.raises(VlmbatchError, match=r"Missing 1 parameters: \S*lm_head\.weight\.$"),
+        driving(tmp_path),
+    ):
+        pass
 
 
 def test_the_general_path_lets_gemma_4_see_both_ways_only_in_windows(checkpoint, reference, monkeypatch):

@@ -9,6 +9,7 @@ import pytest
 from models.families.driving import clip, driving, picture, tone
 
 import vlmbatch
+from vlmbatch.errors import RowError
 from vlmbatch.models import loading
 
 NAMES = ("qwen2_5_vl", "qwen3_vl", "qwen3_5", "gemma3", "paligemma2", "llava", "llava_next")
@@ -61,6 +62,17 @@ def test_embeddings_compare_with_those_that_the_general_path_has_stored(checkpoi
     batched = vectors()
     monkeypatch.setattr(loading, "family_of", lambda _: None)
     np.testing.assert_allclose(batched, vectors(), atol=1e-3)
+
+
+@pytest.mark.parametrize("is_batched", [True, False])
+def test_a_sound_that_would_be_cut_is_refused(checkpoint, monkeypatch, is_batched):
+    if not is_batched:
+        monkeypatch.setattr(loading, "family_of", lambda _: None)
+    with driving(checkpoint("gemma4_small")) as driver:
+        assert len(driver.prompt([tone(440, 30 * 16_000), "What?"]).tokens) > 750
+        with pytest.raises(RowError, match=r"The sound lasts 30\.5 s") as caught:
+            driver.prompt([tone(440, 488_000), "What?"])
+    assert caught.value.kind == "too_large"
 
 
 def test_a_sound_of_one_sample_has_a_token(checkpoint):

@@ -9,6 +9,7 @@ import numpy as np
 from PIL import Image
 
 from vlmbatch.engine.requests import Features, Prompt, Visual
+from vlmbatch.errors import RowError
 from vlmbatch.media.decoded import Clip, Picture, Size, Sound
 from vlmbatch.models.checkpoint import Checkpoint
 from vlmbatch.models.decoder import Decoder
@@ -25,6 +26,7 @@ from vlmbatch.options import Detail, ModelOptions
 _IMAGE, _VIDEO, _AUDIO = "<|image|>", "<|video|>", "<|audio|>"
 _FRAMES_IN_A_TOKEN = 4  # of a sound's spectrogram
 _SOUND_TOKENS_IN_A_TILE = 256
+_LONGEST_SOUND = 30  # seconds; the model was trained on no more, and its processor drops the rest
 
 
 class Gemma4(Family):
@@ -71,6 +73,9 @@ class Gemma4(Family):
 
         if not self._accepts_audio:
             return super().show_sound(sound)
+        if (seconds := len(sound.samples) / sound.rate) > _LONGEST_SOUND + 0.1:  # codecs pad a little
+            limit = f"Gemma 4 hears at most {_LONGEST_SOUND} s"
+            raise RowError("too_large", f"The sound lasts {seconds:.1f} s, and {limit}; split it.")
         extractor = self.processor.feature_extractor
         samples = resample(sound, extractor.sampling_rate)
         # A sound that is shorter than one frame would have no tokens.

@@ -26,6 +26,7 @@ from vlmbatch.rows import MediaKind
 # Processors look for these in the text, though their tokenizers may not count them as special.
 _PLACEHOLDERS = ("<image>", "<video>", "<audio>", "<|image|>", "<|image_", "<|audio_", "<im_patch>")
 _FIXED_SIZE_PIXELS = 2 * PIXELS["medium"]  # more than any model of one fixed size looks at
+_SAFE_SECONDS = 10  # of sound, which any processor keeps
 
 
 @dataclass(frozen=True)
@@ -139,6 +140,9 @@ class GeneralPrompter(Prompter):
             from vlmbatch.media.audio import resample
 
             samples = resample(media, self._processing.sampling_rate)
+            if (seconds := len(media.samples) / media.rate) > _SAFE_SECONDS and self._drops_end(samples):
+                limit = f"this model ({self.model_type}) hears only its start"
+                raise RowError("too_large", f"The sound lasts {seconds:.1f} s, and {limit}; split it.")
             return _prepared("audio", media.digest, RawMedia("low", samples=samples))
         detail = detail or self.detail
         image = _resized(media.image, self.min_size(*media.image.size, detail))
@@ -191,6 +195,13 @@ class GeneralPrompter(Prompter):
         key = f"{' '.join(frame.digest for frame in clip.frames)} {metadata}"
         return _prepared("video", key, RawMedia("low", frames, metadata))
 
+    def _drops_end(self, samples: np.ndarray) -> bool:
+        """Processors cut a long sound with no word, so see whether its last tenth of a second counts."""
+        changed = samples.copy()
+        changed[-self._processing.sampling_rate // 10 :] += 0.5
+        one, other = (self._arrays(RawMedia("low", samples=each)) for each in (samples, changed))
+        return all(map(np.array_equal, one, other))
+
     def _seen_size(self, whole: RawMedia) -> Size | None:
         """It takes a run of the processor, so it is found only for a model that writes boxes in pixels."""
         if not self._counts_pixels:
@@ -212,8 +223,11 @@ class GeneralPrompter(Prompter):
         return _FIXED_SIZE_PIXELS if small == large else PIXELS[detail]
 
     def _shapes(self, whole: RawMedia) -> list[tuple[int, ...]]:
+        return [array.shape for array in self._arrays(whole)]
+
+    def _arrays(self, whole: RawMedia) -> list[np.ndarray]:
         inputs = tree_flatten(self.process([whole, "."])[1])
-        return [value.values.shape for _, value in inputs if isinstance(value, HostArray)]
+        return [value.values for _, value in inputs if isinstance(value, HostArray)]
 
     def _unsupported(self, reason: str) -> RowError:
         return RowError("unsupported", f"This model ({self.model_type}) {reason}.")

@@ -22,6 +22,7 @@ from vlmbatch.models.general.routing.functions import routes
 from vlmbatch.models.general.routing.host import floats, or_mlx, values
 from vlmbatch.models.ops.tuned import host_array, packed_weights
 from vlmbatch.models.patches import Patch, patched, unpatched
+from vlmbatch.models.tied import is_untied
 
 _MATRIX = ("weight", "scales", "biases")
 _TOWER_BLOCK = re.compile(r"^(vision|visual).*\.\d+\.")  # the only layers that int8 is safe for
@@ -99,11 +100,11 @@ def _route_linear(module: nn.Module, pack: _Pack) -> None:
 def _route_embedding(module: nn.Module, pack: _Pack) -> None:
     table = _part(module, lambda array: array)  # in the checkpoint's own type, as it is large
     head = functools.cache(lambda: pack(table))  # only a tied table is ever used as one
-    base = type(module)
+    base, project = type(module), or_mlx(lambda x: _project(head(), x))
     _swap(
         module,
         __call__=_method(base.__call__, lambda _, ids: base.__call__(table, ids).astype(mx.float32)),
-        as_linear=_method(base.as_linear, or_mlx(lambda x: _project(head(), x))),
+        as_linear=base.as_linear if is_untied(module) else _method(base.as_linear, project),
     )
 
 
