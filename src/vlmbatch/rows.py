@@ -3,7 +3,7 @@
 import functools
 import operator
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -52,6 +52,9 @@ class Row:
         return bool(
             find_column(self.cells, name) or find_column(self.columns, name) or find_nested(self.cells, name)
         )
+
+    def check_cells(self, used_cells: Callable[["Row"], Record]) -> None:
+        """Raise RowError if a task uses a cell that has no value. Only a workbook has such cells."""
 
     def status(self, error: RowError | None) -> Record:
         """The `error` and `error_kind` of a record. A message says where in its manifest the row is."""

@@ -11,6 +11,7 @@ from functools import lru_cache
 from typing import Any
 
 from vlmbatch.errors import RowError
+from vlmbatch.files import file_id
 from vlmbatch.inputs.columns import ColumnRoles, check_columns, is_blank, is_inline, items_of, name_in
 from vlmbatch.inputs.files import Source
 from vlmbatch.inputs.manifest import Manifest
@@ -81,7 +82,7 @@ class ManifestSource(Source):
         return self.total
 
     def covers(self, real_path: str) -> bool:
-        return self.manifest.path is not None and os.path.realpath(self.manifest.path) == real_path
+        return self.manifest.path is not None and file_id(self.manifest.path) == file_id(real_path)
 
     def roles_of(self, record: Record) -> ColumnRoles:
         return self._roles_of_names(tuple(record))

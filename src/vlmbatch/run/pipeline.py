@@ -233,6 +233,7 @@ class Pipeline:
         sample: Sample = Sample(active.row, [], stage.prepared, on_text=active.on_text)
         failure = None
         try:
+            active.row.check_cells(stage.step.task.used_cells)
             try:
                 sample.media = media.for_stage(stage)
             finally:

@@ -49,7 +49,7 @@ class _Corrector:
         if not reader.columns:
             raise VlmbatchError(f"{results} has no caption, label, answers or boxes to correct.")
         self._results, self._reader, self._settings = results, reader, settings
-        self._lines = list(reader.read(lines, encoding))
+        self._lines = list(reader.read(lines, encoding, results))
         self._ids = {_as_typed(id) for id, _ in self._lines}
         self._targets: defaultdict[str, list[_RowToCorrect]] = defaultdict(list)
         self._names_every_id = True
@@ -92,7 +92,7 @@ class _Corrector:
             if not fitting and name != "source":  # which changes when a folder moves
                 raise VlmbatchError(f"{line.place}: no row with the id {redacted(id)!r} has that {name}.")
             targets = fitting or targets
-        return targets
+        return targets if line.twin is None else targets[line.twin : line.twin + 1] or targets
 
     def _corrected(self, line: EditedLine, record: Record, is_sheet: bool) -> Record:
         reader = self._reader

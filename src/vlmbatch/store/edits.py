@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from vlmbatch.errors import VlmbatchError
 from vlmbatch.inputs.names import format_extension, without_secrets
-from vlmbatch.inputs.readers import read_records
+from vlmbatch.inputs.readers import WORKBOOKS, read_records
 from vlmbatch.inputs.values import as_text, is_list, is_text, json_text
 from vlmbatch.results import formats
 from vlmbatch.results.values import decoded_array, encoder
@@ -21,6 +21,8 @@ from vlmbatch.store import corrections
 from vlmbatch.store.reader import open_results
 
 PICKING_COLUMNS = ("source", "start", "page")
+PREFIX = "result_"  # of our column in a sheet, where the user has one of its name
+CUT_MARK = "… [cut: too long for a cell]"
 _ESCAPED = re.compile(
     r"'(?=[\t\r\n]|[\s\0\ufeff\u200b]*[=+\-@\uff1d\uff0b\uff0d\uff20])"
 )  # see the CSV export
@@ -35,6 +37,7 @@ class EditedLine:
     place: str
     cells: Record
     is_table: bool  # its cells are text, and may be empty
+    twin: int | None = None  # which it means of the rows that nothing in its cells tells apart
 
 
 class EditReader:
@@ -45,10 +48,17 @@ class EditReader:
         self._carried, self._settings = set(carried), settings or {}
         self.columns = [name for name in corrections.result_columns(settings) if name in self._types]
 
-    def read(self, path: Path, encoding: str | None) -> Iterator[tuple[str, EditedLine]]:
+    def read(self, path: Path, encoding: str | None, results: Path) -> Iterator[tuple[str, EditedLine]]:
         """Gives each line with its id."""
         is_table = format_extension(str(path)) not in ("json", "jsonl", "ndjson", "parquet")
         lines: Iterator[tuple[str, Record]]
+        if format_extension(str(path)) in WORKBOOKS and results.is_file():
+            from vlmbatch.store.sheet_edits import paired_lines
+
+            if (paired := paired_lines(path, open_results(results), self._carried, self.columns)) is not None:
+                for place, cells, twin in paired:
+                    yield cells["id"], EditedLine(place, _uncut(cells), is_table, twin)
+                return
         if formats.is_parquet(path):
             lines = (
                 (f"{path}, row {number}", row) for number, row in enumerate(open_results(path).rows(), 1)
@@ -58,15 +68,15 @@ class EditReader:
         for place, cells in lines:
             if format_extension(str(path)) in ("csv", "tsv"):
                 cells = {_unescaped(name): _unescaped(cell) for name, cell in cells.items()}
-            line = EditedLine(place, cells, is_table)
+            line = EditedLine(place, _uncut(cells), is_table)
             if (id := self.cell(line, "id")) is _MISSING or id in (None, ""):
                 raise VlmbatchError(f"{place} has no id.")
             yield str(as_text(id)), line
 
     def cell(self, line: EditedLine, name: str) -> Any:
         """A sheet heads our column `result_label` where the user's own is `label`."""
-        if f"result_{name}" in line.cells and f"result_{name}" not in self._carried:
-            return line.cells[f"result_{name}"]
+        if PREFIX + name in line.cells and PREFIX + name not in self._carried:
+            return line.cells[PREFIX + name]
         found = find_column(line.cells, name)
         return _MISSING if found is None or found in self._carried else line.cells[found]
 
@@ -166,6 +176,13 @@ class EditReader:
                 f"{line.place}: {name} must be {_described(kind)}, not {shown:.60}."
             ) from None
         return encoder([pa.field(name, kind)])({name: value})[name]
+
+
+def _uncut(cells: Record) -> Record:
+    """A text that the export had to cut must not take the place of the whole one."""
+    return {
+        name: cell for name, cell in cells.items() if not (isinstance(cell, str) and cell.endswith(CUT_MARK))
+    }
 
 
 def _unescaped(cell: Any) -> Any:

@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 import pyarrow as pa
 
@@ -39,6 +40,13 @@ _TASK_OF_COLUMN = {
     "boxes": "localize",
     "embedding": "embed",
 }
+
+
+class Origin(NamedTuple):
+    id: str
+    source: str | None
+    scope: str  # the real path of its manifest or folder
+    is_present: bool  # the last run had it among its inputs
 
 
 class ResultFile:
@@ -72,6 +80,14 @@ class ResultFile:
             rows = self._index.with_id(id) if self._index else []
         head = next((one.head for one in rows if one.head.source == source), None)
         return None if head is None else identity.has_changed(path, head.stamp, head.content)
+
+    def origins(self) -> Iterator[Origin]:
+        """Gives the input that each row came from. Without the journal there is none."""
+        if self._index is None:
+            return
+        last_run = journal.read_notes(journal.path_for(self.path)).inputs or {"count": math.inf}
+        for _, slot, *names in self._index.fields_in_order(("slot", "id", "source", "scope")):
+            yield Origin._make([*names, slot < last_run["count"]])
 
     @cached_property
     def _index(self) -> Index | None:

@@ -1,5 +1,7 @@
 import csv
 import json
+import os
+import resource
 import sys
 from datetime import date, datetime
 
@@ -89,6 +91,55 @@ def test_the_manifests_own_id_comes_first_and_a_long_cell_is_reported(tmp_path):
     assert "Cut 1 because a cell holds 32,767" in export(results, "xlsx")
     header, values = sheet(tmp_path / "r-results.xlsx")
     assert (header[:3], values[0], len(values[2])) == (["id", "name", "caption"], "007", 32_767)
+    assert values[2].endswith("x… [cut: too long for a cell]")
+
+
+def test_a_long_header_and_emoji_are_cut_as_excel_counts_and_the_cut_is_no_correction(desk, tmp_path):
+    results = save(tmp_path / "r.jsonl", [row(None, "a", caption="🙂" * 20_000, **{"h" * 40_000: "x"})])
+    assert "Cut 2 because" in export(results, "xlsx")
+    header, values = sheet(tmp_path / "r-results.xlsx")
+    assert all(len(cell.encode("utf-16-le")) // 2 in (32_766, 32_767) for cell in (header[1], values[2]))
+    desk("correct", results, "r-results.xlsx")
+    assert desk.column(results, "caption") == ["🙂" * 20_000]
+
+
+def test_no_column_lacks_a_header(tmp_path):
+    answers = [{"question": "", "answer": '{"x": 1}'}]
+    (line,) = exported(tmp_path, [row(None, "a", answers=answers, data={"x": 1}, **{" ": "theirs"})])
+    assert {name: cell for name, cell in line.items() if cell} == {
+        "id": "a",
+        "data.x": "1",
+        "column_6": "theirs",
+    }
+
+
+def test_columns_of_numbers_and_dates_in_a_csv_manifest_are_typed_and_codes_are_not(desk):
+    desk.photos(2)
+    desk.write(
+        "m.csv",
+        "image,price,stock,since,zip,ean,article,mixed\n"
+        "photos/00.jpg,19.90,-3,2024-05-01,10115,4006381333931,92.750,1\n"
+        "photos/01.jpg,5,,2024-05-02 08:30:00,01067,4006381333948,93.750,2024-13-01\n",
+    )
+    desk("caption", "m.csv", "-o", "r.jsonl")
+    desk("export", "r.jsonl", "--to", "xlsx")
+    _, first, second = sheet("r-results.xlsx")
+    assert first[1:8] == [19.9, -3, datetime(2024, 5, 1), "10115", "4006381333931", "92.750", "1"]
+    assert second[1:5] == [5, None, datetime(2024, 5, 2, 8, 30), "01067"]
+    assert openpyxl.load_workbook("r-results.xlsx").active["B2"].number_format == "0.00"
+
+
+@pytest.mark.parametrize("count", [3, 3000])
+def test_a_write_that_fails_is_one_line_and_leaves_nothing(desk, tmp_path, count):
+    def little_room():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (2000, 2000))
+
+    os.mkdir("out")
+    save(tmp_path / "out/r.jsonl", [row(None, str(n), caption=f"photo {n}") for n in range(count)])
+    process = desk.start("export", "out/r.jsonl", "--to", "xlsx", preexec_fn=little_room)
+    (line,) = process.communicate()[1].decode().splitlines()
+    assert process.returncode == 1 and "out/r-results.xlsx" in line and "File too large" in line
+    assert [name for name in os.listdir("out") if "exports" not in name] == ["r.jsonl"]
 
 
 def test_columns_are_chosen_in_order_and_by_field_or_question(tmp_path):

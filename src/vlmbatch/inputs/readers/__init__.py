@@ -14,7 +14,6 @@ from vlmbatch.inputs.manifest import Manifest
 from vlmbatch.inputs.names import unreadable
 from vlmbatch.inputs.readers.csv import CsvSource, CsvTable, PathListSource, find_header, first_lines
 from vlmbatch.inputs.readers.json import JsonSource, json_items, json_lines
-from vlmbatch.inputs.readers.xlsx import SheetManifest
 from vlmbatch.inputs.table import ManifestSource, PlacedRecord
 from vlmbatch.inputs.text import CHUNK_BYTES, TextDecoder, peek
 from vlmbatch.inputs.values import without_surrogates
@@ -67,10 +66,12 @@ def open_manifest(manifest: Manifest, stack: ExitStack) -> ManifestSource:
 
         return ShardSource(manifest, _seekable(manifest, stack))
     if manifest.extension in WORKBOOKS or head.startswith(_ZIP):
-        sheet = SheetManifest(
-            manifest, _seekable(manifest, stack), partial(is_known, options=manifest.options), stack
-        )
-        return _open_lines(sheet)
+        from vlmbatch.inputs.readers.xlsx import SheetManifest, SheetSource
+
+        is_name = partial(is_known, options=manifest.options)
+        sheet = SheetManifest(manifest, _seekable(manifest, stack), is_name, stack, names_media=True)
+        header = find_header(sheet)
+        return SheetSource(sheet, header) if header else PathListSource(sheet, nul=False)
     if manifest.options.encoding is None and not is_text(head):
         raise VlmbatchError(
             f"{manifest.name} is not a manifest: it holds binary data, not text, Parquet or tar."
@@ -124,10 +125,6 @@ def _open_text(manifest: Manifest) -> ManifestSource:
         return JsonSource(manifest, read)
     if "\0" in body and not manifest.is_table and body.count("\n") <= body.count("\0"):
         return PathListSource(manifest, nul=True)
-    return _open_lines(manifest)
-
-
-def _open_lines(manifest: Manifest) -> ManifestSource:
     header = find_header(manifest)
     return CsvSource(manifest, header) if header else PathListSource(manifest, nul=False)
 
@@ -154,6 +151,8 @@ def _plain_records(manifest: Manifest, names: Sequence[str], stack: ExitStack) -
         return find_column(names, cell) is not None
 
     if manifest.extension in WORKBOOKS or first_bytes(manifest).startswith(_ZIP):
+        from vlmbatch.inputs.readers.xlsx import SheetManifest
+
         manifest = SheetManifest(manifest, _seekable(manifest, stack), is_name, stack)
     elif read := _json_reader(manifest, _first_text(manifest)):
         return read(manifest)

@@ -1,123 +1,187 @@
-"""Excel workbooks. A sheet becomes the lines of a CSV file, so that it is read by the same rules."""
+"""Excel workbooks. A sheet becomes the lines of a CSV file, so that its header is found by the same rules."""
 
 import csv
-import datetime
 import io
 import json
-import re
+import os
 import tempfile
-import warnings
-import zipfile
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field, fields, replace
 from itertools import islice
 from typing import Any
 
-from vlmbatch.errors import VlmbatchError, describe
-from vlmbatch.inputs import limits
-from vlmbatch.inputs.delimited import MOST_TITLE_LINES
+from vlmbatch.errors import RowError, VlmbatchError
+from vlmbatch.inputs.columns import ColumnRoles
+from vlmbatch.inputs.delimited import CsvLine
 from vlmbatch.inputs.manifest import Manifest
+from vlmbatch.inputs.names import is_url, looks_like_media
+from vlmbatch.inputs.readers.csv import CsvSource
+from vlmbatch.inputs.table import ManifestRow, PlacedRecord, locate
 from vlmbatch.inputs.text import Line
+from vlmbatch.inputs.workbook import TOP_ROWS, Cell, Sheet, SheetRow, Workbook, cell_name, open_workbook
+from vlmbatch.rows import Record, Row, find_column
 
-_MOST_ROWS = 2**20  # Excel's own limit
-_ESCAPED_CONTROL = re.compile(r"_x00([01][0-9A-F])_")  # as Excel stores a carriage return
+_EMPTY = Cell("")
 
 
 class SheetManifest(Manifest):
-    """The first visible sheet that has a known column name near its top, or else the first with any cell."""
+    """The first visible sheet that has a known column name near its top, or else the first with any cell.
+
+    With `names_media`, a cell under a known name stands for where its link leads. Without it, the sheet is a
+    plain table, and a cell with no value under a known name is refused.
+    """
 
     place = "row"
     is_table = True
 
-    def __init__(self, file: Manifest, path: str, is_name: Callable[[str], bool], stack: ExitStack) -> None:
+    def __init__(
+        self,
+        file: Manifest,
+        path: str,
+        is_name: Callable[[str], bool],
+        stack: ExitStack,
+        names_media: bool = False,
+    ) -> None:
         super().__init__(file.name, file.scope, file.root, file.options, file.notes, file.path)
-        # The workbook is slow to parse, and may be saved again during the run, so its text is copied once.
-        self._copy = stack.enter_context(tempfile.NamedTemporaryFile("w", prefix="vlmbatch-"))  # noqa: SIM115
-        self._width = 0
+        self._is_name, self._names_media, self._width = is_name, names_media, 0
+        # The workbook is slow to parse, and may be saved again during the run, so its cells are copied once.
+        # The copy is closed between reads, as a run may have more workbooks than it may have open files.
         try:
-            with warnings.catch_warnings(action="ignore"), ExitStack() as files:
-                for cells in self._chosen_rows(path, is_name, files):
-                    self._width = max(self._width, len(cells))
-                    self._copy.write(json.dumps(cells) + "\n")
-            self._copy.flush()
-        except VlmbatchError:
-            raise
-        except Exception as error:  # a damaged workbook fails anywhere in openpyxl, zipfile or the XML parser
-            cause = f"{describe(error)}; if it has a password, save it without"
-            raise VlmbatchError(f"Cannot read {self.name} as an Excel workbook: {cause}.") from error
+            with (
+                open_workbook(path, self.name) as book,
+                tempfile.NamedTemporaryFile("w", prefix="vlmbatch-", delete=False) as copy,
+            ):
+                self._copy = copy.name
+                stack.callback(_remove, copy.name)
+                for number, cells in book.rows(sheet) if (sheet := self._chosen_sheet(book)) else ():
+                    filled = [(column, *cell) for column, cell in cells.items() if cell.text]
+                    self._width = max(self._width, max(filled)[0] + 1)
+                    copy.write(json.dumps([number, filled]) + "\n")
+        except OSError as error:
+            cause = f"{error.strerror} in {tempfile.gettempdir()}"
+            raise VlmbatchError(f"Cannot keep a temporary copy of {self.name}: {cause}.") from error
+
+    def rows(self) -> Iterator[SheetRow]:
+        with open(self._copy) as copy:
+            for number, cells in map(json.loads, copy):
+                yield number, {column: Cell._make(cell) for column, *cell in cells}
 
     def lines(self, *, as_names: bool = False, nul: bool = False) -> Iterator[Line]:
         if not as_names:
             yield 0, "sep=,"
-        with open(self._copy.name) as copy:
-            for number, line in enumerate(copy, 1):
-                if cells := json.loads(line):
-                    text = io.StringIO()
-                    csv.writer(text).writerow(cells + [""] * (self._width - len(cells)))
-                    yield number, text.getvalue()
+        named: set[int] = set()
+        for count, (number, cells) in enumerate(self.rows()):
+            texts = [""] * self._width
+            for column, cell in cells.items():
+                if column in named and cell.problem and not self._names_media:
+                    raise VlmbatchError(f"{self.name}: cell {cell_name(column, number)} {cell.problem}.")
+                is_media = self._names_media and (column in named or as_names)
+                texts[column] = self.address(cell) if is_media else cell.text
+                if count < TOP_ROWS and self._is_name(cell.text):
+                    named.add(column)
+            csv.writer(line := io.StringIO()).writerow(texts)
+            yield number, line.getvalue()
 
-    def _chosen_rows(
-        self, path: str, is_name: Callable[[str], bool], files: ExitStack
-    ) -> Iterator[list[str]]:
-        import openpyxl
+    def address(self, cell: Cell) -> str:
+        """A link may lead to a product's page, or be left from before an edit, so a usable text wins."""
+        if not cell.link or is_url(cell.text.strip()):
+            return cell.text
+        media, stamp = locate(cell.text, "image", self.root.rstrip("/") + "/")
+        return cell.text if stamp and os.path.isfile(media.location or "") else cell.link
 
-        def load(data_only: bool) -> Any:
-            file = files.enter_context(open(path, "rb"))  # noqa: SIM115
-            return files.enter_context(
-                closing(openpyxl.load_workbook(file, read_only=True, data_only=data_only))
-            )
-
-        with zipfile.ZipFile(path) as archive:
-            size = sum(part.file_size for part in archive.infolist() if part.filename.endswith(".xml"))
-        if size > limits.WORKBOOK_BYTES:
-            limit = f"{limits.WORKBOOK_BYTES / 2**30:g} GiB"
-            raise VlmbatchError(
-                f"{self.name} unpacks to more than the limit of {limit}; save the sheet as CSV."
-            )
-        filled = {}
-        for sheet in load(data_only=True).worksheets:
-            top = islice(_cells(sheet), MOST_TITLE_LINES * 10) if sheet.sheet_state == "visible" else ()
-            if texts := [_text(cell) for row in top for cell in row if cell.value is not None]:
-                filled[sheet] = sum(map(is_name, texts[:1000])) > 0
-        if not filled:
-            return iter(())
-        chosen = max(filled, key=filled.__getitem__)
-        if others := ", ".join(repr(sheet.title) for sheet in filled if sheet is not chosen):
+    def _chosen_sheet(self, book: Workbook) -> Sheet | None:
+        ranks = {}
+        for sheet in (one for one in book.sheets if one.is_visible):
+            if top := list(islice(book.plain_rows(sheet), TOP_ROWS)):
+                texts = (cell.text for _, cells in top for cell in cells.values())
+                ranks[sheet] = any(map(self._is_name, islice(texts, 1000))), len(top) > 1
+        if not ranks:
+            if hidden := next((one for one in book.sheets if any(book.plain_rows(one))), None):
+                raise VlmbatchError(
+                    f"{self.name} has cells only in the hidden sheet {hidden.title!r}; unhide it."
+                )
+            return None
+        chosen = max(ranks, key=ranks.__getitem__)
+        if others := ", ".join(repr(sheet.title) for sheet in ranks if sheet is not chosen):
             self.note(f"{self.name}: reading the sheet {chosen.title!r}, and not {others}.")
-        return _rows(chosen, lambda: load(data_only=False)[chosen.title])
+        return chosen
 
 
-def _cells(sheet: Any) -> Iterator[tuple[Any, ...]]:
-    sheet.reset_dimensions()  # some programs record a wrong size, which would hide rows
-    return islice(sheet.iter_rows(), _MOST_ROWS)
+def _remove(path: str) -> None:
+    with suppress(FileNotFoundError):
+        os.unlink(path)
 
 
-def _rows(sheet: Any, with_formulas: Callable[[], Any]) -> Iterator[list[str]]:
-    """Yield each row's text. A formula gives its stored result, or itself where no program worked it out."""
-    formulas: Iterator[tuple[int, tuple[Any, ...]]] | None = None
-    for number, row in enumerate(_cells(sheet)):
-        # Only cells that are in the file have a coordinate.
-        if any(cell.value is None and cell.data_type == "n" and hasattr(cell, "coordinate") for cell in row):
-            formulas = formulas or enumerate(_cells(with_formulas()))
-            written = next(cells for at, cells in formulas if at == number)
-            pairs = zip(row, written, strict=True)
-            row = tuple(
-                other if (cell.value, cell.data_type) == (None, "n") else cell for cell, other in pairs
+class _SheetRecord(dict[str, Any]):
+    problems: dict[str, str]  # by column: why its cell has no value
+
+
+@dataclass(slots=True)
+class _IncompleteRow(ManifestRow):
+    """A row with cells that have no value, which is an error only if the run uses one."""
+
+    problems: dict[str, str] = field(default_factory=dict)
+    is_strict: bool = False
+
+    def cell(self, name: str) -> Any:
+        if (problem := self.problems.get(find_column(self.cells, name) or "")) and self.is_strict:
+            raise RowError("manifest", f"{self.origin}: {problem}.")
+        return None if problem else ManifestRow.cell(self, name)
+
+    def check_cells(self, used_cells: Callable[[Row], Record]) -> None:
+        used_cells(replace(self, is_strict=True))
+
+
+class SheetSource(CsvSource):
+    manifest: SheetManifest
+
+    def __init__(self, manifest: SheetManifest, header: CsvLine) -> None:
+        self._header_row = header.number
+        super().__init__(manifest, header)
+
+    def records(self) -> Iterator[PlacedRecord]:
+        assert self.roles is not None
+        names, written = self._table.names, self._table.written
+        media = [names.index(column.name) for column in self.roles.media]
+        for number, filled in self.manifest.rows():
+            cells = [filled.get(column, _EMPTY) for column in range(len(names))]
+            texts = [cell.text.strip() for cell in cells]
+            # A header may be two rows high, or come again where tables were joined.
+            is_header = (texts == written and len(names) > 1) or any(
+                cells[at].is_merged and texts[at] == written[at] for at in media
             )
-        texts = [_text(cell) for cell in row]
-        while texts and not texts[-1]:
-            texts.pop()
-        yield texts
+            if number <= self._header_row or is_header or not any(texts):
+                continue
+            record = _SheetRecord(zip(names, (cell.text for cell in cells), strict=True))
+            record.problems = {}
+            for column, cell in filled.items():
+                if column in media and cell.link != "":
+                    cell = self._followed(cell)
+                    record[names[column]] = cell.text
+                if cell.problem:
+                    record.problems[names[column]] = f"cell {cell_name(column, number)} {cell.problem}"
+                    record[names[column]] = "" if cell.text.startswith("=") else cell.text
+            yield f"row {number}", record
 
+    def row(self, place: str, record: Record, roles: ColumnRoles, number: int) -> Row:
+        assert isinstance(record, _SheetRecord)
+        row, problems = super().row(place, dict(record), roles, number), record.problems
+        needed = [roles.id, *(column.name for column in roles.media), *(() if row.media else roles.text)]
+        if problem := next((problems[name] for name in needed if name in problems), None):
+            if roles.id is None or roles.id in problems:
+                row.id = place
+            row.media = ()
+            self.fail(row, RowError("manifest", problem))
+        elif problems:
+            return _IncompleteRow(
+                **{one.name: getattr(row, one.name) for one in fields(row)}, problems=problems
+            )
+        return row
 
-def _text(cell: Any) -> str:
-    value = getattr(cell.value, "text", cell.value)  # an array formula is an object
-    if isinstance(value, bool):
-        return str(value).upper()
-    if isinstance(value, int | float):
-        text = str(int(value)) if abs(value) < 1e21 and value == int(value) else f"{value:.15g}"
-        # A code such as 00101 is often a number whose format pads it.
-        return text.zfill(len(cell.number_format)) if not cell.number_format.strip("0") else text
-    if isinstance(value, datetime.datetime) and value.time() == datetime.time():
-        return value.date().isoformat()
-    return "" if value is None else _ESCAPED_CONTROL.sub(lambda found: chr(int(found[1], 16)), str(value))
+    def _followed(self, cell: Cell) -> Cell:
+        if cell.link:
+            return Cell(cell.link if cell.problem else self.manifest.address(cell))
+        if looks_like_media(cell.text) and not cell.problem:
+            return cell
+        return cell._replace(problem="has a link whose formula cannot be followed; give the address a column")

@@ -1,0 +1,148 @@
+"""The columns of a CSV file or a sheet, and what Excel can hold of their values."""
+
+import math
+from collections.abc import Iterator
+from datetime import datetime
+from decimal import Decimal
+from functools import partial
+from typing import NamedTuple
+
+import pyarrow as pa
+
+from vlmbatch.inputs.names import valid_text
+from vlmbatch.review.export.job import ExportJob
+from vlmbatch.review.results import ReviewResults, ValueReader, field_reader
+from vlmbatch.review.rows import ReviewRow, as_text
+from vlmbatch.rows import Record
+from vlmbatch.store.edits import CUT_MARK, PREFIX
+
+_MAX_QUESTIONS = 100  # beyond that, rows have questions of their own, and the answers stay in one cell
+_NOT_FOR_READING = ("scores", "logprobs", "embedding", "prompt_tokens", "output_tokens")
+MAX_CELL_LENGTH, MAX_DIGITS = 32_767, 15  # Excel's limits
+
+
+class SheetColumn(NamedTuple):
+    header: str
+    column: str  # of the results
+    read: ValueReader
+
+
+def sheet_rows(job: ExportJob, columns: list[SheetColumn]) -> Iterator[ReviewRow]:
+    """Reads the rows for these columns. A sheet keeps those that failed."""
+    results = job.results
+    used = {column.column for column in columns}
+    unused = {step.columns.get("embedding") for step in results.steps} - used
+    steps = [step for step in results.steps if step.column in used] or results.steps
+    return job.rows(steps, [name for name in results.schema.names if name not in unused])
+
+
+def is_empty(value: object) -> bool:
+    return value is None or (isinstance(value, float) and not math.isfinite(value))
+
+
+def excel_value(value: object, kind: pa.DataType) -> str | float | datetime:
+    """Numbers and dates keep their type where Excel can hold them exactly. All else is text."""
+    if isinstance(value, bool | float):
+        return value
+    if isinstance(value, int) or pa.types.is_decimal(kind):
+        number = Decimal(str(value))
+        return float(number) if len(number.as_tuple().digits) <= MAX_DIGITS else str(value)
+    is_date = pa.types.is_date(kind) or (pa.types.is_timestamp(kind) and not kind.tz)
+    if is_date and str(value) >= "1900-03":
+        return datetime.fromisoformat(str(value))
+    if isinstance(value, list) and value and all(isinstance(each, str) and "," not in each for each in value):
+        return ", ".join(value)
+    return as_text(value)
+
+
+def fitted(job: ExportJob, text: str, place: str) -> str:
+    """Cuts a text that is too long for a cell, and says so there and in the summary."""
+    units = (text := valid_text(text)).encode("utf-16-le")  # in which Excel counts, so an emoji is two
+    if len(units) <= 2 * MAX_CELL_LENGTH:
+        return text
+    job.note("Cut", f"a cell holds {MAX_CELL_LENGTH:,} characters (--to csv has the whole text)", place)
+    return units[: 2 * (MAX_CELL_LENGTH - len(CUT_MARK))].decode("utf-16-le", "ignore") + CUT_MARK
+
+
+def chosen_columns(job: ExportJob) -> list[SheetColumn]:
+    chosen = []
+    for name in job.columns:
+        every = [] if job.results.find_column(name) else spread(job.results, job.results.schema.names)
+        if parts := [column for column in every if column.header == name]:
+            chosen += parts
+        else:
+            column, fields = job.results.find_field(name)
+            nested = SheetColumn(".".join((column, *fields)), column, field_reader(column, fields))
+            chosen += [nested] if fields else spread(job.results, [column])
+    return chosen
+
+
+def own_columns_first(results: ReviewResults) -> list[SheetColumn]:
+    own = results.own_columns
+    first_row: Record = next(results.rows(["id", *own]), {})
+    # A manifest's own id column became `id`. Otherwise the id repeats the cell that names the file.
+    has_own_id = all(first_row.get(name) != first_row.get("id") for name in own)
+    left_out = {step.columns.get(name) for step in results.steps for name in _NOT_FOR_READING}
+    for step in results.steps:
+        if step.name:  # the row's own error names the step that failed
+            left_out |= {step.columns.get(name) for name in ("error", "error_kind", "answers")} - {
+                step.column
+            }
+    main = [step.column for step in results.steps if step.column]
+    ours = [name for name in results.schema.names if name not in ("id", "source")]
+    names = dict.fromkeys([*(["id"] if has_own_id else []), *own, *main, *ours, "id", "source"])
+    return spread(results, [name for name in names if name in results.schema.names and name not in left_out])
+
+
+def under_own_names(results: ReviewResults, columns: list[SheetColumn]) -> list[SheetColumn]:
+    """Gives `input_label` its name back. Our `label` then becomes `result_label`."""
+    own = {column.column: results.manifest_name(column.column) for column in columns}
+    own = {column: name for column, name in own.items() if name != column}
+    headers = own | {name: PREFIX + name for name in own.values()}
+    return [column._replace(header=headers.get(column.header, column.header)) for column in columns]
+
+
+def spread(results: ReviewResults, names: list[str]) -> list[SheetColumn]:
+    """Spreads answers over a column for each question, and data over one for each field."""
+    kinds = {column: (kind, step) for step in results.steps for kind, column in step.columns.items()}
+    columns = []
+    for name in names:
+        (kind, step), fields = (
+            kinds.get(name, ("", None)),
+            getattr(results.schema.field(name).type, "fields", ()),
+        )
+        if step and kind == "answers" and step.kind != "answer" and (questions := _questions(results, name)):
+            prefix = f"{step.name}." if step.name else ""
+            # A schema may be filled in with no question, and its answer is then in the fields of `data`.
+            asked = (each for each in questions if each.strip())
+            columns += [SheetColumn(prefix + each, name, partial(_answer, name, each)) for each in asked]
+        elif kind in ("data", "confidence") and fields:
+            columns += [SheetColumn(f"{name}.{f.name}", name, field_reader(name, [f.name])) for f in fields]
+        else:
+            columns.append(SheetColumn(name, name, field_reader(name)))
+    return columns
+
+
+def _questions(results: ReviewResults, column: str) -> list[str]:
+    questions: dict[str, None] = {}
+    for row in results.rows([column]):
+        asked = [answer["question"] for answer in row[column] or ()]
+        questions.update(dict.fromkeys(asked))
+        if len(questions) > _MAX_QUESTIONS or len(set(asked)) < len(asked):
+            return []
+    return list(questions)
+
+
+def _answer(column: str, question: str, row: Record) -> object:
+    return next((each["answer"] for each in row[column] or () if each["question"] == question), None)
+
+
+def distinct(columns: list[SheetColumn]) -> list[SheetColumn]:
+    by_header: dict[str, SheetColumn] = {}
+    for number, column in enumerate(columns, 1):
+        if not column.header.strip():
+            column = column._replace(header=f"column_{number}")
+        while column.header in by_header:
+            column = column._replace(header=f"{column.header}_")
+        by_header[column.header] = column
+    return list(by_header.values())
