@@ -83,6 +83,7 @@ def shop(desk):
     return desk
 
 
+@pytest.mark.filterwarnings("ignore:Sparkline")
 def test_the_workbook_comes_back_as_it_was_with_one_column_more(shop):
     before = parts_of("m.xlsx")
     assert "Wrote 3 rows in r-results.xlsx, a copy of m.xlsx with caption added." in back(shop)
@@ -127,7 +128,7 @@ def test_libreoffice_shows_it_and_what_it_saves_can_be_applied(shop):
 
     back(shop)
     rewrite(BACK, lambda _, data: data.replace(b">photo 1<", b">Mended.<"))
-    convert("csv:Text - txt - csv (StarCalc):44,34,76,1,,0,false,true,false,false,false,2")
+    convert("csv:Text - txt - csv (StarCalc):44,34,76,1,,0,false,true,true,false,false,2")
     with open("saved/r-results-Stock.csv") as file:
         line = list(csv.reader(file))[3]
     assert (line[:3], line[4:6]) == (["00100", "photo", "19.90 EUR"], ["39.8", "photo 0"])
@@ -388,7 +389,7 @@ def test_the_segments_of_a_video_share_its_row_and_are_corrected_one_by_one(desk
 def test_pages_questions_and_typed_fields_get_their_cells_and_come_back(desk, tmp_path):
     def answer(id, page, count, text):
         answers, data = [{"question": "Why?", "answer": text}], {"n": count, "ok": bool(count)}
-        return row(tmp_path / id, page=page, answers=answers, data=data) | {"file": id}
+        return {"page": page} | row(tmp_path / id, answers=answers, data=data, file=id)
 
     write("m.xlsx", [["file"], ["b.jpg"], ["a.pdf"]])
     rows = [

@@ -82,7 +82,7 @@ def write_xlsx(job: ExportJob) -> str:
     with ExportLog(job) as log:
         log.check(output)
         with log.create(output) as file:
-            _write_workbook(job, columns, types, file, output.parent)
+            _write_workbook(job, columns, types, file, output)
     return f"{counted(job.exported, 'row')} in {output}"
 
 
@@ -100,11 +100,11 @@ def _write_csv(job: ExportJob, columns: list[SheetColumn], file: IO[bytes], is_t
 
 
 def _write_workbook(
-    job: ExportJob, columns: list[SheetColumn], types: dict[str, pa.DataType], file: IO[bytes], folder: Path
+    job: ExportJob, columns: list[SheetColumn], types: dict[str, pa.DataType], file: IO[bytes], output: Path
 ) -> None:
     """XlsxWriter's own files go beside the output, so that one disk needs room and an error can name it."""
     packed = io.BytesIO()  # as its zip file, once failed, would go on to write when it is collected
-    with tempfile.TemporaryDirectory(prefix=".vlmbatch-", dir=folder) as scratch:
+    with tempfile.TemporaryDirectory(prefix=".vlmbatch-", dir=output.parent) as scratch:
         workbook = xlsxwriter.Workbook(
             packed, {"constant_memory": True, "tmpdir": scratch, "use_zip64": True}
         )
@@ -112,9 +112,11 @@ def _write_workbook(
         try:
             _write_sheet(job, columns, [types[column.column] for column in columns], workbook)
             workbook.close()
-        except FileCreateError as error:
-            raise error.args[0] from None
-    file.write(packed.getbuffer())
+            file.write(packed.getbuffer())
+            file.flush()
+        except (FileCreateError, OSError) as error:
+            cause = error if isinstance(error, OSError) else error.args[0]
+            raise OSError(cause.errno, cause.strerror, str(output)) from error
 
 
 def _write_sheet(
