@@ -5,6 +5,7 @@ filled in by `export`, or read back by `correct`.
 """
 
 import json
+import os
 import re
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
@@ -13,7 +14,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from vlmbatch.inputs.columns import ColumnRoles, unique_names
-from vlmbatch.inputs.names import without_secrets
+from vlmbatch.inputs.names import absolute, local_path, without_secrets
 from vlmbatch.inputs.values import as_text
 from vlmbatch.inputs.workbook import TOP_ROWS, Cell, Sheet, SheetRow, Workbook
 from vlmbatch.options import InputOptions
@@ -94,7 +95,7 @@ class SheetMatcher:
         found: list[Pairing] = []
         for sheet in sorted(book.sheets, key=lambda sheet: not sheet.is_visible):
             if pairing := self._layout(book, sheet):
-                self._pair_rows(pairing)
+                self._pair_rows(pairing, os.path.dirname(book.archive.filename or ""))
                 found.append(pairing)
                 if 2 * len(pairing.inputs) > len(self.inputs):
                     break
@@ -159,7 +160,7 @@ class SheetMatcher:
         best = max(hits, key=hits.__getitem__, default=None)
         return best if best is not None and 2 * hits[best] > min(len(ids), len(rows)) else None
 
-    def _pair_rows(self, pairing: Pairing) -> None:
+    def _pair_rows(self, pairing: Pairing, folder: str) -> None:
         shared = [at for at, name in enumerate(self.own) if name in pairing.places]
         has_ids = pairing.id_column is not None
         inputs = [
@@ -167,11 +168,15 @@ class SheetMatcher:
             for one in self.inputs
         ]
         known = [{one.cells[at] for one in inputs} for at in range(len(shared))]
-        places = [pairing.places[self.own[at]] for at in shared]
+        files = [
+            {one.source: one.cells[at] for one in self.inputs if one.source and self.own[at] in self.media}
+            for at in shared
+        ]
+        columns = list(zip((pairing.places[self.own[at]] for at in shared), known, files, strict=True))
         rows = [
             _Candidate(
                 "" if pairing.id_column is None else _plain(cells.get(pairing.id_column, _EMPTY).text),
-                tuple(_as_read(cells.get(at, _EMPTY), seen) for at, seen in zip(places, known, strict=True)),
+                tuple(_as_read(cells.get(at, _EMPTY), seen, paths, folder) for at, seen, paths in columns),
                 number,
             )
             for number, cells in pairing.rows
@@ -182,9 +187,9 @@ class SheetMatcher:
         rounds = [[*keys, *others], *([*keys, at] for at in others), *([keys] if others else [])]
         for by_id in (True, False) if has_ids else (False,):
             rows = rows if by_id else [row for row in rows if not row.id]
-            for columns in rounds:
-                is_exact = columns is rounds[0]
-                pairs = dict(_pairs(rows, inputs, columns, by_id, is_exact))
+            for compared in rounds:
+                is_exact = compared is rounds[0]
+                pairs = dict(_pairs(rows, inputs, compared, by_id, is_exact))
                 pairing.inputs |= pairs
                 pairing.edited.update(() if is_exact else pairs)
                 taken = set(pairs.values())
@@ -217,8 +222,13 @@ def _plain(text: str) -> str:
     return without_secrets(text.strip()).replace("\r\n", "\n")
 
 
-def _as_read(cell: Cell, seen: set[str]) -> str:
+def _as_read(cell: Cell, seen: set[str], written_as: dict[str, str], folder: str) -> str:
     """Returns what a run would have carried of a cell: its text, or the address of its link."""
     text = "" if cell.problem and cell.text.startswith("=") else _plain(cell.text)
-    link = _plain(cell.link or "")
-    return link if link and link in seen and (cell.problem or text not in seen) else text
+    if not cell.link or (text in seen and not cell.problem):
+        return text
+    if (link := _plain(cell.link)) in seen:
+        return link
+    # A spreadsheet program rewrites a link to a file when it saves the workbook in another folder.
+    path = absolute(os.path.join(folder, local_path(link) or link.replace("\\", "/")))
+    return written_as.get(path, text)
