@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from vlmbatch import files
 from vlmbatch.errors import UsageError, VlmbatchError
-from vlmbatch.inputs.names import redacted
+from vlmbatch.inputs.names import redacted, without_secrets
 from vlmbatch.inputs.values import merge_fields
 from vlmbatch.results import formats
 from vlmbatch.results.schema import COLUMNS, ResultSchema
@@ -123,7 +123,7 @@ def _with_both_label_columns(values: Record, record: Record) -> Record:
 
 def _as_typed(id: str) -> str:
     """People type a name with other spaces, or other forms of its accents, than a file has."""
-    return unicodedata.normalize("NFKC", id).strip()
+    return unicodedata.normalize("NFKC", without_secrets(id)).strip()
 
 
 def correct_results(results: Path, lines: Path, encoding: str | None = None) -> CorrectionCounts:
