@@ -2,6 +2,7 @@ import io
 import struct
 
 import numpy as np
+import pillow_heif
 import pytest
 import tifffile
 from PIL import Image, ImageCms, PngImagePlugin
@@ -9,6 +10,7 @@ from PIL import Image, ImageCms, PngImagePlugin
 from vlmbatch.media import jpeg, limits
 
 NOISE = np.random.default_rng(0).integers(0, 256, (40, 56, 3), np.uint8)
+CORNER = np.pad(np.full((16, 16, 3), (255, 0, 0), np.uint8), ((0, 48), (0, 80), (0, 0)))
 JPEG_KINDS = [{}, {"progressive": True}, {"restart_marker_rows": 1}]
 
 
@@ -34,8 +36,60 @@ def test_a_jpeg_that_lacks_only_its_end_marker_reads(load, encode, options, trai
 def test_a_jpeg_that_lacks_picture_data_fails(failure, encode, options, min_size):
     whole = encode(Image.fromarray(NOISE), "JPEG", **options)
     between_parts = max(whole.rfind(marker) for marker in (b"\xff\xc4", b"\xff\xd1"))
-    for length in (between_parts, between_parts + 2, len(whole) - 8, *range(300, len(whole) - 8, 97)):
+    for length in (between_parts, between_parts + 2, *range(300, len(whole) - 250, 97)):
         assert failure(whole[:length], min_size=min_size).kind == "decode", length
+
+
+@pytest.mark.parametrize("options", [{}, {"optimize": True}, {"restart_marker_rows": 1}, {"subsampling": 0}])
+def test_a_jpeg_may_lack_its_last_block_but_no_more(load, failure, encode, options):
+    whole = encode(Image.fromarray(NOISE).resize((1280, 720)), "JPEG", quality=92, **options)
+    expected = np.asarray(load(whole).image)
+    for missing in (3, 6, 20):
+        pixels = np.asarray(load(whole[:-missing]).image)
+        assert np.array_equal(pixels[:, :-64], expected[:, :-64]) and np.array_equal(
+            pixels[:-18], expected[:-18]
+        )
+    for missing in (len(whole) // 100, len(whole) // 2):
+        assert "truncated" in failure(whole[:-missing]).message
+
+
+def heic(pixels, orientation, exif_size=None):
+    """With a box that turns it as the EXIF says."""
+    exif, file = Image.Exif(), io.BytesIO()
+    exif[274] = orientation
+    if exif_size:
+        exif[0x8769] = {0xA002: exif_size[0], 0xA003: exif_size[1]}
+    pillow_heif.from_pillow(Image.fromarray(pixels)).save(file, exif=exif.tobytes())
+    return file.getvalue()
+
+
+def red_corner(picture):
+    rows, columns = np.nonzero(np.asarray(picture.image)[..., 0] > 128)
+    return picture.image.size, bool(rows.mean() > 32), bool(columns.mean() > 32)
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_a_heic_is_turned_once_whether_its_boxes_or_only_its_exif_say_so(load, encode, orientation):
+    exif = Image.Exif()
+    exif[274] = orientation
+    expected = red_corner(load(encode(Image.fromarray(CORNER), "JPEG", exif=exif)))
+    upright = b"\x01\x12\0\x03\0\0\0\x01\0\x01"
+    only_exif = heic(CORNER, 1).replace(upright, upright[:-1] + bytes([orientation]))
+    assert b"irot" not in only_exif and b"imir" not in only_exif
+    assert red_corner(load(only_exif)) == red_corner(load(heic(CORNER, orientation))) == expected
+    if orientation >= 5:
+        turned_already = heic(CORNER, 1, (64, 96)).replace(upright, upright[:-1] + bytes([orientation]))
+        assert red_corner(load(turned_already)) == ((96, 64), False, False)
+
+
+@pytest.mark.parametrize("damage", [b"XXXX\0\0\0\x08", b"MM\0*\xff\xff\xff\xff"])
+@pytest.mark.filterwarnings("ignore:Corrupt EXIF")
+def test_an_avif_with_damaged_exif_reads_upright(load, encode, damage):
+    exif = Image.Exif()
+    exif[274], exif[271] = 6, "Maker"
+    whole = encode(Image.fromarray(CORNER), "AVIF", exif=exif)
+    assert b"MM\0*\0\0\0\x08" in whole
+    assert red_corner(load(whole.replace(b"MM\0*\0\0\0\x08", damage))) == ((64, 96), False, True)
 
 
 @pytest.mark.parametrize(("mode", "subsampling"), [("RGB", 0), ("RGB", 1), ("RGB", 2), ("L", 0)])

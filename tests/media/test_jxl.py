@@ -85,3 +85,9 @@ def test_bad_files(failure, monkeypatch, size, boxed):
     assert failure(data[:-4]).kind == "decode"
     monkeypatch.setattr(limits, "PIXELS", 80)
     assert f"{size[0]}x{size[1]} is over the limit" in failure(data).message
+
+
+def test_a_file_with_black_ink_is_refused(failure):
+    # imagecodecs writes no CMYK, so this is its file of four planes, with the type of the last set to black.
+    error = failure(base64.b64decode("/wpBQIMOoAMoABQ3AggAARAASABLGIsVgF3A/wAoUosAgHJDQgI="))
+    assert error.kind == "unsupported" and "CMYK" in error.message

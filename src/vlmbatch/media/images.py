@@ -10,7 +10,7 @@ import re
 import struct
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import IO, Any, Literal
 
 import numpy as np
@@ -38,6 +38,7 @@ _SIGNATURES: dict[Format, bytes] = {
 _CICP = re.compile(rb"colr(?:nclx\0(.)\0(.)|prof|rICC)|(?:\x04cICP|cicp\0\0\0\0)(.)(.)", re.DOTALL)
 _HEIF = re.compile(rb"....ftyp(hei[cxms]|hev[cxms]|mif[12]|msf1)", re.DOTALL)
 _COLOUR_HEADER_BYTES = 2**14
+_META_BYTES = 2**20
 _MAX_BOXES = 100  # at the top level of a file, which usually has three
 _OTHER_FILES: tuple[tuple[bytes, ErrorKind, str], ...] = (
     (rb"%PDF", "unsupported", "a PDF document"),
@@ -118,6 +119,8 @@ def open_image(file: IO[bytes]) -> ImageFile.ImageFile | None:
             limits.check_pixels(*image.size)
             if image.format in ("AVIF", "PNG") and (codes := _cicp(file)):
                 image.info["cicp"] = codes
+            if image.format == "HEIF":
+                _restore_orientation(image, file)
             return image
     if isinstance(failure, NotImplementedError) or str(failure).startswith("Unsupported"):
         assert failure is not None
@@ -152,6 +155,27 @@ def boxes(file: IO[bytes]) -> Iterator[tuple[bytes, int, int]]:
         yield name, start + (16 if length == 1 else 8), end
         if (start := end) >= size:
             return
+
+
+def meta_box(file: IO[bytes]) -> tuple[int, int]:
+    """Return the bounds of the box that describes the items of a HEIF or AVIF file."""
+    return next(((start, end) for name, start, end in boxes(file) if name == b"meta"), (0, 0))
+
+
+def _restore_orientation(image: Image.Image, file: IO[bytes]) -> None:
+    """pillow-heif drops the EXIF orientation, as a file's own boxes usually turn it. Some files have none."""
+    if (orientation := image.info.get("original_orientation")) not in _TRANSPOSES:
+        return
+    start, end = meta_box(file)
+    file.seek(start)
+    if re.search(b"irot|imir", file.read(min(end - start, _META_BYTES))):
+        return
+    with suppress(Exception):  # as in `_orientation`
+        exif, names = image.getexif(), ExifTags.Base
+        taken = tuple(map(exif.get_ifd(ExifTags.IFD.Exif).get, (names.ExifImageWidth, names.ExifImageHeight)))
+        # A converter may have turned the pixels, and copied the EXIF as it was.
+        if image.width == image.height or taken != image.size[::-1]:
+            exif[names.Orientation] = orientation
 
 
 def _require_whole_heif(file: IO[bytes]) -> None:

@@ -1,6 +1,5 @@
 """Read the images that viewers show and Pillow refuses: rare layouts, and files with harmless flaws."""
 
-import hashlib
 import io
 import logging
 import os
@@ -8,19 +7,20 @@ import re
 import struct
 import zlib
 from contextlib import suppress
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 from PIL import ExifTags, Image, PngImagePlugin
 
 from vlmbatch.errors import RowError
 from vlmbatch.media import depth, images, jpeg, limits
-from vlmbatch.media.decoded import MinSize, Picture, Size, bands
+from vlmbatch.media.decoded import MinSize, Picture, Size
 
 _PIXEL_BYTES = 40  # up to four 16-bit channels, and their conversion
 # What comes before the deflated data in each kind of chunk that may hold some.
 _PNG_DEFLATED = {b"iCCP": rb"[^\0]*\0\0", b"zTXt": rb"[^\0]*\0\0", b"iTXt": rb"[^\0]*\0\x01\0([^\0]*\0){2}"}
 _JPEG_END = b"\xff\xd9"
+_JPEG_SLACK = 512  # zero bytes that may stand for missing ones; a 16x16 block usually takes 150 of them
 _BMP_BITFIELDS = (3, 6)
 
 logging.getLogger("tifffile").addHandler(logging.NullHandler())  # its complaints name no file
@@ -35,6 +35,8 @@ def decode_irregular(
         return _decode_tiff(file, index, min_size, budget)
     if head.startswith(b"\xff\xd8"):
         image = _jpeg_with_end(file.read(), budget)
+    elif head[4:8] == b"ftyp" and b"avif" in head[:64]:
+        image = images.open_image(_without_exif(file))
     elif head.startswith(b"\x89PNG"):
         stripped, profile = strip_png(file)
         if (image := images.open_image(stripped)) and profile:
@@ -65,24 +67,24 @@ def strip_png(file: IO[bytes]) -> tuple[IO[bytes], bytes | None]:
 
 
 def _jpeg_with_end(data: bytes, budget: limits.MemoryBudget) -> Image.Image | None:
-    """Open a JPEG that lacks its end marker, if all of its picture data is there.
+    """Open a JPEG that lacks its end marker and at most its last few blocks, as some phones write it.
 
-    libjpeg makes up what is missing before an end marker. But if the pixels are the same whatever bytes
-    are put there, it needed none of them.
+    Given an end marker, libjpeg makes up whatever is missing. FFmpeg raises where the data runs out.
     """
     end = jpeg.end_of_picture(data)
-    if end is None:
+    if end is None or (image := images.open_image(io.BytesIO(data[:end] + _JPEG_END))) is None:
         return None
-    restarts = b"".join(b"\xff" + bytes([0xD0 + number]) + b"\x5a" * 64 for number in range(8))
-    digests = set()
-    for filler in (b"\0" * 64, b"\xb6" * 64 + restarts):
-        image = images.open_image(io.BytesIO(data[:end] + filler + _JPEG_END))
-        assert image is not None
-        with budget.reserve(images.decoding_cost(image, image.size)):
-            images.load_pixels(image)
-            digests.add(tuple(hashlib.sha256(band.tobytes()).digest() for _, band in bands(image)))
-            image.close()
-    return images.open_image(io.BytesIO(data[:end] + _JPEG_END)) if len(digests) == 1 else None
+    with budget.reserve(images.decoding_cost(image, image.size)):
+        _ffmpeg_frame(data[:end] + bytes(min(_JPEG_SLACK, end // 100)) + _JPEG_END, "mjpeg")
+    return image
+
+
+def _without_exif(file: IO[bytes]) -> IO[bytes]:
+    """Copy an AVIF with its EXIF item renamed. Its rotation is in boxes of its own."""
+    start, end = images.meta_box(file)
+    file.seek(0)
+    data = file.read()
+    return io.BytesIO(data[:start] + data[start:end].replace(b"Exif", b"skip") + data[end:])
 
 
 def _decode_tiff(
@@ -167,7 +169,7 @@ def _unpack_bitfields(data: bytes, size: Size, bits: int) -> Image.Image:
     return Image.fromarray(np.dstack(channels))
 
 
-def _decode_with_ffmpeg(data: bytes, codec: str) -> Image.Image:
+def _ffmpeg_frame(data: bytes, codec: str) -> Any:
     import av
 
     decoder = av.CodecContext.create(codec, "r")
@@ -176,6 +178,11 @@ def _decode_with_ffmpeg(data: bytes, codec: str) -> Image.Image:
         (frame,) = decoder.decode(av.Packet(data))  # type: ignore[attr-defined]
     except av.error.PatchWelcomeError as error:
         raise RowError("unsupported", f"it is a kind of {codec.upper()} file that we cannot read") from error
+    return frame
+
+
+def _decode_with_ffmpeg(data: bytes, codec: str) -> Image.Image:
+    frame = _ffmpeg_frame(data, codec)
     if codec == "pcx" and (data[3], data[65], frame.width, frame.height) == (2, 1, 320, 200):
         return Image.fromarray(_cga_palette(data)[frame.to_ndarray()[0]])
     return Image.fromarray(frame.to_ndarray(format="rgba"))

@@ -15,7 +15,7 @@ _DECODER_BYTES = 40  # a pixel: libjxl's float planes, its output, and our copy
 _HEADER_BYTES = 4096
 _ASPECT_RATIOS = (None, (1, 1), (12, 10), (4, 3), (3, 2), (16, 9), (5, 4), (2, 1))
 _GREY, _CUSTOM = 1, 2
-_ALPHA, _SPOT_COLOUR, _FILTER_ARRAY = 0, 2, 5
+_ALPHA, _SPOT_COLOUR, _BLACK, _FILTER_ARRAY = 0, 2, 4, 5
 
 
 def decode_jxl(file: IO[bytes], min_size: MinSize | None, budget: limits.MemoryBudget) -> Picture:
@@ -51,6 +51,12 @@ class _Header:
         self.bits = self._bit_depth()
         self._read(1)
         channels = [self._extra_channel() for _ in range(self._choice((0, 0), (1, 0), (2, 4), (1, 12)))]
+        if (
+            _BLACK in channels
+        ):  # its inks mean nothing without the ICC profile, which imagecodecs does not give
+            raise RowError(
+                "unsupported", "it is a JPEG XL file in CMYK, which we cannot read; save it in RGB"
+            )
         self.has_alpha = _ALPHA in channels
         is_xyb = self._read(1)
         if self._read(1):  # the colour encoding is default
