@@ -59,6 +59,15 @@ def red_patch(image):
     return tuple(int(round(v, -1)) for v in (xs.min(), ys.min(), xs.max(), ys.max())) if len(xs) else None
 
 
+def motion_photo(path):
+    """A phone's JPEG, with its date in EXIF and a video after its end marker."""
+    exif = Image.Exif()
+    exif[306] = "2024:05:01 10:00:00"
+    Image.open(photo(path)).save(path, exif=exif)
+    path.write_bytes(path.read_bytes() + b"\0\0\0\x18ftypmp42" + bytes(range(256)) * 20)
+    return path
+
+
 def box(label, corners=RED, score=None, time=None):
     return {
         "label": label,

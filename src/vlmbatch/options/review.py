@@ -21,7 +21,9 @@ class ExportOptions(Options):
         ),
     ] = None
     overwrite: Annotated[bool, Option("Replace files that were edited or made by hand too.")] = False
-    copy: Annotated[bool, Option("Copy the originals instead of linking to them.")] = False
+    copy: Annotated[
+        bool, Option("Copy the originals instead of linking to them, as training sets always do.")
+    ] = False
     no_remote: NoRemote = False
     column: Annotated[str | None, Option("The column, step or data.FIELD to export.", "NAME")] = None
     columns: Annotated[
@@ -32,17 +34,24 @@ class ExportOptions(Options):
     ] = None
     prefix: Annotated[str, Option("sidecar: goes before each caption, exactly as given.", "TEXT")] = ""
     suffix: Annotated[str, Option("sidecar: goes after each caption, exactly as given.", "TEXT")] = ""
-    extension: Annotated[str, Option("sidecar: the text files' ending.", "EXT")] = "txt"
-    include_unfinished: Annotated[bool, Option("Keep captions that were cut off or looped.")] = False
+    extension: Annotated[str | None, Option("sidecar: the text files' ending. Default: txt.", "EXT")] = None
+    include_unfinished: Annotated[bool, Option("Keep rows whose text or boxes were cut off or looped.")] = (
+        False
+    )
     class_map: Annotated[
         Path | None, Option("coco, yolo: lines of phrase,class or a JSON object, in id order.", "FILE")
     ] = None
     encoding: Encoding = None
-    val_fraction: Annotated[float, Option("yolo: the share held out.", "SHARE")] = 0.2
-    seed: Annotated[int, Option("yolo: picks the split.", "N")] = 0
-    xmp_name: Annotated[Literal["long", "short"], Option("xmp: IMG.jpg.xmp (long) or IMG.xmp (short).")] = (
-        "long"
-    )
+    val_fraction: Annotated[
+        float | None,
+        Option(
+            "yolo, coco, imagefolder, folders: the share held out. Default: 0.2 for yolo, else 0.", "SHARE"
+        ),
+    ] = None
+    seed: Annotated[int | None, Option("Picks the split. Default: 0.", "N")] = None
+    xmp_name: Annotated[
+        Literal["long", "short"] | None, Option("xmp: IMG.jpg.xmp (long) or IMG.xmp (short). Default: long.")
+    ] = None
     workbook: Annotated[
         Path | None, Option("xlsx: the workbook to add the results to. Default: the run's input.", "FILE")
     ] = None

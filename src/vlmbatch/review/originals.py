@@ -19,6 +19,7 @@ from vlmbatch.ordering import ordered_map
 from vlmbatch.results.schema import carried_names
 from vlmbatch.review.results import ReviewResults
 from vlmbatch.review.rows import ReviewRow, manifest_of
+from vlmbatch.review.writing import cannot_write
 from vlmbatch.rows import Media, Row
 
 T = TypeVar("T")
@@ -77,9 +78,12 @@ class Originals:
 
     def _copy(self, media: Media) -> IO[bytes]:
         copy = tempfile.NamedTemporaryFile(prefix="vlmbatch-")  # noqa: SIM115 (it lasts while it is cached)
-        with self.open(media) as file:
-            shutil.copyfileobj(file, copy)
-        copy.flush()
+        try:
+            with self.open(media) as file:
+                shutil.copyfileobj(file, copy)
+            copy.flush()
+        except OSError as error:
+            raise cannot_write(copy.name, error) from error
         return copy
 
     def _find(self, row: ReviewRow) -> Media | RowError:

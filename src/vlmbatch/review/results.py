@@ -100,14 +100,14 @@ class ReviewResults:
                 source = self._moved[1] + source.removeprefix(self._moved[0])
             yield ReviewRow(public(row), source, page if is_page else None, str(row.get("id")))
 
-    def has_changed(self, row: ReviewRow) -> bool:
-        """Tells whether the row's file is no longer what the model saw."""
+    def has_changed(self, row: ReviewRow, for_sure: bool = False) -> bool:
+        """Tells whether the row's file is no longer what the model saw. Only the journal knows for sure."""
         if not (path := row.path) or not os.path.isfile(path):
             return False
         if (has_changed := self.file.changed_since_run(row.stored_id, row["source"], path)) is not None:
             return has_changed
         has_moved = row.location != row["source"]  # the times of a copy say nothing
-        return not has_moved and os.path.getmtime(path) > os.path.getmtime(self.path)
+        return not (has_moved or for_sure) and os.path.getmtime(path) > os.path.getmtime(self.path)
 
     def step(self, *kinds: str) -> ResultStep | None:
         """Returns the first step with the first of `kinds` that any step has."""
@@ -126,6 +126,23 @@ class ReviewResults:
             for key in (key for key, own in step.columns.items() if own == column):
                 return step, field_reader(key, fields)
         return ResultStep("", "value", {"value": column}, {}), field_reader("value", fields)
+
+    def find_truth(self, asked: str | None) -> tuple[ResultStep | None, str | None]:
+        """Returns the step whose labels can be judged, and the column of true labels."""
+        steps = [step for step in self.steps if step.kind in ("label", "labels")]
+        if not steps:
+            if asked is not None:
+                raise UsageError(
+                    f"{self.path} has no labels; --truth-column needs the results of `classify`."
+                )
+            return None, None
+        step = next((step for step in steps if step.settings.get("truth_column")), steps[0])
+        if asked is None:
+            names = filter(None, (step.settings.get("truth_column"), "input_label", "input_labels"))
+            return step, next(filter(None, (self.find_column(name, own_only=True) for name in names)), None)
+        if (column := self.find_column(asked, own_only=True)) is None:
+            raise UsageError(f"{self.path} has no column {asked}; it has {', '.join(self.schema.names)}.")
+        return next((each for each in steps if self.manifest_name(column) == each.name), step), column
 
     def find_field(self, name: str) -> tuple[str, list[str]]:
         """Splits `data.FIELD` into its column and the fields within it. It raises if there is none."""

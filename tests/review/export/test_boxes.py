@@ -11,7 +11,9 @@ from vlmbatch.errors import UsageError
 
 
 def found(path, *labels, **columns):
-    return row(path, **{"boxes": [box(label) for label in labels], **SIZE, **columns})
+    """Each label has an object of its own."""
+    boxes = [box(label, (20 + 40 * n, 10, 60 + 40 * n, 40)) for n, label in enumerate(labels)]
+    return row(path, **{"boxes": boxes, **SIZE, **columns})
 
 
 def class_names(folder):
@@ -35,7 +37,8 @@ def test_coco_boxes_lie_on_the_object_for_a_reader_that_ignores_exif(tmp_path, t
         x, y, width, height = annotation["bbox"]
         assert red_patch(image) == (x, y, x + width, y + height) == RED
         assert image.size == (entry["width"], entry["height"]) and 274 not in image.getexif()
-    assert (tmp_path / "out/images/1.jpg").is_symlink() and (tmp_path / "out/images/really-png.png").exists()
+    assert (tmp_path / "out/images/1.jpg").read_bytes() == (tmp_path / "1.jpg").read_bytes()
+    assert (tmp_path / "out/images/really-png.png").exists()
 
 
 def test_yolo_boxes_lie_on_the_object(tmp_path, turned):
@@ -81,7 +84,7 @@ def test_yolo_tells_nothing_found_from_failed_and_merges_rows_of_one_image(tmp_p
         found(half, "cat"),
         found(photo(tmp_path / "nothing.jpg")),
         row(photo(tmp_path / "failed.jpg"), **FAILED),
-        found(twice, "dog", "cat", id="again"),
+        found(twice, "cat", "dog", id="again"),
         row(half, "other", **FAILED),
         found(photo(tmp_path / "resized.jpg"), "cat", width=320),
     ]
@@ -144,7 +147,11 @@ def test_a_class_map_joins_phrases_and_fixes_ids(tmp_path, text):
     results = save(tmp_path / "r.jsonl", [found(photo(tmp_path / "a.jpg"), "bus", "a woman", "a man")])
     export(results, "yolo", tmp_path / "out", class_map=tmp_path / "map")
     assert class_names(tmp_path / "out") == {0: "person", 1: "car", 2: "bus"}
-    assert [line[0] for line in (tmp_path / "out/labels/train/a.txt").read_text().splitlines()] == ["2", "0"]
+    assert [line[0] for line in (tmp_path / "out/labels/train/a.txt").read_text().splitlines()] == [
+        "2",
+        "0",
+        "0",
+    ]
     assert json.loads((tmp_path / "out/class-map.json").read_text())["a man"] == "person"
 
 
@@ -171,6 +178,69 @@ def test_the_split_follows_the_seed_and_new_rows_move_no_old_one(tmp_path):
     assert 10 <= len(whole) <= 30 and val(rows[::-1], 0) == whole != val(rows, 1)
     assert val(rows[:50], 0) == whole & {each["id"] for each in rows[:50]}
     assert len(val(rows[:2], 0)) == 1
+
+
+def labels_in(folder, format):
+    """The labels of the boxes, in an export of one image."""
+    if format == "yolo":
+        (labels,) = folder.glob("labels/*/*.txt")
+        return [class_names(folder)[int(line.split()[0])] for line in labels.read_text().splitlines()]
+    if format == "coco":
+        coco = COCO(folder / "annotations.json")
+        return [coco.cats[each["category_id"]]["name"] for each in coco.anns.values()]
+    if format == "imagefolder":
+        return [each["label"] for each in json.loads((folder / "metadata.jsonl").read_text())["boxes"]]
+    (task,) = json.loads((folder / "tasks.json").read_text())
+    return [each["value"]["rectanglelabels"][0] for each in task["predictions"][0]["result"]]
+
+
+@pytest.mark.parametrize("format", ["coco", "yolo", "imagefolder", "label-studio"])
+def test_an_object_that_several_phrases_found_has_one_class(tmp_path, format):
+    boxes = [
+        box("truck", (10, 10, 70, 50), 0.3),
+        box("car", (11, 12, 71, 51), 0.5),
+        box("bus", (10, 10, 70, 50), 0.1),
+        box("driver", (20, 15, 45, 45), 0.2),  # inside the car
+        box("bus", (90, 10, 150, 50), 0.4),
+        box("van", (90, 11, 150, 50)),  # as a person added it
+    ]
+    results = save(tmp_path / "r.jsonl", [row(photo(tmp_path / "a.jpg"), boxes=boxes, **SIZE)])
+    told = export(results, format, tmp_path / "out")
+    assert labels_in(tmp_path / "out", format) == ["car", "driver", "van"]
+    assert "Dropped 3 because another phrase fits" in told
+
+
+def test_phrases_of_one_class_give_one_box_and_so_do_rows_about_one_image(tmp_path):
+    path = photo(tmp_path / "a.jpg")
+    boxes = [box("cat", (10, 10, 70, 50), 0.3), box("kitten", (12, 10, 70, 52), 0.4)]
+    results = save(tmp_path / "r.jsonl", [row(path, each["label"], boxes=[each], **SIZE) for each in boxes])
+    (tmp_path / "map").write_text("cat,pet\nkitten,pet\n")
+    export(results, "yolo", tmp_path / "out", class_map=tmp_path / "map")
+    assert labels_in(tmp_path / "out", "yolo") == ["pet"]
+
+
+@pytest.mark.parametrize("format", ["coco", "yolo", "imagefolder"])
+def test_an_image_whose_boxes_were_cut_off_does_not_train_unless_asked_to(tmp_path, format):
+    rows = [found(photo(tmp_path / f"{why}.jpg"), "cat", finish_reason=why) for why in ("stop", "length")]
+    results, out = save(tmp_path / "r.jsonl", rows), tmp_path / "out"
+    assert "Skipped 1 because the text was cut off" in export(results, format, out)
+    assert [path.name for path in out.rglob("*.jpg")] == ["stop.jpg"]
+    export(results, format, out, include_unfinished=True)
+    assert len(list(out.rglob("*.jpg"))) == 2
+
+
+def test_coco_splits_as_yolo_does_and_leaves_no_list_of_the_earlier_split(tmp_path):
+    results = save(tmp_path / "r.jsonl", [found(photo(tmp_path / f"{n}.jpg"), "cat") for n in range(20)])
+    out = tmp_path / "r-coco"
+    export(results, "yolo"), export(results, "coco"), export(results, "coco", val_fraction=0.2)
+    assert sorted(path.name for path in out.glob("*.json")) == [
+        "annotations-train.json",
+        "annotations-val.json",
+    ]
+    for part in ("train", "val"):
+        coco = COCO(out / f"annotations-{part}.json")
+        names = sorted(image["file_name"] for image in coco.imgs.values())
+        assert names == files_in(tmp_path / "r-yolo/images" / part) and len(coco.anns) == len(names) > 0
 
 
 @pytest.mark.parametrize("format", ["coco", "yolo"])

@@ -69,6 +69,9 @@ def test_a_replaced_photo_is_known_by_its_content_and_not_its_time(desk, out):
     os.utime("photos/00.jpg", (2e9, 2e9))
     os.utime(desk.write("photos/01.jpg", "photo 7"), (0, 0))
     assert "1 because the file changed after the run: 01.jpg\n" in desk("export", out, "--to", "xmp").err
+    told = desk("export", out, "--to", "imagefolder", "-o", "train").err
+    assert "Skipped 1 because the file changed" in told
+    assert files_in(desk.folder / "train") == ["00.png", "02.png", "metadata.jsonl"]
     shutil.copytree("photos", "copy", copy_function=shutil.copyfile, ignore=lambda *_: ["01.jpg"])
     done = desk("export", out, "--to", "sidecar", "--moved-to", "copy")
     assert "changed" not in done.err and {"00.txt", "02.txt"} <= set(files_in(desk.folder / "copy"))

@@ -60,9 +60,12 @@ def test_an_edited_caption_stays_with_its_image_when_a_namesake_arrives(tmp_path
     export(save(tmp_path / "r.jsonl", [old]), "sidecar", out)
     (out / "a.txt").write_text("mine")
     export(
-        save(tmp_path / "r.jsonl", [row(photo(tmp_path / "new/a.jpg"), caption="new"), old]), "sidecar", out
+        save(tmp_path / "r.jsonl", [row(photo(tmp_path / "new/a.jpg", 2), caption="new"), old]),
+        "sidecar",
+        out,
     )
-    assert (out / "a.jpg").readlink() == tmp_path / "old/a.jpg" and (out / "a.txt").read_text() == "mine"
+    assert (out / "a.jpg").read_bytes() == (tmp_path / "old/a.jpg").read_bytes()
+    assert (out / "a.txt").read_text() == "mine"
     assert (out / "a-2.txt").read_text() == "new\n"
 
 

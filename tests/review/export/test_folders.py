@@ -7,6 +7,7 @@ import tarfile
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from PIL import Image
 from review.samples import FAILED, SIZE, box, export, files_in, photo, row, save, video
 
 from vlmbatch.errors import UsageError
@@ -61,6 +62,26 @@ def test_sorts_links_by_label(tmp_path):
     assert "Wrote 5 files in 3 folders" in told and "Could not export 1" in told
 
 
+def test_a_split_has_every_class_in_both_parts_and_trains_on_the_users_labels(tmp_path):
+    truths = {"Cat": 12, "dog": 2, "fox": 1, None: 1}
+    rows = [
+        row(photo(tmp_path / f"in/{truth}{n}.jpg"), label="cat", input_label=truth)
+        for truth, count in truths.items()
+        for n in range(count)
+    ]
+    rows.append(row(photo(tmp_path / "in/unsure.jpg"), label=None, scores=[{"label": "cat", "score": 0.1}]))
+    results, out = save(tmp_path / "r.jsonl", rows), tmp_path / "out"
+    export(results, "folders", out)
+    assert "Skipped 1 because the row has no label" in export(results, "folders", out, val_fraction=0.2)
+    counts = {str(path.relative_to(out)): len(files_in(path)) for path in out.glob("*/*")}
+    assert counts.pop("train/Cat") + (held_out := counts.pop("val/Cat")) == 13 and 1 <= held_out <= 5
+    assert counts == {"train/dog": 1, "val/dog": 1, "train/fox": 1, "val/fox": 0}
+    assert not any(path.is_symlink() for path in out.rglob("*"))
+    assert export(results, "folders", out, val_fraction=0.2).startswith("The export is up to date")
+    export(results, "folders", out)
+    assert sorted(path.name for path in out.glob("[!.]*")) == ["_unlabelled", "cat"]
+
+
 def test_copies_when_told(tmp_path):
     results = save(tmp_path / "r.jsonl", [row(photo(tmp_path / "a.jpg"), data={"blurry": False})])
     export(results, "folders", tmp_path / "out", copy=True, column="data.blurry")
@@ -74,15 +95,17 @@ def test_ids_and_labels_neither_escape_nor_collide(tmp_path, format):
         row(photo(tmp_path / f"in/{n}.jpg"), text, label=text, boxes=[box(text)], **SIZE)
         for n, text in enumerate(AWKWARD)
     ]
+    for n, each in enumerate(rows):
+        Image.new("RGB", (160, 100), (10 * n, 0, 0)).save(each["source"])
     results, out = save(tmp_path / "r.jsonl", rows), tmp_path / "deep/down/out"
     before = files_in(tmp_path)
     export(results, format, out)
     assert [name for name in files_in(tmp_path) if not name.startswith("deep/down/out/")] == before
-    links = [path for path in out.rglob("*") if path.is_symlink()]
-    assert sorted(str(path.readlink()) for path in links) == sorted(each["source"] for each in rows)
-    assert len(
-        {folded(str(path.parent if format == "folders" else path.with_suffix(""))) for path in links}
-    ) == len(rows)
+    images = [path for path in out.rglob("*.jpg") if path.is_file()]
+    originals = {path.read_bytes() for path in (tmp_path / "in").iterdir()}
+    assert {path.read_bytes() for path in images} == originals and len(originals) == len(rows)
+    names = {folded(str(path.parent if format == "folders" else path.with_suffix(""))) for path in images}
+    assert len(names) == len(rows)
 
 
 def test_a_second_export_replaces_only_what_the_first_wrote(tmp_path):

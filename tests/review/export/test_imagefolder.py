@@ -1,15 +1,18 @@
 import datasets
 import pytest
-from review.samples import FAILED, RED, SIZE, box, export, photo, red_patch, row, save, video
+from review.samples import FAILED, RED, SIZE, box, export, photo, red_patch, row, save, scored, video
 
 
 @pytest.fixture
 def load(tmp_path, monkeypatch):
     monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
 
-    def load(rows):
-        told = export(save(tmp_path / "r.jsonl", rows), "imagefolder", tmp_path / "out")
+    def load(rows, settings=None, **options):
+        results = save(tmp_path / ("r.parquet" if settings else "r.jsonl"), rows, settings)
+        told = export(results, "imagefolder", tmp_path / "out", **options)
         splits = datasets.load_dataset("imagefolder", data_dir=tmp_path / "out", cache_dir=tmp_path / "cache")
+        if options.get("val_fraction"):
+            return splits, told
         assert list(splits) == ["train"]
         return splits["train"], told
 
@@ -65,3 +68,54 @@ def test_a_column_that_is_first_filled_after_ten_megabytes_still_loads(tmp_path,
     dataset, _ = load([*rows, row(path, "late", caption="x", tags=["t"], note="n")])
     late = dataset[list(dataset["id"]).index("late")]
     assert (len(dataset), late["tags"], late["note"]) == (61, ["t"], "n")
+
+
+def guessed(tmp_path, name, label, **columns):
+    return row(photo(tmp_path / f"in/{name}.jpg"), label=label, score=0.6, **columns)
+
+
+def test_the_users_label_trains_and_the_model_fills_its_gaps(tmp_path, load):
+    fixed = {"corrected": True, "original": '{"label": "golf ball"}'}
+    rows = [
+        guessed(tmp_path, "wrong", "dog", input_label="Golf_Ball") | {"score": 0.1},
+        guessed(tmp_path, "gap", "golf ball", input_label=" "),
+        guessed(tmp_path, "weak", "dog") | {"score": 0.1},
+        guessed(tmp_path, "corrected", "dog", input_label="Golf_Ball", **fixed),
+    ]
+    dataset, told = load(rows, min_score=0.5)
+    assert list(dataset["label"]) == ["Golf_Ball", "Golf_Ball", "dog"]
+    assert list(dataset["result_label"]) == ["dog", "golf ball", "dog"]
+    assert "input_label" not in dataset.column_names and "Used the model's label for 1" in told
+
+
+def test_the_runs_truth_column_trains(tmp_path, load):
+    rows = [guessed(tmp_path, "a", "dog", species="cat"), guessed(tmp_path, "b", "cat", species="cat")]
+    dataset, _ = load(rows, {"truth_column": "species"}, columns="label,result_label")
+    assert dataset.remove_columns("image").to_dict() == {
+        "label": ["cat", "cat"],
+        "result_label": ["dog", "cat"],
+    }
+
+
+def test_several_true_labels_train_as_a_list(tmp_path, load):
+    cells = {"a": "cat, dog", "b": None, "c": "[]"}
+    rows = [guessed(tmp_path, name, "cat", labels=["cat"], input_labels=cell) for name, cell in cells.items()]
+    assert list(load(rows)[0]["labels"]) == [["cat", "dog"], ["cat"], []]
+
+
+@pytest.mark.parametrize("ours", [{"caption": "A cat."}, {"label": "cat", "scores": scored(cat=1.0)}])
+def test_a_label_of_another_kind_keeps_its_name_and_gets_no_guess(tmp_path, load, ours):
+    rows = [row(photo(tmp_path / f"in/{n}.jpg"), **ours, input_label=n) for n in (3, None)]
+    assert list(load(rows)[0]["label"]) == [3, None]
+
+
+@pytest.mark.parametrize("has_rare_column", [False, True])
+def test_datasets_loads_a_split_that_replaces_an_export_without_one(tmp_path, load, has_rare_column):
+    rows = [row(photo(tmp_path / f"in/{n}.jpg"), f"test/{n}.jpg", caption=str(n)) for n in range(30)]
+    rows[0] |= {"tags": ["rare"]} if has_rare_column else {}
+    export(save(tmp_path / "r.jsonl", rows), "imagefolder", tmp_path / "out")
+    splits, _ = load(rows, val_fraction=0.2)
+    assert list(splits) == ["train", "validation"] and 2 <= len(splits["validation"]) <= 10
+    assert sorted(int(each["caption"]) for split in splits.values() for each in split) == list(range(30))
+    assert red_patch(splits["validation"][0]["image"]) == RED
+    assert sorted(path.name for path in (tmp_path / "out").glob("[!.]*")) == ["train", "validation"]

@@ -3,6 +3,7 @@ from urllib.parse import unquote
 
 import pytest
 from label_studio_sdk.label_interface import LabelInterface
+from lxml import etree
 from PIL import Image
 from review.samples import FAILED, RED, SIZE, box, export, job, photo, red_patch, row, save, scored
 
@@ -66,3 +67,15 @@ def test_each_step_of_a_job_has_a_control(tmp_path):
     config, (task,) = validated(results, tmp_path)
     assert config.get_control("kind").labels == ["mug", "bag"]
     assert [each["from_name"] for each in task["predictions"][0]["result"]] == ["kind", "alt"]
+
+
+@pytest.mark.parametrize("kind", ["label", "boxes"])
+def test_a_price_in_a_label_is_no_field_of_the_task(tmp_path, kind):
+    columns = {"label": "under $10"} if kind == "label" else {"boxes": [box("under $10")], **SIZE}
+    config, (task,) = validated(
+        save(tmp_path / "r.jsonl", [row(photo(tmp_path / "a.jpg"), **columns)]), tmp_path
+    )
+    values = etree.parse(tmp_path / "out/config.xml").xpath("//@value")
+    assert [value for value in values if "$" in value] == ["$image"]
+    assert ["under $10"] in task["predictions"][0]["result"][0]["value"].values()
+    assert config.get_control(kind).labels == ["under $10"]

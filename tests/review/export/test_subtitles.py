@@ -50,3 +50,15 @@ def test_a_folder_takes_each_video_and_the_hits_of_a_search_come_in_order_of_tim
 def test_refuses_results_without_times(tmp_path):
     with pytest.raises(UsageError, match="no times"):
         export(save(tmp_path / "r.jsonl", [row(None, "a", caption="x")]), "srt")
+
+
+def test_control_characters_reach_no_subtitle_and_no_caption_file(tmp_path):
+    results = save(
+        tmp_path / "r.jsonl", segments(tmp_path / "a.mp4", "A\0 cat\x1b,\x9b\x7f\tasleep.", "\0\x07")
+    )
+    assert "Skipped 1 because the row has no text" in export(results, "srt")
+    with av.open(tmp_path / "a.srt") as file:
+        shown = [each.dialogue for packet in file.demux() for each in packet.decode()]
+    assert shown == [b"A cat, asleep."]
+    export(save(tmp_path / "r.jsonl", segments(tmp_path / "a.mp4", "A\0 cat\x1b.")), "sidecar")
+    assert (tmp_path / "a.txt").read_text() == "A cat.\n"

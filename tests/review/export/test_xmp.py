@@ -1,6 +1,4 @@
 import json
-import shutil
-import subprocess
 
 import pytest
 from review.samples import export, files_in, job, photo, row, save
@@ -21,21 +19,6 @@ DARKTABLE = """<?xml version="1.0" encoding="UTF-8"?>
 </x:xmpmeta>
 """
 FIELDS = ("Subject", "HierarchicalSubject", "TagsList")
-
-
-@pytest.fixture
-def exiftool():
-    if not shutil.which("exiftool"):
-        pytest.skip("exiftool is not on the PATH")
-
-    def run(path, *changes):
-        options = (
-            ["-overwrite_original", *changes] if changes else ["-json", "-struct", "-XMP:all", "-warning"]
-        )
-        output = subprocess.run(["exiftool", *options, path], capture_output=True, check=True).stdout
-        return None if changes else json.loads(output)[0]
-
-    return run
 
 
 def described(tmp_path, caption, tags, name="a.jpg"):
@@ -61,6 +44,7 @@ def test_a_darktable_sidecar_keeps_its_history_and_tags(tmp_path, exiftool):
     export(described(tmp_path, "Second.", ["dog"]), "xmp", overwrite=True)
     assert exiftool(sidecar) == before | {
         "Description": "Second.",
+        "ImageDescription": "Second.",
         "Subject": ["places", "Oslo", "cat", "dog"],
         "HierarchicalSubject": ["places|Oslo", "cat", "dog"],
         "TagsList": ["places/Oslo", "cat", "dog"],
@@ -76,7 +60,7 @@ def test_what_was_changed_in_the_photo_manager_stays(tmp_path, exiftool):
     for _ in range(2):
         assert "Kept 1 because the photo has a caption of its own" in export(results, "xmp")
     tags = exiftool(sidecar)
-    assert (tags["Description"], tags["TagsList"]) == ("Mine.", ["cat", "lamp"])
+    assert tags["Description"] == tags["ImageDescription"] == "Mine." and tags["TagsList"] == ["cat", "lamp"]
 
 
 @pytest.mark.parametrize(
@@ -86,7 +70,7 @@ def test_a_new_sidecar_hides_nothing_that_is_inside_the_photo(tmp_path, exiftool
     exiftool(photo(tmp_path / "a.jpg"), f"-{fields[0]}=Mine.", f"-{fields[1]}=Ada")
     export(described(tmp_path, "New.", ["cat"]), "xmp")
     tags = exiftool(tmp_path / "a.jpg.xmp")
-    assert "Description" not in tags and tags["TagsList"] == ["Ada", "cat"]
+    assert tags["Description"] == "Mine." and tags["TagsList"] == ["Ada", "cat"]
 
 
 def test_a_caption_that_is_an_attribute_is_kept_or_replaced(tmp_path, exiftool):
@@ -131,3 +115,41 @@ def test_takes_a_table_that_was_joined_by_other_means(tmp_path):
     export(save(tmp_path / "r.jsonl", [joined]), "xmp")
     text = (tmp_path / "a.jpg.xmp").read_text()
     assert "<rdf:li>pet</rdf:li>" in text and '"x-default">A cat.<' in text
+
+
+def test_a_slash_nests_no_keyword_and_a_repeat_mends_one_that_did(tmp_path, exiftool):
+    sidecar = tmp_path / "a.jpg.xmp"
+    results = described(tmp_path, "New.", ["indoor/outdoor"])
+    export(results, "xmp")
+    whole = exiftool(sidecar)
+    assert [whole[name] for name in FIELDS] == [["indoor/outdoor"]] * 2 + [["indoor\u2215outdoor"]]
+    sidecar.write_text(sidecar.read_text().replace("\u2215", "/"))
+    export(results, "xmp")
+    assert exiftool(sidecar) == whole and export(results, "xmp").startswith("The export is up to date")
+    export(described(tmp_path, "New.", ["cat"]), "xmp")
+    assert [exiftool(sidecar)[name] for name in FIELDS] == [["cat"]] * 3
+
+
+def test_a_repeat_mends_the_sidecar_of_an_earlier_release(tmp_path, exiftool):
+    exiftool(photo(tmp_path / "a.jpg"), "-XMP:Rating=5", "-EXIF:ImageDescription=Mine.")
+    sidecar = tmp_path / "a.jpg.xmp"
+    exiftool(sidecar, "-XMP-dc:Description=Old.", *(f"-{name}=cat" for name in FIELDS))
+    logged = {"path": "a.jpg.xmp", "digest": "0" * 64, "caption": "Old.", "keywords": [["cat"]]}
+    (tmp_path / ".r.parquet.exports").write_text(json.dumps(logged) + "\n")
+    export(described(tmp_path, "Old.", ["dog"]), "xmp")
+    tags = exiftool(sidecar)
+    assert (tags["Rating"], tags["Description"], tags["TagsList"]) == (5, "Mine.", ["dog"])
+
+
+def test_a_later_search_takes_no_keyword_of_an_earlier_one_away(tmp_path, exiftool):
+    hit = {"id": "a.jpg", "source": str(photo(tmp_path / "a.jpg")), "score": 0.5}
+    for query in ("dog", "beach"):
+        export(save(tmp_path / "hits.jsonl", [hit | {"query": query}]), "xmp")
+    assert exiftool(tmp_path / "a.jpg.xmp")["Subject"] == ["dog", "beach"]
+
+
+def test_the_jpeg_of_a_pair_does_not_take_the_raw_files_sidecar(tmp_path, exiftool):
+    exiftool(photo(tmp_path / "a.jpg"), "-XMP:Rating=5")
+    exiftool(tmp_path / "a.xmp", "-XMP:Rating=2", "-SidecarForExtension=NEF")
+    export(described(tmp_path, "New.", []), "xmp")
+    assert exiftool(tmp_path / "a.jpg.xmp")["Rating"] == 5

@@ -1,9 +1,8 @@
 """Writes results in the formats that other tools read."""
 
-import dataclasses
 from contextlib import closing
 
-from vlmbatch.errors import UsageError, VlmbatchError, describe
+from vlmbatch.errors import UsageError, option_name
 from vlmbatch.options.review import ExportOptions
 from vlmbatch.review.export import (
     detection,
@@ -15,55 +14,72 @@ from vlmbatch.review.export import (
     table,
     xmp,
 )
+from vlmbatch.review.export.destination import ExportFolder
 from vlmbatch.review.export.job import ExportJob
+from vlmbatch.review.export.log import LOG_NAME
+from vlmbatch.review.export.names import apple_library
 from vlmbatch.review.results import ReviewResults
-from vlmbatch.review.rows import confidence_of
+from vlmbatch.review.writing import cannot_write
 from vlmbatch.store.reader import ResultFile
 
-_IMAGES = ("copy", "no_remote", "moved_to")
+_IMAGES = ("output", "copy", "no_remote", "moved_to")
 _TEXT = ("column", "include_unfinished")
+_SPLIT = ("val_fraction", "seed")
+_BOXES = (*_IMAGES, *_TEXT, *_SPLIT, "class_map", "encoding")
 # Each format's writer, which returns what the export holds, and the options that only some formats take.
 _FORMATS = {
     "sidecar": (sidecar.write, (*_IMAGES, *_TEXT, "prefix", "suffix", "extension")),
     "xmp": (xmp.write, (*_TEXT, "columns", "xmp_name", "moved_to")),
-    "srt": (subtitles.write, (*_TEXT, "moved_to")),
-    "imagefolder": (imagefolder.write, (*_IMAGES, "columns")),
-    "coco": (detection.write_coco, (*_IMAGES, *_TEXT, "class_map")),
-    "yolo": (detection.write_yolo, (*_IMAGES, "column", "class_map", "val_fraction", "seed")),
+    "srt": (subtitles.write, (*_TEXT, "output", "moved_to")),
+    "imagefolder": (imagefolder.write, (*_IMAGES, *_SPLIT, "columns", "include_unfinished")),
+    "coco": (detection.write_coco, _BOXES),
+    "yolo": (detection.write_yolo, _BOXES),
     "label-studio": (label_studio.write, (*_IMAGES, "columns")),
-    "folders": (folders.write, (*_IMAGES, "column")),
-    "csv": (table.write_csv, ("columns",)),
-    "xlsx": (table.write_xlsx, ("columns", "workbook", "moved_to")),
+    "folders": (folders.write, (*_IMAGES, *_SPLIT, "column")),
+    "csv": (table.write_csv, ("output", "columns")),
+    "xlsx": (table.write_xlsx, ("output", "columns", "workbook", "moved_to")),
 }
 
 
 def export_results(file: ResultFile, format: str, options: ExportOptions) -> ExportJob:
-    write, accepted = _FORMATS[format]
-    for field in dataclasses.fields(options):
-        is_set = getattr(options, field.name) != field.default
-        if is_set and field.name not in ("output", "overwrite", "encoding", "min_score", *accepted):
-            raise UsageError(f"--{field.name.replace('_', '-')} does not apply to --to {format}.")
-    results = ReviewResults(file, options.moved_to)
-    if options.min_score is not None and _lacks_scores(results):
-        raise UsageError(f"{results.path} has no scores, so --min-score cannot choose among its results.")
-    job = ExportJob(results, format, options)
+    _check_options(format, options)
+    if options.output and (library := apple_library(options.output)):
+        raise UsageError(f"{options.output} is inside {library}, which only Photos may change.")
+    has_rows = next(file.rows(["id"]), None) is not None
+    job = ExportJob(ReviewResults(file, options.moved_to if has_rows else None), format, options)
     try:
         with closing(job.originals):
-            job.headline = write(job)
+            if has_rows or (format in ("csv", "xlsx") and file.schema.names):  # a table still has its header
+                job.check_scores(job.results.steps)
+                job.headline = _FORMATS[format][0](job)
+            elif options.overwrite and (job.output / LOG_NAME).is_file():
+                with ExportFolder(job, job.output):
+                    pass  # which removes the earlier rows' files
     except BrokenPipeError:
         raise
     except OSError as error:
-        where = error.filename or options.output or "the export"
-        raise VlmbatchError(f"Cannot write {where}: {error.strerror or describe(error)}.") from error
+        raise cannot_write(error.filename or options.output or job.output, error) from error
     return job
 
 
-def _lacks_scores(results: ReviewResults) -> bool:
-    """Tells whether there are results, and none of them has a score."""
-    has_results = False
-    for row in results.rows():
-        for step in results.steps:
-            if confidence_of(view := step.view(row)) is not None:
-                return False
-            has_results |= bool(view.get(step.kind))
-    return has_results
+def _check_options(format: str, options: ExportOptions) -> None:
+    """Refuses each option that would do nothing, with the reason."""
+    if format == "xmp":
+        options.refuse_unused("output", why="on --to xmp, as photo managers look beside each original")
+    accepted = ("overwrite", "min_score", *_FORMATS[format][1])
+    others = (one.name for one in options.declared() if one.name not in accepted)
+    options.refuse_unused(*others, why=f"on --to {format}")
+    if format == "sidecar":
+        options.refuse_without("output", "copy", "no_remote")
+    if format == "csv":
+        options.refuse_without("output", "overwrite")
+    if format == "srt" and options.output:
+        options.refuse_unused("moved_to", why="with --output, as no video is looked for")
+    options.refuse_without("class_map", "encoding")
+    if not (options.val_fraction or (format == "yolo" and options.val_fraction is None)):
+        options.refuse_unused("seed", why="without a --val-fraction above 0")
+    if not 0 <= (options.val_fraction or 0) < 1:
+        raise UsageError("--val-fraction must be at least 0 and below 1.")
+    for name in options.given("column", "columns"):
+        if not getattr(options, name).strip(", "):
+            raise UsageError(f"{option_name(name)} names no column.")

@@ -1,188 +1,95 @@
-"""Where an export writes. A log of what it wrote lets the next one tell its own files from hand work."""
+"""The folder that an export fills with images, as copies or as links."""
 
 import contextlib
 import filecmp
-import hashlib
 import itertools
-import json
-import logging
 import os
-import shutil
+import stat
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import IO, Self
 
 from vlmbatch.errors import UsageError
-from vlmbatch.files import draft_path, replacing
+from vlmbatch.files import file_id, path_below
+from vlmbatch.inputs.names import KINDS, extension, stamp_of
+from vlmbatch.review.export.copies import copy_original
 from vlmbatch.review.export.job import ExportJob
+from vlmbatch.review.export.log import FOLDER, ExportLog, digest_of
 from vlmbatch.review.export.names import folded
 from vlmbatch.review.rows import ReviewRow
 from vlmbatch.rows import Record
 
-log = logging.getLogger("vlmbatch")
-_LOG = ".vlmbatch-export"
-_FOLDER, _ORIGINAL = "folder", "original"  # in place of a digest; an original was in the folder already
-
-
-class ExportLog(contextlib.AbstractContextManager):
-    """Writes files and logs them. By default the log is beside the results, not among the user's photos.
-
-    The log has a line of JSON for each write, with the file's `path` and `digest`. The last line wins.
-    """
-
-    def __init__(self, job: ExportJob, root: Path | None = None) -> None:
-        self._job = job
-        self._root = root or Path()
-        self._path = root / _LOG if root else job.results.path.with_name(f".{job.results.path.name}.exports")
-        self._is_relative = root is not None
-        self._file: IO[str] | None = None
-        self._is_writable = True
-        lines = self._path.read_bytes().splitlines() if self._path.is_file() else []
-        self._entries: dict[str, Record] = {}
-        for entry in filter(None, map(_parse_entry, lines)):
-            self._apply(entry)
-        self._has_many_old_lines = len(lines) > 2 * len(self._entries) + 100
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        if self._file:
-            self._file.close()
-        if self._file and self._has_many_old_lines:
-            with replacing(self._path) as file:
-                file.writelines(json.dumps(entry).encode() + b"\n" for entry in self._entries.values())
-
-    def entry(self, path: str | Path) -> Record:
-        return self._entries.get(self._key(path), {})
-
-    def record(self, path: str | Path, **facts: object) -> None:
-        entry = {"path": self._key(path)} | facts
-        if entry == self.entry(path) or not self._is_writable:
-            return
-        self._apply(entry)
-        try:
-            if self._file is None:
-                self._file = open(self._path, "a", buffering=1)  # noqa: SIM115
-                self._file.write("\n")  # the last export may have been killed within a line
-            self._file.write(json.dumps(entry) + "\n")
-        except OSError as error:
-            self._is_writable, self._file = False, None
-            log.warning(f"Cannot write {self._path} ({error.strerror}); the next export will update nothing.")
-
-    def write(self, path: str | Path, content: bytes, **facts: object) -> None:
-        """Writes a small file, unless that would replace hand work."""
-        if self._may_write(path, hashlib.sha256(content).hexdigest(), facts):
-            with self._replacing(path, facts) as draft:
-                draft.write_bytes(content)
-
-    @contextlib.contextmanager
-    def create(self, path: str | Path) -> Iterator[IO[bytes]]:
-        """Opens a large file, which then takes the place of `path` unless that would replace hand work."""
-        draft = draft_path(self._root / path)
-        draft.parent.mkdir(parents=True, exist_ok=True)
-        draft.unlink(missing_ok=True)
-        try:
-            with open(draft, "x+b") as file:
-                yield file
-            digest = _digest(draft)
-            is_useless = self._job.ids and not self._job.exported
-            if not is_useless and self._may_write(path, digest, {}):
-                os.replace(draft, self._root / path)
-                self._written(path, digest, {})
-        finally:
-            draft.unlink(missing_ok=True)
-
-    def check(self, path: str | Path) -> None:
-        """Refuses a file that the export needs to write, if it is not the export's own."""
-        full = Path(os.path.normpath(self._root / path))
-        if full.is_dir():
-            raise UsageError(f"{full} is a folder, where a file is to be written.")
-        if full.exists() and full.samefile(self._job.results.path):
-            raise UsageError(f"{full} holds the results themselves; name another output with -o.")
-        if os.path.lexists(full) and not (self._job.options.overwrite or self.entry(path) or _is_blank(full)):
-            raise UsageError(f"{full} exists; add --overwrite to replace it.")
-
-    def _apply(self, entry: Record) -> None:
-        if entry.get("removed"):
-            self._entries.pop(entry["path"], None)
-        else:
-            self._entries[entry["path"]] = entry
-
-    def _may_write(self, path: str | Path, digest: str, facts: Record) -> bool:
-        full = self._root / path
-        if not os.path.lexists(full):
-            return True
-        present, logged = _digest(full), self.entry(path).get("digest")
-        if present == digest:
-            self._job.unchanged += 1
-            self.record(path, digest=digest, **facts)
-        elif self._job.options.overwrite or present == logged or _is_blank(full, facts.get("may_be_empty")):
-            return True
-        elif logged:
-            self._job.keep(full.name)
-        else:
-            self._job.keep(full.name, "the file exists")
-        return False
-
-    @contextlib.contextmanager
-    def _replacing(self, path: str | Path, facts: Record) -> Iterator[Path]:
-        """A rename never writes through a link, and leaves no half-written file to pass for hand work."""
-        draft = (self._root / path).with_name(f".vlmbatch-{os.getpid()}.tmp")
-        try:
-            yield draft
-            digest = _digest(draft)
-            os.replace(draft, self._root / path)
-        except BaseException:
-            draft.unlink(missing_ok=True)
-            raise
-        self._written(path, digest, facts)
-
-    def _written(self, path: str | Path, digest: str, facts: Record) -> None:
-        self._job.written += 1
-        self.record(path, digest=digest, **facts)
-
-    def _key(self, path: str | Path) -> str:
-        if self._is_relative:
-            return str(path)
-        return os.path.relpath(path, self._path.parent)  # so that photos and results can move together
+_ORIGINAL = "original"  # in place of a digest, for a file that was in the folder already
 
 
 class ExportFolder(ExportLog):
-    """A folder of images. Nothing lands outside it, and a row keeps the name that it was first given."""
+    """A folder of images. No image lands outside it, and a row keeps the name that it was first given.
+
+    A training set holds copies: trainers repair and resize images in place, which a link would pass on.
+    """
 
     def __init__(self, job: ExportJob, root: Path, *fixed_names: str) -> None:
         if os.path.lexists(root) and not root.is_dir():
             raise UsageError(f"{root} is a file, and this format needs a folder.")
         super().__init__(job, root)
+        self._fixed_names = fixed_names
+        self._makes_copies = job.options.copy or job.is_for_training
         self._origin = f"{job.format} of {job.results.path.name}"
         self._claimed = {folded(name) for name in fixed_names}
         self._stems: set[str] = set()
         self._numbers: dict[str, Iterator[int]] = {}
         self._folders = {"": ""}  # from the path asked for to the one that was free
         self._in_use: set[str | None] = set(fixed_names)
-        self._sources = self._check_sources() if self._entries else set()
-        for name in fixed_names:
-            self.check(name)
-        if job.options.overwrite:
-            for path in sorted(self._entries, reverse=True):  # a folder comes after what it holds
-                self._remove(path)
-        images = (path for path, entry in self._entries.items() if "key" in entry)
-        self._was_emptied = not any(os.path.lexists(root / path) for path in images)  # to start again
         self._earlier: dict[str, list[Record]] = defaultdict(list)
+
+    def _open(self) -> None:
+        for name in () if self._root.exists() else self._fixed_names:  # before there is a folder to leave
+            self.check(name)
+        self._root.mkdir(parents=True, exist_ok=True)
+        super()._open()
+        self._sources = self._check_sources() if self._entries else set()
+        for name in self._fixed_names:
+            self.check(name)
+        links = {
+            each["digest"] for each in self._entries.values() if each.get("digest", "").startswith("link ")
+        }
+        if self._job.options.overwrite:
+            for path in sorted(self._entries.keys() - self._in_use, reverse=True):  # a folder comes last
+                self._remove(path)
+        if self._makes_copies and (links or any(len(entry) == 1 for entry in self._entries.values())):
+            self._replace_links(links)
+        images = (path for path, entry in self._entries.items() if "key" in entry)
+        self._was_emptied = not any(os.path.lexists(self._root / path) for path in images)  # to start again
         for entry in self._entries.values():
             if "key" in entry:
                 self._earlier[entry["key"]].append(entry)
                 self._stems.add(folded(os.path.splitext(entry["path"])[0]))
         self._labels = {entry["label"]: path for path, entry in self._entries.items() if entry.get("label")}
         self._claimed.update(map(folded, self._labels.values()))
-        root.mkdir(parents=True, exist_ok=True)
 
-    def __exit__(self, *error: object) -> None:
-        if error[0] is None and self._job.exported:
+    def _finish(self) -> None:
+        if self._job.exported:
             self._remove_outdated()
-        super().__exit__()
+        super()._finish()
+
+    def make_folders(self, *names: str) -> None:
+        """Makes the folders that a format needs under just these names."""
+        for name in names:
+            if self.subfolder(name) != name:
+                raise UsageError(f"{self._root / name} is taken by a file or a link; name another -o.")
+
+    def retire(self, *names: str) -> None:
+        """Removes the lists of rows that an export with another split wrote, unless they were edited."""
+        for name in names if self._job.exported else ():
+            full = Path(os.path.normpath(self._root / name))
+            if not (logged := self.entry(name).get("digest")) or not full.is_file():
+                continue
+            if self._job.options.overwrite or digest_of(full) == logged:
+                full.unlink()
+                self.record(name, removed=True)
+                self._job.note("Removed", "the export no longer has such a file", str(full))
+            else:
+                self._job.keep(full.name)
 
     def subfolder(self, wanted: str, label: str | None = None) -> str:
         """Makes a folder. Different labels get different folders, whatever their names have in common."""
@@ -201,7 +108,7 @@ class ExportFolder(ExportLog):
                     break
             if not full.exists():
                 full.mkdir()
-                self.record(path, digest=_FOLDER, label=label)
+                self.record(path, digest=FOLDER, label=label)
             self._claimed.add(folded(path))
             self._folders[key] = path
         return self._folders[key]
@@ -227,7 +134,7 @@ class ExportFolder(ExportLog):
             self._in_use.update((earlier["path"], earlier["companion"]))
             self._job.note("Left out", "it was moved or deleted by hand (--overwrite restores it)", row["id"])
             return None
-        if earlier and (self._has_hand_work(earlier) or _is_like(earlier["path"], stem + ending)):
+        if earlier and (_is_like(earlier["path"], stem + ending) or self._has_hand_work(earlier)):
             path = earlier["path"]
         else:
             path = self._claim(stem, ending, content, companion)
@@ -237,7 +144,7 @@ class ExportFolder(ExportLog):
         if isinstance(content, bytes):
             self.write(path, content, **facts)
         else:
-            self._link(content, path, facts)
+            self._put(content, path, facts)
         return path
 
     def _take_earlier(self, key: str, source: str | None) -> Record | None:
@@ -267,20 +174,52 @@ class ExportFolder(ExportLog):
         self._claimed.add(folded(path))
         return path
 
-    def _link(self, original: str, path: str, facts: Record) -> None:
+    def _put(self, original: str, path: str, facts: Record) -> None:
+        """Links to an original, or copies it."""
         full, entry = self._root / path, self.entry(path)
-        if (not entry or entry.get("digest") == _ORIGINAL) and full.exists() and full.samefile(original):
+        leads_there = full.exists() and full.samefile(original)
+        is_itself = leads_there and (
+            not full.is_symlink() or os.path.samestat(full.lstat(), os.lstat(original))
+        )
+        is_users = not entry or entry.get("digest") == _ORIGINAL
+        if is_users and (is_itself or (leads_there and not self._makes_copies)):
             self.record(path, digest=_ORIGINAL, **facts)
             return
-        is_copy = self._job.options.copy or (full.is_file() and not full.is_symlink())
-        digest = _digest(Path(os.path.realpath(original))) if is_copy else f"link {os.path.abspath(original)}"
-        if self._may_write(path, digest, facts):
-            with self._replacing(path, facts) as draft:
+        digest = f"link {os.path.abspath(original)}"
+        if is_copy := self._makes_copies or (full.is_file() and not full.is_symlink()):
+            facts = facts | {"copied": stamp_of(original)}
+            if all(entry.get(name) == facts[name] for name in ("source", "copied")):
+                digest = entry["digest"]
+            elif os.path.lexists(full):
+                digest = digest_of(Path(os.path.realpath(original)))
+        if (is_copy and leads_there and not is_itself) or self._may_write(path, full, digest, facts):
+            with self._draft(full) as draft:
                 if not is_copy:
                     with contextlib.suppress(OSError):  # exFAT and some network drives have no links
                         draft.symlink_to(os.path.abspath(original))
                 if not draft.is_symlink():
-                    shutil.copyfile(original, draft)
+                    copy_original(original, draft)
+                    self._keep_access(draft, path, full)
+                self._commit(draft, path, full, facts | {"digest": digest_of(draft)})
+
+    def _replace_links(self, logged: set[str]) -> None:
+        """Turns an earlier export's links into copies, also those that were moved or have lost their row."""
+        for folder, _, names in os.walk(self._root):
+            for full in (Path(folder, name) for name in names):
+                if not (full.is_symlink() and full.is_file()):
+                    continue
+                path, link = os.path.relpath(full, self._root), digest_of(full)
+                facts = {name: value for name, value in self.entry(path).items() if name != "path"}
+                is_in_old_log = self.entry(path) and not facts and extension(path) in KINDS
+                if not (link in logged or is_in_old_log):
+                    continue
+                with self._draft(full) as draft:
+                    copy_original(full, draft)
+                    if is_in_old_log or facts.get("digest") == link:
+                        self._commit(draft, path, full, facts | {"digest": digest_of(draft)})
+                    else:  # it was put here by hand, and stays the user's
+                        os.replace(draft, full)
+                self._job.note("Copied", "a program could write to the original through its link", path)
 
     def _variants(self, path: str) -> Iterator[str]:
         yield path
@@ -290,10 +229,12 @@ class ExportFolder(ExportLog):
     def _has_hand_work(self, entry: Record) -> bool:
         """Tells whether an image or its companion differs from what the export wrote."""
         paths = [path for path in (entry["path"], entry["companion"]) if path]
-        logged = ((self._root / path, self.entry(path).get("digest")) for path in paths)
+        logged = ((path, self.entry(path).get("digest")) for path in paths)
         return any(
-            digest != _ORIGINAL and os.path.lexists(full) and _digest(full) != digest
-            for full, digest in logged
+            digest != _ORIGINAL
+            and os.path.lexists(self._root / path)
+            and self._present(path, self._root / path) != digest
+            for path, digest in logged
         )
 
     def _remove_outdated(self) -> None:
@@ -306,10 +247,12 @@ class ExportFolder(ExportLog):
             if self._has_hand_work(entry):
                 job.keep(path)
             elif os.path.lexists(self._root / path):
-                for each in filter(None, (path, entry["companion"], os.path.dirname(path))):
-                    if each not in self._folders.values():
-                        self._remove(each)
+                for each in filter(None, (entry["companion"], path)):
+                    self._remove(each)
                 job.note("Removed", "the results no longer give the file", path)
+        folders = {path for path, entry in self._entries.items() if entry.get("digest") == FOLDER}
+        for path in sorted(folders - set(self._folders.values()), reverse=True):  # those that are now empty
+            self._remove(path)
 
     def _remove(self, path: str) -> None:
         full, entry = self._root / path, self._entries.get(path)
@@ -319,44 +262,32 @@ class ExportFolder(ExportLog):
             if any(full.iterdir()):
                 return
             full.rmdir()
-        elif entry.get("digest") not in (_ORIGINAL, _FOLDER):
-            full.unlink(missing_ok=True)
+        elif entry.get("digest") not in (_ORIGINAL, FOLDER) and os.path.lexists(full):
+            if not full.is_symlink():
+                self._modes[path] = stat.S_IMODE(full.stat().st_mode)
+            self._announce(path, {"removed": True})
+            full.unlink()
         self.record(path, removed=True)
 
     def _is_inside(self, path: str) -> bool:
-        located = _resolve_parent(self._root / path)
-        return Path(os.path.realpath(self._root)) in located.parents and located.name != ".."
+        full = self._root / path
+        return full.name != ".." and path_below(os.path.realpath(full.parent), self._root) is not None
 
     def _check_sources(self) -> set[str]:
         """Returns the rows' sources. None may be a file that this export could replace or remove."""
         ours = (path for path, entry in self._entries.items() if entry.get("digest") != _ORIGINAL)
-        written = {_resolve_parent(self._root / path) for path in ours}
+        written = {_entry_id(self._root / path) for path in ours}
         sources = set()
         for row in self._job.results.rows(["source"]):
             sources.add(row.get("source", ""))
-            if row.path and {_resolve_parent(Path(row.path)), Path(os.path.realpath(row.path))} & written:
+            if (
+                row.path
+                and {_entry_id(Path(row.path)), _entry_id(Path(os.path.realpath(row.path)))} & written
+            ):
                 raise UsageError(
                     f"The results are about files of the earlier export in {self._root}; name another -o."
                 )
         return sources
-
-
-def _parse_entry(line: bytes) -> Record | None:
-    if not line.startswith(b'{"path"'):  # version 0.1 logged bare paths
-        return {"path": os.fsdecode(line)} if line else None
-    try:
-        return json.loads(line)
-    except ValueError:
-        return None
-
-
-def _digest(path: Path) -> str:
-    if path.is_symlink():
-        return f"link {os.readlink(path)}"
-    if not path.is_file():
-        return _FOLDER
-    with open(path, "rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _holds(path: Path, content: str | bytes, may_be_copy: bool) -> bool:
@@ -372,13 +303,6 @@ def _is_like(path: str, wanted: str) -> bool:
     return os.path.dirname(path) == os.path.dirname(wanted) and Path(path).suffix == Path(wanted).suffix
 
 
-def _is_blank(path: Path, may_be_empty: object = False) -> bool:
-    """An empty caption is a placeholder. An empty YOLO label file says that the image shows nothing."""
-    if may_be_empty or path.is_symlink() or not path.is_file() or path.stat().st_size > 64:
-        return False
-    return not path.read_bytes().strip(b" \t\r\n\0\xef\xbb\xbf\xff\xfe")
-
-
-def _resolve_parent(path: Path) -> Path:
-    """Resolves a path's folders, but not the entry itself, which may be a link."""
-    return Path(os.path.realpath(path.parent), path.name)
+def _entry_id(path: Path) -> object:
+    """Knows a folder's entry under any name, and tells a link from the file that it leads to."""
+    return file_id(path.parent), folded(path.name)

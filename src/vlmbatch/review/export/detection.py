@@ -8,20 +8,27 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from vlmbatch.errors import UsageError
-from vlmbatch.options.review import ExportOptions
 from vlmbatch.results.terminal import counted
 from vlmbatch.review.export.destination import ExportFolder
-from vlmbatch.review.export.images import TrainingImage, images_and_file, images_of, place_images
+from vlmbatch.review.export.images import (
+    TrainingImage,
+    images_and_file,
+    images_of,
+    one_class_each,
+    place_images,
+)
 from vlmbatch.review.export.job import ExportJob
 from vlmbatch.review.export.sidecar import captioned
+from vlmbatch.review.export.splits import Split
 from vlmbatch.review.results import ResultStep
-from vlmbatch.review.rows import early_stop, manifest_of, texts_of
+from vlmbatch.review.rows import manifest_of, texts_of
 from vlmbatch.rows import Record
 from vlmbatch.tasks.lists import read_list
 from vlmbatch.tasks.templates import cell_items
 
 _CLASS_MAP = "class-map.json"
 _YOLO_FOLDERS = ("images/train", "images/val", "labels/train", "labels/val")
+_YOLO_VAL_FRACTION = 0.2
 _Corners = tuple[float, float, float, float]
 _ClassBox = tuple[int, _Corners, float | None]  # class, corners and score
 
@@ -50,9 +57,11 @@ class _ClassIds:
         pairs = sorted(self._phrases.values(), key=lambda pair: pair[1])
         mapping = {phrase: self.names[number] for phrase, number in pairs}
         saved = root / _CLASS_MAP
+        content = json.dumps(mapping, ensure_ascii=False, indent=2).encode() + b"\n"
         if saved.is_file() and set(_read_class_map(saved)) < set(mapping.items()):
-            saved.unlink()
-        folder.write(_CLASS_MAP, json.dumps(mapping, ensure_ascii=False, indent=2).encode() + b"\n")
+            folder.replace(_CLASS_MAP, content, digest=hashlib.sha256(content).hexdigest())
+        else:
+            folder.write(_CLASS_MAP, content)
 
     def _number_of(self, name: str) -> int:
         number = self._numbers.setdefault(_compared(name), len(self.names))
@@ -66,38 +75,46 @@ def write_coco(job: ExportJob) -> str:
     if not (job.options.column or results.step("boxes", "caption")):
         raise UsageError(f"{results.path} has neither boxes nor captions, which are what COCO files hold.")
     step, read = results.select(job.options.column, ("boxes", "caption"))
-    images: Iterable[TrainingImage]
-    images, classes = _gather(job, step, root) if step.kind == "boxes" else (captioned(job, step, read), None)
-    entries: list[Record] = []
-    annotations: list[Record] = []
-    with ExportFolder(job, root, name, _CLASS_MAP) as folder:
+    if step.kind != "boxes":
+        job.options.refuse_unused("class_map", why="on captions")
+    images, classes = (
+        _gather(job, step, root) if step.kind == "boxes" else ([*captioned(job, step, read)], None)
+    )
+    split = _split(job, images, job.options.val_fraction or 0)
+    train, val = (f"{os.path.splitext(name)[0]}-{part}.json" for part in ("train", "val"))
+    about = {"info": {"description": f"Model-labelled by {step.settings.get('model') or 'vlmbatch'}"}}
+    documents: dict[str, Record] = {
+        each: about | {"licenses": [], "images": [], "annotations": []}
+        for each in ((train, val) if job.options.val_fraction else (name,))
+    }
+    number = count = 0
+    with ExportFolder(job, root, *documents, _CLASS_MAP) as folder:
         if classes:
             classes.save(folder, root)
         for number, image in enumerate(place_images(job, folder, images, TrainingImage.stem), 1):
+            document = documents.get(name) or documents[val if split.is_held_out(image.row) else train]
             entry = {"id": number, "file_name": image.path, "width": image.size[0], "height": image.size[1]}
             time = {} if image.time is None else {"time": image.time}
-            entries.append(entry | {"row_id": image.row["id"]} | time)
+            document["images"].append(entry | {"row_id": image.row["id"]} | time)
             found = _boxes(job, image, classes) if classes else None
             for annotation in [{"caption": image.text}] if found is None else map(_instance, found):
-                annotations.append({"id": len(annotations) + 1, "image_id": number} | annotation)
-        model = step.settings.get("model") or "vlmbatch"
-        document = {
-            "info": {"description": f"Model-labelled by {model}"},
-            "licenses": [],
-            "images": entries,
-            "annotations": annotations,
-        }
-        if classes:
-            document["categories"] = [
-                {"id": number, "name": name, "supercategory": name}
-                for number, name in enumerate(classes.names, 1)
-            ]
-        with folder.create(name) as file:
-            file.write(json.dumps(document).encode())  # ASCII, as pycocotools reads in the locale's encoding
-    return (
-        f"{counted(len(annotations), 'annotation')} in {os.path.normpath(root / name)}, "
-        f"and {counted(len(entries), 'image')} in {root}"
-    )
+                count += 1
+                document["annotations"].append({"id": count, "image_id": number} | annotation)
+        for each, document in documents.items():
+            if classes:
+                names = enumerate(classes.names, 1)
+                document["categories"] = [{"id": id, "name": one, "supercategory": one} for id, one in names]
+            with folder.create(each) as file:
+                file.write(
+                    json.dumps(document).encode()
+                )  # ASCII, as pycocotools reads in the locale's encoding
+        folder.retire(*{name, train, val} - documents.keys())
+    files = " and ".join(os.path.normpath(root / each) for each in documents)
+    return f"{counted(count, 'annotation')} in {files}, and {counted(number, 'image')} in {root}"
+
+
+def _split(job: ExportJob, images: list[TrainingImage], fraction: float) -> Split:
+    return Split(((image.row, ()) for image in images), fraction, job.options.seed)
 
 
 def _instance(box: _ClassBox) -> Record:
@@ -110,26 +127,19 @@ def _instance(box: _ClassBox) -> Record:
 def write_yolo(job: ExportJob) -> str:
     """Writes the Ultralytics layout: images/ and labels/, each with train/ and val/, and a data.yaml."""
     root, options = job.output, job.options
-    if not 0 <= options.val_fraction < 1:
-        raise UsageError("--val-fraction must be at least 0 and below 1.")
     step = job.results.select(options.column, ())[0] if options.column else job.results.step("boxes")
     if step is None or step.kind != "boxes":
         raise UsageError(f"{job.results.path} has no boxes; this format needs the results of `localize`.")
     images, classes = _gather(job, step, root)
-    held_out = _held_out({image.row["id"] for image in images}, options)
+    split = _split(job, images, _YOLO_VAL_FRACTION if options.val_fraction is None else options.val_fraction)
     counts, boxes = {"train": 0, "val": 0}, 0
 
-    def split_of(image: TrainingImage) -> str:
-        return "val" if image.row["id"] in held_out else "train"
-
     def stem(image: TrainingImage) -> str:
-        return f"images/{split_of(image)}/{image.stem(flat=True)}"
+        return f"images/{'val' if split.is_held_out(image.row) else 'train'}/{image.stem(flat=True)}"
 
     with ExportFolder(job, root, "data.yaml", _CLASS_MAP) as folder:
         classes.save(folder, root)
-        for name in _YOLO_FOLDERS:
-            if folder.subfolder(name) != name:
-                raise UsageError(f"{root / name} is taken by a file or a link; name another folder with -o.")
+        folder.make_folders(*_YOLO_FOLDERS)
         for image in place_images(job, folder, images, stem, companion=_label_file):
             width, height = image.size
             lines = [
@@ -137,7 +147,11 @@ def write_yolo(job: ExportJob) -> str:
                 f"{(x2 - x1) / width:.6f} {(y2 - y1) / height:.6f}\n"
                 for number, (x1, y1, x2, y2), _ in _boxes(job, image, classes)
             ]
-            folder.write(_label_file(image.path), "".join(lines).encode(), may_be_empty=True)
+            content, label_file = "".join(lines).encode(), _label_file(image.path)
+            if folder.entry(label_file).get("digest") != hashlib.sha256(content).hexdigest():
+                # Ultralytics trusts its cache of the labels while the sum of their sizes is the same.
+                (root / label_file).parent.with_suffix(".cache").unlink(missing_ok=True)
+            folder.write(label_file, content, may_be_empty=True)
             counts[image.path.split("/")[1]] += 1
             boxes += len(lines)
         folder.write("data.yaml", _data_yaml(classes, "val" if counts["val"] else "train").encode())
@@ -150,18 +164,6 @@ def write_yolo(job: ExportJob) -> str:
 
 def _label_file(image: str) -> str:
     return f"labels/{os.path.splitext(image)[0].removeprefix('images/')}.txt"
-
-
-def _held_out(ids: set[str], options: ExportOptions) -> set[str]:
-    """Splits by a hash of the id, so that new rows move no old one, and a video's frames stay together."""
-    draws = {
-        id: int.from_bytes(hashlib.sha256(f"{options.seed} {id}".encode()).digest()[:6]) / 2**48 for id in ids
-    }
-    held_out = {id for id, draw in draws.items() if draw < options.val_fraction}
-    if options.val_fraction and len(ids) > 1:  # training needs both parts
-        held_out.add(min(draws, key=draws.__getitem__))
-        held_out.discard(max(draws, key=draws.__getitem__))
-    return held_out if len(ids) > 1 else set()
 
 
 def _data_yaml(classes: _ClassIds, validation: str) -> str:
@@ -189,11 +191,9 @@ def _gather(job: ExportJob, step: ResultStep, root: Path) -> tuple[list[Training
         source = row.get("source")
         file = (source, row.page) if source and not manifest_of(source) else number
         phrases.update(texts_of(cell_items(row.get(query))), (box["label"] for box in row.get("boxes") or ()))
-        if not job.has_succeeded(row):
+        if not (job.has_succeeded(row) and job.is_finished(row)):  # missing boxes would pass for background
             failed.add((file, row.get("start") or 0))
             continue
-        if early_stop(row):
-            job.note("Boxes may be missing for", "the answer was cut off or looped", row["id"])
         kept = ("id", "source", "width", "height", "start", "end", "frame_times", "boxes")
         small = row.with_columns({name: row.get(name) for name in kept} | {"boxes": row["boxes"] or []})
         for image in images_of(small):
@@ -209,7 +209,7 @@ def _gather(job: ExportJob, step: ResultStep, root: Path) -> tuple[list[Training
 def _boxes(job: ExportJob, image: TrainingImage, classes: _ClassIds) -> list[_ClassBox]:
     """Returns the distinct boxes, clipped to the image."""
     found: dict[tuple[int, _Corners], float | None] = {}
-    for box in image.boxes:
+    for box in one_class_each(job, image):
         x1, x2 = sorted(min(max(box[name], 0), image.size[0]) for name in ("x1", "x2"))
         y1, y2 = sorted(min(max(box[name], 0), image.size[1]) for name in ("y1", "y2"))
         if x1 < x2 and y1 < y2:

@@ -1,7 +1,7 @@
-"""One folder for each label, with links to the files that got it."""
+"""One folder for each label, with links to the files that got it. With a split, it is a training set."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from vlmbatch.errors import RowError
 from vlmbatch.inputs.names import KINDS, extension
@@ -10,6 +10,8 @@ from vlmbatch.results.terminal import counted
 from vlmbatch.review.export.destination import ExportFolder
 from vlmbatch.review.export.job import ExportJob
 from vlmbatch.review.export.names import safe_name, stem_of
+from vlmbatch.review.export.splits import Split
+from vlmbatch.review.export.truth import true_labels
 from vlmbatch.review.rows import ReviewRow, manifest_of, texts_of
 from vlmbatch.rows import Media
 
@@ -18,19 +20,29 @@ _LabelledRow = tuple[ReviewRow, list[str]]
 
 
 def write(job: ExportJob) -> str:
-    step, read = job.results.select(job.options.column, ("labels", "label", "boxes", "query", "group"))
+    options = job.options
+    step, read = job.results.select(options.column, ("labels", "label", "boxes", "query", "group"))
+    truth = true_labels(job) if job.is_for_training and not options.column else None
+    truth = truth if truth and truth.fits and truth.step is step else None
+    rows = job.rows([step], is_spared=truth.has if truth else None)
     written, used = 0, set()
 
     def labelled() -> Iterator[tuple[ReviewRow, _LabelledRow]]:
         seen: set[tuple[object, str]] = set()  # a video goes once under each label that a segment got
-        for row in job.succeeded(step):
+        for whole in rows:
+            if not job.has_succeeded(row := step.view(whole)):
+                continue
+            if not (names := texts_of(truth.of(whole) if truth else read(row))) and job.is_for_training:
+                job.skip("the row has no label to train on", row["id"])
+                continue
             if not (source := row.get("source")):
                 job.skip("the row names no file", row["id"])
                 continue
             key = (source, row["id"]) if manifest_of(source) else source
-            if labels := [label for label in texts_of(read(row)) or [""] if (key, label) not in seen]:
+            if labels := [label for label in names or [""] if (key, label) not in seen]:
                 seen.update((key, label) for label in labels)
-                yield row, (row, labels)
+                small = row.with_columns({"id": row["id"], "source": source, "end": row.get("end")})
+                yield small, (small, labels)
             else:
                 job.skip("an earlier row gave the file the same label", row["id"])
 
@@ -45,13 +57,26 @@ def write(job: ExportJob) -> str:
             file.seek(0)
             return ending, item[0].path or file.read()
 
+    items: Iterable[tuple[ReviewRow, _LabelledRow]] = labelled()
+    split = None
+    if options.val_fraction:
+        items = list(items)
+        split = Split((item for _, item in items), options.val_fraction, options.seed)
+    parts = ("train", "val") if split else ("",)
     with ExportFolder(job, job.output) as folder:
-        for (row, labels), file in job.originals.map(original, labelled()):
+        folder.make_folders(*parts)
+        for (row, labels), file in job.originals.map(original, items):
             if isinstance(file, RowError):
                 job.fail(row, file)
                 continue
             for label in labels:
-                parent = folder.subfolder(safe_name(label or _NO_LABEL), label)
+                # Trainers number the classes by their folders, so each part has them all.
+                name = safe_name(label or _NO_LABEL)
+                parents = [
+                    folder.subfolder(os.path.join(part, name), f"{part}\0{label}" if part else label)
+                    for part in parts
+                ]
+                parent = parents[bool(split and split.is_held_out(row))]
                 if folder.place(row, f"{parent}/{stem_of(row['id'], flat=True)}", *file, key=label):
                     used.add(parent)
                     written += 1

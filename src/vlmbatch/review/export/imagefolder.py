@@ -1,18 +1,32 @@
 """Images with a metadata.jsonl, for `datasets.load_dataset("imagefolder", data_dir=...)`."""
 
+import io
+import os
 import re
 import shutil
 import tempfile
 from collections.abc import Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import IO
+
+import pyarrow as pa
+import pyarrow.json
+import pyarrow.parquet as pq
 
 from vlmbatch.results.terminal import counted
 from vlmbatch.results.values import json_line
 from vlmbatch.review.export.destination import ExportFolder
-from vlmbatch.review.export.images import TrainingImage, images_of, place_images
+from vlmbatch.review.export.images import TrainingImage, images_of, one_class_each, place_images
 from vlmbatch.review.export.job import ExportJob
+from vlmbatch.review.export.splits import Split
+from vlmbatch.review.export.truth import TrueLabels, true_labels
+from vlmbatch.review.results import ValueReader, field_reader
 from vlmbatch.review.rows import ReviewRow
+from vlmbatch.rows import Record
 
-_METADATA = "metadata.jsonl"
+_JSONL, _PARQUET = "metadata.jsonl", "metadata.parquet"
+_TRAIN, _VALIDATION = "train/", "validation/"
 _LEFT_OUT = ("error", "error_kind", "raw", "logprobs")
 # `datasets` takes these words in a path for splits, and then finds no metadata. It is case-sensitive.
 _SPLIT_WORD = re.compile(
@@ -21,37 +35,122 @@ _SPLIT_WORD = re.compile(
 _TYPED_BYTES = 8 << 20  # `datasets` fixes the columns' types from the first 10 MB
 
 
+class _Metadata:
+    """The lines of one split. A late row that is the first to fill a column moves up to where it is seen."""
+
+    def __init__(self, stack: ExitStack, folder: Path) -> None:
+        self._early = io.BytesIO()
+        self._rest = stack.enter_context(tempfile.TemporaryFile(dir=folder))  # noqa: SIM115
+        self._filled: set[tuple[str, ...]] = set()
+        self.count = 0
+
+    def add(self, record: Record) -> None:
+        paths = set(_filled(record))
+        is_early = self._early.tell() < _TYPED_BYTES or not paths <= self._filled
+        self._filled |= paths
+        (self._early if is_early else self._rest).write(json_line(record))
+        self.count += 1
+
+    def schema(self) -> pa.Schema:
+        return _parsed(self._early.getvalue()).schema
+
+    def save(self, file: IO[bytes]) -> None:
+        file.write(self._early.getvalue())
+        self._rest.seek(0)
+        shutil.copyfileobj(self._rest, file)
+
+
 def write(job: ExportJob) -> str:
-    results, root = job.results, job.output
-    chosen = [results.find_field(name)[0] for name in job.columns]
-    names = _column_names(chosen or [name for name in results.schema.names if not _is_left_out(name, job)])
-    step = results.step("boxes")
-    images = (image for row in _rows(job) for image in images_of(row, step.column if step else None))
-    written = 0
-    filled: set[tuple[str, ...]] = set()
-    with (
-        ExportFolder(job, root, _METADATA) as folder,
-        folder.create(_METADATA) as file,
-        tempfile.TemporaryFile(dir=root) as rest,
-    ):
-        for image in place_images(job, folder, images, _stem, reads_exif=True):
-            row = image.row | ({step.column: image.boxes} if step else {})
-            record = {"file_name": image.path} | {new: row.get(old) for old, new in names.items()}
-            # A late row that is the first to fill a column moves up to where its type is seen.
-            paths = set(_filled(record))
-            is_early = file.tell() < _TYPED_BYTES or not paths <= filled
-            filled |= paths
-            (file if is_early else rest).write(json_line(record))
-            written += 1
-        rest.seek(0)
-        shutil.copyfileobj(rest, file)
-    return f"{counted(written, 'image')} and {_METADATA} in {root}"
+    results, root, options = job.results, job.output, job.options
+    truth = true_labels(job)
+    columns, step = _columns(job, truth), results.step("boxes")
+    rows, split = _rows(job, truth), None
+    if options.val_fraction:
+        is_job = len(results.steps) > 1  # whose row is of use though a step failed
+        usable = (
+            row for row in results.rows(["id", "source", "error"]) if is_job or row.get("error") is None
+        )
+        split = Split(((row, ()) for row in usable), options.val_fraction, options.seed)
+    parts = (_TRAIN, _VALIDATION) if split else ("",)
+
+    def stem(image: TrainingImage) -> str:
+        part = _VALIDATION if split and split.is_held_out(image.row) else parts[0]
+        return part + _SPLIT_WORD.sub(lambda match: match[0].capitalize(), image.stem())
+
+    images = (image for row in rows for image in images_of(row, step.column if step else None))
+    with ExportFolder(job, root, *(part + _JSONL for part in parts)) as folder, ExitStack() as stack:
+        folder.make_folders(*(part.rstrip("/") for part in parts if part))
+        metadata = {part: _Metadata(stack, root) for part in parts}
+        for image in place_images(job, folder, images, stem, reads_exif=True):
+            row = image.row.with_columns(image.row)
+            if step:
+                row[step.column] = one_class_each(job, image)
+            part = next((part for part in parts if image.path.startswith(part)), parts[0])
+            record = {"file_name": os.path.relpath(image.path, part or ".")}
+            metadata[part].add(record | {name: read(row) for name, read in columns.items()})
+        name = _save(folder, {part: each for part, each in metadata.items() if each.count or not split})
+    counts = [each.count for each in metadata.values()]
+    shares = " ({:,} train, {:,} validation)".format(*counts) if split else ""
+    return f"{counted(sum(counts), 'image')}{shares} and {name} in {root}"
 
 
-def _rows(job: ExportJob) -> Iterator[ReviewRow]:
+def _save(folder: ExportFolder, metadata: dict[str, _Metadata]) -> str:
+    """`datasets` refuses splits whose types differ, as when a column is empty in one. Parquet states them."""
+    name = (
+        _PARQUET if len(metadata) > 1 and len({each.schema() for each in metadata.values()}) > 1 else _JSONL
+    )
+    lines = io.BytesIO()
+    for each in metadata.values() if name == _PARQUET else ():
+        each.save(lines)
+    table, start = _parsed(lines.getvalue()) if name == _PARQUET else None, 0
+    for part, each in metadata.items():
+        with folder.create(part + name) as file:
+            if table is None:
+                each.save(file)
+            else:
+                pq.write_table(table.slice(start, each.count), file)
+        start += each.count
+    known = {part + each for part in ("", _TRAIN, _VALIDATION) for each in (_JSONL, _PARQUET)}
+    folder.retire(*known - {part + name for part in metadata})
+    return name
+
+
+def _parsed(lines: bytes) -> pa.Table:
+    options = pyarrow.json.ReadOptions(block_size=4 * _TYPED_BYTES)
+    return pyarrow.json.read_json(pa.BufferReader(lines), options)
+
+
+def _rows(job: ExportJob, truth: TrueLabels | None) -> Iterator[ReviewRow]:
     steps = job.results.steps
-    rows = job.rows(steps, job.results.schema.names)
-    return (row for row in rows if job.has_succeeded(*(step.view(row) for step in steps)))
+
+    def is_usable(row: ReviewRow) -> bool:
+        views = [step.view(row) for step in steps]
+        return job.has_succeeded(*views) and all(map(job.is_finished, views))
+
+    return filter(is_usable, job.rows(steps, job.results.schema.names, truth.has if truth else None))
+
+
+def _columns(job: ExportJob, truth: TrueLabels | None) -> dict[str, ValueReader]:
+    """Returns the reader of each column. Where there are true labels, ours become `result_label`."""
+    results = job.results
+    names = [name for name in results.schema.names if not _is_left_out(name, job)]
+    readers = {name: field_reader(name) for name in names}
+    for name in {"input_label", "input_labels"} & readers.keys() if truth is None else ():
+        if (own := results.manifest_name(name)) not in results.schema.names:
+            readers[own] = readers.pop(name)
+    if truth:
+        for name in filter(None, map(truth.step.columns.get, ("label", "labels"))):
+            readers[f"result_{name}"] = readers.pop(name)
+        readers[results.manifest_name(truth.column)] = readers.pop(truth.column)
+        readers[truth.step.column] = truth.of  # type: ignore[assignment]
+    chosen: dict[str, ValueReader] = {}
+    for name in job.columns:
+        column, fields = (name, []) if name in readers else results.find_field(name)
+        chosen[".".join((column, *fields))] = (not fields and readers.get(column)) or field_reader(
+            column, fields
+        )
+    readers = chosen or readers
+    return {_loadable(name, readers): read for name, read in readers.items()}
 
 
 def _is_left_out(column: str, job: ExportJob) -> bool:
@@ -59,19 +158,12 @@ def _is_left_out(column: str, job: ExportJob) -> bool:
     return column in ("source", "error", "error_kind", *of_steps)
 
 
-def _stem(image: TrainingImage) -> str:
-    return _SPLIT_WORD.sub(lambda match: match[0].capitalize(), image.stem())
-
-
-def _column_names(columns: list[str]) -> dict[str, str]:
+def _loadable(column: str, columns: Record) -> str:
     """`datasets` would open the cells of a `file_name` or `x_file_name` column, and fill `image` itself."""
-    names = {}
-    for column in columns:
-        name = re.sub(r"(^|_)file_(names?)$", r"\1file\2", column)
-        while name == "image" or (name != column and name in columns):
-            name = f"input_{name}"
-        names[column] = name
-    return names
+    name = re.sub(r"(^|_)file_(names?)$", r"\1file\2", column)
+    while name == "image" or (name != column and name in columns):
+        name = f"input_{name}"
+    return name
 
 
 def _filled(value: object, path: tuple[str, ...] = ()) -> Iterator[tuple[str, ...]]:

@@ -1,6 +1,7 @@
-"""A training set's images. Each is linked if a trainer will see what the model saw, or else converted."""
+"""A training set's images. Each is taken as it is if a trainer will see what the model saw, or converted."""
 
 import io
+import math
 import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -15,12 +16,13 @@ from vlmbatch.media.images import format_of, open_image, turned_size
 from vlmbatch.review.export.destination import ExportFolder
 from vlmbatch.review.export.job import ExportJob
 from vlmbatch.review.export.names import stem_of
-from vlmbatch.review.originals import Originals
 from vlmbatch.review.rows import ReviewRow
 from vlmbatch.rows import Media, Record
 
 _ENDINGS = {"JPEG": ("jpg", "jpeg"), "PNG": ("png",), "WEBP": ("webp",)}  # what every trainer reads
 _PLAIN_MODES = ("1", "L", "LA", "P", "RGB", "RGBA")
+_JPEG_END = b"\xff\xd9"
+_SAME_OBJECT = 0.7  # the IoU above which two boxes are taken for one object
 
 
 @dataclass(slots=True)
@@ -46,7 +48,7 @@ class TrainingImage:
 
 
 class _ImageFile(NamedTuple):
-    content: str | bytes  # a path to link to, or the bytes
+    content: str | bytes  # the original's path, or the bytes
     ending: str
     size: tuple[int, int]
     conversion_reason: str = ""
@@ -73,6 +75,33 @@ def images_of(row: ReviewRow, box_column: str | None = "boxes") -> list[Training
     return [images[time] for time in sorted(images)]
 
 
+def one_class_each(job: ExportJob, image: TrainingImage, boxes: list[Record] | None = None) -> list[Record]:
+    """Keeps the best box of an object that several phrases found. A box with no score is the surest."""
+    boxes = image.boxes if boxes is None else boxes
+    kept: list[int] = []
+    scores = [math.inf if box.get("score") is None else box["score"] for box in boxes]
+    for index in sorted(range(len(boxes)), key=lambda index: -scores[index]):
+        box, better = boxes[index], (boxes[each] for each in kept)
+        if any(other["label"] != box["label"] and _iou(box, other) > _SAME_OBJECT for other in better):
+            job.note(
+                "Dropped",
+                "another phrase fits the box's object better",
+                f"{box['label']} in {image.row['id']}",
+            )
+        else:
+            kept.append(index)
+    return [boxes[index] for index in sorted(kept)]
+
+
+def _iou(one: Record, other: Record) -> float:
+    width = min(one["x2"], other["x2"]) - max(one["x1"], other["x1"])
+    height = min(one["y2"], other["y2"]) - max(one["y1"], other["y1"])
+    if width <= 0 or height <= 0:
+        return 0.0
+    both = sum((box["x2"] - box["x1"]) * (box["y2"] - box["y1"]) for box in (one, other))
+    return width * height / (both - width * height)
+
+
 def place_images(
     job: ExportJob,
     folder: ExportFolder,
@@ -84,7 +113,7 @@ def place_images(
     """Puts each image at `stem(image)`. `reads_exif` says that the trainer rotates photos itself."""
 
     def prepare(image: TrainingImage, media: Media) -> _ImageFile:
-        file = _prepare(image, media, job.originals, reads_exif)
+        file = _prepare(image, media, job, reads_exif)
         seen = image.row.get("width"), image.row.get("height")
         if all(seen) and seen != file.size:
             now = "{}x{}".format(*file.size)
@@ -115,25 +144,29 @@ def place_images(
         yield image
 
 
-def _prepare(image: TrainingImage, media: Media, originals: Originals, reads_exif: bool) -> _ImageFile:
+def _prepare(image: TrainingImage, media: Media, job: ExportJob, reads_exif: bool) -> _ImageFile:
+    originals = job.originals
     reason, lossless = "they are frames of videos", False
     if image.row.page:
         reason = "they are pages of documents"
     elif media.kind != "video":
         with originals.open(media) as opened:
-            kind, mode, size, orientation = _header(opened)
+            kind, mode, size, orientation, start = _header(opened)
+            end = _jpeg_end(opened, start) if kind == "JPEG" and job.is_for_training else None
             opened.seek(0)
-            content = image.row.path or opened.read()
+            content = opened.read(end) if end else image.row.path or opened.read()
         if kind not in _ENDINGS or mode not in _PLAIN_MODES:
             reason = "many trainers cannot read their format"
         elif orientation != 1 and not reads_exif:
             reason = "many trainers ignore the rotation tag"
+        elif end == 0:
+            reason = "trainers take a JPEG without an end marker for damaged"
         else:
             own = image.row.file_name.rpartition(".")[2]
             ending = own if extension(f".{own}") in _ENDINGS[kind] else _ENDINGS[kind][0]
             return _ImageFile(content, f".{ending}", turned_size(size, orientation))
         lossless = kind in ("PNG", "GIF", "BMP")
-        if isinstance(content, bytes):
+        if isinstance(content, bytes) and not image.row.path:
             media = Media(media.kind, media.location, content)
     picture = originals.picture(media, image.time, image.row.page)
     buffer = io.BytesIO()
@@ -142,16 +175,30 @@ def _prepare(image: TrainingImage, media: Media, originals: Originals, reads_exi
     return _ImageFile(buffer.getvalue(), ".png" if lossless else ".jpg", picture.image.size, reason)
 
 
-def _header(file: IO[bytes]) -> tuple[str, str, tuple[int, int], int]:
-    """Reads the format, mode, stored size and EXIF orientation."""
+def _jpeg_end(file: IO[bytes], start: int) -> int | None:
+    """Returns where the picture ends if more follows, as a motion photo's video does, and 0 if it has no end.
+
+    Ultralytics takes such a file for damaged, and saves over it.
+    """
+    file.seek(-2, os.SEEK_END)
+    if file.read() == _JPEG_END:
+        return None
+    file.seek(start)
+    end = file.read().find(_JPEG_END)
+    return 0 if end < 0 else start + end + len(_JPEG_END)
+
+
+def _header(file: IO[bytes]) -> tuple[str, str, tuple[int, int], int, int]:
+    """Reads the format, mode, stored size and EXIF orientation, and where the pixels start."""
     try:
         header = None if format_of(file) else open_image(file)
         if header is None:
-            return "", "", (0, 0), 1
+            return "", "", (0, 0), 1, 0
+        start = file.tell()
         orientation = header.getexif().get(ExifTags.Base.Orientation, 1)
     except RowError:
         raise
     except Exception as error:  # Pillow raises exceptions of every type for damaged files
         raise RowError("decode", f"it cannot be decoded ({describe(error)})") from error
     kind = "JPEG" if header.format == "MPO" else header.format or ""
-    return kind, header.mode, header.size, int(orientation) if orientation in range(2, 9) else 1
+    return kind, header.mode, header.size, int(orientation) if orientation in range(2, 9) else 1, start

@@ -1,9 +1,11 @@
 """One export: its options, and a count of the rows that it skipped or could not write."""
 
 import os
+import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
+from vlmbatch.errors import UsageError
 from vlmbatch.options.review import ExportOptions
 from vlmbatch.results.terminal import counted, printable
 from vlmbatch.review.originals import Originals
@@ -12,6 +14,9 @@ from vlmbatch.review.rows import ReviewRow, confidence_of, early_stop, texts_of
 from vlmbatch.tasks.sentences import is_whole
 
 _MAX_EXAMPLES = 3
+_FOR_TRAINING = ("sidecar", "imagefolder", "coco", "yolo")
+_CONTROL = re.compile(r"(?!\s)[\x00-\x1f\x7f-\x9f]")
+_Spared = Callable[[ReviewRow], bool] | None
 
 
 class ExportJob:
@@ -19,6 +24,7 @@ class ExportJob:
         self.results = results
         self.format = format
         self.options = options
+        self.is_for_training = format in _FOR_TRAINING or bool(options.val_fraction)
         self.originals = Originals(results, options.no_remote)
         self.output = options.output or results.path.with_name(f"{results.path.stem}-{format}")
         self.columns = [name.strip() for name in (options.columns or "").split(",") if name.strip()]
@@ -37,16 +43,36 @@ class ExportJob:
         """Whether a row could not be exported, or there were rows and none was of use."""
         return bool(self.failed_ids or (self.ids and not self.exported))
 
-    def rows(self, steps: Sequence[ResultStep], columns: Sequence[str] | None = None) -> Iterator[ReviewRow]:
+    def rows(
+        self, steps: Sequence[ResultStep], columns: Sequence[str] | None = None, is_spared: _Spared = None
+    ) -> Iterator[ReviewRow]:
         """Reads the rows without what `steps` scored below --min-score, and skips those left empty."""
-        min_score = self.options.min_score
+        self.check_scores(steps)
+        return self._rows(steps, columns, is_spared)
+
+    def _rows(
+        self, steps: Sequence[ResultStep], columns: Sequence[str] | None, is_spared: _Spared
+    ) -> Iterator[ReviewRow]:
         for row in self.results.rows(columns):
             self.ids.add(str(row["id"]))
+            min_score = None if is_spared and is_spared(row) else self.options.min_score
             emptied = [min_score is not None and _drop_weak(row, step, min_score) for step in steps]
             if all(emptied):
                 self.skip("the score is below --min-score", row["id"])
             else:
                 yield row
+
+    def check_scores(self, steps: Sequence[ResultStep]) -> None:
+        """Refuses --min-score if the steps have results, and none of them has a score."""
+        has_results = False
+        for row in self.results.rows() if self.options.min_score is not None else ():
+            for step in steps:
+                if confidence_of(view := step.view(row)) is not None:
+                    return
+                has_results |= bool(view.get(step.kind))
+        if has_results:
+            names = " or ".join(step.column for step in steps)
+            raise UsageError(f"{self.results.path} has no scores for {names}, so --min-score cannot choose.")
 
     def succeeded(self, step: ResultStep) -> Iterator[ReviewRow]:
         """Yields the step's view of each row in which it succeeded, and counts the others."""
@@ -58,19 +84,27 @@ class ExportJob:
             self.skip("the row failed in the run", views[0]["id"])
             return False
         if self.results.has_changed(views[0]):
+            if self.is_for_training and self.results.has_changed(views[0], for_sure=True):
+                self.skip("the file changed after the run (run it again)", views[0]["id"])
+                return False
             self.note("Results may be out of date for", "the file changed after the run", views[0]["id"])
         return True
 
-    def text_of(self, view: ReviewRow, read: ValueReader) -> str:
-        """Returns the row's text on one line. If it has none that is fit to use, the row is counted."""
-        text = " ".join(", ".join(texts_of(read(view))).split())
+    def is_finished(self, view: ReviewRow) -> bool:
+        """Tells whether the model ended its text, or else it is wanted anyway. Counts the row if not."""
         reason = early_stop(view)
         # A style drops the half sentence that the token limit leaves, and what remains is fit to use.
         is_trimmed = reason == "length" and view.get("caption") is not None and is_whole(view["caption"])
         if reason and not (is_trimmed or self.options.include_unfinished):
             self.skip("the text was cut off or looped (--include-unfinished keeps it)", view["id"])
+            return False
+        return True
+
+    def text_of(self, view: ReviewRow, read: ValueReader) -> str:
+        """Returns the row's text on one line. If it has none that is fit to use, the row is counted."""
+        if not self.is_finished(view):
             return ""
-        if not text:
+        if not (text := " ".join(_CONTROL.sub("", ", ".join(texts_of(read(view)))).split())):
             self.skip("the row has no text", view["id"])
         return text
 
@@ -92,13 +126,15 @@ class ExportJob:
 
     def lines(self) -> Iterator[str]:
         verbs = {verb for verb, _ in self._counts}
-        if self.ids and not self.exported:
+        if not self.ids:
+            yield f"{self.results.path} has no rows, as when a search finds nothing, so none was exported."
+        elif not self.exported:
             yield f"Nothing was exported: no row of {self.results.path} can be used for {self.format}."
         elif not (self.unchanged or verbs & {"Kept", "Left out", "Removed"}):
             yield f"Wrote {self.headline}."
         elif "Kept" in verbs:  # an edited table may lack rows, so the headline would say too much
             yield f"Added or updated {counted(self.written, 'file')}; {self.unchanged:,} needed no change."
-        elif self.written or "Removed" in verbs:
+        elif self.written or verbs & {"Removed", "Copied"}:
             yield f"Added or updated {counted(self.written, 'file')}. The export has {self.headline}."
         else:
             yield f"The export is up to date: {self.headline}."

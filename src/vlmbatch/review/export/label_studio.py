@@ -10,9 +10,15 @@ from lxml import etree
 from vlmbatch.errors import UsageError
 from vlmbatch.results.terminal import counted
 from vlmbatch.review.export.destination import ExportFolder
-from vlmbatch.review.export.images import TrainingImage, images_and_file, images_of, place_images
+from vlmbatch.review.export.images import (
+    TrainingImage,
+    images_and_file,
+    images_of,
+    one_class_each,
+    place_images,
+)
 from vlmbatch.review.export.job import ExportJob
-from vlmbatch.review.export.xmp import xml_text
+from vlmbatch.review.export.xmp.packet import xml_text
 from vlmbatch.review.results import ResultStep
 from vlmbatch.review.rows import ReviewRow, as_text, confidence_of, texts_of
 from vlmbatch.rows import Record
@@ -40,15 +46,16 @@ class _LabelConfig:
         for label in labels or ():
             if label not in known:
                 known.add(label)
-                etree.SubElement(element, "Label" if step.kind == "boxes" else "Choice", value=label)
+                # Annotations hold the alias, so the label comes back as it was.
+                names = {"value": _literal(label)} | ({"alias": label} if "$" in label else {})
+                etree.SubElement(element, "Label" if step.kind == "boxes" else "Choice", names)
         return element.get("name")
 
     def _add(self, step: ResultStep, title: str) -> etree._Element:
         if len(self._controls) > _MAX_QUESTIONS:
             raise UsageError("The rows have too many different questions for one labelling config.")
         name = f"{step.column}_{len(self._controls) + 1}" if title or step.column == "image" else step.column
-        # Label Studio reads `$word` in a header as a field of the task.
-        etree.SubElement(self._view, "Header", value=xml_text(title or step.column).replace("$", "＄"))
+        etree.SubElement(self._view, "Header", value=_literal(title or step.column))
         if step.kind == "boxes":
             return etree.SubElement(self._view, "RectangleLabels", name=name, toName="image")
         if step.kind in ("label", "labels", "query"):
@@ -62,8 +69,13 @@ class _LabelConfig:
 def write(job: ExportJob) -> str:
     results, (root, name) = job.results, images_and_file(job.output, "tasks.json")
     config_name = "../config.xml" if root.parent == job.output else f"{os.path.splitext(name)[0]}.xml"
-    chosen = [results.find_field(each)[0] for each in job.columns]
     steps = [step for step in results.steps if step.kind in _KINDS]
+    chosen, offered = [], ["id", *(step.column for step in steps), *results.own_columns]
+    for each in job.columns:
+        column, fields = results.find_field(each)
+        if fields or column not in offered:
+            raise UsageError(f"A task cannot hold {each} alone; --columns takes {', '.join(offered)}.")
+        chosen.append(column)
     steps = [step for step in steps if step.column in chosen] or steps
     if not steps:
         raise UsageError(
@@ -87,7 +99,7 @@ def write(job: ExportJob) -> str:
                 data = {column: _plain(image.row[column]) for column in own_columns}
                 data = {f"input_{key}" if key == "image" else key: value for key, value in data.items()}
                 data = {"image": url, "row_id": image.row["id"]} | data
-                task = {"data": data, "predictions": [_prediction(image, steps, config)]}
+                task = {"data": data, "predictions": [_prediction(job, image, steps, config)]}
                 file.write((b",\n" if written > 1 else b"\n") + json.dumps(task).encode())
             file.write(b"\n]\n")
         with folder.create(config_name) as file:
@@ -96,13 +108,15 @@ def write(job: ExportJob) -> str:
     return f"{counted(written, 'task')} in {tasks}, with the labelling config in {config_file}"
 
 
-def _prediction(image: TrainingImage, steps: list[ResultStep], config: _LabelConfig) -> Record:
+def _prediction(
+    job: ExportJob, image: TrainingImage, steps: list[ResultStep], config: _LabelConfig
+) -> Record:
     views = [(step, step.view(image.row)) for step in steps]
     found = [
         each
         for step, view in views
         if view.get("error") is None
-        for each in _results(image, step, view, config)
+        for each in _results(job, image, step, view, config)
     ]
     models = dict.fromkeys(step.settings.get("model") or "vlmbatch" for step in steps)
     result = [{"id": f"r{number}", "to_name": "image"} | each for number, each in enumerate(found, 1)]
@@ -111,15 +125,14 @@ def _prediction(image: TrainingImage, steps: list[ResultStep], config: _LabelCon
 
 
 def _results(
-    image: TrainingImage, step: ResultStep, view: ReviewRow, config: _LabelConfig
+    job: ExportJob, image: TrainingImage, step: ResultStep, view: ReviewRow, config: _LabelConfig
 ) -> Iterator[Record]:
     value = view[step.kind]
     if step.kind == "boxes":
-        for box in value or ():
-            if box.get("time") is None or abs(box["time"] - (image.time or 0)) < 0.001:
-                yield _rectangle(box, image.size) | {
-                    "from_name": config.control(step, "", _labels(box["label"]))
-                }
+        time = image.time or 0
+        boxes = [box for box in value or () if box.get("time") is None or abs(box["time"] - time) < 0.001]
+        for box in one_class_each(job, image, boxes):
+            yield _rectangle(box, image.size) | {"from_name": config.control(step, "", _labels(box["label"]))}
     elif step.kind in ("label", "labels", "query"):
         name = config.control(step, labels=_labels(view["scores"]) + _labels(value))
         if labels := _labels(value):
@@ -146,6 +159,11 @@ def _rectangle(box: Record, size: tuple[int, int]) -> Record:
         "image_rotation": 0,
         "value": value | {"rectanglelabels": _labels(box["label"])},
     } | ({} if box.get("score") is None else {"score": box["score"]})
+
+
+def _literal(text: str) -> str:
+    """Label Studio reads `$word` in a config as a field of the task."""
+    return xml_text(text).replace("$", "＄")
 
 
 def _labels(value: object) -> list[str]:

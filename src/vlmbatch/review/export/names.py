@@ -6,8 +6,9 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable
+from pathlib import Path
 
-from vlmbatch.inputs.names import KINDS, extension, is_url, url_path
+from vlmbatch.inputs.names import APPLE_LIBRARIES, KINDS, extension, is_url, url_path
 
 _UNSAFE = re.compile(r'[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff/\\:*?"<>|]')
 _DEVICE = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\.|$)", re.IGNORECASE)  # on Windows
@@ -37,6 +38,12 @@ def stem_of(id: str, flat: bool = False) -> str:
 def folded(name: str) -> str:
     """Makes names equal if they are the same file on macOS and Windows."""
     return unicodedata.normalize("NFC", name.casefold())
+
+
+def apple_library(path: str | Path) -> str | None:
+    """Returns the name of the Photos library that a path lies in, if any."""
+    parts = Path(os.path.realpath(path)).parts
+    return next((part for part in parts if part.lower().endswith(APPLE_LIBRARIES)), None)
 
 
 def namesakes(paths: Iterable[str]) -> dict[str, list[str]]:

@@ -3,22 +3,25 @@
 import os
 import re
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
-from vlmbatch.errors import UsageError
+from vlmbatch.errors import RowError, UsageError
 from vlmbatch.inputs.names import KINDS, RAW, extension, valid_text
 from vlmbatch.results.terminal import counted
-from vlmbatch.review.export.destination import ExportFolder, ExportLog
+from vlmbatch.review.export.destination import ExportFolder
 from vlmbatch.review.export.images import TrainingImage, place_images
 from vlmbatch.review.export.job import ExportJob
-from vlmbatch.review.export.names import namesakes
+from vlmbatch.review.export.log import ExportLog
+from vlmbatch.review.export.names import apple_library, namesakes
 from vlmbatch.review.results import ResultStep, ValueReader
 from vlmbatch.review.rows import ReviewRow, group_by_input
+from vlmbatch.review.writing import is_disk_full
 
 
 def write(job: ExportJob) -> str:
     options = job.options
-    ending = "." + options.extension.removeprefix(".")
+    ending = ".txt" if options.extension is None else "." + options.extension.removeprefix(".")
     if not re.fullmatch(r"(\.[\w-]+)+", ending) or extension(ending) in (*KINDS, "journal", "xmp"):
         raise UsageError(f"--extension {options.extension} does not suit a text file; try txt or caption.")
     step, read = job.results.select(options.column, ("caption", "answer", "answers", "labels", "label"))
@@ -29,9 +32,8 @@ def write(job: ExportJob) -> str:
     def text_file(image: str) -> str:
         return os.path.splitext(image)[0] + ending
 
-    written = 0
+    written, images = 0, captioned(job, step, read)
     with ExportFolder(job, options.output) as folder:
-        images = captioned(job, step, read)
         for image in place_images(
             job, folder, images, lambda image: image.stem(flat=True), companion=text_file
         ):
@@ -41,10 +43,9 @@ def write(job: ExportJob) -> str:
 
 
 def captioned(job: ExportJob, step: ResultStep, read: ValueReader) -> Iterator[TrainingImage]:
-    """Yields an image for each row whose text is fit to train on."""
-    for row in job.succeeded(step):
-        if text := job.text_of(row, read):
-            yield TrainingImage(row, row.middle_time, text=text)
+    """Gives an image for each row whose text is fit to train on."""
+    texts = ((row, job.text_of(row, read)) for row in job.succeeded(step))
+    return (TrainingImage(row, row.middle_time, text=text) for row, text in texts if text)
 
 
 class SidecarNames:
@@ -67,6 +68,11 @@ class SidecarNames:
         if not os.path.isfile(path):
             job.fail(row, f"{row.location} is not there")
             return None
+        if apple_library(os.path.dirname(path)):
+            job.skip(
+                "the file is inside a library of Apple Photos, which only Photos may change", row["id"], count
+            )
+            return None
         if self._goes_first is None:
             return Path(path + self._ending)
         target = Path(os.path.splitext(path)[0] + self._ending)
@@ -82,13 +88,18 @@ class SidecarNames:
         return target
 
 
-def write_sidecar(job: ExportJob, log: ExportLog, row: ReviewRow, target: Path, content: bytes) -> None:
-    """One folder that cannot be written to does not stop the others."""
+@contextmanager
+def exporting(job: ExportJob, row: ReviewRow, target: Path) -> Iterator[None]:
+    """Counts a sidecar. One that cannot be written does not stop the others, unless the disk is full."""
     try:
-        log.write(target, content)
+        yield
         job.exported += 1
+    except RowError as error:
+        job.fail(row, error)
     except OSError as error:
-        job.fail(row, f"{target}: {error.strerror}")
+        if is_disk_full(error):
+            raise
+        job.fail(row, f"{error.filename or target}: {error.strerror}")
 
 
 def _write_beside(job: ExportJob, step: ResultStep, read: ValueReader, ending: str) -> None:
@@ -104,7 +115,8 @@ def _write_beside(job: ExportJob, step: ResultStep, read: ValueReader, ending: s
             elif target in done:
                 job.skip("an earlier row is about the same file", rows[0]["id"], len(texts))
             else:
-                write_sidecar(job, log, rows[0], target, _content(job, " ".join(dict.fromkeys(texts))))
+                with exporting(job, rows[0], target):
+                    log.write(target, _content(job, " ".join(dict.fromkeys(texts))))
                 done.add(target)
 
 

@@ -9,10 +9,10 @@ from pathlib import Path
 from vlmbatch.errors import UsageError
 from vlmbatch.inputs.names import valid_text
 from vlmbatch.results.terminal import counted
-from vlmbatch.review.export.destination import ExportLog
 from vlmbatch.review.export.job import ExportJob
+from vlmbatch.review.export.log import ExportLog
 from vlmbatch.review.export.names import folded, stem_of
-from vlmbatch.review.export.sidecar import SidecarNames, write_sidecar
+from vlmbatch.review.export.sidecar import SidecarNames, exporting
 from vlmbatch.review.rows import ReviewRow
 
 # SubRip has no escapes, so an invisible word joiner breaks up what a player would take for markup.
@@ -60,7 +60,8 @@ def write(job: ExportJob) -> str:
                 target = output if is_one_file else _free_name(output / stem_of(row["id"]), taken)
                 target.parent.mkdir(parents=True, exist_ok=True)
             if target:
-                write_sidecar(job, log, row, target, _srt(_joined(subtitles[key])))
+                with exporting(job, row, target):
+                    log.write(target, _srt(_joined(subtitles[key])))
     return f"{counted(job.exported, 'subtitle file')} {f'in {output}' if output else 'beside the videos'}"
 
 

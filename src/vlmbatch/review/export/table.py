@@ -21,8 +21,8 @@ from vlmbatch.files import file_id
 from vlmbatch.inputs.names import format_extension
 from vlmbatch.inputs.readers import WORKBOOKS
 from vlmbatch.results.terminal import counted, printable
-from vlmbatch.review.export.destination import ExportLog
 from vlmbatch.review.export.job import ExportJob
+from vlmbatch.review.export.log import ExportLog
 from vlmbatch.review.export.sheet_columns import (
     MAX_DIGITS,
     SheetColumn,

@@ -17,8 +17,8 @@ from vlmbatch.inputs.names import extension, without_secrets
 from vlmbatch.inputs.readers import WORKBOOKS
 from vlmbatch.inputs.workbook import Workbook, open_workbook
 from vlmbatch.results.terminal import counted
-from vlmbatch.review.export.destination import ExportLog
 from vlmbatch.review.export.job import ExportJob
+from vlmbatch.review.export.log import ExportLog
 from vlmbatch.review.export.sheet_columns import (
     SheetColumn,
     chosen_columns,

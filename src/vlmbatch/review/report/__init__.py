@@ -1,5 +1,6 @@
 """One HTML file for reviewing results, with no server. Its script shows the rows, held as JSON, as text."""
 
+import os
 from collections.abc import Iterable
 from contextlib import closing
 from importlib import resources
@@ -9,7 +10,7 @@ from typing import IO
 
 from tqdm import tqdm
 
-from vlmbatch.errors import UsageError, VlmbatchError, describe
+from vlmbatch.errors import UsageError
 from vlmbatch.files import replacing
 from vlmbatch.options.review import ReportOptions
 from vlmbatch.results.terminal import counted
@@ -18,6 +19,7 @@ from vlmbatch.review.originals import Originals
 from vlmbatch.review.report import thumbnails
 from vlmbatch.review.report.cards import Cards
 from vlmbatch.review.results import ReviewResults
+from vlmbatch.review.writing import cannot_write, locked
 from vlmbatch.store.reader import ResultFile
 
 _SCRIPTS = (
@@ -40,12 +42,19 @@ def write_report(result_file: ResultFile, path: Path, options: ReportOptions) ->
         raise UsageError(f"The report {path} must be a file that ends in .html.")
     if path.exists() and path.samefile(results.path):
         raise UsageError(f"{path} holds the results themselves; name another output with -o.")
+    if path.exists() and not _is_replaceable(path):
+        raise UsageError(f"{path} exists, and is no report; name another output with -o.")
     cards = Cards(results, options.truth_column)
     folder = path.with_name(f"{path.stem}-thumbnails") if options.all_thumbnails else None
     head, _, tail = _asset("page.html").partition("<!-- data -->")
+    target = Path(os.path.realpath(path))  # a link stays a link
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(path) as file, closing(Originals(results, options.no_remote)) as originals:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with (
+            locked(target, f"Waiting for another report that writes {path}."),
+            replacing(target) as file,
+            closing(Originals(results, options.no_remote)) as originals,
+        ):
             file.write(head.replace("/* style */", _asset("page.css")).encode())
             _write_blocks(file, "rows", cards)
             chosen = thumbnails.choose(cards.candidates, options.thumbnails)
@@ -55,9 +64,9 @@ def write_report(result_file: ResultFile, path: Path, options: ReportOptions) ->
             _write_blocks(file, "pictures", made)
             _write_blocks(file, "about", [cards.about()])
             file.write(tail.replace("/* script */", "\n".join(map(_asset, _SCRIPTS))).encode())
-        maker.remove_unused()
+            maker.remove_unused()
     except OSError as error:
-        raise VlmbatchError(f"Cannot write {path}: {error.strerror or describe(error)}.") from error
+        raise cannot_write(path, error) from error
     failures = maker.failures
     lines = [f"Wrote {path}: {counted(cards.count, 'row')}, {wanted - len(failures):,} with a thumbnail."]
     if failures:
@@ -74,6 +83,12 @@ def write_report(result_file: ResultFile, path: Path, options: ReportOptions) ->
             "--all-thumbnails makes one for every row."
         )
     return lines
+
+
+def _is_replaceable(path: Path) -> bool:
+    with open(path, "rb") as file:
+        head = file.read(4096)
+    return not head or b"<title>vlmbatch report</title>" in head
 
 
 def _write_blocks(file: IO[bytes], kind: str, items: Iterable[object]) -> None:

@@ -7,7 +7,6 @@ from functools import cached_property
 
 import pyarrow as pa
 
-from vlmbatch.errors import UsageError
 from vlmbatch.inputs.names import extension, is_url, printable_location
 from vlmbatch.results.values import is_list
 from vlmbatch.review.report.thumbnails import ThumbnailCandidate, has_picture
@@ -29,7 +28,7 @@ class Cards:
     def __init__(self, results: ReviewResults, truth_column: str | None) -> None:
         self._results = results
         self._is_truth_asked_for = truth_column is not None
-        self._judged_step, self._truth_column = _find_truth(results, truth_column)
+        self._judged_step, self._truth_column = results.find_truth(truth_column)
         # Cards name a scored or true label by its number, since its text would be repeated in each.
         self._labels = [_numbered(_asked_labels(step)) for step in results.steps]
         self._truths: dict[str, int] = {}
@@ -83,7 +82,7 @@ class Cards:
             id=str(row["id"]),
             source=None if not source or is_url(source) else source,
             url=printable_location(source) if source and is_url(source) else None,
-            movedTo=row.location if row.location != source else None,
+            movedTo=row.location if row.location != source and not is_url(source or "") else None,
             original=_original(row, has_boxes=any(view["boxes"] for view in views)),
             changed=results.has_changed(row) or None,
             video=row.is_video or None,
@@ -143,22 +142,6 @@ class Cards:
     def _max_scores(self) -> int:
         rows = sum(1 for _ in self._results.file.rows(["id"]))
         return max(_MIN_SCORES, _SCORES_IN_PAGE // rows)
-
-
-def _find_truth(results: ReviewResults, asked: str | None) -> tuple[ResultStep | None, str | None]:
-    """Returns the step whose labels can be judged, and the column of true labels."""
-    steps = [step for step in results.steps if step.kind in ("label", "labels")]
-    if not steps:
-        if asked is not None:
-            raise UsageError(f"{results.path} has no labels; --truth-column needs the results of `classify`.")
-        return None, None
-    step = next((step for step in steps if step.settings.get("truth_column")), steps[0])
-    if asked is None:
-        names = filter(None, (step.settings.get("truth_column"), "input_label", "input_labels"))
-        return step, next(filter(None, (results.find_column(name, own_only=True) for name in names)), None)
-    if (column := results.find_column(asked, own_only=True)) is None:
-        raise UsageError(f"{results.path} has no column {asked}; it has {', '.join(results.schema.names)}.")
-    return next((each for each in steps if results.manifest_name(column) == each.name), step), column
 
 
 def _asked_labels(step: ResultStep) -> list[str]:
