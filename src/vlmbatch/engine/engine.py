@@ -5,7 +5,7 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import InvalidStateError
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -38,8 +38,13 @@ class Engine:
         plan: Plan,
         disk: DiskCache | None = None,
         sync: Callable[[], None] | None = None,
+        on_device: Callable[[], AbstractContextManager[None]] = nullcontext,
     ) -> None:
-        """`sync` waits for a device that reports its faults late, and raises any that it has."""
+        """`sync` waits for a device that reports its faults late, and raises any that it has.
+
+        All work on tensors is done within `on_device`.
+        """
+        self._on_device = on_device
         self.runner, self._sync, self._backoff = runner, sync, Backoff()
         self.scheduler = Scheduler(plan, runner.release, runner.costs.footprint)
         self.encoder = Encoder(runner, disk, keeps_pixels=sync is not None)
@@ -49,7 +54,8 @@ class Engine:
         self._unread: SampledTokens | None = None  # the last step's tokens, perhaps still being computed
         self._finished: list[_Finished] = []
         self._has_warned = False
-        runner.reset(plan.cached_tokens)
+        with on_device():
+            runner.reset(plan.cached_tokens)
 
     @property
     def is_busy(self) -> bool:
@@ -64,13 +70,14 @@ class Engine:
             self.scheduler.waiting.append(group)
 
     def step(self) -> None:
-        self._drop_cancelled()
-        try:
-            with np.errstate(all="ignore"):  # a row whose numbers break is told so in its own result
-                self._compute()
-            self._hand_back()
-        except Exception as error:
-            self._recover(error.with_traceback(None))
+        with self._on_device():
+            self._drop_cancelled()
+            try:
+                with np.errstate(all="ignore"):  # a row whose numbers break is told so in its own result
+                    self._compute()
+                self._hand_back()
+            except Exception as error:
+                self._recover(error.with_traceback(None))
 
     def _compute(self) -> None:
         scheduler = self.scheduler

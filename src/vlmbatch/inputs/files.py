@@ -14,7 +14,16 @@ import bracex
 from vlmbatch.errors import RowError
 from vlmbatch.files import file_id, path_below
 from vlmbatch.inputs.left_out import kind_left_out
-from vlmbatch.inputs.names import KINDS, absolute, extension, kind_of, shown, stamp_of, unreadable
+from vlmbatch.inputs.names import (
+    APPLE_LIBRARIES,
+    KINDS,
+    absolute,
+    extension,
+    kind_of,
+    shown,
+    stamp_of,
+    unreadable,
+)
 from vlmbatch.options import InputOptions
 from vlmbatch.rows import Media, MediaKind, Row
 
@@ -27,7 +36,6 @@ _SYSTEM_FOLDERS = {
     *("@eadir", "#recycle", "#snapshot", "@sharebin", "@sharesnap"),  # Synology
     *("@recycle", "@recently-snapshot", "@__thumb", "@transcode"),  # QNAP
 }
-_APPLE_LIBRARIES = (".photoslibrary", ".photolibrary", ".migratedphotolibrary", ".aplibrary")
 _APPLE_ORIGINALS = ("originals", "masters")
 # Source code and data dumps have these extensions too, so the first bytes decide.
 _SIGNATURES = {
@@ -190,7 +198,7 @@ def is_hidden(name: str) -> bool:
 
 def _is_derived(name: str, folder: str) -> bool:
     """Tell what Apple's Photos keeps in a library beside the originals, such as thumbnails and edits."""
-    return folder.endswith(_APPLE_LIBRARIES) and name.lower() not in _APPLE_ORIGINALS
+    return folder.endswith(APPLE_LIBRARIES) and name.lower() not in _APPLE_ORIGINALS
 
 
 def is_left_out(path: str, top: str = "") -> bool:
@@ -211,7 +219,7 @@ def walk(top: str) -> Iterator[WalkedFile]:
     while stack:
         prefix, names, unusual = stack[-1]
         folder = prefix[:-1] or real_top
-        is_library = folder.endswith(_APPLE_LIBRARIES)
+        is_library = folder.endswith(APPLE_LIBRARIES)
         for name in names:
             entry = unusual.get(name)
             if is_hidden(name) or (is_library and _is_derived(name, folder)):

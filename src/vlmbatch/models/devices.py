@@ -3,8 +3,10 @@
 import gc
 import os
 import sys
+import threading
+from collections import deque
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from types import FunctionType, ModuleType
 from typing import Literal
 
@@ -27,6 +29,44 @@ def pick(device: Device) -> Literal["cpu", "gpu"]:
     return "gpu" if device != "cpu" and has_gpu() else "cpu"
 
 
+def using(device: Device) -> AbstractContextManager[None]:
+    """MLX's operations within the block go to this device. It may wait, and must not be nested."""
+    return _default_device.holding(pick(device)) if has_gpu() else nullcontext()
+
+
+class _DefaultDevice:
+    """MLX has one default device for the whole process, so threads that want different ones take turns."""
+
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._queue: deque[tuple[str, object]] = deque()  # those that hold it, then those that wait
+        self._own: mx.Device | None = None  # the program's, which it gets back between turns
+
+    @contextmanager
+    def holding(self, device: str) -> Iterator[None]:
+        def is_due() -> bool:
+            return all(name == device for name, _ in list(self._queue)[: self._queue.index(turn)])
+
+        turn = device, object()
+        try:
+            with self._changed:
+                self._queue.append(turn)
+                self._changed.wait_for(is_due)
+                self._own = self._own or mx.default_device()
+                mx.set_default_device(getattr(mx, device))
+            yield
+        finally:
+            with self._changed:
+                self._queue.remove(turn)
+                if not self._queue and self._own:
+                    mx.set_default_device(self._own)
+                    self._own = None
+                self._changed.notify_all()
+
+
+_default_device = _DefaultDevice()
+
+
 def is_tuned(device: Device) -> bool:
     """Tells whether our kernels do the arithmetic. MLX's own are slow only on a Linux CPU."""
     return sys.platform == "linux" and pick(device) == "cpu" and os.environ.get("VLMBATCH_KERNELS") != "mlx"
@@ -44,7 +84,7 @@ def arithmetic(dtype: Dtype, device: Device) -> str:
 def describe_device(device: Device) -> str:
     if pick(device) == "cpu":
         return "CPU" + " (tuned kernels)" * is_tuned(device)
-    return f"GPU ({mx.device_info().get('device_name', 'unnamed')})"
+    return f"GPU ({mx.device_info(mx.gpu).get('device_name', 'unnamed')})"
 
 
 def advice(options: ModelOptions) -> list[str]:
@@ -69,7 +109,7 @@ def memory_limit(device: Device, max_memory: int | None) -> int:
         # What macOS calls available swings widely, and it frees more for memory that is in use.
         limit = working_set
     else:
-        limit = (mx.get_active_memory() + mx.device_info()["free_memory"]) * 9 // 10
+        limit = (mx.get_active_memory() + mx.device_info(mx.gpu)["free_memory"]) * 9 // 10
     return int(min(limit, max_memory or limit))
 
 
@@ -115,4 +155,4 @@ def compute_constants(root: object, skipping: Iterable[object]) -> None:
 
 def _working_set() -> int | None:
     """Gives the memory that Metal lets one process use without paging. It is None on CUDA."""
-    return mx.device_info().get("max_recommended_working_set_size")
+    return mx.device_info(mx.gpu).get("max_recommended_working_set_size")

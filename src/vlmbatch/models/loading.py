@@ -1,9 +1,10 @@
 """Builds an engine from options. It runs on the engine's thread, and tests replace it to fake a model."""
 
+import functools
 import gc
 import hashlib
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from importlib.metadata import entry_points
 
@@ -68,9 +69,13 @@ def load(
                 options = replace(options, device="cpu")
             else:
                 is_batched = False
-        model, runner = stack.enter_context(
-            _opened(options, borrowed, notes, None if is_batched else "mlx-vlm")
-        )
+        if not borrowed:
+            hub.folder_of(options)  # a download must not keep other models from their device
+        on_device = functools.partial(devices.using, options.device)
+        with on_device():
+            model, runner = stack.enter_context(
+                _opened(options, borrowed, notes, None if is_batched else "mlx-vlm")
+            )
         is_gpu, plan = devices.pick(options.device) == "gpu", _plan(options, runner)
         if is_gpu:
             stack.enter_context(devices.wired_weights())
@@ -84,7 +89,7 @@ def load(
         if options.cache:
             identity = _identity(options, borrowed)
             disk = stack.enter_context(closing(DiskCache(options.cache, options.cache_bytes, identity)))
-        engine = Engine(runner, plan, disk, devices.sync if is_gpu else None)
+        engine = Engine(runner, plan, disk, devices.sync if is_gpu else None, on_device)
         yield Loaded(options, engine, model, notes, auto_detail, verdict)
 
 
@@ -92,17 +97,13 @@ def load(
 def _opened(
     options: ModelOptions, borrowed: Checkpoint | None, notes: list[str], way: Reference | None
 ) -> Iterator[tuple[Preprocessor, Runner]]:
-    """Builds the model our own way or a reference's, with MLX set up on this thread for its device."""
+    """Builds the model our own way or a reference's. Enter it within `devices.using`."""
     is_encoder = _is_encoder(options, borrowed)
-    if way == "the CPU":
-        options = replace(options, device="cpu", dtype="float32" if is_encoder else options.dtype)
     arithmetic = devices.arithmetic(options.dtype, options.device)
     is_tuned = devices.is_tuned(options.device) and not (is_encoder and way)
     if arithmetic != options.dtype:
         notes.append(f"This device has no fast {options.dtype}, so the arithmetic is {arithmetic}.")
     with ExitStack() as stack:
-        if devices.pick(options.device) == "cpu" and devices.has_gpu():
-            stack.enter_context(mx.stream(mx.cpu))
         if arithmetic == "float32":  # MLX may have read its environment before we set it
             stack.enter_context(mx.config.scoped_update(MLX_ENABLE_TF32=0))
         stack.callback(mx.clear_cache)
@@ -131,11 +132,18 @@ def _is_encoder(options: ModelOptions, borrowed: Checkpoint | None) -> bool:
 
 
 def _self_check(options: ModelOptions, borrowed: Checkpoint | None, again: bool) -> Verdict:
-    def open_model(way: Reference | None) -> AbstractContextManager[tuple[Preprocessor, Runner] | None]:
-        if way == "the CPU" and not (_is_encoder(options, borrowed) or _cpu_can_check(options, borrowed)):
-            return nullcontext()
+    @contextmanager
+    def open_model(way: Reference | None) -> Iterator[tuple[Preprocessor, Runner] | None]:
+        own, is_encoder = options, _is_encoder(options, borrowed)
+        if way == "the CPU":
+            if not (is_encoder or _cpu_can_check(options, borrowed)):
+                yield None
+                return
+            own = replace(options, device="cpu", dtype="float32" if is_encoder else options.dtype)
         gc.collect()  # the model before this one must be gone
-        return _opened(options, borrowed and Checkpoint.borrow(borrowed.model, borrowed.processor), [], way)
+        copy = borrowed and Checkpoint.borrow(borrowed.model, borrowed.processor)
+        with devices.using(own.device), _opened(own, copy, [], way) as opened:
+            yield opened
 
     if borrowed:
         model = repr((borrowed.model.config, mx.__version__, vlmbatch.__version__))

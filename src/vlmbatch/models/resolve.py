@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from vlmbatch.errors import VlmbatchError
-from vlmbatch.models import hub
+from vlmbatch.models import encoders, hub
 from vlmbatch.options import Detail, Device, Dtype, ModelOptions
 
 GPU_MODEL = "Qwen/Qwen3-VL-2B-Instruct"
@@ -67,7 +67,9 @@ def _best_dtype(device: Device, config: dict[str, Any]) -> Dtype:
     from vlmbatch.models import devices
 
     if devices.pick(device) == "gpu":
-        return "float16" if "float16" in (config.get("dtype"), config.get("torch_dtype")) else "bfloat16"
+        # float16 is more exact, and M1 and M2 only emulate bfloat16. But language models overflow it.
+        is_saved_so = "float16" in (config.get("dtype"), config.get("torch_dtype"))
+        return "float16" if is_saved_so or config.get("model_type") in encoders.CLASSES else "bfloat16"
     if not devices.is_tuned(device):
         return "float32"
     if config.get("model_type") in _MEASURED_IN_INT8 and devices.arithmetic("int8", device) == "int8":

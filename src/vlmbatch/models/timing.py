@@ -76,7 +76,7 @@ def _mlx_vlm_rate(options: ModelOptions, rows: int) -> float:
     gc.collect()  # our own copy of the model
     with ExitStack() as stack:
         stack.callback(mx.clear_streams)
-        stack.enter_context(mx.stream(getattr(mx, devices.pick(options.device))))
+        stack.enter_context(devices.using(options.device))
         stack.enter_context(quiet())
         model, processor = load(str(hub.folder_of(options)), trust_remote_code=False)
         model.set_dtype(getattr(mx, devices.arithmetic(options.dtype, options.device)))

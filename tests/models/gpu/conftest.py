@@ -1,5 +1,6 @@
 import gc
 import shutil
+from types import SimpleNamespace
 
 import mlx.core as mx
 import pytest
@@ -16,7 +17,21 @@ def gpu(monkeypatch, cache_home):
     if not devices.has_gpu():
         facts = {"device_name": "Apple M2", "max_recommended_working_set_size": 11_453_251_584}
         monkeypatch.setattr(devices, "has_gpu", lambda: True)
-        monkeypatch.setattr(mx, "device_info", lambda: facts)
+        monkeypatch.setattr(mx, "device_info", lambda _: facts)
         monkeypatch.setattr(mx, "gpu", mx.cpu)
     yield
     shutil.rmtree(cache_home / "checks", ignore_errors=True)
+
+
+@pytest.fixture
+def two_devices(gpu, monkeypatch):
+    """Tracks the process's one `default` device by name, while all the work stays on the real one."""
+    state, facts = SimpleNamespace(default="gpu"), mx.device_info(mx.gpu)
+    for name in ("cpu", "gpu"):
+        monkeypatch.setattr(mx, name, name)
+    monkeypatch.setattr(devices, "has_gpu", lambda: True)
+    monkeypatch.setattr(mx, "default_device", lambda: state.default)
+    monkeypatch.setattr(mx, "set_default_device", lambda device: setattr(state, "default", device))
+    monkeypatch.setattr(mx, "device_info", lambda one=None: facts if (one or state.default) == "gpu" else {})
+    monkeypatch.setattr(mx, "stream", lambda _: pytest.fail("It would move every thread's work."))
+    return state

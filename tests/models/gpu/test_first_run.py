@@ -4,6 +4,10 @@ import json
 import os
 import subprocess
 import sys
+import time
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import mlx.core as mx
 import pytest
@@ -14,6 +18,7 @@ import vlmbatch
 from vlmbatch import machine
 from vlmbatch.errors import RowError
 from vlmbatch.models import devices, loading, resolve
+from vlmbatch.models.general.runner import GeneralRunner
 from vlmbatch.models.ops import native
 from vlmbatch.models.ops.native_cache import LaneCache
 from vlmbatch.models.packed import PackedRunner
@@ -89,22 +94,56 @@ def test_a_run_with_a_broken_pass_is_right_and_the_verdict_is_remembered(
 
 
 @pytest.mark.parametrize("name", ["siglip", "owlvit"])
-def test_an_encoder_that_is_wrong_on_the_gpu_runs_on_the_cpu(gpu, checkpoint, monkeypatch, name):
-    attend, streams = native.NativeOps.attend_within, []
+def test_an_encoder_that_is_wrong_on_the_gpu_runs_on_the_cpu(two_devices, checkpoint, monkeypatch, name):
+    attend = native.NativeOps.attend_within
 
     def wrong_on_the_gpu(*arguments):
-        return attend(*arguments) * (1 if streams else 0)
+        return attend(*arguments) * (two_devices.default == "cpu")
 
-    monkeypatch.setattr(
-        mx, "stream", lambda device, real=mx.stream: (streams.append(device), real(device))[1]
-    )
     monkeypatch.setattr(native.NativeOps, "attend_within", wrong_on_the_gpu)
     with driving(checkpoint(name), "mlx", device="gpu") as driver:
         assert driver.options.device == "cpu" and "So the CPU runs it" in driver.notes[0]
 
 
+@pytest.mark.parametrize("name", [*tiny.DUAL_ENCODERS, *tiny.DETECTORS, "smolvlm"])
+def test_encoders_take_float16_on_a_gpu(gpu, checkpoint, name):
+    with driving(checkpoint(name), "mlx", device="gpu", dtype="auto") as driver:
+        assert driver.options.dtype == ("bfloat16" if name == "smolvlm" else "float16")
+        assert driver.verdict.agrees and driver.verdict.reference, driver.verdict
+
+
+@pytest.mark.parametrize("order", [("cpu", "gpu"), ("gpu", "cpu")])
+@pytest.mark.parametrize("runner", [PackedRunner, GeneralRunner])
+def test_each_model_keeps_its_device(two_devices, checkpoint, pictures, monkeypatch, order, runner):
+    forward, seen = runner.forward, defaultdict(set)
+
+    def watched(self, *arguments):
+        seen[self].add(two_devices.default)
+        time.sleep(0.002)  # so that the other threads run meanwhile
+        hidden = forward(self, *arguments)
+        seen[self].add(two_devices.default)
+        return hidden
+
+    def errors(model):
+        return {one.error for one in model.caption(pictures[:3], max_tokens=3)}
+
+    monkeypatch.setenv("VLMBATCH_KERNELS", "mlx")
+    monkeypatch.setattr(runner, "forward", watched)
+    monkeypatch.setattr(loading, "_self_check", lambda *_, **__: None)
+    if runner is GeneralRunner:
+        monkeypatch.setattr(loading, "family_of", lambda _: None)
+    with ExitStack() as stack, ThreadPoolExecutor(2) as pool:
+        folder = str(checkpoint("smolvlm"))
+        models = [stack.enter_context(vlmbatch.Model(folder, device=one, dtype="float32")) for one in order]
+        assert [*map(errors, models), *pool.map(errors, models)] == [{None}] * 4
+        stack.pop_all()
+        for model in models:  # not in the reverse order
+            model.close()
+    assert list(seen.values()) == [{device} for device in order] and two_devices.default == "gpu"
+
+
 def test_a_model_that_only_the_card_can_hold_is_not_loaded_on_the_cpu(gpu, checkpoint, monkeypatch):
-    monkeypatch.setattr(mx, "device_info", lambda: {"free_memory": 80 * 10**9})
+    monkeypatch.setattr(mx, "device_info", lambda _: {"free_memory": 80 * 10**9})
     monkeypatch.setattr(machine, "memory_limit", lambda: 10**5)
     with driving(checkpoint("paligemma2"), "mlx", device="gpu") as driver:
         assert driver.verdict.reference is None and driver.engine.scheduler.plan.decode_bytes < 10**5
@@ -172,7 +211,7 @@ def test_doctor_checks_a_cpu_too(checkpoint, command, monkeypatch):
 def test_the_default_model_is_quantised_where_it_would_not_fit(
     gpu, monkeypatch, working_set, options, ending
 ):
-    monkeypatch.setattr(mx, "device_info", lambda: {"max_recommended_working_set_size": int(working_set)})
+    monkeypatch.setattr(mx, "device_info", lambda _: {"max_recommended_working_set_size": int(working_set)})
     monkeypatch.setattr(resolve.hub, "locate", lambda name, revision: (name, "0", {}))
     resolved = resolve.resolve(given := ModelOptions(**{"purpose": "generative"} | options))
     assert resolved.model.endswith(ending) and len(resolve.default_note(given, resolved)) == (
@@ -214,7 +253,7 @@ def test_only_new_short_captions_default_to_low_detail(gpu, checkpoint, pictures
 @pytest.mark.parametrize(("weights", "wired"), [(2 * 10**9, 2 * 10**9), (10**10, 6 * 10**9)])
 def test_weights_are_wired_up_to_a_cap_and_only_while_they_are_loaded(monkeypatch, weights, wired):
     limits = [7]
-    monkeypatch.setattr(mx, "device_info", lambda: {"max_recommended_working_set_size": 8 * 10**9})
+    monkeypatch.setattr(mx, "device_info", lambda _: {"max_recommended_working_set_size": 8 * 10**9})
     monkeypatch.setattr(mx, "get_active_memory", lambda: weights)
     monkeypatch.setattr(mx, "set_wired_limit", lambda limit: (limits.append(limit), limits[-2])[1])
     with devices.wired_weights():

@@ -140,7 +140,7 @@ def test_the_cache_stays_within_its_plan_whatever_the_rows(free):
 def test_a_small_mac_batches_phone_photos_however_little_is_called_available(monkeypatch, working_set, rows):
     monkeypatch.setattr(devices, "has_gpu", lambda: True)
     monkeypatch.setattr(devices.machine, "memory_limit", lambda: 400_000_000)
-    monkeypatch.setattr(mx, "device_info", lambda: {"max_recommended_working_set_size": working_set})
+    monkeypatch.setattr(mx, "device_info", lambda _: {"max_recommended_working_set_size": working_set})
     monkeypatch.setattr(mx, "get_active_memory", lambda: WEIGHTS)
     photos = [photo(number, 972, [Generate(64)]) for number in range(24)]  # at `--detail medium`
     assert complete(photos, devices.free_memory("gpu", None)).most_rows >= rows

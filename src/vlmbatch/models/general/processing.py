@@ -87,7 +87,7 @@ class Processing:
         videos = [one for one in media if one.video]
         # Frames are small already, so it is the stills that decide.
         detail: Detail = next((one.detail for one in media if one.detail != "low"), "low")
-        with mx.stream(mx.cpu), tiling(getattr(self._processor, "image_processor", None), detail):
+        with tiling(getattr(self._processor, "image_processor", None), detail):
             inputs = utils.prepare_inputs(
                 self._processor,
                 prompts=text,
