@@ -8,8 +8,10 @@ import time
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import partial
 
 import mlx.core as mx
+import numpy as np
 import pytest
 import tiny
 from models.families.driving import driving
@@ -17,7 +19,7 @@ from models.families.driving import driving
 import vlmbatch
 from vlmbatch import machine
 from vlmbatch.errors import RowError
-from vlmbatch.models import devices, loading, resolve
+from vlmbatch.models import devices, loading, packed, resolve
 from vlmbatch.models.general.runner import GeneralRunner
 from vlmbatch.models.ops import native
 from vlmbatch.models.ops.native_cache import LaneCache
@@ -49,6 +51,24 @@ def forget_positions(monkeypatch):
     )
 
 
+def reorder_image_tokens(order, monkeypatch):
+    def reordered(self, visuals, encode=PackedRunner.encode):
+        found = encode(self, visuals)
+        for visual, features in zip(visuals, found, strict=True):
+            places = order(np.arange(visual.tokens).reshape(visual.grid)).ravel()
+            features["tokens"] = features["tokens"][mx.array(places)]
+        return found
+
+    monkeypatch.setattr(PackedRunner, "encode", reordered)
+
+
+def decode_one_place_late(monkeypatch):
+    def late(chunks, right=packed._positions):
+        return right(chunks) + np.concatenate([[chunk.tokens is None] * chunk.length for chunk in chunks])
+
+    monkeypatch.setattr(packed, "_positions", late)
+
+
 def crash(monkeypatch):
     monkeypatch.setattr(LaneCache, "begin", lambda *_: mx.zeros(2) + mx.zeros(3))
 
@@ -66,6 +86,35 @@ def test_a_broken_pass_is_caught(gpu, checkpoint, monkeypatch, damage, dtype):
     damage(monkeypatch)
     with driving(checkpoint("smolvlm"), "mlx", device="gpu", dtype=dtype) as driver:
         assert not driver.verdict.agrees and "not batched" in driver.notes[-1]
+
+
+@pytest.mark.parametrize("name", ["smolvlm", "qwen3_vl", "gemma3"])
+@pytest.mark.parametrize(
+    "damage",
+    [
+        None,
+        partial(reorder_image_tokens, np.transpose),
+        partial(reorder_image_tokens, np.flip),
+        decode_one_place_late,
+    ],
+    ids=["sound", "transposed", "reversed", "late"],
+)
+def test_16_bits_pass_but_not_with_misplaced_tokens(gpu, checkpoint, monkeypatch, name, damage):
+    if damage:
+        damage(monkeypatch)
+    with driving(checkpoint(name), "mlx", device="gpu", dtype="bfloat16") as driver:
+        assert driver.verdict.reference == "mlx-vlm" and driver.verdict.agrees == (not damage), driver.verdict
+
+
+def test_a_reference_that_gives_no_numbers_gives_no_verdict(gpu, checkpoint, monkeypatch):
+    monkeypatch.setattr(GeneralRunner, "to_host", lambda _, logits: np.full(logits.shape, np.nan))
+    with monkeypatch.context() as patch:
+        patch.setattr(loading, "_cpu_can_check", lambda *_: False)
+        with driving(checkpoint("smolvlm"), "mlx", device="gpu") as driver:
+            assert driver.verdict.reference is None and "not numbers" in driver.verdict.finding
+            assert isinstance(driver.runner, PackedRunner) and not driver.notes
+    with driving(checkpoint("smolvlm"), "mlx", device="gpu") as driver:
+        assert driver.verdict.reference == "the CPU" and driver.verdict.agrees
 
 
 def test_a_run_with_a_broken_pass_is_right_and_the_verdict_is_remembered(
