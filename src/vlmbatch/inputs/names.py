@@ -44,7 +44,7 @@ _SECRET_NAME = re.compile(
     re.IGNORECASE,
 )
 # A signature under any other name is known by its looks: a long run of both letters and digits.
-_RANDOM = re.compile(r"(?=[a-z]*\d)(?=\d*[a-z])[a-z\d]{16}", re.IGNORECASE)
+_RANDOM = re.compile(r"(?=[a-z]{0,15}\d)(?=\d{0,15}[a-z])[a-z\d]{16}", re.IGNORECASE)
 _LONGEST_NAME = 500
 _ESCAPE_LOOKALIKE = re.compile(r"\\(?=x(?:5c|[89a-f][0-9a-f]))")
 _SURROGATE = re.compile("[\ud800-\udfff]")

@@ -98,7 +98,9 @@ class ReviewResults:
             is_page = may_have_pages and isinstance(page, int) and _may_be_paged(source, self.settings)
             if self._moved and source and source.startswith(self._moved[0]):
                 source = self._moved[1] + source.removeprefix(self._moved[0])
-            yield ReviewRow(public(row), source, page if is_page else None, str(row.get("id")))
+            shown_row = ReviewRow(public(row), source, page if is_page else None, str(row.get("id")))
+            shown_row.had_secrets = shown_row != row
+            yield shown_row
 
     def has_changed(self, row: ReviewRow, for_sure: bool = False) -> bool:
         """Tells whether the row's file is no longer what the model saw. Only the journal knows for sure."""

@@ -25,13 +25,14 @@ class ReviewRow(dict[str, Any]):
     and must not be shown or written. `page` is the page that the row is about.
     """
 
-    __slots__ = ("location", "page", "stored_id")
+    __slots__ = ("had_secrets", "location", "page", "stored_id")
 
     def __init__(self, columns: Record, location: str | None, page: int | None, stored_id: str) -> None:
         super().__init__(columns)
         self.location = location
         self.page = page
         self.stored_id = stored_id
+        self.had_secrets = False
 
     def with_columns(self, columns: Record) -> "ReviewRow":
         return ReviewRow(columns, self.location, self.page, self.stored_id)
@@ -75,7 +76,7 @@ def public(value: Any) -> Any:
     if isinstance(value, dict):
         return {name: public(item) for name, item in value.items()}
     if isinstance(value, list | tuple) and value and not isinstance(value[0], float):
-        return [public(item) for item in value]
+        return type(value)(map(public, value))
     return value
 
 

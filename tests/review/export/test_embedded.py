@@ -36,6 +36,8 @@ CAMERA_TEXTS = [
     ),
 ]
 CAPTIONS = [
+    *("Acme", "Left: Ann, middle: Bo, right: Cy", "Ann: 3, Bo: 5, Cy: 7", "summer_holiday_2019_at_the_lake"),
+    *("2019年の夏にiPhoneで撮った家族と湖のほとりの楽しい一日の写真です", "Made with adobe bricks"),
     *(
         "Our first day at the lake",
         "cat",

@@ -50,6 +50,7 @@ def test_no_export_holds_them(desk, site, format):
     done = desk(*command, "r.parquet", *([] if format == "xmp" else ["-o", output]))
     assert done.code in (0, 3) and "HIDDEN" not in done.err and len(files_in(desk.folder / "out")) > 1
     assert not any(b"HIDDEN" in content for content in everything_in(desk.folder / "out"))
+    assert format != "csv" or "Shortened URLs in 5 because" in done.err
     if format not in ("xmp", "csv", "xlsx", "srt"):
         assert "/x.png?n=2&X-Amz-Signature=HIDDEN2" in asked
 

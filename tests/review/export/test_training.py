@@ -64,6 +64,22 @@ def test_ultralytics_takes_every_image_changes_none_and_sees_a_later_correction(
     assert before[0].startswith(copy.read_bytes()) and red_patch(Image.open(copy)) == RED
 
 
+def test_a_jpeg_is_cut_after_its_picture_and_not_after_its_thumbnail(tmp_path):
+    picture, path = Image.open(photo(tmp_path / "p.png")), tmp_path / "a.jpg"
+    picture.save(path, "MPO", save_all=True, append_images=[picture], progressive=True, comment=b"\xff\xd9")
+    path.write_bytes(path.read_bytes() + b"SEFT")
+    assert "Converted" not in export(results_of(tmp_path, [path]), "sidecar", tmp_path / "out")
+    copy = tmp_path / "out/a.jpg"
+    assert (
+        copy.read_bytes().endswith(b"\xff\xd9") and Image.open(copy).tobytes() == Image.open(path).tobytes()
+    )
+
+
+def test_sorted_folders_that_are_named_as_part_of_a_training_set_hold_copies(tmp_path):
+    export(results_of(tmp_path, [path := photo(tmp_path / "a.jpg")]), "folders", tmp_path / "set/train")
+    assert not (tmp_path / "set/train/cat/a.jpg").samefile(path)
+
+
 @pytest.mark.parametrize("format", FORMATS)
 def test_writing_to_every_file_of_a_training_set_leaves_the_originals(tmp_path, format):
     paths = [motion_photo(tmp_path / "in/a.jpg"), photo(tmp_path / "in/b.jpg"), photo(tmp_path / "in/c.png")]

@@ -20,6 +20,7 @@ from vlmbatch.review.rows import ReviewRow
 from vlmbatch.rows import Record
 
 _ORIGINAL = "original"  # in place of a digest, for a file that was in the folder already
+_SPLIT_NAMES = ("train", "val", "valid", "validation", "test")  # of a training set that is made part by part
 
 
 class ExportFolder(ExportLog):
@@ -33,7 +34,7 @@ class ExportFolder(ExportLog):
             raise UsageError(f"{root} is a file, and this format needs a folder.")
         super().__init__(job, root)
         self._fixed_names = fixed_names
-        self._makes_copies = job.options.copy or job.is_for_training
+        self._makes_copies = job.options.copy or job.is_for_training or root.name.lower() in _SPLIT_NAMES
         self._origin = f"{job.format} of {job.results.path.name}"
         self._claimed = {folded(name) for name in fixed_names}
         self._stems: set[str] = set()

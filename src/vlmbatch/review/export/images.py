@@ -13,6 +13,7 @@ from PIL import ExifTags
 from vlmbatch.errors import RowError, describe
 from vlmbatch.inputs.names import extension
 from vlmbatch.media.images import format_of, open_image, turned_size
+from vlmbatch.media.jpeg import end_of_picture
 from vlmbatch.review.export.destination import ExportFolder
 from vlmbatch.review.export.job import ExportJob
 from vlmbatch.review.export.names import stem_of
@@ -151,8 +152,8 @@ def _prepare(image: TrainingImage, media: Media, job: ExportJob, reads_exif: boo
         reason = "they are pages of documents"
     elif media.kind != "video":
         with originals.open(media) as opened:
-            kind, mode, size, orientation, start = _header(opened)
-            end = _jpeg_end(opened, start) if kind == "JPEG" and job.is_for_training else None
+            kind, mode, size, orientation = _header(opened)
+            end = _jpeg_end(opened) if kind == "JPEG" and job.is_for_training else None
             opened.seek(0)
             content = opened.read(end) if end else image.row.path or opened.read()
         if kind not in _ENDINGS or mode not in _PLAIN_MODES:
@@ -175,7 +176,7 @@ def _prepare(image: TrainingImage, media: Media, job: ExportJob, reads_exif: boo
     return _ImageFile(buffer.getvalue(), ".png" if lossless else ".jpg", picture.image.size, reason)
 
 
-def _jpeg_end(file: IO[bytes], start: int) -> int | None:
+def _jpeg_end(file: IO[bytes]) -> int | None:
     """Returns where the picture ends if more follows, as a motion photo's video does, and 0 if it has no end.
 
     Ultralytics takes such a file for damaged, and saves over it.
@@ -183,22 +184,21 @@ def _jpeg_end(file: IO[bytes], start: int) -> int | None:
     file.seek(-2, os.SEEK_END)
     if file.read() == _JPEG_END:
         return None
-    file.seek(start)
-    end = file.read().find(_JPEG_END)
-    return 0 if end < 0 else start + end + len(_JPEG_END)
+    file.seek(0)
+    end = end_of_picture(data := file.read())
+    return end + len(_JPEG_END) if end and data.startswith(_JPEG_END, end) else 0
 
 
-def _header(file: IO[bytes]) -> tuple[str, str, tuple[int, int], int, int]:
-    """Reads the format, mode, stored size and EXIF orientation, and where the pixels start."""
+def _header(file: IO[bytes]) -> tuple[str, str, tuple[int, int], int]:
+    """Reads the format, mode, stored size and EXIF orientation."""
     try:
         header = None if format_of(file) else open_image(file)
         if header is None:
-            return "", "", (0, 0), 1, 0
-        start = file.tell()
+            return "", "", (0, 0), 1
         orientation = header.getexif().get(ExifTags.Base.Orientation, 1)
     except RowError:
         raise
     except Exception as error:  # Pillow raises exceptions of every type for damaged files
         raise RowError("decode", f"it cannot be decoded ({describe(error)})") from error
     kind = "JPEG" if header.format == "MPO" else header.format or ""
-    return kind, header.mode, header.size, int(orientation) if orientation in range(2, 9) else 1, start
+    return kind, header.mode, header.size, int(orientation) if orientation in range(2, 9) else 1

@@ -15,6 +15,7 @@ from vlmbatch.tasks.sentences import is_whole
 
 _MAX_EXAMPLES = 3
 _FOR_TRAINING = ("sidecar", "imagefolder", "coco", "yolo")
+_WITH_URLS = ("imagefolder", "coco", "label-studio", "csv")
 _CONTROL = re.compile(r"(?!\s)[\x00-\x1f\x7f-\x9f]")
 _Spared = Callable[[ReviewRow], bool] | None
 
@@ -55,6 +56,8 @@ class ExportJob:
     ) -> Iterator[ReviewRow]:
         for row in self.results.rows(columns):
             self.ids.add(str(row["id"]))
+            if row.had_secrets and self.format in _WITH_URLS:
+                self.note("Shortened URLs in", "they hold a password or signature", row["id"])
             min_score = None if is_spared and is_spared(row) else self.options.min_score
             emptied = [min_score is not None and _drop_weak(row, step, min_score) for step in steps]
             if all(emptied):

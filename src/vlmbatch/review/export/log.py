@@ -42,6 +42,7 @@ class ExportLog(contextlib.AbstractContextManager):
         self._file: IO[bytes] | None = None
         self._is_writable = True
         self._needs_rewriting = False
+        self._line_count = 0
         self._entries: dict[str, Record] = {}
         self._modes: dict[str, int] = {}  # of the files that were removed to be written again
         self._link_targets = functools.cache(_link_targets)
@@ -72,6 +73,7 @@ class ExportLog(contextlib.AbstractContextManager):
                 self._file = self._stack.enter_context(open(self._path, "ab", buffering=0))  # noqa: SIM115
                 self._file.write(b"\n")  # the last export may have been killed within a line
             line = _line(entry)
+            self._line_count += 1
             while line:  # a disk that fills takes part of it, and refuses the rest
                 line = line[self._file.write(line) :]
         except OSError as error:
@@ -129,11 +131,12 @@ class ExportLog(contextlib.AbstractContextManager):
             self._apply(public)
         for entry in [entry for entry in self._entries.values() if "pending" in entry]:
             self._settle(entry)
-        self._needs_rewriting |= len(lines) > 4 * len(self._entries) + 100
+        self._line_count = len(lines)
 
     def _finish(self) -> None:
-        if self._needs_rewriting and self._is_writable:
-            with contextlib.suppress(PermissionError), replacing(self._path) as file:
+        has_many_old_lines = self._line_count > 1.5 * len(self._entries) + 100
+        if (self._needs_rewriting or (self._file and has_many_old_lines)) and self._is_writable:
+            with contextlib.suppress(OSError), replacing(self._path) as file:  # the old log holds as well
                 file.writelines(map(_line, self._entries.values()))
 
     def _settle(self, entry: Record) -> None:

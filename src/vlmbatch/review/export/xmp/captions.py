@@ -14,13 +14,13 @@ _FILLERS = (
 )
 _STAMPS = re.compile(
     r"default|untitled|unknown|none|null|screenshot|binary comment|my beautiful picture|user comments?"
-    r"|(created|processed|edited|made|captured|scanned|written) (with|by) (the )?"
+    r"|(created|processed|edited|captured|scanned|written) (with|by) (the )?"
     r"(gimp|vsco|vscocam|snapseed|picsart|camscanner|adobe|photoshop|rookie|moldiv|prequel)\b.*"
     r"|lead technologies.*|creator: gd-jpeg.*"
     r"|(_?(img|dsc|pxl|pict|mvi|gopr|dji|imag)[a-z]?[-_ ]?\d{3,}[\w-]*)"  # a file's name
     r"|(\w:)?\\?(\w+\\)+[\w.~]*|/?(dcim|sdcard|storage|mnt|media|data)/\S*"  # a path
-    r"|\{\s*\".*|<\?xml.*|(?=\S*\d)(?=\S*[a-z])\S{24,}"  # data
-    r"|(?:\s*[\w-]++ ?[:=] ?[^\s;,]*+(?:[;,] ?-?[\d.]++)*+[;,]?){3}.*",  # a list of settings
+    r"|\{\s*\".*|<\?xml.*|[\da-f-]{24,}|[a-z\d+/]{22,}=+"  # data
+    r"|(?=[\w-]+ ?[:=])(?=.*(;|,[a-z]))(?=(?>.*?[:=] ?\(?-?\d){2})([^:=]*[:=]){3}.*",  # a list of settings
     re.IGNORECASE | re.DOTALL,
 )
 # The modes of Huawei's, Honor's and Oppo's phones.
@@ -38,7 +38,9 @@ def is_caption(text: str, camera: str = "") -> bool:
         return False
     if " " not in text and "." in text and extension(text) in KINDS:
         return False
-    names = {*_MAKERS.split(), *re.findall(r"[^\W_]+", camera.lower())}
+    names = {*_MAKERS.split(), *re.findall(r"[^\W\d_][^\W_]*", camera.lower())}
+    if text.isalpha() and not text.isupper():  # such as `Apple`, also on an iPhone's photo
+        return True
     if not any(word.lower() in names or word.lower() in _DEVICE_WORDS for word in words):
         return True
     known = {*names, *_DEVICE_WORDS, *_FILLERS.split()}
