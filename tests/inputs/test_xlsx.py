@@ -247,6 +247,7 @@ def test_a_formula_that_was_never_calculated_is_an_error_only_where_it_is_used(d
     assert "m.xlsx, row 2: cell B2 has a formula that was never calculated" in first["error"]
     assert "cell B3 holds the error #N/A" in second["error"] and "cell A5 has a formula" in fourth["error"]
     assert (first["gross"], third["error"], third["unused"]) == ("", None, "")
+    assert "cell B2 has a formula" in desk("caption", "m.xlsx", "--prompt", "{gross}", "--dry-run").out
     assert "For 24" in json.dumps(third) and "For 12" in json.dumps(run(gross=12)[0])
 
 

@@ -142,7 +142,7 @@ class Workbook:
         self._stores_zeros = is_set(root.find("{*}calcPr"), "fullCalcOnLoad")
 
     def parse(self, part: str) -> Element:
-        with self._open(part) as file:
+        with self.open(part) as file:
             return etree.parse(file, etree.XMLParser(resolve_entities=False)).getroot()
 
     def relations(self, part: str) -> dict[str, Relation]:
@@ -169,7 +169,7 @@ class Workbook:
 
     def outline(self, sheet: Sheet) -> Element:
         """Returns the sheet's XML without its rows."""
-        with self._open(sheet.part) as file:
+        with self.open(sheet.part) as file:
             parser = etree.iterparse(file, tag="{*}row", resolve_entities=False)
             for _, row in parser:
                 _discard_before(row)
@@ -181,7 +181,10 @@ class Workbook:
         number = 0
         for row in self._elements(sheet.part, "row"):
             if row.getparent().tag.endswith("sheetData"):
-                number = self._number(row.get("r") or number + 1, MOST_ROWS, sheet)
+                written = row.get("r", "").removesuffix(".0") or str(number + 1)
+                if not written.isdecimal() or not 1 <= float(written) <= MOST_ROWS:
+                    raise self.damage(sheet, f"a row numbered {written!r:.20}")
+                number = int(written)
                 yield number, row
 
     def cell_elements(self, sheet: Sheet, row: Element) -> Iterator[tuple[int, Element]]:
@@ -191,7 +194,7 @@ class Workbook:
             try:
                 column = column_index_from_string(letters) - 1 if letters else column + 1
             except ValueError as error:
-                raise self._damage(sheet, f"a cell named {element.get('r')!r}") from error
+                raise self.damage(sheet, f"a cell named {element.get('r')!r}") from error
             yield column, element
 
     def rows(self, sheet: Sheet) -> Iterator[SheetRow]:
@@ -208,7 +211,7 @@ class Workbook:
                         found.target if is_url(found.target) else unquote(found.target),
                     )
         except ValueError as error:
-            raise self._damage(sheet, f"a range named {one.get('ref')!r}") from error
+            raise self.damage(sheet, f"a range named {one.get('ref')!r}") from error
         first: dict[int, tuple[int, Cell]] = {}  # by column: the cell that began the last merge, and its row
         for number, cells in self.plain_rows(sheet):
             for area, link in links.at(number):
@@ -237,7 +240,7 @@ class Workbook:
                 try:
                     cell, formula = self._cell(element)
                 except (ValueError, IndexError) as error:
-                    raise self._damage(sheet, f"a damaged cell, {cell_name(column, number)}") from error
+                    raise self.damage(sheet, f"a damaged cell, {cell_name(column, number)}") from error
                 if cell.text or cell.format == "@":
                     cells[column] = cell
                 if formula is not None:
@@ -317,24 +320,20 @@ class Workbook:
         return {one: is_timedelta_format(one) for one in set(self._formats.values()) if is_date_format(one)}
 
     def _elements(self, part: str, tag: str) -> Iterator[Element]:
-        with self._open(part) as file:
+        with self.open(part) as file:
             for _, element in etree.iterparse(file, tag=f"{{*}}{tag}", resolve_entities=False):
                 yield element
                 _discard_before(element)
 
-    def _open(self, part: str) -> Any:
+    def open(self, part: str) -> Any:
         try:
             return self.archive.open(part)
         except KeyError as error:
             raise _refusal(self.name, f"its part {part} is missing; save it again") from error
+        except (OSError, ValueError) as error:  # its place or name in the zip file is wrong
+            raise zipfile.BadZipFile(part) from error
 
-    def _number(self, written: str | int, most: int, sheet: Sheet) -> int:
-        digits = str(written).removesuffix(".0")
-        if not digits.isdecimal() or not 1 <= float(digits) <= most:
-            raise self._damage(sheet, f"a row numbered {written!r:.20}")
-        return int(digits)
-
-    def _damage(self, sheet: Sheet, what: str) -> VlmbatchError:
+    def damage(self, sheet: Sheet, what: str) -> VlmbatchError:
         return _refusal(self.name, f"the sheet {sheet.title!r} has {what}")
 
 

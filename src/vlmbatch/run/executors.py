@@ -47,6 +47,7 @@ class DryRun:
         workers = max(8, machine.cores()) if media.workers is None else max(1, media.workers)
         self.model, self.capacity = model, Capacity(2 * workers, 2 * workers, 2 * workers)
         self.fields: list[pa.Field] = []
+        self._steps = job.steps
         self._loader = MediaLoader(media, (model.max_memory or machine.memory_limit()) // 2)
         self._pool = ThreadPoolExecutor(workers, "check")
 
@@ -62,6 +63,8 @@ class DryRun:
         try:
             if row.error:
                 raise row.error
+            for step in self._steps:
+                row.check_cells(step.task.used_cells)
             for media in row.media:
                 self._loader.check(media)
         except RowError as error:

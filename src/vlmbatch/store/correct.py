@@ -52,6 +52,7 @@ class _Corrector:
         self._lines = list(reader.read(lines, encoding, results))
         self._ids = {_as_typed(id) for id, _ in self._lines}
         self._targets: defaultdict[str, list[_RowToCorrect]] = defaultdict(list)
+        self._twins: defaultdict[tuple, list[_RowToCorrect]] = defaultdict(list)
         self._names_every_id = True
 
     def wants(self, id: str) -> bool:
@@ -61,6 +62,7 @@ class _Corrector:
 
     def add(self, id: str, source: str | None, record: Record) -> _RowToCorrect:
         self._targets[_as_typed(id)].append(target := _RowToCorrect(id, source, record))
+        self._twins[id, source, record.get("page"), record.get("start")].append(target)
         return target
 
     def apply(self) -> CorrectionCounts:
@@ -84,6 +86,10 @@ class _Corrector:
             targets[0].record, targets[0].is_changed = records[0] | {corrections.TIME: time.time()}, True
 
     def _picked(self, id: str, line: EditedLine) -> list[_RowToCorrect]:
+        if line.twin is not None:
+            twins = self._twins[id, line.cells["source"], line.cells["page"], line.cells["start"]]
+            if line.twin < len(twins):
+                return [twins[line.twin]]
         if not (targets := self._targets.get(_as_typed(id))):
             raise VlmbatchError(f"{line.place}: {self._results} has no row with the id {redacted(id)!r}.")
         targets = [one for one in targets if one.id == id] or targets
@@ -92,7 +98,7 @@ class _Corrector:
             if not fitting and name != "source":  # which changes when a folder moves
                 raise VlmbatchError(f"{line.place}: no row with the id {redacted(id)!r} has that {name}.")
             targets = fitting or targets
-        return targets if line.twin is None else targets[line.twin : line.twin + 1] or targets
+        return targets
 
     def _corrected(self, line: EditedLine, record: Record, is_sheet: bool) -> Record:
         reader = self._reader

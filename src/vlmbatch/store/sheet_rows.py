@@ -14,7 +14,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from vlmbatch.inputs.columns import ColumnRoles, unique_names
-from vlmbatch.inputs.names import absolute, local_path, without_secrets
+from vlmbatch.inputs.names import absolute, is_url, local_path, without_secrets
 from vlmbatch.inputs.values import as_text
 from vlmbatch.inputs.workbook import TOP_ROWS, Cell, Sheet, SheetRow, Workbook
 from vlmbatch.options import InputOptions
@@ -225,10 +225,10 @@ def _plain(text: str) -> str:
 def _as_read(cell: Cell, seen: set[str], written_as: dict[str, str], folder: str) -> str:
     """Returns what a run would have carried of a cell: its text, or the address of its link."""
     text = "" if cell.problem and cell.text.startswith("=") else _plain(cell.text)
-    if not cell.link or (text in seen and not cell.problem):
+    if not cell.link:
         return text
-    if (link := _plain(cell.link)) in seen:
-        return link
-    # A spreadsheet program rewrites a link to a file when it saves the workbook in another folder.
-    path = absolute(os.path.join(folder, local_path(link) or link.replace("\\", "/")))
-    return written_as.get(path, text)
+    if (link := _plain(cell.link)) not in seen:
+        # A spreadsheet program rewrites a link to a file when it saves the workbook in another folder.
+        link = written_as.get(absolute(os.path.join(folder, local_path(link) or link.replace("\\", "/"))), "")
+    is_usable = text in seen and (is_url(text) or os.path.isfile(os.path.join(folder, text)))
+    return link if link and not is_usable else text

@@ -1,20 +1,25 @@
 """The user's own workbook, given back with the results. Photo 03.jpg is always captioned "photo 3"."""
 
+import contextlib
 import csv
 import datetime
 import io
 import os
 import random
 import re
+import resource
 import shutil
 import subprocess
+from pathlib import Path
 
 import openpyxl
 import pytest
 import xlsxwriter
 from PIL import Image
-from review.samples import export, row, save
+from review.samples import FAILED, export, row, save
 from workbooks import make_strict, parts_of, rewrite
+
+from vlmbatch.errors import VlmbatchError
 
 BACK = "r-results.xlsx"
 
@@ -430,3 +435,57 @@ def test_a_secret_stays_in_the_users_cell_and_in_none_of_ours(desk):
     said = back(desk)
     assert "your own cells stay as they are" in said and cells()[1][0] == url
     assert "--no-remote" in cells()[1][2] and "hunter2" not in said + cells()[1][2]
+
+
+def test_a_link_gets_its_result_and_not_an_old_failure_of_its_shown_text(tmp_path):
+    book = openpyxl.Workbook()
+    book.active["A1"], book.active["A2"] = "image", "photo"
+    book.active["A2"].hyperlink = "a.jpg"
+    book.save(tmp_path / "m.xlsx")
+    rows = [
+        row(tmp_path / "a.jpg", caption="A", image="a.jpg"),
+        row(tmp_path / "photo", image="photo", **FAILED),
+    ]
+    export(save(tmp_path / "r.parquet", rows, {"task": "caption"}), "xlsx", workbook=tmp_path / "m.xlsx")
+    assert cells(tmp_path / BACK) == [["image", "caption"], ["photo", "A"]]
+
+
+def test_a_copy_that_cannot_be_written_is_one_line_and_leaves_nothing(shop):
+    def little_room():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (4000, 4000))
+
+    process = shop.start("export", "r.jsonl", "--to", "xlsx", preexec_fn=little_room)
+    assert re.fullmatch(
+        rf"Error: Cannot write \S*{BACK}: File too large\.\n", process.communicate()[1].decode()
+    )
+    assert not [name for name in os.listdir() if "r-results" in name]
+
+
+def test_damage_anywhere_in_the_file_is_a_plain_error_or_harmless(shop):
+    whole, parts, chance = Path("m.xlsx").read_bytes(), parts_of("m.xlsx"), random.Random(0)
+    for number in range(60):
+        Path("bad.xlsx").write_bytes(whole)
+        if number % 3:
+            part = chance.choice([name for name in parts if name.endswith((".xml", ".rels"))])
+            found = chance.choice(
+                list(re.finditer(rb'(?<==")[^"]*|(?<=>)\w+(?=<)| \w+="[^"]*"', parts[part]))
+            )
+            new = (
+                found.string[: found.start()]
+                + chance.choice([b"", b"x", b"-1"])
+                + found.string[found.end() :]
+            )
+            rewrite("bad.xlsx", lambda name, data, part=part, new=new: new if name == part else data)
+        else:
+            at = chance.randrange(len(whole))
+            Path("bad.xlsx").write_bytes(whole[:at] + chance.randbytes(4) + whole[at + 4 :])
+        with contextlib.suppress(VlmbatchError):
+            export(Path("r.jsonl"), "xlsx", workbook=Path("bad.xlsx"), overwrite=True)
+            assert b">caption<" in parts_of(BACK)["xl/worksheets/sheet2.xml"]
+
+
+def test_the_hits_of_a_search_are_not_pressed_into_the_workbooks_rows(desk, tmp_path):
+    products(desk, 1)
+    save(tmp_path / "r.jsonl", [row(tmp_path / "a.jpg", query=query, score=0.5) for query in ("cup", "mug")])
+    done = desk("export", "r.jsonl", "--to", "xlsx", "--workbook", "m.xlsx", "--columns", "query")
+    assert done.code == 2 and "a row for each hit" in done.err

@@ -112,11 +112,9 @@ def _write_workbook(
         try:
             _write_sheet(job, columns, [types[column.column] for column in columns], workbook)
             workbook.close()
-            file.write(packed.getbuffer())
-            file.flush()
-        except (FileCreateError, OSError) as error:
-            cause = error if isinstance(error, OSError) else error.args[0]
-            raise OSError(cause.errno, cause.strerror, str(output)) from error
+        except FileCreateError as error:
+            raise error.args[0] from None
+    file.write(packed.getbuffer())
 
 
 def _write_sheet(

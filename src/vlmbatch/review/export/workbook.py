@@ -43,6 +43,10 @@ _PLACE = re.compile(r"^.*?, row \d+: ")  # in an error, and out of date once the
 def fill_workbook(job: ExportJob) -> str | None:
     """Returns what the export holds, or None if there is no workbook to give back."""
     results, is_named = job.results, job.options.workbook is not None
+    if is_named and results.group_column == "query":
+        raise UsageError(
+            f"{results.path} has a row for each hit, so it needs a sheet of its own; drop --workbook."
+        )
     columns = _added_columns(job)
     scopes = {unescaped(one.scope): None for one in results.file.origins() if one.is_present}
     books = [scope for scope in scopes if extension(scope) in WORKBOOKS]

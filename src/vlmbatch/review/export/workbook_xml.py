@@ -34,12 +34,15 @@ class WorkbookCopy:
         self._changed: dict[str, Element | None] = {}  # by part; None leaves it out
         relations = book.relations(sheet.part).values()
         tables = {one.target: book.parse(one.target) for one in relations if one.kind == "table"}
-        self.columns = self._free_columns([Area.of(table.get("ref")) for table in tables.values()])
-        # Unless a table or filter takes in the new columns, sorting by it parts them from their rows.
-        joined = [*(self._extend_table(*table) for table in tables.items()), self._extend_filter()]
-        self.sorts_along = all(joined) and self.columns.start - 1 in self._used
-        self._set_widths()
-        self._move_drawings()
+        try:
+            self.columns = self._free_columns([Area.of(table.get("ref")) for table in tables.values()])
+            # Unless a table or filter takes in the new columns, sorting by it parts them from their rows.
+            joined = [*(self._extend_table(*table) for table in tables.items()), self._extend_filter()]
+            self.sorts_along = all(joined) and self.columns.start - 1 in self._used
+            self._set_widths()
+            self._move_drawings()
+        except (ValueError, TypeError, AttributeError) as error:  # a number or range is missing, or is none
+            raise book.damage(sheet, "a damaged table, filter, column width or drawing") from error
 
     def drop_macros(self) -> bool:
         """Excel refuses an .xlsx file that has macros. Returns whether there were any."""
@@ -80,7 +83,7 @@ class WorkbookCopy:
                     elif name in self._changed:
                         target.write(_document(self._changed[name]))
                     else:
-                        with book.archive.open(old) as source:
+                        with book.open(name) as source:
                             shutil.copyfileobj(source, target)
 
     def _added_bytes(self) -> int:
@@ -212,16 +215,16 @@ class WorkbookCopy:
                 position = row.index(cell) + 1
                 style = cell.get("s", "0") if column <= self._last else style
         for column, value in reversed(list(zip(self.columns, self._rows[number], strict=True))):
-            if value is None:
+            if value is None and style == "0":
                 continue
             like = style if number == self._header_row else styles.beside(style, value)
             row.insert(position, cell := _add(row, "c", r=cell_name(column, number), s=like))
             if isinstance(value, bool):
                 cell.set("t", "b")
                 _add(cell, "v").text = str(int(value))
-            elif not isinstance(value, str):
+            elif isinstance(value, float):
                 _add(cell, "v").text = repr(value).removesuffix(".0")
-            else:
+            elif value is not None:
                 cell.set("t", "inlineStr")
                 text = _add(
                     _add(cell, "is"), "t", **{"{http://www.w3.org/XML/1998/namespace}space": "preserve"}
@@ -248,11 +251,13 @@ class _Styles:
         if not style.isdecimal() or int(style) >= len(known):
             return "0"
         new = copy.deepcopy(known[int(style)])
-        fonts, font = self.root.findall("{*}fonts/*"), int(new.get("fontId", 0))
-        if font < len(fonts) and fonts[font].find("{*}u") is not None:  # the cell to the left is a link
+        fonts, font = self.root.findall("{*}fonts/*"), new.get("fontId")
+        if any(str(at) == font and one.find("{*}u") is not None for at, one in enumerate(fonts)):  # of a link
             new.set("fontId", "0")
         new.attrib.pop("quotePrefix", None)
-        new.attrib.update({"numFmtId": _TEXT_FORMAT if is_text else "0", "xfId": "0"})
+        new.set("numFmtId", _TEXT_FORMAT if is_text else "0")
+        if new.get("xfId"):  # a named style, such as Hyperlink or Currency
+            new.set("xfId", "0")
         new.attrib.update(
             {f"apply{one}": "1" for one in ("NumberFormat", "Font", "Fill", "Border", "Alignment")}
         )
