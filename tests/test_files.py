@@ -47,6 +47,15 @@ def test_a_path_is_below_a_folder_by_any_of_its_names(tmp_path, apfs):
     assert path_below(f"{folder}-2/a.jpg", folder) is None
 
 
+@pytest.mark.parametrize(("name", "output"), [("Data", "data"), (NFC, NFD), ("sub/a", "SUB/a")])
+def test_a_manifest_is_not_replaced_under_another_spelling(desk, apfs, name, output):
+    desk.photos(1)
+    manifest = desk.manifest(f"{name}.jsonl", [{"image": str(desk.folder / "photos/00.jpg")}])
+    before = manifest.read_bytes()
+    done = desk("caption", f"{name}.jsonl", "-o", f"{output}.jsonl", "--overwrite")
+    assert done.code == 2 and "is also an input" in done.err and manifest.read_bytes() == before
+
+
 def test_an_output_is_kept_from_a_glob_or_a_list_under_another_spelling(desk, apfs):
     desk.photos(1)
     desk.manifest("Lists/a.jsonl", [{"image": "../photos/00.jpg"}])

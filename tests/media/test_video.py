@@ -136,9 +136,10 @@ def test_one_long_group_of_frames_is_decoded_once(load, make_video, numbers, ste
     assert len(steps) < 160
 
 
-def test_fps_is_capped_by_spreading_frames_out(load, make_video, numbers, tmp_path, monkeypatch):
+def test_fps_is_capped_by_spreading_frames_out(load, make_video, numbers, tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(limits, "FPS_FRAMES", 3)
-    assert numbers(load(make_video(tmp_path / "a.mp4", 30), "video", fps=10)) == [5, 15, 25]
+    assert numbers(load(make_video(tmp_path / "a.mp4", 30), "video", fps=11)) == [5, 15, 25]
+    assert "too long for 11 frames a second" in caplog.text
 
 
 def test_segments_share_out_the_frames(make_video, numbers, tmp_path):

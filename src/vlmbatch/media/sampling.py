@@ -1,10 +1,12 @@
 """Choose the segments and frames of a video."""
 
 import bisect
+import functools
+import logging
 import math
 from collections.abc import Sequence
 
-from vlmbatch.errors import RowError
+from vlmbatch.errors import RowError, option_name
 from vlmbatch.media import limits
 from vlmbatch.media.decoded import Span
 from vlmbatch.options import MediaOptions
@@ -37,7 +39,17 @@ def sample_times(span: Span, options: MediaOptions) -> list[float]:
     count = options.frames or (limits.FPS_FRAMES if options.fps else DEFAULT_FRAMES)
     if options.fps and (steps := max(1, math.ceil((end - start - TICK) * options.fps))) <= count:
         return [start + step / options.fps for step in range(steps)]
+    if options.fps:
+        _say_fps_is_capped(options.fps)
     return [start + (end - start) * (part + 0.5) / count for part in range(count)]
+
+
+@functools.cache
+def _say_fps_is_capped(fps: float) -> None:
+    logging.getLogger("vlmbatch").warning(
+        f"A video is too long for {fps:g} frames a second, so {limits.FPS_FRAMES} are spread over it; "
+        f"{option_name('segment')} keeps the rate."
+    )
 
 
 def choose(times: Sequence[float], span: Span, options: MediaOptions) -> list[int]:
