@@ -72,6 +72,7 @@ class Prompter(Preprocessor):
     context: int  # the most tokens of a prompt and its answer
     language_width: int | None  # of the hidden states; None if the model does not give them
     gives_attention: bool  # and patches
+    identity: str | None = None  # of its weights and arithmetic, as a key for what is measured of them
 
     @abstractmethod
     def prompt(

@@ -18,7 +18,7 @@ System = Annotated[str | None, Setting("A system prompt.", "TEXT")]
 MaxTokens = Annotated[
     int | None, Setting("Most tokens in an answer. The default suits the task.", "N", least=1)
 ]
-Embeddings = Annotated[bool, Setting("Add an embedding column, at no second encoding.")]
+Embeddings = Annotated[bool, Setting("Add the model's vector of each row, at no second encoding.")]
 TextColumn = Annotated[str | None, Setting("The column with each row's accompanying text.", "NAME")]
 CaptionPrompt = Annotated[
     str | None,
@@ -49,11 +49,9 @@ class GenerationOptions(Options):
     embeddings: Embeddings = False
     columns_win: bool = False  # a row's own prompt, question or query beats the task's
 
-    @property
-    def steers_decoder(self) -> bool:
-        """Whether an option is set that only a generative model can follow."""
-        samples = self.temperature or self.top_p != 1 or self.repetition_penalty != 1
-        return bool(samples or self.stop or self.logprobs or self.system is not None)
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.refuse_without("temperature", "top_p")
 
     def settings(self) -> dict[str, Any]:
         # The seed of a preview must not tie its output to it.

@@ -437,8 +437,9 @@ class Run:
 
     def _gaps(self) -> str | None:
         """Says why an id that the input lacks may exist all the same."""
-        if self.job.run.sample is not None:
-            return f"{option_name('sample')} takes only some of the inputs, so nothing is pruned."
+        if self.job.run.sample is not None or not self._selection.is_whole:
+            flag = option_name("limit" if self.job.run.sample is None else "sample")
+            return f"{flag} takes only some of the inputs, so nothing is pruned."
         if self._dataset is not None and not self._dataset.is_complete:
             return f"{self._dataset.unlisted[0]} could not be read, so nothing is pruned."
         return None

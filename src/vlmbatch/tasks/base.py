@@ -16,8 +16,10 @@ import pyarrow as pa
 from vlmbatch.engine.requests import Branch, Completion, Generate, Prompt, Request, ResultT, Text, Visual
 from vlmbatch.errors import RowError, UsageError
 from vlmbatch.media.decoded import Clip, Picture, Size, Sound
+from vlmbatch.models.encoders import TwoTowers
 from vlmbatch.models.prompter import PreparedMedia, Preprocessor, Prompter
 from vlmbatch.options.declare import Options
+from vlmbatch.options.run import Purpose
 from vlmbatch.options.tasks import GenerationOptions
 from vlmbatch.rows import Record, Row
 
@@ -25,7 +27,7 @@ ModelT = TypeVar("ModelT", bound=Preprocessor)
 MediaT = TypeVar("MediaT")
 PreparedT = TypeVar("PreparedT")
 Note = tuple[int, str]  # a logging level and a message
-ModelKind = Literal["generative", "dual_encoder", "detector"]
+ModelKind = Purpose
 # Work that needs the engine: it yields a request, and is sent its completion or thrown its RowError.
 Steps = Generator[Request, Completion, ResultT]
 RunRequest = Callable[[Request], Steps[Completion]]  # `Task.complete`, for one sample
@@ -62,6 +64,10 @@ class Task(Options, ABC, Generic[ModelT, MediaT, PreparedT]):
     def needs_little_detail(self) -> bool:
         """Tells whether `low` is its default detail on a GPU too."""
         return False
+
+    def sees_one_tile(self, model: ModelT) -> bool:
+        """Tells whether the model is shown the same pixels at every detail."""
+        return isinstance(model, TwoTowers)
 
     def default_model(self, on_gpu: bool) -> ModelKind:
         """Says which kind of model does the task best with its options, for a run that names none."""

@@ -14,7 +14,6 @@ Spacing = tuple[str, str]  # a text that tokenizes as the end of the prompt does
 
 PRESENCE_QUESTION = "Is there {a_thing} in the image?"
 _ARTICLE = re.compile(r"\A(?:a|an|the)\s+(?=\S)", re.IGNORECASE)
-_MAX_ANSWER_TOKENS = 64  # of a description, only so many are scored
 _MIN_SHARE = 1e-4  # of `cat` that is left when the model is sure of `cat toy`
 
 
@@ -102,7 +101,7 @@ def fill_phrase(template: str, phrase: str) -> str:
 
 
 def _tokens(model: Prompter, before: str, text: str) -> tuple[int, ...]:
-    if tokens := model.vocabulary.continuation(before, text)[:_MAX_ANSWER_TOKENS]:
+    if tokens := model.vocabulary.continuation(before, text):
         return tokens
     raise RowError("unsupported", f"The model has no tokens for the label {text.strip()!r}.")
 

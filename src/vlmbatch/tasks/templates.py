@@ -10,7 +10,8 @@ from vlmbatch.inputs.columns import list_literal
 from vlmbatch.models.prompter import PreparedMedia
 from vlmbatch.rows import Row, find_column
 
-_NAME = re.compile(r"\{([^{}\n]+)\}")
+_BRACES = re.compile(r"\{\{|\}\}|\{([^{}\n]+)\}")
+_LIKE_A_NAME = re.compile(r"""\s*\w[^"]*""")  # and not like JSON, whose braces are text
 _IMAGE = re.compile(r"image([1-9]\d{0,3})")
 
 
@@ -31,26 +32,34 @@ def cell_items(value: Any) -> list[Any]:
 
 def named_cells(template: str, row: Row) -> dict[str, Any]:
     """The cells that a template names, in any letter case and spacing."""
-    return {name: row.cell(name) for name in _NAME.findall(template) if row.has_column(name)}
+    return {name: row.cell(name) for name in _names(template) if row.has_column(name)}
 
 
 def stand_in_cells(template: str, value: str) -> dict[str, Any]:
     """One value for every cell that a template may name."""
-    return {name: value for name in _NAME.findall(template) if not _IMAGE.fullmatch(name)}
+    return {name: value for name in _column_names(template)}
 
 
 def images_named(template: str) -> int:
     """How many images a row needs for a template."""
-    return max(
-        (int(found[1]) for found in map(_IMAGE.fullmatch, _NAME.findall(template)) if found), default=0
-    )
+    return max((int(found[1]) for found in map(_IMAGE.fullmatch, _names(template)) if found), default=0)
+
+
+def check_names(template: str, columns: Iterable[str]) -> None:
+    """Refuses a template that names a column which the input lacks."""
+    columns = list(columns)
+    for name in _column_names(template):
+        if find_column(columns, name) is None:
+            raise UsageError(
+                f"The prompt names {{{name}}}, but the input has no such column; {_listed(columns)}. "
+                f"For the braces themselves, write {{{{{name}}}}}."
+            )
 
 
 def require_column(wanted: str | None, names: Iterable[str]) -> None:
     names = list(names)
     if wanted is not None and find_column(names, wanted) is None:
-        known = f"its columns are {', '.join(names)}" if names else "it has no columns but its media"
-        raise UsageError(f"The input has no column {wanted!r}; {known}.")
+        raise UsageError(f"The input has no column {wanted!r}; {_listed(names)}.")
 
 
 def message(
@@ -58,21 +67,38 @@ def message(
 ) -> list[str | PreparedMedia]:
     """The media, then the text. An image that the text names as `{image2}` stands in that place instead.
 
-    `lead` is a line before the text, in which braces mean nothing.
+    Without `cells` the text is a row's own, and its other braces are text. So are those of `lead`, which is
+    a line before it.
     """
     images = [one for one in media if one.kind == "image"]
     parts: list[str | PreparedMedia] = []
-    pending, end = f"{lead}\n" if lead and text else lead, 0
-    for found in _NAME.finditer(text):
-        pending, end = pending + text[end : found.start()], found.end()
-        if cells and found[1] in cells:
-            pending += cell_text(cells[found[1]])
-        elif image := _IMAGE.fullmatch(found[1]):
+    pending, end, open_braces = f"{lead}\n" if lead and text else lead, 0, 0
+    for found in _BRACES.finditer(text):
+        pending, end, name = pending + text[end : found.start()], found.end(), found[1] or ""
+        if cells and name in cells:
+            pending += cell_text(cells[name])
+        elif image := _IMAGE.fullmatch(name):
             if int(image[1]) > len(images):
                 raise RowError(
                     "manifest", f"The prompt names {found[0]}, but the row has {len(images)} images."
                 )
             parts, pending = [*parts, pending, images[int(image[1]) - 1]], ""
+        elif cells is not None and _LIKE_A_NAME.fullmatch(name):
+            raise RowError("manifest", f"The prompt names {found[0]}, but the row has no such column.")
+        elif cells is not None and (found[0] == "{{" or (found[0] == "}}" and open_braces)):
+            pending, open_braces = pending + found[0][0], open_braces + (1 if found[0] == "{{" else -1)
         else:
             pending += found[0]
     return [*(one for one in media if one not in parts), *filter(None, parts), pending + text[end:]]
+
+
+def _names(template: str) -> list[str]:
+    return [name for name in _BRACES.findall(template) if name]
+
+
+def _column_names(template: str) -> list[str]:
+    return [name for name in _names(template) if _LIKE_A_NAME.fullmatch(name) and not _IMAGE.fullmatch(name)]
+
+
+def _listed(columns: list[str]) -> str:
+    return f"its columns are {', '.join(columns)}" if columns else "it has no columns but its media"

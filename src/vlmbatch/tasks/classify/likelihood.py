@@ -105,6 +105,9 @@ class MultiLabelScorer:
         prompt = model.prompt([_grey(model), "Is it?"], system)
         self._answers = YesOrNo(model, [scoring.spacing_after(model, prompt)])
 
+    def prepare(self) -> Steps[None]:
+        yield from ()
+
     def probabilities(
         self, content: RowContent, run: RunRequest, only: int | None = None
     ) -> Steps[np.ndarray]:
