@@ -59,7 +59,8 @@ class Call:
             logging.getLogger("vlmbatch").warning(note)
         is_piped = inputs.dataset is not None and inputs.dataset.streamed
         self.columns = CallColumns(self.run.fields, inputs.carried, is_piped)
-        self._open_bar(False if self.gives_deltas and job.output.progress is None else job.output.progress)
+        is_wanted = False if self.gives_deltas and job.output.progress is None else job.output.progress
+        self._bar = progress_bar(job.task.name, inputs, is_wanted)
         if self.run.is_closed:  # meanwhile
             self.close()
 
@@ -128,12 +129,15 @@ class Call:
         self.ready.append(delta)
         self.run.wake()
 
-    def _open_bar(self, is_wanted: bool | None) -> None:
-        if is_wanted or (is_wanted is None and _in_notebook() and self.inputs.count() != 1):
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "IProgress not found")  # it then draws a text bar
-                from tqdm.auto import tqdm
-            self._bar = tqdm(desc=self.run.job.task.name, total=self.inputs.count(), unit="row")
+
+def progress_bar(title: str, inputs: Inputs, is_wanted: bool | None) -> Any:
+    """Gives a tqdm bar, or None. By default, only a notebook shows one."""
+    if not (is_wanted or (is_wanted is None and _in_notebook() and inputs.count() != 1)):
+        return None
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "IProgress not found")  # it then draws a text bar
+        from tqdm.auto import tqdm
+    return tqdm(desc=title, total=inputs.count(), unit="row")
 
 
 def _in_notebook() -> bool:

@@ -5,11 +5,12 @@ import os
 import threading
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self, cast
 
-from vlmbatch.api.call import Call
+from vlmbatch.api.call import Call, progress_bar
 from vlmbatch.api.inputs import Inputs, PerInput
 from vlmbatch.api.items import is_media
 from vlmbatch.api.keywords import takes
@@ -24,7 +25,8 @@ from vlmbatch.options import (
     RunOptions,
     VideoOptions,
 )
-from vlmbatch.options.search import DuplicatesOptions, SearchOptions
+from vlmbatch.options.duplicates import DuplicatesOptions
+from vlmbatch.options.search import SearchOptions
 from vlmbatch.run.executors import Executor
 from vlmbatch.run.job import Job
 from vlmbatch.run.job_file import JobFile, read_toml
@@ -63,14 +65,16 @@ class Model:
             raise UsageError(
                 "Give an id or a folder, or a model and its processor: Model(*mlx_vlm.load(id))."
             )
-        self._asked = ModelOptions.pick(options | {"model": model if is_named else None})
-        self._keywords = vars(self._asked) | vars(FetchOptions.pick(options))
+        self._asked = ModelOptions.pick(
+            options
+            | {"model": model if is_named else None, "inherited": ("detail",) if model is None else ()}
+        )
+        self._keywords = vars(FetchOptions.pick(options)) | vars(self._asked)
         self._is_borrowed = not is_named
         self._sessions = Sessions(_log_notes, None if is_named else (model, processor))
         self._writing: weakref.WeakSet[Call] = weakref.WeakSet()  # the calls that hold an output open
         weakref.finalize(self, _abandon, self._sessions)
-        is_chosen = model is not None or self._asked.adapter or self._asked.revision
-        self._options = self._sessions.get(self._asked).options if is_chosen else None
+        self._options = None if model is None else self._sessions.get(self._asked).options
 
     def __repr__(self) -> str:
         options, state = self._options, ", closed" if self._sessions.is_closed else ""
@@ -131,7 +135,7 @@ class Model:
         """Give each input an `embedding` of length 1, from the vision tower or the language model."""
         each = _own_prompts(options.get("prompt"))
         task = Embed.pick(options | ({"prompt": "{prompt}"} if each else {}))
-        if task.reads_text:  # which only some models can, so it is refused at the call
+        if task.reads_text and self._options:  # only some models can, so it is refused at the call
             task.fields(self._sessions.get(self._asked).prompter)
         return self._call(task, inputs, options, each)
 
@@ -180,7 +184,7 @@ class Model:
         progress: bool | None = None,
         **options: Any,
     ) -> list[Result]:
-        """Find the inputs that best fit each of `queries`, or look most `like` each of some images.
+        """Find the inputs that fit each of `queries`, or look `like` each of some images, best first.
 
         `inputs` may also be a result file of `embed`. Other inputs' vectors are kept for the next search.
         """
@@ -193,9 +197,33 @@ class Model:
 
     @takes(DuplicatesOptions, InputOptions, VideoOptions)
     def duplicates(self, inputs: Any, *, progress: bool | None = None, **options: Any) -> list[Result]:
-        """Give the inputs that have a near twin, each with its `group` and its best `score`."""
-        asked = DuplicatesOptions.pick(options)
-        return results_of(self._finder(inputs, options | {"progress": progress}).duplicates(asked))
+        """Give each `group` of copies, with the one to `keep` first. No model is loaded for it.
+
+        A model that was named proposes further pairs, such as deep crops.
+        """
+        from vlmbatch.duplicates.finder import CopyFinder, Headway, refuse_vectors
+
+        if self._sessions.is_closed:
+            raise VlmbatchError("The model is closed.")
+        job, headway = Job.of(Embed(), self._keywords | options), Headway()
+        with closing(Inputs(inputs, job.input, no_remote=job.media.no_remote)) as given, ExitStack() as stack:
+            refuse_vectors([given.place] if given.place else [])
+            given.open()
+            for note in given.notes:
+                logging.getLogger("vlmbatch").warning(note)
+            bar = progress_bar("duplicates", given, progress)
+            stack.callback(lambda: bar is None or bar.close())
+            finder = CopyFinder(
+                DuplicatesOptions.pick(options),
+                job.input,
+                job.media,
+                job.model,
+                self._sessions if self._options else None,
+                headway,
+                lambda: bar is None or bar.update(headway.done - bar.n),
+            )
+            rows = (given.row_of(item, at) for at, item in enumerate(cast(Iterable[Any], given.items)))
+            return results_of(finder.find(rows, given.dataset is not None and given.dataset.has_video))
 
     def _finder(self, inputs: Any, options: dict[str, Any]) -> Finder:
         if self._is_borrowed:

@@ -66,6 +66,7 @@ class Result:
     source: str | None = None
     query: str | None = None
     group: int | None = None
+    keep: bool | None = None  # true for the one of a group of copies that is the original
     caption: str | None = None
     label: str | None = None
     score: float | None = None
@@ -77,6 +78,7 @@ class Result:
     boxes: list[Box] | None = None
     width: int | None = None
     height: int | None = None
+    bytes: int | None = None
     embedding: NDArray[np.float32] | None = None
     start: float | None = None
     end: float | None = None
@@ -132,6 +134,7 @@ _SHOWN = (
     *(
         "query",
         "group",
+        "keep",
         "id",
         "start",
         "end",

@@ -9,14 +9,14 @@ from typing import Annotated, Any
 
 import typer
 
-from vlmbatch.cli import results, search, system, tasks
+from vlmbatch.cli import duplicates, results, search, system, tasks
 from vlmbatch.cli.command import command
 from vlmbatch.errors import UsageError, VlmbatchError, describe
 from vlmbatch.results.terminal import printable
 
 COMMANDS = (
     *(tasks.caption, tasks.classify, tasks.ask, tasks.localize, tasks.embed, tasks.run),
-    *(search.search, search.duplicates),
+    *(search.search, duplicates.duplicates),
     *(results.status, results.report, results.correct, results.export, results.merge),
     *(system.models, system.bench, system.doctor),
 )
@@ -90,6 +90,11 @@ def run(arguments: Sequence[str]) -> int:
 class _PrintableFormatter(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:
         return printable(record.message)
+
+    def format(self, record: logging.LogRecord) -> str:
+        from vlmbatch.inputs.names import without_secrets
+
+        return without_secrets(super().format(record))
 
 
 class _StderrHandler(logging.StreamHandler):

@@ -5,9 +5,7 @@ import os
 import sys
 import threading
 from contextlib import AbstractContextManager, ExitStack, nullcontext
-from typing import Any
-
-from vlmbatch.run.progress import Progress
+from typing import Any, Protocol
 
 log = logging.getLogger("vlmbatch")
 
@@ -15,8 +13,17 @@ LOG_SECONDS = 30.0
 _BAR_SECONDS = 0.25
 
 
+class Counts(Protocol):
+    done: int
+
+    @property
+    def total(self) -> int | None: ...
+
+    def status_line(self) -> str: ...
+
+
 class ProgressDisplay:
-    def __init__(self, progress: Progress) -> None:
+    def __init__(self, progress: Counts) -> None:
         self._progress = progress
         self._stack, self._stop = ExitStack(), threading.Event()
         self._bar: Any = None

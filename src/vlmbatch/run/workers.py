@@ -6,6 +6,8 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
+READ_SECONDS = {"image": 120, "video": 3600, "audio": 3600}  # unless --timeout says otherwise
+DOWNLOADS = 16  # at once, unless --workers does
 _WATCH_SECONDS = 0.25
 
 

@@ -14,24 +14,21 @@ from vlmbatch.results.values import json_line
 from vlmbatch.store import journal, open_results
 
 _OWN_COLUMN = {"search": "query", "duplicates": "group"}
+_OPTIONAL = {"duplicates": ("keep", "width", "height", "bytes")}  # which older results lack
 
 
 def check_output(path: Path, task: str, overwrite: bool, inputs: Sequence[str]) -> None:
     """An earlier result of the same command may be replaced, and anything else only with `overwrite`."""
     formats.check_name(path)
-    if os.path.realpath(path) in map(os.path.realpath, inputs):
+    if files.file_id(path) in map(files.file_id, inputs):
         raise UsageError(f"The output {path} is also an input; name another file.")
     if journal.path_for(path).exists():
         raise VlmbatchError(f"{path} is the output of a task, with its journal beside it; name another file.")
     if overwrite or not path.exists() or not path.stat().st_size:
         return
     with suppress(VlmbatchError):
-        if set(open_results(path).schema.names) - {"start", "end", "page"} == {
-            _OWN_COLUMN[task],
-            "id",
-            "source",
-            "score",
-        }:
+        names = set(open_results(path).schema.names) - {"start", "end", "page", *_OPTIONAL.get(task, ())}
+        if names == {_OWN_COLUMN[task], "id", "source", "score"}:
             return
     raise VlmbatchError(f"{path} exists, and is no result of {task}; name another file, or add --overwrite.")
 
