@@ -2,7 +2,8 @@
 
 classes      the ten classes, in each precision, with the nearest-neighbour accuracy of embed
 sets         other label sets, with the calibration of their scores
-other        --other, with five of the ten labels
+other        --other, with narrow and with broad labels for some of the classes
+broad        broad words on COCO, under --other and --multi-label
 multi        --multi-label against COCO's boxes
 examples     --examples, learnt from the other half
 precision    --precision, over 200 draws of checked rows
@@ -27,8 +28,8 @@ import numpy as np
 from PIL import Image
 
 from benchmarks import label_sets
-from benchmarks.common import DATA, QUESTIONS, records
-from benchmarks.label_sets import ALL, CHOSEN_ON, LabelSet
+from benchmarks.common import DATA, QUESTIONS, coco_truth, records
+from benchmarks.label_sets import ALL, CHOSEN_ON, LabelSet, large_things
 from vlmbatch.models.prompter import Prompter
 from vlmbatch.options import MediaOptions, ModelOptions
 from vlmbatch.rows import Record
@@ -124,12 +125,32 @@ def sets(session: Session, settings: argparse.Namespace) -> Lines:
 
 def other(session: Session, settings: argparse.Namespace) -> Lines:
     known = label_sets.classes(each=settings.each)
-    for labels in (known.labels[:5], known.labels[5:]):
-        found = records(session, Classify(labels, other="other"), known.rows)
-        pairs = [(one["label"], min(truth)) for one, truth in zip(found, known.truths, strict=True)]
-        name = f"--other with {labels[0]} to {labels[-1]}"
-        yield f"{name}: fitting photos keep their label", share([a == b for a, b in pairs if b in labels])
-        yield f"{name}: the others get it", share([a == "other" for a, b in pairs if b not in labels])
+    for name, names in label_sets.PARTIAL.items():
+        renamed = dict(zip(label_sets.CLASSES.split(","), names.split(","), strict=True))
+        found = records(session, Classify({*renamed.values()} - {"-"}, other="-"), known.rows)
+        pairs = [(one["label"], renamed[min(truth)]) for one, truth in zip(found, known.truths, strict=True)]
+        yield (
+            f"--other, {name}: fitting photos keep their label",
+            share([a == b for a, b in pairs if b != "-"]),
+        )
+        yield f"--other, {name}: the others get it", share([a == b for a, b in pairs if b == "-"])
+
+
+def broad(session: Session, settings: argparse.Namespace) -> Lines:
+    """A photo fits a word if such a thing covers a twentieth of it, and is foreign to it if it has none."""
+    photos, rows = coco_truth()[label_sets.REPORTED], label_sets.coco(None).rows
+    for option, value in (("other", "-"), ("multi_label", True)):
+        kept, refused = [], []
+        for word, things in label_sets.COCO_GROUPS.items():
+            for photo, one in zip(
+                photos, records(session, Classify([word], **{option: value}), rows), strict=True
+            ):
+                if large_things(photo) & set(things):
+                    kept.append(one["label"] == word)
+                elif not any(box["label"] in things for box in photo["boxes"]):
+                    refused.append(one["label"] != word)
+        yield f"COCO's broad groups, {option}: fitting photos get the word", share(kept)
+        yield f"COCO's broad groups, {option}: the others do not", share(refused)
 
 
 def multi(session: Session, settings: argparse.Namespace) -> Lines:
@@ -214,7 +235,8 @@ def ask(session: Session, settings: argparse.Namespace) -> Lines:
 
 
 PARTS = {
-    part.__name__: part for part in (classes, sets, other, multi, examples, precision, order, baseline, ask)
+    part.__name__: part
+    for part in (classes, sets, other, broad, multi, examples, precision, order, baseline, ask)
 }
 
 

@@ -29,6 +29,24 @@ RENAMED = {
     "German": "Fisch,Hund,Kassettenrekorder,Kettensäge,Kirche,Waldhorn,Müllwagen,Zapfsäule,Golfball,"
     "Fallschirm",
 }
+PARTIAL = {
+    "the first five": "fish,dog,cassette player,chain saw,church,-,-,-,-,-",
+    "the last five": "-,-,-,-,-,French horn,garbage truck,gas pump,golf ball,parachute",
+    "four broad words": "animal,animal,-,tool,building,-,vehicle,-,-,-",
+    "those in German": "Tier,Tier,-,Werkzeug,Gebäude,-,Fahrzeug,-,-,-",
+    "three more": "-,-,electronics,-,-,musical instrument,-,-,sport,sport",
+}
+COCO_GROUPS = {
+    word: things.split(",")
+    for word, things in {
+        "animal": "bird,cat,dog,horse,sheep,cow,elephant,bear,zebra,giraffe",
+        "vehicle": "bicycle,car,motorcycle,airplane,bus,train,truck,boat",
+        "food": "banana,apple,sandwich,orange,broccoli,carrot,hot dog,pizza,donut,cake",
+        "furniture": "chair,couch,bed,dining table",
+        "electronic device": "tv,laptop,mouse,remote,keyboard,cell phone",
+        "people": "person",
+    }.items()
+}
 TEXTS = {
     "travel": [
         "Two nights in Lisbon, flights included.",
@@ -81,6 +99,13 @@ def coco(count: int | None, commonest: int | None = None) -> LabelSet:
     labels = sorted(labels, key=lambda label: -sum(label in truth for truth in truths))[:commonest]
     rows = [_row(DATA / "coco" / photo["file"]) for photo in photos]
     return LabelSet(labels, rows, [truth & set(labels) for truth in truths])
+
+
+def large_things(photo: dict[str, Any]) -> set[str]:
+    """Gives the classes of the boxes that cover a twentieth of a COCO photo."""
+    sized = ((box["label"], *box["xyxy"]) for box in photo["boxes"])
+    least = photo["width"] * photo["height"] / 20
+    return {label for label, x1, y1, x2, y2 in sized if (x2 - x1) * (y2 - y1) >= least}
 
 
 def blurred(image: Image.Image, radius: float = 2) -> Image.Image:

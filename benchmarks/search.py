@@ -1,72 +1,170 @@
-"""How well `search` and `duplicates` do, and how long a second search of a large folder takes.
+"""How well `search` does, and how long a second search of a large folder takes.
 
-python -m benchmarks.search [--photos 10000]
+choose   the thresholds, from the even-numbered photos; `search/fit.py` holds them
+hits     words and examples, on the odd-numbered photos and on all
+others   other collections, and video
+speed    a second search
+
+The things that no photo shows are COCO's classes without a box, and model-labelled queries.
 """
 
 import argparse
-import io
+import itertools
 import os
 import shutil
 import tempfile
 import time
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
-from PIL import Image
 
 import vlmbatch
+from benchmarks import label_sets
+from benchmarks.classes import share
 from benchmarks.common import DATA, coco_truth, print_table
+from benchmarks.label_sets import ALL, CHOSEN_ON, REPORTED, large_things
+from vlmbatch.search import fit
+
+ABSENT = """a penguin, a volcano, a submarine, a violin, a camel, a lighthouse, a hot air balloon,
+a chess board, a tractor, a waterfall, a snake, a pineapple, a helicopter, an octopus, a windmill, a snowman,
+a kangaroo, a typewriter, fireworks, a pyramid, a butterfly, a sewing machine, a dinosaur skeleton,
+a campfire, an x-ray, a gorilla, sushi, a roller coaster, a cactus, an igloo, a harp, a crocodile,
+a ballet dancer, a microscope, a pumpkin, a panda, a telescope, the northern lights, a dog on a beach,
+a child blowing out candles, two people playing chess in a park, a red sports car in the desert,
+a lion sleeping under a tree, a firefighter climbing a ladder, a choir singing on a stage,
+a sailing ship in a storm, a surgeon in an operating room""".replace("\n", " ").split(", ")
+WITHOUT_HIT, WITHOUT_LIKE = 0.97, 0.95  # of absent things and of examples, on the half that chooses
 
 
-def cropped(image, left, top, right, bottom):
-    width, height = image.size
-    return image.crop((left * width, top * height, (1 - right) * width, (1 - bottom) * height))
+def embedded(model, files, folder, name):
+    """A result of `embed` stands for the files, so that each is encoded once."""
+    output = folder / f"{name}.parquet"
+    list(model.embed([{"id": str(file), "image": file} for file in files], output=output))
+    return output
 
 
-def jpeg(image, quality=85):
-    image.save(file := io.BytesIO(), "JPEG", quality=quality)
-    return file.getvalue()
+def hits_of(model, inputs, queries, **options):
+    hits = {query: [] for query in queries}
+    for hit in model.search(inputs, list(hits), top_k=1000, **options):
+        hits[hit.query].append(hit)
+    return hits
 
 
-COPIES = {
-    "Half the size": lambda image: jpeg(image.reduce(2)),
-    "JPEG quality 30": lambda image: jpeg(image, 30),
-    "5% off each edge": lambda image: jpeg(cropped(image, 0.05, 0.05, 0.05, 0.05)),
-    "10% off two edges": lambda image: jpeg(cropped(image, 0.1, 0.1, 0, 0)),
-    "Cropped, halved and at quality 60": lambda image: jpeg(cropped(image, 0, 0.05, 0.05, 0).reduce(2), 60),
-}
+def coco(model, half, folder):
+    """Gives the vectors of some photos, their truth by id, and the classes that none of them shows."""
+    photos = {str(DATA / "coco" / photo["file"]): photo for photo in coco_truth()[half]}
+    shown = {box["label"] for photo in photos.values() for box in photo["boxes"]}
+    absent = [name for name in (DATA / "coco" / "labels.txt").read_text().splitlines() if name not in shown]
+    return embedded(model, photos, folder, f"coco {half.start}"), photos, [f"a {name}" for name in absent]
 
 
-def first_hits(model):
-    truth = coco_truth()
-    hits = model.search(DATA / "coco" / "images", [photo["captions"][0] for photo in truth], top_k=1)
-    right = [hit.id == Path(photo["file"]).name for hit, photo in zip(hits, truth, strict=True)]
-    print(f"A photo's first caption finds it first: {np.mean(right):.1%} of {len(right)}")
+def words(model, half, folder):
+    vectors, photos, classes = coco(model, half, folder)
+    captions = {id: photo["captions"][0] for id, photo in photos.items()}
+    large = [(id, name) for id, photo in photos.items() for name in large_things(photo)]
+    things = {name for _, name in large}
+    hits = hits_of(model, vectors, [*classes, *ABSENT, *captions.values(), *(f"a {name}" for name in things)])
+    ids = {query: [hit.id for hit in own] for query, own in hits.items()}
+    right = {
+        name: [any(box["label"] == name for box in photos[id]["boxes"]) for id in ids[f"a {name}"]]
+        for name in things
+    }
+    return {
+        "A thing that no photo shows gets no hit": share([not ids[one] for one in (*classes, *ABSENT)]),
+        "Of those, COCO's own classes": share([not ids[one] for one in classes]),
+        "A photo's first caption finds it first": share(
+            [ids[one][:1] == [id] for id, one in captions.items()]
+        ),
+        '"a CLASS" finds a photo, where one shows it large': share([any(own) for own in right.values()]),
+        "It finds each such photo": share([id in ids[f"a {name}"] for id, name in large]),
+        "Its hits show the thing": share([*itertools.chain(*right.values())]),
+    }
 
 
-def copies(model):
-    """The limit was chosen on the even photos, so the odd ones are its test."""
-    coco, classes = (sorted((DATA / name / "images").iterdir())[1::2] for name in ("coco", "classes"))
-    rows = [{"id": f"{path.name} original", "image": path.read_bytes()} for path in (*coco, *classes)]
-    for kind, make in COPIES.items():
-        rows += [
-            {"id": f"{path.name} {kind}", "image": make(Image.open(path).convert("RGB"))} for path in coco
+def likeness(model, half, folder):
+    """Gives each Imagenette photo's best score among the others of its class, and among the rest."""
+    known = label_sets.classes(half=half)
+    labels = {row.id: min(truth) for row, truth in zip(known.rows, known.truths, strict=True)}
+    vectors, best = embedded(model, labels, folder, f"classes {half.start}"), {True: {}, False: {}}
+    examples = [{"id": id, "image": id} for id in labels]
+    for hit in model.search(vectors, like=examples, top_k=len(labels), min_score=0):
+        if hit.id != hit.query:
+            best[labels[hit.id] == labels[hit.query]].setdefault(hit.query, hit.score)
+    return np.array([*best[True].values()]), np.array([*best[False].values()])
+
+
+def examples(model, half, folder):
+    same, other = likeness(model, half, folder)
+    return {
+        "`--like` finds another photo of its class": share(same > fit.FITTING_COSINE),
+        "It finds none of the nine other classes": share(other <= fit.FITTING_COSINE),
+    }
+
+
+def choose(model, folder):
+    """Takes the middle of the lowest range of logits that leaves enough absent things without a hit."""
+    (vectors, _, classes), shares = coco(model, CHOSEN_ON, folder), {}
+    for logit in np.arange(1, 6, 0.1):
+        with patch.object(fit, "FITTING_LOGIT", logit):
+            shares[logit] = np.mean(
+                [not own for own in hits_of(model, vectors, [*classes, *ABSENT]).values()]
+            )
+    enough = min(one for one in shares.values() if one >= WITHOUT_HIT)
+    logit = np.mean([logit for logit, one in shares.items() if one == enough])
+    cosine = np.quantile(likeness(model, CHOSEN_ON, folder)[1], WITHOUT_LIKE, method="higher")
+    print(f"FITTING_LOGIT = {logit:.1f}, FITTING_COSINE = {cosine:.1f}")
+
+
+def hits(model, folder):
+    found = [words(model, half, folder) | examples(model, half, folder) for half in (REPORTED, ALL)]
+    print_table(
+        ["", "The other half", "All photos"], [(name, *(one[name] for one in found)) for name in found[0]]
+    )
+
+
+def others(model, folder):
+    known, lines = label_sets.classes(), []
+    vectors = embedded(model, [row.id for row in known.rows], folder, f"classes {REPORTED.start}")
+    for name, names in {
+        "its class": label_sets.CLASSES,
+        "a broad word": label_sets.RENAMED["Broad categories"],
+    }.items():
+        known = label_sets.classes(names)
+        found = hits_of(model, vectors, known.labels)
+        right = [
+            row.id in {hit.id for hit in found[min(truth)]}
+            for row, truth in zip(known.rows, known.truths, strict=True)
         ]
-    groups = {one.id: one.group for one in model.duplicates(rows)}
-    found = [
-        (
-            kind,
-            sum(groups.get(f"{path.name} {kind}", 0) == groups.get(f"{path.name} original") for path in coco),
-        )
-        for kind in COPIES
-    ]
-    print_table(["Copy", f"Grouped with its original, of {len(coco)}"], found)
-    photos = {(group, id.split()[0]) for id, group in groups.items()}
-    print(f"Of {len(coco) + len(classes)} photos, wrongly grouped: {len(photos) - len(set(groups.values()))}")
+        lines.append((f"Imagenette: a photo is found by {name}", share(right)))
+    receipts, road = DATA / "receipts" / "images", DATA / "video" / "car-detection.mp4"
+    lines.append(
+        ('Receipts that "a receipt" finds, of 33', len(model.search(receipts, "a receipt", top_k=99)))
+    )
+    collections = {
+        "Imagenette": (vectors, {}),
+        "Receipts": (receipts, {}),
+        "PDF pages": (DATA / "pages", {"pages": True}),
+        "The road video": (road, {"segment": 5}),
+    }
+    for name, (inputs, options) in collections.items():
+        found = hits_of(model, inputs, ABSENT, **options)
+        lines.append((f"{name}: an absent thing gets no hit", share([not own for own in found.values()])))
+    list(model.embed(road, segment=5, output=(means := folder / "road.parquet")))
+    for name, (inputs, options) in {
+        "The road video": collections["The road video"],
+        "Its `embed`": (means, {}),
+    }.items():
+        for query, own in hits_of(model, inputs, ["a car", "a white car", "a pedestrian"], **options).items():
+            lines.append(
+                (f'{name}: the starts that "{query}" finds', sorted(round(hit.start) for hit in own))
+            )
+    print_table(["", "Result"], lines)
 
 
 def second_search(model, count, folder):
     """The folder repeats a few photos, whose features stay in memory, so that the first search is short."""
+    folder.mkdir()
     photos = sorted((DATA / "classes" / "images").iterdir())[:10]
     for number in range(count):
         shutil.copyfile(photos[number % len(photos)], folder / f"{number:06}.jpg")
@@ -81,23 +179,21 @@ def second_search(model, count, folder):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--photos", type=int, default=10_000)
-    parser.add_argument("--only", choices=["hits", "copies", "speed"])
+    parser.add_argument(
+        "--parts", nargs="+", choices=(names := ["choose", "hits", "others", "speed"]), default=names
+    )
+    parser.add_argument("--model", default="google/siglip2-base-patch16-224")
     parser.add_argument("--cache", type=Path, help="for vision features")
     asked = parser.parse_args()
     with (
         tempfile.TemporaryDirectory() as scratch,
-        vlmbatch.Model("google/siglip2-base-patch16-224", cache=asked.cache) as model,
+        vlmbatch.Model(asked.model, cache=asked.cache or Path(scratch, "features")) as model,
     ):
         os.environ["VLMBATCH_CACHE_HOME"] = scratch
-        (folder := Path(scratch, "photos")).mkdir()
-        parts = {
-            "hits": first_hits,
-            "copies": copies,
-            "speed": lambda model: second_search(model, asked.photos, folder),
-        }
-        for name, part in parts.items():
-            if asked.only in (None, name):
-                part(model)
+        parts = {"choose": choose, "hits": hits, "others": others}
+        parts["speed"] = lambda model, folder: second_search(model, asked.photos, folder / "photos")
+        for name in asked.parts:
+            parts[name](model, Path(scratch))
 
 
 if __name__ == "__main__":

@@ -7,6 +7,10 @@ import vlmbatch
 from vlmbatch.errors import UsageError
 
 UNUSED = [
+    ("caption", "id-column", "sku", "without a manifest"),
+    ("embed", "image-column", "photo", "without a manifest"),
+    ("caption", "seed", "3", "without --temperature"),
+    ("embed", "seed", "3", "without --temperature"),
     ("caption", "overwrite", None, "without --output"),
     ("caption -o -", "prune", None, "without --output"),
     ("embed", "retry-errors", None, "without --output"),
@@ -22,7 +26,9 @@ UNUSED = [
 
 @pytest.fixture(scope="module")
 def checkpoints(tmp_path_factory):
-    return {name: str(tiny.build(name, tmp_path_factory.mktemp(name))) for name in ("siglip", "owlvit")}
+    return {
+        name: str(tiny.build(name, tmp_path_factory.mktemp(name))) for name in ("siglip", "owlvit", "smolvlm")
+    }
 
 
 @pytest.mark.parametrize(("line", "flag", "value", "why"), UNUSED)
@@ -60,6 +66,8 @@ def test_tasks_that_write_nothing_have_no_token_limit(desk, line):
         ("owlvit", "localize -q cat", "--detail high"),
         ("owlvit", "localize -q cat", "--max-tokens 5"),
         ("owlvit", "localize -q cat", "--temperature 1"),
+        ("smolvlm", "localize -q cat", "--detail high"),
+        ("smolvlm", "localize -q cat", "--system Hi"),
     ],
 )
 def test_what_the_model_cannot_follow_is_refused(
@@ -81,10 +89,20 @@ def test_a_jobs_flag_needs_one_step_that_follows_it(command, checkpoints, tiny_m
         (dual, ["--detail", "high"], 2),
         (generative + dual + 'detail = "high"', [], 2),
         ('[[step]]\ntask = "caption"\nseed = 3', [], 2),
+        ('[[step]]\ntask = "classify"\nlabels = "a,b"\nno-remote = true', [], 2),
+        ('[[step]]\ntask = "classify"\nlabels = "a,b"\ntruth-column = "label"', [], 2),
     ]:
         job.write_text(text)
         found, _, err = command("run", job, pictures[0], *flags)
         assert (found, "has no effect" in err) == (code, bool(code)), err
+
+
+def test_a_step_gets_its_own_batch_size(desk):
+    desk.photos(1)
+    steps = [{"name": f"n{size}", "task": "caption", "batch_size": size} for size in (2, 3)]
+    with vlmbatch.Model() as model:
+        assert next(model.run(steps, "photos")).ok
+    assert [load["batch_size"] for load in desk.events("load")] == [2, 3]
 
 
 def test_python_names_the_keyword(desk):

@@ -1,12 +1,14 @@
-"""`search` and `duplicates`, on a tiny dual encoder."""
+"""`search`, on a tiny dual encoder."""
 
+import functools
 import json
 import os
+import re
 import shutil
+import threading
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
-import numpy as np
-import pyarrow.parquet as pq
 import pytest
 import tiny
 from PIL import Image
@@ -42,7 +44,9 @@ def encoded(monkeypatch):
 
 @pytest.fixture
 def find(command, checkpoint, pictures, tmp_path, monkeypatch):
+    """A random model's scores mean nothing, so by default this takes the nearest rows."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("VLMBATCH_MIN_SCORE", "0")
     monkeypatch.setenv("VLMBATCH_CACHE_HOME", str(tmp_path / "cache"))
     shutil.copytree(pictures[0].parent, "photos")
 
@@ -108,36 +112,99 @@ def test_only_an_earlier_result_is_replaced(find, out):
     for _ in range(2):
         find("search", "photos", "-q", "a cat", "-o", out)
     assert list(open_results(out).rows()) == find("search", "photos", "-q", "a cat")
-    assert "--overwrite" in find("duplicates", "photos", "-o", out, code=1)
+    Path("other.jsonl").write_text('{"mine": 1}\n')
+    assert "--overwrite" in find("search", "photos", "-q", "a cat", "-o", "other.jsonl", code=1)
     assert find("report", out, model=()) == []
     assert "a cat" in Path("out.html").read_text()
 
 
-def test_copies_are_grouped_and_a_videos_own_segments_are_not(find):
-    for copy, original in (("x.png", "02.png"), ("y.png", "07.png"), ("z.png", "02.png")):
-        shutil.copy(f"photos/{original}", f"photos/{copy}")
-    still = np.zeros((8, 8), np.uint8)
-    frames = [Image.fromarray(still + np.eye(8, dtype=np.uint8) * (number % 2)) for number in range(4)]
-    frames[0].save("clip.mp4", "PNG", save_all=True, append_images=frames[1:], duration=1000)
-    find("duplicates", "photos", "clip.mp4", "--segment", 2, "-o", "twins.parquet")
-    rows = pq.read_table("twins.parquet").to_pylist()
-    assert [(Path(row["id"]).name, row["group"]) for row in rows] == [
-        ("02.png", 1), ("x.png", 1), ("z.png", 1), ("07.png", 2), ("y.png", 2),
-    ]  # fmt: skip
-    assert list(rows[0])[:4] == ["id", "source", "group", "score"]
-    hits = find("search", "clip.mp4", "--segment", 2, "-q", "night")
-    assert sorted((hit["start"], hit["end"]) for hit in hits) == [(0, 2), (2, 4)]
+def test_a_video_scores_as_its_best_frame(find, model):
+    frames = [
+        Image.open(path).convert("RGB").resize((32, 32)) for path in sorted(Path("photos").iterdir())[:4]
+    ]
+    frames[0].save("clip.mp4", "PNG", save_all=True, append_images=frames[1:], duration=2000)
+    frames[3].save("last.png")
+    first, second = find("search", "clip.mp4", "--segment", 4, "--frames", 2, "--like", "last.png")
+    assert (first["start"], first["end"], second["start"], second["end"]) == (4, 8, 0, 4)
+    assert first["score"] == pytest.approx(1, abs=1e-3) and second["score"] < first["score"]
+    mean = list(model.embed("clip.mp4", segment=4, frames=2))[1].embedding
+    assert mean @ next(model.embed("last.png")).embedding < first["score"] - 1e-3
+    frames[0].save("quick.mp4", "PNG", save_all=True, append_images=frames[1:], duration=500)
+    steadied, _ = find("search", "quick.mp4", "--segment", 1, "--frames", 2, "--like", "last.png")
+    assert steadied["score"] == pytest.approx(mean @ next(model.embed("last.png")).embedding, abs=1e-3)
+
+
+def test_min_score_is_a_plain_threshold(find):
+    example = "search", "photos", "--like", "photos/03.png", "--top-k", 99
+    hits = find(*example)
+    assert (
+        len(hits) == 12
+        and find(*example, "--min-score", (hits[3]["score"] + hits[4]["score"]) / 2) == hits[:4]
+    )
+
+
+def test_a_vision_tower_says_that_it_cannot_tell_what_fits(command, tiny_model, pictures):
+    code, out, err = command("search", pictures[0].parent, "--like", pictures[0], "-m", tiny_model)
+    assert (code, len(out.splitlines())) == (0, 10) and "cannot tell what fits" in err
+
+
+@pytest.mark.parametrize("flags", ["--segment 2", "--pages", "--frames 2", "--id-column n", "--dtype int8"])
+def test_flags_cannot_change_vectors_that_are_made(find, out, flags):
+    find("embed", "photos", "-o", out)
+    err = find("search", out, "-q", "a cat", *flags.split(), model=(), code=2)
+    assert flags.split()[0].lstrip("-") in err and str(out) in err
+
+
+def test_an_examples_secrets_are_not_shown(find, command, checkpoint):
+    handler = functools.partial(SimpleHTTPRequestHandler, directory="photos")
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        url = f"http://bob:HUNTER2@127.0.0.1:{server.server_port}/{{}}.png?X-Amz-Signature=HUNTER2"
+        runs = [
+            command("search", "photos", "--like", url.format(name), "-m", checkpoint) for name in ("03", "no")
+        ]
+        server.shutdown()
+    assert [code for code, _, _ in runs] == [0, 1] and "/03.png" in runs[0][1] and "/no.png" in runs[1][2]
+    assert "HUNTER2" not in runs[0][1] and not re.search(r"^(?!127).*HUNTER2", runs[0][2] + runs[1][2], re.M)
+
+
+def flip(path, share):
+    data, before = bytearray(path.read_bytes()), path.stat()
+    data[int(share * (len(data) - 1))] ^= 0x10
+    path.write_bytes(data)
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+DAMAGE = {
+    "deleted": Path.unlink,
+    "emptied": lambda path: path.write_bytes(b""),
+    "halved": lambda path: path.write_bytes(path.read_bytes()[: path.stat().st_size // 2]),
+    "replaced": lambda path: path.write_text("something else\n"),
+    **{f"flipped at {share}": functools.partial(flip, share=share) for share in (0.002, 0.5, 0.99)},
+}
+
+
+@pytest.mark.parametrize("name", ["*.parquet", "*.journal"])
+def test_damaged_kept_vectors_are_made_again(find, model, encoded, caplog, name):
+    def search():
+        return [(hit.id, hit.score) for hit in model.search("photos", "a cat", top_k=99, min_score=0)]
+
+    expected = search()
+    for damage, apply in DAMAGE.items():
+        apply(*Path("cache/vectors").glob(name))
+        encoded.clear()
+        assert search() == expected, damage
+        assert name == "*.journal" or encoded == ["a cat"], damage
+    assert "overwrite" not in caplog.text
 
 
 def test_python_finds_the_same(find, model, pictures, encoded):
     expected = find("search", "photos", "-q", "a cat")
     encoded.clear()
-    assert [(hit.query, hit.id, hit.score) for hit in model.search("photos", "a cat")] == [
+    assert [(hit.query, hit.id, hit.score) for hit in model.search("photos", "a cat", min_score=0)] == [
         (hit["query"], hit["id"], hit["score"]) for hit in expected
     ]
     assert encoded == ["a cat"]
     images = [Image.open(path) for path in (*pictures[:3], pictures[1])]
     assert [hit.id for hit in model.search(images, like=images[2], top_k=1)] == ["3"]
-    twins = model.duplicates(images)
-    assert vlmbatch.to_arrow(twins).select(["id", "group"]).to_pydict() == {"id": ["2", "4"], "group": [1, 1]}
-    assert model.search([], "a cat") == model.duplicates([]) == []
+    assert model.search([], "a cat") == []

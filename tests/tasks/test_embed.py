@@ -78,3 +78,20 @@ def test_a_dual_encoder_embeds_images_texts_and_both(dual, run, row):
     )
     with pytest.raises(UsageError, match="needs a vision-language model"):
         Embed("mean").fields(dual.prompter)
+
+
+@pytest.mark.parametrize("words", [40, 300])
+def test_a_dual_encoder_reads_every_part_of_a_long_text(dual, run, row, words):
+    texts = [" ".join(["cat"] * at + ["dog"] + ["cat"] * (words - at)) for at in (0, words // 2, words)]
+    texts.append("cat " * words + "cat")
+    assert not dual.prompter.reads_whole(texts[0])
+    found = vectors(run(dual, Embed(), [row(text=text) for text in texts]))
+    assert np.linalg.norm(found, axis=1) == pytest.approx(1)
+    assert np.abs(found[:3] - found[3]).max(axis=1).min() > 1e-6
+    (record,) = run(dual, Classify(texts[2:]), [row("cat")])
+    assert record["score"] > 0.5  # labels that differ only in their last word
+
+
+def test_an_endless_text_fails_alone(dual, run, row):
+    records = run(dual, Embed(), [row(text="cat " * 30_000), row(text="cat")])
+    assert [record["error_kind"] for record in records] == ["too_large", None]

@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from vlmbatch.errors import UsageError, VlmbatchError, option_name
 from vlmbatch.inputs.discover import SourceFinder
-from vlmbatch.inputs.files import Source
+from vlmbatch.inputs.files import FileSource, FolderSource, Source
 from vlmbatch.inputs.left_out import describe_left_out
 from vlmbatch.inputs.manifest import file_mode
 from vlmbatch.inputs.names import (
@@ -107,4 +107,6 @@ def open_inputs(
         sources: list[Source] = []
         for name in map(os.fspath, inputs or ["-" if has_data else "."]):
             sources += finder.stdin(stdin) if name == "-" else finder.sources(name)
+        if sources and all(isinstance(source, FolderSource | FileSource) for source in sources):
+            options.refuse_unused("root", "image_column", "id_column", why="without a manifest")
         return Dataset(sources, finder.notes, options, stack.pop_all())

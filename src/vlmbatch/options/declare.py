@@ -152,6 +152,10 @@ class Options:
         """The values that decide results, as an output records them."""
         return {name: getattr(self, name) for name in self.default_settings()}
 
+    def inheriting(self, **values: Any) -> Self:
+        """Sets values that the user did not ask for."""
+        return dataclasses.replace(self, **values, inherited=(*self.inherited, *values))
+
     def given(self, *names: str) -> list[str]:
         """Those of `names` that were set for this task itself, to another value than the default."""
         defaults = {one.name: one.default for one in self.declared()}

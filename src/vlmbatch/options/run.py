@@ -4,7 +4,7 @@ import codecs
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from numbers import Integral
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, Self
@@ -207,10 +207,6 @@ class ModelOptions(Options):
     def pinned(self, recorded: Mapping[str, Any]) -> Self:
         """Takes the choices that an output recorded, so that a new default cannot change a job."""
         return self.inheriting(**{name: recorded[name] for name in self.settings() if name in recorded})
-
-    def inheriting(self, **values: Any) -> Self:
-        """Sets values that the user did not ask for."""
-        return replace(self, **values, inherited=(*self.inherited, *values))
 
     @property
     def cache_bytes(self) -> int:

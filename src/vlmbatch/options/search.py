@@ -20,7 +20,16 @@ class SearchOptions(Options):
     like: Annotated[
         tuple[str, ...], Option("Find what looks like this.", "IMAGE", may_be_path=True, only="cli")
     ] = ()
-    top_k: Annotated[int, Option("Rows for each query.", "K", least=1)] = 10
+    top_k: Annotated[int, Option("Most hits for each query.", "K", least=1)] = 10
+    min_score: Annotated[
+        float | None,
+        Option(
+            "Take the hits with at least this score, whether or not they fit. 0 takes any.",
+            "P",
+            least=0,
+            most=1,
+        ),
+    ] = None
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, Self, cast
 
-from vlmbatch.errors import UsageError
+from vlmbatch.errors import UsageError, option_name
 from vlmbatch.files import file_id
 from vlmbatch.inputs import Dataset
 from vlmbatch.options import InputOptions, MediaOptions, ModelOptions, OutputOptions, RunOptions
@@ -33,7 +33,10 @@ class Job:
     def of(cls, task: Task | Workflow, values: Mapping[str, Any]) -> Self:
         """Sorts the values of options into their groups."""
         groups = ModelOptions, MediaOptions, InputOptions, OutputOptions, RunOptions
-        return cls(task, *(cast(Any, group.pick(values)) for group in groups))
+        job = cls(task, *(cast(Any, group.pick(values)) for group in groups))
+        if job.run.sample is None and not any(getattr(step.task, "temperature", 0) for step in job.steps):
+            job.run.refuse_unused("seed", why=f"without {option_name('temperature')} or a sample")
+        return job
 
     @property
     def steps(self) -> Sequence[JobStep]:

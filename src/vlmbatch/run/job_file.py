@@ -72,6 +72,9 @@ class JobFile:
             made = task_class(task).pick(values | {"columns_win": False})
             if "seed" in named:
                 made.refuse_without("temperature", "seed")
+            if task == "classify":
+                made.refuse_unused("truth_column", why="in a step; give it to `report`")
+                made.refuse_without("examples", "no_remote", "allow_paths")  # the rows' are set at the top
             return JobStep(name, made, ModelOptions.pick(values))
         except UsageError as error:
             raise UsageError(f"{self._path}, step {name}: {error}") from error

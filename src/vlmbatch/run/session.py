@@ -9,16 +9,17 @@ from collections import OrderedDict
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from vlmbatch import machine
 from vlmbatch.engine.engine import Engine
+from vlmbatch.engine.requests import ResultT
 from vlmbatch.engine.service import Service
 from vlmbatch.errors import RowError, VlmbatchError
 from vlmbatch.media import MediaLoader
 from vlmbatch.media.limits import MemoryBudget
 from vlmbatch.models.encoders import TwoTowers
-from vlmbatch.models.prompter import Preprocessor
+from vlmbatch.models.prompter import Preprocessor, Prompter
 from vlmbatch.options import Detail, MediaOptions, ModelOptions
 from vlmbatch.rows import Outcome, Row
 from vlmbatch.run.executors import Capacity
@@ -26,7 +27,7 @@ from vlmbatch.run.job import Job
 from vlmbatch.run.loop import Run
 from vlmbatch.run.pipeline import Pipeline, Stage
 from vlmbatch.run.workers import WorkerPool
-from vlmbatch.tasks.base import Task
+from vlmbatch.tasks.base import Steps, Task
 from vlmbatch.tasks.workflow import JobStep
 
 _WINDOW = 4  # times the rows in the engine: how far the others may run ahead of a slow row
@@ -121,6 +122,17 @@ class Session:
         job = Job(task, self.options, media)
         return run_rows(self.pipeline(job, [self.stage(step) for step in job.steps]), rows)
 
+    def result(self, steps: Steps[ResultT], name: str) -> ResultT:
+        """Does work that belongs to no row, and that `name` needs before it can start."""
+        try:
+            request = next(steps)
+            while True:
+                request = steps.send(self.service.submit(request).result())
+        except StopIteration as end:
+            return cast(ResultT, end.value)
+        except RowError as error:
+            raise VlmbatchError(f"{name} cannot start. {error.message}") from error
+
     def _prepare(self, task: Task, model: Preprocessor, detail: Detail) -> object:
         key = json.dumps([task.name, task.settings(), detail], default=str)
         with self._preparing:
@@ -132,17 +144,10 @@ class Session:
             return self._prepared[key]
 
     def _run_preparation(self, task: Task, model: Preprocessor) -> object:
-        steps = task.prepare(model)
-        try:
-            request = next(steps)
-            while True:
-                request = steps.send(self.service.submit(request).result())
-        except StopIteration as end:
-            for note in task.notes(end.value):
-                logging.getLogger("vlmbatch").log(*note)
-            return end.value
-        except RowError as error:
-            raise VlmbatchError(f"The {task.name} task cannot start. {error.message}") from error
+        prepared = self.result(task.prepare(model), f"The {task.name} task")
+        for note in task.notes(prepared):
+            logging.getLogger("vlmbatch").log(*note)
+        return prepared
 
 
 class Sessions:
@@ -197,15 +202,25 @@ def run_rows(pipeline: Pipeline, rows: Iterable[Row]) -> Generator[Outcome]:
 
 def _check_detail(asked: ModelOptions, stages: list[Stage]) -> None:
     """`low` is true of a model that sees one tile whatever it is told."""
-    if asked.detail != "low" and all(isinstance(one.model, TwoTowers) for one in stages):
-        asked.refuse_unused(
-            "detail", why=f"here, as {stages[0].model.model_type} sees each image at one size"
-        )
+    if asked.given("detail") and asked.detail != "low" and all(map(_sees_one_tile, stages)):
+        asked.refuse_unused("detail", why="here, as the model sees each image at one size")
+
+
+def _sees_one_tile(stage: Stage) -> bool:
+    from vlmbatch.tasks.localize import Localize
+
+    task, model = stage.step.task, stage.model
+    is_relevance = isinstance(task, Localize) and isinstance(model, Prompter) and not task.convention(model)
+    return is_relevance or isinstance(model, TwoTowers)
 
 
 def _weights_of(options: ModelOptions) -> dict[str, Any]:
-    """Gives the settings that need a model of their own. One model serves every detail."""
-    return options.settings() | {"detail": None}
+    """Gives the options that need a model of their own. One model serves every detail."""
+    return (
+        {one.name: getattr(options, one.name) for one in options.declared()}
+        | options.settings()
+        | {"detail": None}
+    )
 
 
 def _model_for(step: JobStep) -> ModelOptions:

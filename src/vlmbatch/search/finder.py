@@ -1,5 +1,6 @@
 """`search` and `duplicates`, as both fronts use them."""
 
+import logging
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -9,16 +10,19 @@ import numpy as np
 import pyarrow as pa
 
 from vlmbatch.errors import UsageError, VlmbatchError, option_name
-from vlmbatch.inputs.names import extension, is_url, kind_of
+from vlmbatch.inputs.names import extension, is_url, kind_of, without_secrets
 from vlmbatch.models.encoders import DualEncoder
 from vlmbatch.options import ModelOptions
 from vlmbatch.options.search import DuplicatesOptions, SearchOptions
 from vlmbatch.rows import Media, Record, Row
 from vlmbatch.run.job import Job
-from vlmbatch.run.session import Sessions, run_rows
-from vlmbatch.search.neighbours import best_matches, near_groups
-from vlmbatch.search.pixels import likeness
+from vlmbatch.run.session import Session, Sessions, run_rows
+from vlmbatch.search.fit import Fit
+from vlmbatch.search.neighbours import Accepts, best_matches, near_groups
+from vlmbatch.search.pixels import EmbedWithThumbnail, likeness
 from vlmbatch.search.vectors import Vectors, given_vectors, kept_vectors
+
+log = logging.getLogger("vlmbatch")
 
 
 @dataclass(frozen=True)
@@ -37,31 +41,35 @@ class Finder:
                 f"Say what to search for: give some words, or an image as {option_name('like')}."
             )
         given = given_vectors(self.job.run.inputs)
-        session = self.sessions.get(self._model(given))
+        session = self.sessions.get(model := self._model(given, bool(examples)))
         if texts and not isinstance(session.prompter, DualEncoder):
             advice = "search the media itself" if given else f"leave out {option_name('model')}"
             raise UsageError(
                 f"Words need a dual encoder such as SigLIP, and {session.options.model} is none; {advice}."
             )
         rows = [*texts, *examples]
-        queries = np.array(
-            [self._query_vector(one) for one in self._embedded(rows, session.options)], np.float32
-        )
+        names = [*options.queries, *(without_secrets(row.id) for row in examples)]
+        queries = np.array(list(map(_query_vector, names, self._embedded(rows, model))), np.float32)
+        accepts = _acceptance(session, options, queries)
         with self._vectors(given) as vectors:
-            hits = best_matches(vectors.batches(), queries, options.top_k)
-            records = [
-                hit | {"query": row.id}
-                for row, table in zip(rows, hits, strict=True)
-                for hit in table.to_pylist()
-            ]
-            return _table(records, vectors, "search", ("query", pa.string()))
+            hits = best_matches(vectors.batches(), queries, options.top_k, accepts)
+        records = []
+        for name, table in zip(names, hits, strict=True):
+            records += [hit | {"query": name} for hit in table.to_pylist()]
+            if not len(table) and table.column_names:
+                nearest = f"a {option_name('min_score')} of 0 gives the nearest rows"
+                log.info(f"Nothing fits {name!r}; {nearest}.")
+        return _table(records, vectors, "search", ("query", pa.string()))
 
     def duplicates(self, options: DuplicatesOptions) -> pa.Table:
         if given := given_vectors(self.job.run.inputs):
             advice = "which cannot tell a copy from a look-alike; give the media itself"
             raise UsageError(f"{given.results.path} holds only vectors, {advice}.")
         with self._vectors(None) as vectors:
-            batches, records = list(vectors.batches("thumbnail")), []
+            batches, records = (
+                [(one.places, one.vectors[one.starts]) for one in vectors.batches("thumbnail")],
+                [],
+            )
             if batches:
                 places = pa.concat_tables(table for table, _ in batches)
                 matrix, batches = np.concatenate([numbers for _, numbers in batches]), []
@@ -81,36 +89,61 @@ class Finder:
                     records.append(place | {"group": group, "score": score})
             return _table(records, vectors, "duplicates", ("group", pa.int64()))
 
-    def _model(self, given: Vectors | None) -> ModelOptions:
+    def _model(self, given: Vectors | None, has_examples: bool = False) -> ModelOptions:
         asked = replace(self.job.model, purpose="dual_encoder")
-        if given is None or given.results.settings is None:
+        if given is None:
             return asked
-        recorded = given.results.settings
-        if asked.model and asked.settings()["model"] != recorded["model"]:
-            raise UsageError(f"{given.results.path} was made by {recorded['model']}, so a query must be too.")
+        path, recorded = given.results.path, given.results.settings
+        why = f"on {path}, whose vectors are already made"
+        self.job.input.refuse_unused(*(one.name for one in self.job.input.declared()), why=why)
+        self.job.media.refuse_unused("segment", *(() if has_examples else ("frames", "fps")), why=why)
+        if recorded is None:
+            if asked.model is None:
+                advice = f"name it with {option_name('model')} if it was another"
+                log.warning(f"{path} does not say which model made it, so the default is assumed; {advice}.")
+            return asked
+        recorded = recorded.get("steps", {}).get("embedding", recorded)
+        for name in asked.given(*asked.settings()):
+            if (made := recorded.get(name)) != asked.settings()[name] and name != "detail":
+                raise UsageError(f"{path} was made with the {name} {made}, so a query must be too.")
         if recorded.get("pool", "vision") != "vision":
-            raise UsageError(
-                f"{given.results.path} holds a language model's states, which no query compares with."
-            )
+            raise UsageError(f"{path} holds a language model's states, which no query compares with.")
         return asked.pinned(recorded)
 
-    def _embedded(self, rows: list[Row], model: ModelOptions) -> Iterator[tuple[Row, Record]]:
+    def _embedded(self, rows: list[Row], model: ModelOptions) -> Iterator[Record]:
         # An example is one query, even if it is a video or has pages.
         job = Job(self.job.task, model, replace(self.job.media, segment=None))
-        return ((one.row, one.records[0]) for one in run_rows(self.sessions.pipeline(job), rows))
-
-    @staticmethod
-    def _query_vector(embedded: tuple[Row, Record]) -> list[float]:
-        row, record = embedded
-        if record["error"]:
-            raise VlmbatchError(f"Cannot search for {row.id}. {record['error']}")
-        return list(record["embedding"])
+        return (one.records[0] for one in run_rows(self.sessions.pipeline(job), rows))
 
     @contextmanager
     def _vectors(self, given: Vectors | None) -> Iterator[Vectors]:
-        job = self.job if given else replace(self.job, model=self.sessions.get(self._model(None)).options)
+        job = replace(self.job, task=EmbedWithThumbnail())
+        if given is None:
+            job = replace(
+                job, model=job.model.pinned(self.sessions.get(self._model(None)).options.settings())
+            )
         with nullcontext(given) if given else kept_vectors(job, self.embed) as vectors:
             yield vectors
+
+
+def _query_vector(name: str, record: Record) -> list[float]:
+    if record["error"]:
+        raise VlmbatchError(f"Cannot search for {name:.200}. {record['error']}")
+    return list(record["embedding"])
+
+
+def _acceptance(session: Session, options: SearchOptions, queries: np.ndarray) -> Accepts:
+    least, model = options.min_score, session.prompter
+    if least is None and isinstance(model, DualEncoder):
+        fit = Fit(model, queries[len(options.queries) :])
+        session.result(fit.prepare(list(options.queries)), "The search")
+        return lambda batch, _: fit.margins(batch.vectors, batch.is_mean) > 0
+    if least is None:
+        advice = f"cut them with {option_name('min_score')}, or use a dual encoder"
+        log.warning(
+            f"{session.options.model} cannot tell what fits, so these are the nearest rows; {advice}."
+        )
+    return lambda _, cosines: cosines >= (least or -1)
 
 
 def example_rows(names: Iterable[str]) -> list[Row]:

@@ -7,28 +7,36 @@ import pyarrow as pa
 
 from vlmbatch import machine
 from vlmbatch.errors import UsageError
+from vlmbatch.search.vectors import Batch
 
 EXACT_ROWS = 20_000  # up to which comparing every pair takes a few seconds
 _BLOCK_ROWS = 1024
 _NEIGHBOURS = 32  # of each row; larger groups still join through them
 _LEAST_COSINE = 0.75  # of a copy, however it was resized or cropped
 
+Accepts = Callable[[Batch, np.ndarray], np.ndarray]  # from cosines to booleans, both [vector, query]
 Neighbours = tuple[np.ndarray, np.ndarray]  # for each of some rows, other rows' numbers and their cosines
 
 
 def best_matches(
-    batches: Iterable[tuple[pa.Table, np.ndarray]], queries: np.ndarray, count: int
+    batches: Iterable[Batch], queries: np.ndarray, count: int, accepts: Accepts
 ) -> list[pa.Table]:
-    """Gives each query's best rows, best first, with a `score` column. It reads the vectors once."""
+    """Gives each query's best rows, best first, with a `score` column. It reads the vectors once.
+
+    A row of several vectors has the score of its best, and counts if any of them is accepted.
+    """
     best: list[list[pa.Table]] = [[] for _ in queries]
-    for places, vectors in batches:
-        if vectors.shape[1] != queries.shape[1]:
+    for batch in batches:
+        if batch.vectors.shape[1] != queries.shape[1]:
             raise UsageError("The vectors were made by another model than the query's.")
-        for kept, scores in zip(best, queries @ vectors.T, strict=True):
-            top = np.argsort(-scores, kind="stable")[:count]
-            kept.append(
-                places.take(top).append_column("score", pa.array(scores[top].clip(-1, 1), pa.float64()))
-            )
+        cosines = (batch.vectors @ queries.T).clip(-1, 1)
+        passes = np.logical_or.reduceat(accepts(batch, cosines), batch.starts)
+        for kept, scores, passed in zip(
+            best, np.maximum.reduceat(cosines, batch.starts).T, passes.T, strict=True
+        ):
+            rows = np.flatnonzero(passed)
+            top = rows[np.argsort(-scores[rows], kind="stable")[:count]]
+            kept.append(batch.places.take(top).append_column("score", pa.array(scores[top], pa.float64())))
             kept[:] = [pa.concat_tables(kept).sort_by([("score", "descending")])[:count]]
     return [kept[0] if kept else pa.table({}) for kept in best]
 

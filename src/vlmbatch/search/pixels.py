@@ -10,8 +10,8 @@ from PIL import Image
 
 from vlmbatch.media.decoded import Clip, Picture, Sound
 from vlmbatch.models.prompter import Preprocessor
+from vlmbatch.search.vectors import EmbedWithParts
 from vlmbatch.tasks.base import Sample, Steps
-from vlmbatch.tasks.embed import Embed
 
 SIDE = 32  # of a thumbnail
 _EDGE_CROPS = np.linspace(0, 0.2, 9)  # the shares that a copy may have lost at each edge
@@ -19,7 +19,7 @@ _OTHER_LAYOUT = 35  # a mean difference of broad areas, in levels of 255, that s
 _FLAT = 2.0  # the variance of detail, in levels of 255, below which an image counts as plain
 
 
-class EmbedWithThumbnail(Embed):
+class EmbedWithThumbnail(EmbedWithParts):
     """Adds a thumbnail to each vector, from the pixels that were decoded for it."""
 
     def columns(self, model: Preprocessor) -> list[pa.Field]:

@@ -12,6 +12,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -20,17 +21,32 @@ import pyarrow.parquet as pq
 
 from vlmbatch import files
 from vlmbatch.errors import UsageError, VlmbatchError
+from vlmbatch.models.encoders import DualEncoder
+from vlmbatch.models.prompter import PreparedMedia, Preprocessor
 from vlmbatch.options import OutputOptions
 from vlmbatch.results.formats import is_parquet
 from vlmbatch.run.job import Job
-from vlmbatch.search.pixels import EmbedWithThumbnail
 from vlmbatch.store import ResultFile, journal, open_results
+from vlmbatch.tasks.base import Sample, Steps
+from vlmbatch.tasks.embed import Embed
+from vlmbatch.tasks.phrases import unit
 
 log = logging.getLogger("vlmbatch")
 
 _PLACE_COLUMNS = ("id", "source", "start", "end", "page")
+_PARTS, _PART_TYPE = "part_embeddings", "<f2"  # a column that only kept vectors have
+_CLOSE_SECONDS = 1.5
 _ROWS_AT_ONCE = 8192
 _UNUSED_SECONDS = 180 * 24 * 3600  # after which kept vectors are deleted
+
+
+class Batch(NamedTuple):
+    """Some rows. Each has its own vector, and after it those of its frames or images, if they are known."""
+
+    places: pa.Table  # where the rows are from
+    vectors: np.ndarray
+    starts: np.ndarray  # of each row's vectors
+    is_mean: np.ndarray  # marks the vectors of videos whose frames' are not known
 
 
 class Vectors:
@@ -40,15 +56,14 @@ class Vectors:
         self.results, self._is_empty = results, is_empty
         self.places = pa.schema(field for field in results.schema if field.name in _PLACE_COLUMNS)
 
-    def batches(self, *more: str) -> Iterator[tuple[pa.Table, np.ndarray]]:
-        """Gives where some rows are from, with `more` columns, and their vectors."""
-        if self._is_empty or "embedding" not in self.results.schema.names:
+    def batches(self, *more: str) -> Iterator[Batch]:
+        schema = self.results.schema
+        if self._is_empty or "embedding" not in schema.names:
             return
-        for table in self._tables([*self.places.names, *more, "embedding"]):
-            table = table.filter(pc.is_valid(table["embedding"]))
-            if len(table):
-                numbers = pc.list_flatten(table["embedding"]).to_numpy().astype(np.float32, copy=False)
-                yield table.drop_columns("embedding"), numbers.reshape(len(table), -1)
+        optional = [name for name in ("frame_times", _PARTS) if name in schema.names]
+        for table in self._tables([*self.places.names, *more, *optional, "embedding"]):
+            if len(table := table.filter(pc.is_valid(table["embedding"]))):
+                yield _batch(table, table.drop_columns(["embedding", *optional]))
 
     def _tables(self, names: list[str]) -> Iterator[pa.Table]:
         if is_parquet(self.results.path):
@@ -59,6 +74,43 @@ class Vectors:
         rows, schema = self.results.rows(names), pa.schema(map(self.results.schema.field, names))
         while some := list(islice(rows, _ROWS_AT_ONCE // 8)):
             yield pa.Table.from_pylist(some, schema)
+
+
+class EmbedWithParts(Embed):
+    """Also keeps the vector of each frame or image, as their mean hides what only some of them show."""
+
+    def columns(self, model: Preprocessor) -> list[pa.Field]:
+        return [*super().columns(model), pa.field(_PARTS, pa.binary())]
+
+    def work(self, sample: Sample[PreparedMedia, None], model: Preprocessor) -> Steps[None]:
+        yield from super().work(sample, model)
+        if isinstance(model, DualEncoder) and len(sample.pooled) > 1:
+            parts = _steadied(np.array(sample.pooled), sample.record.get("frame_times") or [])
+            sample.record[_PARTS] = parts.astype(_PART_TYPE).tobytes()
+
+
+def _steadied(vectors: np.ndarray, times: Sequence[float]) -> np.ndarray:
+    """Averages each two frames that are close in time, as one alone can look like something by chance."""
+    if len(times) != len(vectors):
+        return vectors
+    is_pair = np.diff(times) <= _CLOSE_SECONDS
+    is_alone = ~(np.append(is_pair, False) | np.append(False, is_pair))
+    return unit(np.vstack([(vectors[:-1] + vectors[1:])[is_pair], vectors[is_alone]]))
+
+
+def _batch(table: pa.Table, places: pa.Table) -> Batch:
+    numbers = pc.list_flatten(table["embedding"]).to_numpy().astype(np.float32, copy=False)
+    vectors, is_mean = numbers.reshape(len(table), -1), np.zeros(len(table), bool)
+    if "frame_times" in table.column_names:
+        is_mean = pc.list_value_length(table["frame_times"]).fill_null(0).to_numpy() > 1
+    if _PARTS not in table.column_names or table[_PARTS].null_count == len(table):
+        return Batch(places, vectors, np.arange(len(table)), is_mean)
+    own = [
+        np.vstack([vector, np.frombuffer(parts or b"", _PART_TYPE).reshape(-1, len(vector))])
+        for vector, parts in zip(vectors, table[_PARTS].to_pylist(), strict=True)
+    ]
+    counts = np.array([len(one) for one in own])
+    return Batch(places, np.vstack(own), counts.cumsum() - counts, np.repeat(is_mean & (counts == 1), counts))
 
 
 def given_vectors(inputs: Sequence[str]) -> Vectors | None:
@@ -81,15 +133,18 @@ def kept_vectors(job: Job, embed: Callable[[Job], object]) -> Iterator[Vectors]:
     The job's model is resolved. Each set of inputs, read in one way by one model, has a file of its own.
     """
     places = [os.path.abspath(name) if "://" not in name else name for name in job.run.inputs or ["."]]
-    identity = [places, repr(job.input), job.settings().values]
-    job = replace(job, task=EmbedWithThumbnail())
+    identity = [
+        places,
+        {one.name: getattr(job.input, one.name) for one in job.input.declared()},
+        job.settings().values,
+    ]
     name = hashlib.sha256(json.dumps(identity, default=str).encode()).hexdigest()[:24] + ".parquet"
     with ExitStack() as stack:
-        path = files.cache_folder() / "vectors" / name
         try:
-            _claim(path, stack)
+            _claim(path := files.cache_folder("vectors") / name, stack)
+            _drop_damaged(path)
         except OSError as error:
-            log.warning(f"The vectors cannot be kept in {path.parent}: {error.strerror}.")
+            log.warning(f"The vectors cannot be kept: {error.strerror}.")
             path = Path(stack.enter_context(tempfile.TemporaryDirectory()), name)
         embed(replace(job, output=OutputOptions(path, prune=True, progress=job.output.progress)))
         # A run without inputs prunes nothing, so the file then has the rows of the one before.
@@ -99,7 +154,6 @@ def kept_vectors(job: Job, embed: Callable[[Job], object]) -> Iterator[Vectors]:
 
 def _claim(path: Path, stack: ExitStack) -> None:
     """Keeps other searches from the file until it has been read, and deletes files that are long unused."""
-    path.parent.mkdir(parents=True, exist_ok=True)
     lock = stack.enter_context(open(path.with_suffix(".lock"), "w"))  # noqa: SIM115
     os.utime(lock.fileno())
     try:
@@ -111,3 +165,13 @@ def _claim(path: Path, stack: ExitStack) -> None:
         if other.stat().st_mtime < time.time() - _UNUSED_SECONDS:
             for stale in path.parent.glob(f"{other.stem}.*"):
                 stale.unlink(missing_ok=True)
+
+
+def _drop_damaged(path: Path) -> None:
+    """A run refuses an output that has changed, which here holds nobody's work."""
+    notes = journal.read_notes(journal_path := journal.path_for(path))
+    if notes.settings is None or not notes.fields or notes.damaged:
+        path.unlink(missing_ok=True)
+        journal_path.unlink(missing_ok=True)
+    elif not path.exists() or files.signature(path)["sha256"] not in {one["sha256"] for one in notes.outputs}:
+        path.write_bytes(b"")  # which the run fills from the journal, with nothing encoded again

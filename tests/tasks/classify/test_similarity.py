@@ -25,12 +25,12 @@ def fits(dual, monkeypatch):
 
 
 def test_scores_are_the_softmax_of_the_models_logits(dual, run, row):
-    texts = [row(text=text) for name in ("cat", "golf ball") for text in (name, f"a photo of a {name}")]
+    texts = [row(text=text) for name in ("cat", "power tool") for text in (name, f"a photo of a {name}")]
     image, *vectors = (np.array(one["embedding"]) for one in run(dual, Embed(), [row("cat"), *texts]))
     means = np.reshape(vectors, (2, 2, -1)).mean(axis=1)
     weights = np.exp(np.exp(3) * means @ image / np.linalg.norm(means, axis=1))
-    (record,) = run(dual, Classify(["Golf_ball", "A cat"]), [row("cat")])
-    expected = dict(zip(["A cat", "Golf_ball"], weights / weights.sum(), strict=True))
+    (record,) = run(dual, Classify(["Power_tool", "A cat"]), [row("cat")])
+    expected = dict(zip(["A cat", "Power_tool"], weights / weights.sum(), strict=True))
     assert scores(record) == pytest.approx(expected, rel=1e-4)
     assert record["label"] == max(expected, key=expected.get)
 
@@ -106,7 +106,7 @@ def test_options_that_need_a_decoder_get_one_or_are_refused(dual, option):
         task.fields(dual.prompter)
 
 
-def test_the_default_is_a_dual_encoder_unless_embeddings_are_wanted():
+def test_the_default_is_a_dual_encoder():
     assert Classify(["a", "b"], multi_label=True).default_model(on_gpu=True) == "dual_encoder"
     assert Classify(["a", "b"], embeddings=True).default_model(on_gpu=False) == "dual_encoder"
 
@@ -122,3 +122,15 @@ def test_the_default_model_is_right_on_the_samples_and_refuses_what_fits_no_labe
         ]
         found = run(session, Classify(["Katze", "Kaffee"], other="rest"), rows)
     assert [one["label"] for one in found] == [*["rest"] * 4, "Katze", "Kaffee", "rest", "rest"]
+
+
+@pytest.mark.real_model
+@pytest.mark.parametrize(
+    "labels", ["animal,vehicle,drink", "Tiere,Fahrzeuge,Getränke", "mammal,transportation,beverage"]
+)
+def test_broad_labels_take_their_photos_and_no_others(run, row, labels):
+    animal, _, drink = labels.split(",")
+    truth = {"cat": animal, "horse": animal, "coffee": drink, "brick_wall": "none", "galaxies": "none"}
+    with Session(ModelOptions("google/siglip2-base-patch16-224", device="cpu")) as session:
+        found = run(session, Classify(labels, other="none"), list(map(row, truth)))
+    assert [one["label"] for one in found] == list(truth.values())

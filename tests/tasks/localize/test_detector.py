@@ -67,13 +67,22 @@ def test_boxes_depend_on_their_phrase_alone_and_stay_inside(detector, run, row):
     assert all(0 <= x1 < x2 <= 30 and 0 <= y1 < y2 <= 300 for x1, y1, x2, y2 in map(corners, tall["boxes"]))
 
 
-def test_phrases_are_encoded_once_and_a_long_one_gets_a_warning(detector, run, row, caplog):
-    task, encoder = Localize(["cup", "the word " * 20]), detector.service.engine.encoder
+def test_phrases_are_encoded_once(detector, run, row):
+    task, encoder = Localize(["cup", "the word"]), detector.service.engine.encoder
     run(detector, task, [row("cat")])
     encoder.forget()
     before = encoder.tiles
     run(detector, task, [row("cat")])
-    assert encoder.tiles - before == 64 / 1024 and caplog.text.count("only the start of a long phrase") == 1
+    assert encoder.tiles - before == 64 / 1024
+
+
+def test_a_phrase_that_the_detector_would_cut_is_refused(detector, run, row):
+    long = "the word " * 20
+    with pytest.raises(UsageError, match="cannot read all of the phrase 'the word the"):
+        run(detector, Localize(["cup", long]), [row("cat")])
+    for task in (Localize(), Localize(["{query}"])):
+        records = run(detector, task, [row("cat", query=long), row("cat", query="cup")])
+        assert [record["error_kind"] for record in records] == ["too_large", None]
 
 
 def test_a_video_gives_boxes_for_each_frame(scripted, run, row, tmp_path):

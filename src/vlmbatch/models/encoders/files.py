@@ -108,7 +108,7 @@ class EncoderFiles:
         return module
 
     def tokenizer(self, text: str | None = None) -> Tokenizer:
-        """Gives a tokenizer that cuts texts to the tower's length, and takes no text for a special token.
+        """Gives a tokenizer that splits texts at the tower's length, and takes no text for a special token.
 
         One that is wanted only for `text` may be far quicker to make.
         """

@@ -67,9 +67,13 @@ class TwoTowers(Preprocessor):
         return PreparedMedia("image", (self._visual(media),))
 
     def text(self, text: str) -> Visual:
-        """Makes an input of the text tower, cut to the length that it reads."""
-        tokens = np.array(self._encode(text).ids)
-        return Visual(f"text {tokens.tobytes().hex()}", 0, len(tokens) / TILE_TOKENS, {"text": tokens})
+        """Makes an input of the text tower, from a text that it reads whole."""
+        return _text_input(self._encode(text))
+
+    def text_parts(self, text: str) -> list[tuple[Visual, int]]:
+        """Splits a text of any length into inputs, and gives each with its number of tokens."""
+        first = self._encode(text)
+        return [(_text_input(part), sum(part.attention_mask)) for part in (first, *first.overflowing)]
 
     def kept_vectors(self, texts: list[str]) -> np.ndarray | None:
         """Gives the vectors of a list of texts, if an earlier run has kept them."""
@@ -80,7 +84,8 @@ class TwoTowers(Preprocessor):
             cache.write("weights", (self._identity, texts), {"vectors": vectors})
 
     def reads_whole(self, text: str) -> bool:
-        return not self._encode(text).overflowing
+        is_short = 2 * len(text.encode(errors="replace")) < self._files.text.max_position_embeddings
+        return is_short or not self._encode(text).overflowing
 
     def _encode(self, text: str) -> Encoding:
         """The models were trained on lower case, and do much worse on capitals."""
@@ -203,6 +208,11 @@ class Detector(TwoTowers):
 
 
 CLASSES = {model_type: one for one in (DualEncoder, Detector) for model_type in one.families}
+
+
+def _text_input(encoding: Encoding) -> Visual:
+    tokens = np.array(encoding.ids)
+    return Visual(f"text {tokens.tobytes().hex()}", 0, len(tokens) / TILE_TOKENS, {"text": tokens})
 
 
 def _centre(image: Image.Image, width: int, height: int) -> Image.Image:

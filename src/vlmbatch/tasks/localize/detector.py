@@ -1,11 +1,10 @@
 """Boxes from an open-vocabulary detector: every instance of a thing, without those that overlap."""
 
-import logging
-
 import numpy as np
 from PIL import Image
 
 from vlmbatch.engine.requests import Request
+from vlmbatch.errors import RowError
 from vlmbatch.media.decoded import Size
 from vlmbatch.models.encoders import Detector
 from vlmbatch.models.prompter import PreparedMedia
@@ -26,7 +25,7 @@ class DetectorBoxes:
 
     def __init__(self, model: Detector, min_score: float | None, makes_maps: bool) -> None:
         self._model, self._min_score, self._makes_maps = model, min_score, makes_maps
-        self._vectors, self._has_warned = TextVectorCache(model), False
+        self._vectors = TextVectorCache(model)
 
     def vectors(self, phrases: list[str]) -> Steps[list[np.ndarray]]:
         return (yield from self._vectors.of([self._prompt(phrase) for phrase in phrases]))
@@ -53,10 +52,10 @@ class DetectorBoxes:
         """The model reads few tokens, so a long phrase gets all of them."""
         if self._model.reads_whole(prompt := _PROMPT.format(without_article(phrase))):
             return prompt
-        if not self._has_warned and not self._model.reads_whole(phrase):
-            self._has_warned = True
-            logging.getLogger("vlmbatch").warning(
-                "The detector reads only the start of a long phrase, such as %.80r.", phrase
+        if not self._model.reads_whole(phrase):
+            advice = "shorten it to about ten words, or use a vision-language model"
+            raise RowError(
+                "too_large", f"The detector cannot read all of the phrase {phrase!r:.80}; {advice}."
             )
         return phrase
 

@@ -84,7 +84,7 @@ class Localize(LocalizeOptions, GeneratingTask[BoxModel, list[_PreparedFrame], B
 
     def columns(self, model: BoxModel) -> list[pa.Field]:
         sizes = [pa.field(name, pa.int64()) for name in ("width", "height")]
-        if self._convention(model):
+        if self.convention(model):
             return [
                 pa.field("boxes", pa.list_(_BOX)),
                 *sizes,
@@ -97,7 +97,10 @@ class Localize(LocalizeOptions, GeneratingTask[BoxModel, list[_PreparedFrame], B
     def prepare(self, model: BoxModel) -> Steps[BoxFinder]:
         if isinstance(model, Detector):
             finder = DetectorBoxes(model, self.min_score, makes_maps=self._heatmaps is not None)
-            yield from finder.vectors([phrase for phrase in _distinct(self.queries) if "{" not in phrase])
+            try:
+                yield from finder.vectors([phrase for phrase in _distinct(self.queries) if "{" not in phrase])
+            except RowError as error:
+                raise UsageError(error.message) if error.kind == "too_large" else error from None
             return finder
         if not self._makes_maps(model):
             return None
@@ -108,7 +111,7 @@ class Localize(LocalizeOptions, GeneratingTask[BoxModel, list[_PreparedFrame], B
     def min_size(self, model: BoxModel, width: int, height: int) -> Size:
         if self._drawings or self._heatmaps:
             return width, height
-        if isinstance(model, Detector) or self._convention(model):
+        if isinstance(model, Detector) or self.convention(model):
             return model.min_size(width, height)
         return _relevance(model).min_size(model, width, height)
 
@@ -126,7 +129,7 @@ class Localize(LocalizeOptions, GeneratingTask[BoxModel, list[_PreparedFrame], B
             )
         phrases, frames, record = self._phrases(sample.row), sample.media.pop(), sample.record
         record["width"], record["height"] = frames[0].size
-        finder, convention, boxes = sample.prepared, self._convention(model), []
+        finder, convention, boxes = sample.prepared, self.convention(model), []
         native = NativeBoxes(self, sample, cast(Prompter, model), convention) if convention else None
         # Beside native boxes, only the maps are kept of the relevance method, and not its embedding.
         run = functools.partial(self.complete, replace(sample, record={}, pooled=[]) if native else sample)
@@ -164,7 +167,7 @@ class Localize(LocalizeOptions, GeneratingTask[BoxModel, list[_PreparedFrame], B
                 return values
         return []
 
-    def _convention(self, model: BoxModel) -> Convention | None:
+    def convention(self, model: BoxModel) -> Convention | None:
         """Gives None where the model does not write the boxes."""
         if isinstance(model, Detector):
             return None
@@ -180,14 +183,14 @@ class Localize(LocalizeOptions, GeneratingTask[BoxModel, list[_PreparedFrame], B
         return None if self.method == "relevance" else convention
 
     def _makes_maps(self, model: BoxModel) -> bool:
-        return self._convention(model) is None or self._heatmaps is not None
+        return self.convention(model) is None or self._heatmaps is not None
 
     def _frame(self, model: BoxModel, picture: Picture, time: float | None) -> _PreparedFrame:
         size = picture.width, picture.height
         canvas = Canvas(picture, time) if self.folders_written else None
         if isinstance(model, Detector):
             return _PreparedFrame(size, time, model.preprocess(picture), None, canvas)
-        media = model.preprocess(picture) if self._convention(model) else None
+        media = model.preprocess(picture) if self.convention(model) else None
         view = _relevance(model).preprocess(model, picture) if self._makes_maps(model) else None
         return _PreparedFrame(size, time, media, view, canvas)
 
