@@ -110,14 +110,19 @@ def _opened(
         # With no cache, the weights that the kernels have repacked go back to the system at once.
         stack.callback(mx.set_cache_limit, mx.set_cache_limit(0))
         has_garbage = True
+        weights = (
+            "" if borrowed or is_encoder else hub.weights_identity(hub.folder_of(options), options.adapter)
+        )
         if is_encoder:
             model, runner = _build_encoder(options, arithmetic, is_tuned)
         elif not borrowed and is_tuned and way != "mlx-vlm":
-            (model, runner), has_garbage = _build_with_cache(options, arithmetic, notes)
+            (model, runner), has_garbage = _build_with_cache(options, weights, arithmetic, notes)
         else:
             checkpoint = _adapted(borrowed or Checkpoint.load(options), options)
             model, runner = _build(checkpoint, options, arithmetic, notes, is_batched=way != "mlx-vlm")
             del checkpoint  # or its processor and unused weights would stay for the whole run
+        if weights and isinstance(model, Prompter):
+            model.identity = f"{weights} {arithmetic}"
         if not is_tuned:
             devices.compute_constants(runner, skipping=[model, *vars(model).values()])
             mx.synchronize()  # commands in flight hold weights that have been replaced
@@ -198,14 +203,13 @@ def _holds_a_photo(plan: Plan, prompter: Prompter) -> bool:
 
 
 def _build_with_cache(
-    options: ModelOptions, arithmetic: str, notes: list[str]
+    options: ModelOptions, identity: str, arithmetic: str, notes: list[str]
 ) -> tuple[tuple[Prompter, Runner], bool]:
     """Starts from what an earlier run left in the cache folder, or else leaves it for the next run.
 
     It also says whether the checkpoint itself was read.
     """
     folder = hub.folder_of(options)
-    identity = hub.weights_identity(folder, options.adapter)
     key = "outline", identity, options.trust_remote_code
     if outline := cache.read("weights", key):
         outlined = Checkpoint(*restore(outline), folder)
