@@ -21,11 +21,9 @@ from vlmbatch.models.prompter import Preprocessor
 from vlmbatch.rows import Media, Record, Row
 from vlmbatch.run.executors import Capacity, OnText
 from vlmbatch.run.job import Job
-from vlmbatch.run.workers import WorkerPool
+from vlmbatch.run.workers import READ_SECONDS, WorkerPool
 from vlmbatch.tasks.base import Sample, Steps, Task
 from vlmbatch.tasks.workflow import JobStep, in_lockstep, row_status
-
-_READ_SECONDS = {"image": 120, "video": 3600, "audio": 3600}
 
 
 @dataclass(frozen=True)
@@ -190,7 +188,7 @@ class Pipeline:
 
     def _deadline(self, active: _ActiveRow) -> AbstractContextManager[None]:
         row = active.row
-        seconds = self.job.media.timeout or max((_READ_SECONDS[one.kind] for one in row.media), default=1)
+        seconds = self.job.media.timeout or max((READ_SECONDS[one.kind] for one in row.media), default=1)
 
         def give_up() -> None:
             name = f"{row.source}: " if row.source else ""
