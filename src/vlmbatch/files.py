@@ -42,7 +42,7 @@ class SharedFolderError(PermissionError):
     """Other users could have put anything in this part of the cache folder, machine code included."""
 
 
-def cache_folder(kind: str = "") -> Path:
+def cache_folder(kind: str) -> Path:
     """Returns the folder for one kind of what can be made again, or raises OSError. It may be read-only."""
     chosen = os.environ.get("VLMBATCH_CACHE_HOME")
     home = Path(os.path.expanduser(chosen)).absolute() if chosen else platformdirs.user_cache_path("vlmbatch")
