@@ -7,6 +7,7 @@ import vlmbatch
 from vlmbatch.errors import UsageError
 
 UNUSED = [
+    ("caption", "top-p", "0.9", "without --temperature"),
     ("caption", "id-column", "sku", "without a manifest"),
     ("embed", "image-column", "photo", "without a manifest"),
     ("caption", "seed", "3", "without --temperature"),
@@ -42,6 +43,21 @@ def test_only_the_tasks_own_value_is_refused(desk, line, flag, value, why):
         refused = desk(*start, *more)
         assert (refused.code, refused.loads) == (2, []) and f"--{flag} has no effect {why}" in refused.err
     assert desk(*start, "--config", desk.log.with_name("shared.toml")).code == 0
+
+
+@pytest.mark.parametrize("line", ["embed --prompt", "classify --labels a,b --prompt", "localize -q"])
+def test_an_unknown_name_is_refused_before_the_model_loads(desk, line):
+    desk.photos(1)
+    refused = desk(*line.split(), "at {plcae}", "photos")
+    assert (refused.code, refused.loads) == (2, []) and "{plcae}" in refused.err
+
+
+def test_an_output_that_recorded_an_unused_top_p_goes_on_without_it(desk, monkeypatch):
+    desk.photos(2)
+    monkeypatch.setenv("VLMBATCH_TOP_P", "0.9")
+    assert desk("caption", "photos", "-o", "out.jsonl", "--limit", 1).code == 0
+    monkeypatch.delenv("VLMBATCH_TOP_P")
+    assert desk("caption", "photos", "-o", "out.jsonl").code == 0 and len(desk.rows("out.jsonl")) == 2
 
 
 def test_a_variable_holds_only_where_it_can(desk, monkeypatch):

@@ -1,8 +1,8 @@
-"""The commands `search` and `duplicates`."""
+"""The command `search`."""
 
 import logging
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import closing, redirect_stdout, suppress
 from dataclasses import dataclass
 from itertools import groupby
@@ -16,13 +16,11 @@ from vlmbatch.errors import UsageError
 from vlmbatch.options import InputOptions, MediaOptions, ModelOptions
 from vlmbatch.options.declare import Option
 from vlmbatch.options.run import Quiet
-from vlmbatch.options.search import DuplicatesOptions, SearchOptions
+from vlmbatch.options.search import SearchOptions
 from vlmbatch.results.terminal import counted
 
 if TYPE_CHECKING:
     import pyarrow as pa
-
-    from vlmbatch.search.finder import Finder
 
 log = logging.getLogger("vlmbatch")
 
@@ -53,39 +51,18 @@ def search(options: SearchOptions, flags: SearchFlags) -> None:
       vlmbatch search photos/ --like cat.jpg --top-k 50 -o hits.jsonl
       vlmbatch search clip.mp4 --segment 5 -q "a white car"
     """
-
-    def find(finder: "Finder") -> "pa.Table":
-        from vlmbatch.search.finder import example_rows
-
-        return finder.search(options, example_rows(options.like))
-
-    _run("search", flags, find)
-
-
-def duplicates(options: DuplicatesOptions, flags: SearchFlags) -> None:
-    """Group the images that are copies of each other, also resized, recompressed or slightly cropped.
-
-    \b
-    Examples:
-      vlmbatch duplicates photos/
-      vlmbatch duplicates photos/ backup/ -o twins.jsonl
-    """
-    _run("duplicates", flags, lambda finder: finder.duplicates(options))
-
-
-def _run(name: str, flags: SearchFlags, find: Callable[["Finder"], "pa.Table"]) -> None:
     from vlmbatch.cli.run import SOME_ROWS_FAILED, open_sessions, run_job, set_quiet
 
     set_quiet(flags.quiet)
     log.info("Loading the model.")  # before its imports, which take time
     from vlmbatch.run.job import Job
-    from vlmbatch.search.finder import Finder
+    from vlmbatch.search.finder import Finder, example_rows
     from vlmbatch.search.output import check_output, write_output
     from vlmbatch.tasks.embed import Embed
 
     output, codes = None if str(flags.output) == "-" else flags.output, [0]
     if output:
-        check_output(output, name, flags.overwrite, flags.inputs)
+        check_output(output, "search", flags.overwrite, flags.inputs)
     elif sys.stdout is None:
         raise UsageError("stdout is closed; name an output with -o.")
 
@@ -95,17 +72,13 @@ def _run(name: str, flags: SearchFlags, find: Callable[["Finder"], "pa.Table"]) 
             raise typer.Exit(codes[-1])
 
     with closing(open_sessions()) as sessions, redirect_stdout(sys.stderr):
-        table = find(
-            Finder(Job.of(Embed(), vars(flags) | {"output": None, "overwrite": False}), sessions, embed)
-        )
+        job = Job.of(Embed(), vars(flags) | {"output": None, "overwrite": False})
+        table = Finder(job, sessions, embed).search(options, example_rows(options.like))
     if output:
-        write_output(table, output, name)
+        write_output(table, output, "search")
     else:
         _print(table)
-    groups = f" in {counted(len(set(table['group'].to_pylist())), 'group')}" if name == "duplicates" else ""
-    log.info(
-        f"Found {counted(len(table), 'row')}{groups}." + (f" Results are in {output}." if output else "")
-    )
+    log.info(f"Found {counted(len(table), 'row')}." + (f" Results are in {output}." if output else ""))
     raise typer.Exit(max(codes))
 
 
@@ -119,6 +92,6 @@ def _print(table: "pa.Table") -> None:
 def _readable(table: "pa.Table") -> Iterator[str]:
     from vlmbatch.results.stream import row_name
 
-    for title, rows in groupby(table.to_pylist(), lambda row: row.get("query") or f"Group {row['group']}"):
+    for title, rows in groupby(table.to_pylist(), lambda row: row["query"]):
         yield f"{title}:"
         yield from (f"  {row['score']:.3f}  {row_name(row)}" for row in rows)

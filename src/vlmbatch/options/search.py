@@ -1,4 +1,4 @@
-"""The options of `search` and `duplicates`."""
+"""The options of `search`."""
 
 from dataclasses import dataclass
 from typing import Annotated, Any
@@ -30,10 +30,3 @@ class SearchOptions(Options):
             most=1,
         ),
     ] = None
-
-
-@dataclass(frozen=True)
-class DuplicatesOptions(Options):
-    min_score: Annotated[
-        float, Option("How alike twins are, where 1 is identical.", "P", above=0, most=1)
-    ] = 0.8

@@ -18,20 +18,18 @@ from vlmbatch.engine.service import Service
 from vlmbatch.errors import RowError, VlmbatchError
 from vlmbatch.media import MediaLoader
 from vlmbatch.media.limits import MemoryBudget
-from vlmbatch.models.encoders import TwoTowers
-from vlmbatch.models.prompter import Preprocessor, Prompter
+from vlmbatch.models.prompter import Preprocessor
 from vlmbatch.options import Detail, MediaOptions, ModelOptions
 from vlmbatch.rows import Outcome, Row
 from vlmbatch.run.executors import Capacity
 from vlmbatch.run.job import Job
 from vlmbatch.run.loop import Run
 from vlmbatch.run.pipeline import Pipeline, Stage
-from vlmbatch.run.workers import WorkerPool
+from vlmbatch.run.workers import DOWNLOADS, WorkerPool
 from vlmbatch.tasks.base import Steps, Task
 from vlmbatch.tasks.workflow import JobStep
 
 _WINDOW = 4  # times the rows in the engine: how far the others may run ahead of a slow row
-_DOWNLOADS = 16
 _PREPARED_TASKS = 16
 _EXIT_SECONDS = 2
 
@@ -98,7 +96,7 @@ class Session:
         """Gives the local executor of a job, on this session's threads."""
         media, most_rows = job.media, max(stage.service.engine.scheduler.plan.rows for stage in stages)
         workers = min(32, max(2, machine.cores())) if media.workers is None else media.workers
-        downloads = media.workers or _DOWNLOADS
+        downloads = media.workers or DOWNLOADS
         unloaded = 2 * max(workers, downloads)
         rows = 1 if most_rows == 1 and not workers else _WINDOW * most_rows + unloaded
         with self._lock:
@@ -202,16 +200,8 @@ def run_rows(pipeline: Pipeline, rows: Iterable[Row]) -> Generator[Outcome]:
 
 def _check_detail(asked: ModelOptions, stages: list[Stage]) -> None:
     """`low` is true of a model that sees one tile whatever it is told."""
-    if asked.given("detail") and asked.detail != "low" and all(map(_sees_one_tile, stages)):
+    if asked.detail != "low" and all(one.step.task.sees_one_tile(one.model) for one in stages):
         asked.refuse_unused("detail", why="here, as the model sees each image at one size")
-
-
-def _sees_one_tile(stage: Stage) -> bool:
-    from vlmbatch.tasks.localize import Localize
-
-    task, model = stage.step.task, stage.model
-    is_relevance = isinstance(task, Localize) and isinstance(model, Prompter) and not task.convention(model)
-    return is_relevance or isinstance(model, TwoTowers)
 
 
 def _weights_of(options: ModelOptions) -> dict[str, Any]:
@@ -228,11 +218,14 @@ def _model_for(step: JobStep) -> ModelOptions:
     options, task = step.model.pinned(step.recorded), step.task
     if options.detail == "auto" and task.needs_little_detail:
         options = replace(options, detail="low")
-    if options.model or options.adapter:  # only a generative model takes an adapter
+    if options.model:
         return options
     from vlmbatch.models import devices
 
-    return replace(options, purpose=task.default_model(devices.pick(options.device) == "gpu"))
+    purpose = task.default_model(devices.pick(options.device) == "gpu")
+    if options.adapter and purpose in ("dual_encoder", "detector"):  # which take none
+        purpose = "generative"
+    return replace(options, purpose=purpose)
 
 
 def _close_all() -> None:

@@ -1,9 +1,9 @@
-"""`search` and `duplicates`, as both fronts use them."""
+"""`search`, as both fronts use it."""
 
 import logging
 import os
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -13,13 +13,12 @@ from vlmbatch.errors import UsageError, VlmbatchError, option_name
 from vlmbatch.inputs.names import extension, is_url, kind_of, without_secrets
 from vlmbatch.models.encoders import DualEncoder
 from vlmbatch.options import ModelOptions
-from vlmbatch.options.search import DuplicatesOptions, SearchOptions
+from vlmbatch.options.search import SearchOptions
 from vlmbatch.rows import Media, Record, Row
 from vlmbatch.run.job import Job
 from vlmbatch.run.session import Session, Sessions, run_rows
-from vlmbatch.search.fit import Fit
-from vlmbatch.search.neighbours import Accepts, best_matches, near_groups
-from vlmbatch.search.pixels import EmbedWithThumbnail, likeness
+from vlmbatch.search.fit import HitTest
+from vlmbatch.search.neighbours import Accepts, best_matches
 from vlmbatch.search.vectors import Vectors, given_vectors, kept_vectors
 
 log = logging.getLogger("vlmbatch")
@@ -51,45 +50,20 @@ class Finder:
         names = [*options.queries, *(without_secrets(row.id) for row in examples)]
         queries = np.array(list(map(_query_vector, names, self._embedded(rows, model))), np.float32)
         accepts = _acceptance(session, options, queries)
-        with self._vectors(given) as vectors:
+        with self._vectors(given, session) as vectors:
             hits = best_matches(vectors.batches(), queries, options.top_k, accepts)
         records = []
         for name, table in zip(names, hits, strict=True):
             records += [hit | {"query": name} for hit in table.to_pylist()]
             if not len(table) and table.column_names:
-                nearest = f"a {option_name('min_score')} of 0 gives the nearest rows"
-                log.info(f"Nothing fits {name!r}; {nearest}.")
-        return _table(records, vectors, "search", ("query", pa.string()))
+                least = options.min_score
+                found = f"Nothing scores {least:g} for" if least else "Nothing fits"
+                log.info(f"{found} {name!r}; a {option_name('min_score')} of 0 gives the nearest rows.")
+        identity, parts = list(vectors.places)[:2], list(vectors.places)[2:]
+        fields = [("query", pa.string()), *identity, ("score", pa.float64()), *parts]
+        return pa.Table.from_pylist(records, pa.schema(fields))
 
-    def duplicates(self, options: DuplicatesOptions) -> pa.Table:
-        if given := given_vectors(self.job.run.inputs):
-            advice = "which cannot tell a copy from a look-alike; give the media itself"
-            raise UsageError(f"{given.results.path} holds only vectors, {advice}.")
-        with self._vectors(None) as vectors:
-            batches, records = (
-                [(one.places, one.vectors[one.starts]) for one in vectors.batches("thumbnail")],
-                [],
-            )
-            if batches:
-                places = pa.concat_tables(table for table, _ in batches)
-                matrix, batches = np.concatenate([numbers for _, numbers in batches]), []
-                owners, thumbnails = _owners(places), places["thumbnail"].to_pylist()
-
-                def compare(one: int, other: int) -> float:
-                    is_pair = owners[one] != owners[other] and thumbnails[one] and thumbnails[other]
-                    return likeness(thumbnails[one], thumbnails[other]) if is_pair else 0.0
-
-                groups, scores = near_groups(matrix, compare, options.min_score)
-                twins = np.flatnonzero(scores > -np.inf)
-                twins = twins[np.argsort(groups[twins], kind="stable")]
-                numbers = np.unique(groups[twins], return_inverse=True)[1] + 1
-                for place, group, score in zip(
-                    places.take(twins).to_pylist(), numbers, scores[twins], strict=True
-                ):
-                    records.append(place | {"group": group, "score": score})
-            return _table(records, vectors, "duplicates", ("group", pa.int64()))
-
-    def _model(self, given: Vectors | None, has_examples: bool = False) -> ModelOptions:
+    def _model(self, given: Vectors | None, has_examples: bool) -> ModelOptions:
         asked = replace(self.job.model, purpose="dual_encoder")
         if given is None:
             return asked
@@ -115,15 +89,11 @@ class Finder:
         job = Job(self.job.task, model, replace(self.job.media, segment=None))
         return (one.records[0] for one in run_rows(self.sessions.pipeline(job), rows))
 
-    @contextmanager
-    def _vectors(self, given: Vectors | None) -> Iterator[Vectors]:
-        job = replace(self.job, task=EmbedWithThumbnail())
-        if given is None:
-            job = replace(
-                job, model=job.model.pinned(self.sessions.get(self._model(None)).options.settings())
-            )
-        with nullcontext(given) if given else kept_vectors(job, self.embed) as vectors:
-            yield vectors
+    def _vectors(self, given: Vectors | None, session: Session) -> AbstractContextManager[Vectors]:
+        if given:
+            return nullcontext(given)
+        model = self.job.model.pinned(session.options.settings())
+        return kept_vectors(replace(self.job, model=model), self.embed)
 
 
 def _query_vector(name: str, record: Record) -> list[float]:
@@ -135,7 +105,7 @@ def _query_vector(name: str, record: Record) -> list[float]:
 def _acceptance(session: Session, options: SearchOptions, queries: np.ndarray) -> Accepts:
     least, model = options.min_score, session.prompter
     if least is None and isinstance(model, DualEncoder):
-        fit = Fit(model, queries[len(options.queries) :])
+        fit = HitTest(model, queries[len(options.queries) :])
         session.result(fit.prepare(list(options.queries)), "The search")
         return lambda batch, _: fit.margins(batch.vectors, batch.is_mean) > 0
     if least is None:
@@ -149,19 +119,3 @@ def _acceptance(session: Session, options: SearchOptions, queries: np.ndarray) -
 def example_rows(names: Iterable[str]) -> list[Row]:
     places = ((name, name if is_url(name) else os.path.abspath(os.path.expanduser(name))) for name in names)
     return [Row(name, place, (Media(kind_of(extension(name), "image"), place),)) for name, place in places]
-
-
-def _owners(places: pa.Table) -> np.ndarray:
-    """Numbers the inputs. The segments or pages of one follow each other, each later than the last."""
-    ids = np.array(places["id"].to_pylist(), object)
-    continues = np.zeros(len(ids), bool)
-    for name in {"start", "page"} & set(places.column_names):
-        position = places[name].cast(pa.float64()).to_numpy()
-        continues[1:] |= (ids[1:] == ids[:-1]) & (position[1:] > position[:-1])
-    return np.cumsum(~continues)
-
-
-def _table(records: list[Record], vectors: Vectors, task: str, own: tuple[str, pa.DataType]) -> pa.Table:
-    identity, parts = list(vectors.places)[:2], list(vectors.places)[2:]
-    first = [own, *identity] if task == "search" else [*identity, own]
-    return pa.Table.from_pylist(records, pa.schema([*first, ("score", pa.float64()), *parts]))

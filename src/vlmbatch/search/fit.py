@@ -15,7 +15,7 @@ _DILUTION = 0.7  # the logit that a thing loses in the mean of frames, if only s
 _TEXT_LOGIT, _FITTING_TEXT_COSINE = 8, 0.4
 
 
-class Fit:
+class HitTest:
     """Its margins are above 0 where a vector fits a query.
 
     Some images, such as an empty road, are fairly near to many texts. So words are measured against the

@@ -56,12 +56,12 @@ class Vectors:
         self.results, self._is_empty = results, is_empty
         self.places = pa.schema(field for field in results.schema if field.name in _PLACE_COLUMNS)
 
-    def batches(self, *more: str) -> Iterator[Batch]:
+    def batches(self) -> Iterator[Batch]:
         schema = self.results.schema
         if self._is_empty or "embedding" not in schema.names:
             return
         optional = [name for name in ("frame_times", _PARTS) if name in schema.names]
-        for table in self._tables([*self.places.names, *more, *optional, "embedding"]):
+        for table in self._tables([*self.places.names, *optional, "embedding"]):
             if len(table := table.filter(pc.is_valid(table["embedding"]))):
                 yield _batch(table, table.drop_columns(["embedding", *optional]))
 
@@ -138,6 +138,7 @@ def kept_vectors(job: Job, embed: Callable[[Job], object]) -> Iterator[Vectors]:
         {one.name: getattr(job.input, one.name) for one in job.input.declared()},
         job.settings().values,
     ]
+    job = replace(job, task=EmbedWithParts())
     name = hashlib.sha256(json.dumps(identity, default=str).encode()).hexdigest()[:24] + ".parquet"
     with ExitStack() as stack:
         try:

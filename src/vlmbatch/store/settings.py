@@ -15,6 +15,7 @@ from vlmbatch.rows import Record
 from vlmbatch.store.identity import file_hash
 
 _REMARKS = ("truth_column",)  # kept for the report; they change no result
+_RETIRED = ("scores_enums", "style_version")  # older outputs recorded them
 # The files of a local model that decide its results, which its training's state and checkpoints do not.
 _MODEL_FILE = re.compile(
     r"(?!\.|\d+_adapters|optimizer|scheduler|train|\w*_results\.)"
@@ -124,7 +125,7 @@ class Settings:
             yield from (f"in the step {name}, {one}" for one in step.differences(Settings(wanted[name], {})))
 
     def _allows(self, key: str, value: Any) -> bool:
-        if key in _REMARKS or (key in _LEFT_OPEN and value == _LEFT_OPEN[key]):
+        if key in (*_REMARKS, *_RETIRED) or (key in _LEFT_OPEN and value == _LEFT_OPEN[key]):
             return True
         if key == "top_p" and not self.values.get("temperature"):  # nothing was sampled
             return True

@@ -13,7 +13,7 @@ from vlmbatch.models.prompter import PreparedMedia, Preprocessor, Prompter
 from vlmbatch.options.tasks import EmbedOptions
 from vlmbatch.rows import Row
 from vlmbatch.tasks.base import ModelKind, Sample, Steps, Task, embedding_field, unit_vector
-from vlmbatch.tasks.templates import cell_text, message, named_cells, require_column
+from vlmbatch.tasks.templates import cell_text, check_names, message, named_cells, require_column
 from vlmbatch.tasks.vectors import text_vectors
 
 # The last state is about the next word, so it sums up the row only if that word is meant to.
@@ -36,7 +36,8 @@ class Embed(EmbedOptions, Task[Preprocessor, PreparedMedia, None]):
         return "dual_encoder" if self.pool == "vision" else "generative"
 
     def check_columns(self, names: Iterable[str]) -> None:
-        require_column(self.text_column, names)
+        require_column(self.text_column, names := list(names))
+        check_names(self.prompt or "", names)
 
     def used_cells(self, row: Row) -> dict[str, Any]:
         text = {self.text_column or "text": text} if (text := self._text(row)) else {}

@@ -14,6 +14,10 @@ from vlmbatch.tasks.lists import TABLES, ListItem, read_list
 _HEADINGS = ("label", "labels", "name", "names", "class", "classes", "classname", "category", "categories")
 _DESCRIBED = re.compile(r":\s|:$|：|\t")  # any other colon belongs to the name, as in 16:9
 _COMMAS = ",;，、"
+OTHER_LABEL = re.compile(
+    r"others?|none( of (these|them|the above))?|neither|(some|any|every)thing else|no match|unknown|n/a"
+    r"|misc(ellaneous)?|sonstiges?|andere[rs]?|autres?|otr[oa]s?|outros?|altro|其他|その他"
+)
 
 
 class Label(NamedTuple):

@@ -54,9 +54,12 @@ class Classifier:
         arguments = model, self._labels, options.prompt or "", options.system
         if options.multi_label:
             self._words = MultiLabelScorer(*arguments)
+            yield from self._words.prepare()
             return
         self._words = SingleLabelScorer(*arguments)
-        self._presence = MultiLabelScorer(*arguments) if self._ranks_other else None
+        if self._ranks_other:
+            self._presence = MultiLabelScorer(*arguments)
+            yield from self._presence.prepare()
         yield from self._words.prepare(reads_text=options.text_column is not None)
 
     def learn(self, examples: list[LabelledEvidence]) -> None:

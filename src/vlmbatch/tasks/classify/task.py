@@ -2,7 +2,6 @@
 
 import functools
 import hashlib
-import re
 from collections.abc import Iterable
 from contextlib import closing
 from logging import INFO, WARNING
@@ -25,15 +24,11 @@ from vlmbatch.tasks.classify.classifier import Classifier, Evidence, LabelledEvi
 from vlmbatch.tasks.classify.examples import read_examples
 from vlmbatch.tasks.classify.likelihood import RowContent
 from vlmbatch.tasks.classify.precision import find_promise, rows_to_learn_from
-from vlmbatch.tasks.labels import Label, as_labels
-from vlmbatch.tasks.templates import cell_text, named_cells, require_column
+from vlmbatch.tasks.labels import OTHER_LABEL, Label, as_labels
+from vlmbatch.tasks.templates import cell_text, check_names, named_cells, require_column
 
 LabelModel = Prompter | DualEncoder
 _SCORES = pa.list_(pa.struct([("label", pa.string()), ("score", pa.float64())]))
-_OTHER = re.compile(
-    r"others?|none( of (these|them|the above))?|neither|(some|any|every)thing else|no match|unknown|n/a"
-    r"|misc(ellaneous)?|sonstiges?|andere[rs]?|autres?|otr[oa]s?|outros?|altro|其他|その他"
-)
 
 
 class Classify(ClassifyOptions, Task[LabelModel, PreparedMedia, Classifier]):
@@ -77,7 +72,8 @@ class Classify(ClassifyOptions, Task[LabelModel, PreparedMedia, Classifier]):
         return "dual_encoder" if DualEncoder in self.capabilities else "generative"
 
     def check_columns(self, names: Iterable[str]) -> None:
-        require_column(self.text_column, names)
+        require_column(self.text_column, names := list(names))
+        check_names(self.prompt or "", names)
 
     def used_cells(self, row: Row) -> dict[str, Any]:
         text = {self.text_column: row.cell(self.text_column)} if self.text_column else {}
@@ -91,7 +87,9 @@ class Classify(ClassifyOptions, Task[LabelModel, PreparedMedia, Classifier]):
     def prepare(self, model: LabelModel) -> Steps[Classifier]:
         other, labels = self.other, self._labels_besides(None)
         if other is None and isinstance(model, DualEncoder) and len(labels) > 1:
-            other = next((label.name for label in labels if _OTHER.fullmatch(label_key(label.name))), None)
+            other = next(
+                (label.name for label in labels if OTHER_LABEL.fullmatch(label_key(label.name))), None
+            )
         classifier = Classifier(self, model, self._labels_besides(other), other)
         if other != self.other:
             classifier.notes.append((INFO, f"The label {other!r} goes to the rows that no other label fits."))

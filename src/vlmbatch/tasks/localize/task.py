@@ -20,7 +20,7 @@ from vlmbatch.tasks.localize.detector import DetectorBoxes
 from vlmbatch.tasks.localize.drawing import Canvas, DrawingFolder
 from vlmbatch.tasks.localize.native import NativeBoxes
 from vlmbatch.tasks.localize.relevance import ByAttention, ByCrops, Relevance, RelevanceInput
-from vlmbatch.tasks.templates import cell_items, cell_text, message, named_cells
+from vlmbatch.tasks.templates import cell_items, cell_text, check_names, message, named_cells
 
 BoxModel = Prompter | Detector
 BoxFinder = DetectorBoxes | Relevance | None  # None where the model only writes its own boxes
@@ -73,18 +73,23 @@ class Localize(LocalizeOptions, GeneratingTask[BoxModel, list[_PreparedFrame], B
         has_own_boxes = on_gpu and self.min_score is None  # which have no scores
         return "generative" if has_own_boxes or Detector not in self.capabilities else "detector"
 
+    def sees_one_tile(self, model: BoxModel) -> bool:
+        return self._convention(model) is None
+
     def used_cells(self, row: Row) -> dict[str, Any]:
         if own := self._row_phrases(row):
             return {"query": own}
         return named_cells("\n".join(self.queries), row)
 
     def check_columns(self, names: Iterable[str]) -> None:
+        names = list(names)
+        check_names("\n".join(self.queries), names)
         if not self.queries and not any(column_key(name) in _QUERY_COLUMNS for name in names):
             raise UsageError("Say what to look for: give -q PHRASE, or a manifest with a `query` column.")
 
     def columns(self, model: BoxModel) -> list[pa.Field]:
         sizes = [pa.field(name, pa.int64()) for name in ("width", "height")]
-        if self.convention(model):
+        if self._convention(model):
             return [
                 pa.field("boxes", pa.list_(_BOX)),
                 *sizes,
@@ -111,7 +116,7 @@ class Localize(LocalizeOptions, GeneratingTask[BoxModel, list[_PreparedFrame], B
     def min_size(self, model: BoxModel, width: int, height: int) -> Size:
         if self._drawings or self._heatmaps:
             return width, height
-        if isinstance(model, Detector) or self.convention(model):
+        if isinstance(model, Detector) or self._convention(model):
             return model.min_size(width, height)
         return _relevance(model).min_size(model, width, height)
 
@@ -129,7 +134,7 @@ class Localize(LocalizeOptions, GeneratingTask[BoxModel, list[_PreparedFrame], B
             )
         phrases, frames, record = self._phrases(sample.row), sample.media.pop(), sample.record
         record["width"], record["height"] = frames[0].size
-        finder, convention, boxes = sample.prepared, self.convention(model), []
+        finder, convention, boxes = sample.prepared, self._convention(model), []
         native = NativeBoxes(self, sample, cast(Prompter, model), convention) if convention else None
         # Beside native boxes, only the maps are kept of the relevance method, and not its embedding.
         run = functools.partial(self.complete, replace(sample, record={}, pooled=[]) if native else sample)
@@ -167,7 +172,7 @@ class Localize(LocalizeOptions, GeneratingTask[BoxModel, list[_PreparedFrame], B
                 return values
         return []
 
-    def convention(self, model: BoxModel) -> Convention | None:
+    def _convention(self, model: BoxModel) -> Convention | None:
         """Gives None where the model does not write the boxes."""
         if isinstance(model, Detector):
             return None
@@ -183,14 +188,14 @@ class Localize(LocalizeOptions, GeneratingTask[BoxModel, list[_PreparedFrame], B
         return None if self.method == "relevance" else convention
 
     def _makes_maps(self, model: BoxModel) -> bool:
-        return self.convention(model) is None or self._heatmaps is not None
+        return self._convention(model) is None or self._heatmaps is not None
 
     def _frame(self, model: BoxModel, picture: Picture, time: float | None) -> _PreparedFrame:
         size = picture.width, picture.height
         canvas = Canvas(picture, time) if self.folders_written else None
         if isinstance(model, Detector):
             return _PreparedFrame(size, time, model.preprocess(picture), None, canvas)
-        media = model.preprocess(picture) if self.convention(model) else None
+        media = model.preprocess(picture) if self._convention(model) else None
         view = _relevance(model).preprocess(model, picture) if self._makes_maps(model) else None
         return _PreparedFrame(size, time, media, view, canvas)
 
