@@ -17,7 +17,6 @@ from vlmbatch.cli.app import root
 
 ROOT = Path(__file__).resolve().parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-DUAL_ENCODER = "google/siglip2-base-patch16-224"
 PHOTOS = ["cat.jpg", "coffee.jpg", "horse.jpg"]
 FILES = {
     "labels.txt": "cat\ncup: a cup of coffee\nhorse\n",
@@ -79,9 +78,7 @@ def dual_encoder(tmp_path_factory):
 def test_the_commands_run(page, desk, command, monkeypatch, tiny_model, dual_encoder):
     for feeder, arguments in commands(page):
         name, *rest = arguments
-        monkeypatch.setenv("VLMBATCH_MODEL", dual_encoder if name == "search" else tiny_model)
-        if page.stem == "search" and DUAL_ENCODER in rest:  # a later command reads its output
-            arguments, rest = [dual_encoder if one == DUAL_ENCODER else one for one in arguments], []
+        monkeypatch.setenv("VLMBATCH_MODEL", dual_encoder if "search" in (name, page.stem) else tiny_model)
         # Ray has tests of its own, and a named model or adapter may not be at hand: these are only parsed.
         if {"--ray", "-m", "--model", "--adapter"} & set(rest):
             root().commands[name].make_context(name, rest)
