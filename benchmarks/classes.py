@@ -35,9 +35,9 @@ from vlmbatch.options import MediaOptions, ModelOptions
 from vlmbatch.rows import Record
 from vlmbatch.run.session import Session
 from vlmbatch.tasks.ask import Ask
+from vlmbatch.tasks.ask.schema import read_schema
 from vlmbatch.tasks.classify import Classify
 from vlmbatch.tasks.classify.precision import find_promise
-from vlmbatch.tasks.schema import read_schema
 
 MODEL = "google/siglip2-base-patch16-224"
 Lines = Iterator[tuple[str, str]]

@@ -54,18 +54,21 @@ def cider(captions: list[str], references: list[list[str]]) -> float:
     return 100 * float(Cider().compute_score(truth, {n: [words(text)] for n, text in enumerate(captions)})[0])
 
 
-def things_named(tags: list[str]) -> set[str]:
-    """A tag names the thing whose longest name it ends with, so "hot dogs" is no dog."""
+def things_named(text: str) -> set[str]:
+    """Finds COCO's things in a text. The longest name counts, so "hot dogs" is no dog."""
     things = (DATA / "coco" / "labels.txt").read_text().splitlines()
     names = {name: thing for thing in things for name in [thing, *OTHER_NAMES.get(thing, thing).split(",")]}
-    endings = ([name for name in names if re.search(rf"\b{name}(e?s)?$", tag)] for tag in tags)
-    return {names[max(found, key=len)] for found in endings if found}
+    pattern = rf"\b({'|'.join(sorted(names, key=len, reverse=True))})(?:e?s)?\b"
+    return {names[name] for name in re.findall(pattern, text.lower())}
+
+
+def things_shown(photo: dict[str, Any]) -> set[str]:
+    return {box["label"] for box in photo["boxes"]}
 
 
 def tag_figures(captions: list[str], truth: list[dict[str, Any]]) -> dict[str, str]:
     tags = [caption.split(", ") if caption else [] for caption in captions]
-    named = list(map(things_named, tags))
-    present = [{box["label"] for box in photo["boxes"]} for photo in truth]
+    named, present = list(map(things_named, captions)), list(map(things_shown, truth))
     right = sum(len(one & other) for one, other in zip(named, present, strict=True))
     return {
         "Tags a photo": f"{sum(map(len, tags)) / len(tags):.1f}",
@@ -77,6 +80,13 @@ def tag_figures(captions: list[str], truth: list[dict[str, Any]]) -> dict[str, s
 def prose_figures(captions: list[str], truth: list[dict[str, Any]]) -> dict[str, str]:
     return {
         "CIDEr": f"{cider(captions, [photo['captions'] for photo in truth]):.1f}",
+        "Words": f"{sum(len(caption.split()) for caption in captions) / len(captions):.0f}",
+        "Name an absent thing": str(
+            sum(
+                bool(things_named(one) - things_shown(photo))
+                for one, photo in zip(captions, truth, strict=True)
+            )
+        ),
         "End on a full stop": str(sum(caption.rstrip('"').endswith(".") for caption in captions)),
         "Open with filler": str(sum(bool(FILLER.match(caption)) for caption in captions)),
     }
@@ -85,10 +95,13 @@ def prose_figures(captions: list[str], truth: list[dict[str, Any]]) -> dict[str,
 def main() -> None:
     parser = arguments(__doc__, count=80)
     parser.set_defaults(model=MODEL)
-    parser.add_argument("--styles", nargs="+", default=["short", "tags"], choices=STYLES)
+    parser.add_argument("--styles", nargs="+", default=["short", "alt-text", "lora", "tags"], choices=STYLES)
     parser.add_argument("--half", default="held-out", choices=HALVES)
     parser.add_argument("--dtypes", nargs="+", default=["auto", "float32"])
     parser.add_argument("--cache", type=Path, help="keep vision features here")
+    parser.add_argument(
+        "--show", action="store_true", help="print each caption, with the absent things in it"
+    )
     settings = parser.parse_args()
     truth = coco_truth()[HALVES[settings.half]][: settings.count]
     for dtype in settings.dtypes:
@@ -97,6 +110,12 @@ def main() -> None:
             for style in settings.styles:
                 photos = rows(DATA / "coco" / photo["file"] for photo in truth)
                 found = records(session, Caption(style=style), photos)
+                for record, photo in zip(found, truth, strict=True) if settings.show else ():
+                    print(
+                        photo["file"],
+                        record["caption"],
+                        things_named(record["caption"]) - things_shown(photo) or "",
+                    )
                 measure = tag_figures if style == "tags" else prose_figures
                 figures = {"Style": style, "Arithmetic": session.options.dtype, "Photos": len(found)}
                 figures |= measure([record["caption"] for record in found], truth)

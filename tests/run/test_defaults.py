@@ -13,17 +13,18 @@ DUAL, DETECTOR, GPU = (
     "google/owlvit-base-patch32",
     "Qwen/Qwen3-VL-2B-Instruct",
 )
+ANSWERING = "HuggingFaceTB/SmolVLM-500M-Instruct"
 
 
 @pytest.mark.parametrize(
     ("command", "on_cpu", "on_gpu"),
     [
         ("caption", GENERATIVE, GPU),
-        ("ask -q Why?", GENERATIVE, GPU),
+        ("ask -q Why?", ANSWERING, GPU),
         ("classify --labels a,b", DUAL, DUAL),
         ("classify --labels a,b --detail low", DUAL, DUAL),
-        ("classify --labels a,b --prompt What?", GENERATIVE, GPU),
-        ("classify --labels a,b --system x", GENERATIVE, GPU),
+        ("classify --labels a,b --prompt What?", ANSWERING, GPU),
+        ("classify --labels a,b --system x", ANSWERING, GPU),
         ("localize -q cat", DETECTOR, GPU),
         ("localize -q cat --method detector", DETECTOR, DETECTOR),
         ("localize -q cat --method relevance", GENERATIVE, GPU),

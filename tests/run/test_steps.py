@@ -141,10 +141,10 @@ def test_a_url_is_fetched_once_for_models_that_need_other_sizes(desk, monkeypatc
 
 def test_each_segment_of_a_video_gets_every_step(desk):
     desk.write("clip.mp4", "film")
-    for steps in (ALT, ALT + COLOUR):
+    for steps in (ALT, ALT + COLOUR.replace("{hue}", "red")):
         desk("run", desk.write("job.toml", "segment = 2\n" + steps), "clip.mp4", "-o", "out.parquet")
     rows = [(row["start"], row["alt"], row["colour"]) for row in desk.rows("out.parquet")]
-    assert rows == [(start, "film", "film Is it {hue}?") for start in (0, 2)]
+    assert rows == [(start, "film", "film Is it red?") for start in (0, 2)]
 
 
 @pytest.mark.parametrize(

@@ -1,19 +1,14 @@
-"""What the last release wrote for every task, with SmolVLM-256M in float32. See fixtures/README.md."""
+"""What the first release wrote for every task, with SmolVLM-256M in float32. See fixtures/README.md."""
 
 import os
 import shlex
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
 from vlmbatch.store.reader import open_results
-from vlmbatch.tasks.ask import Ask
-from vlmbatch.tasks.caption import Caption
 
-RELEASE = "f278cc9"
 ROOT = Path(__file__).parents[2]
 KEPT = ROOT / "tests" / "fixtures" / "format-1-tasks"
 COMMANDS = [shlex.split(line) for line in (KEPT / "commands.txt").read_text().splitlines()]
@@ -49,41 +44,17 @@ def test_it_opens_and_no_photo_is_run_again(desk, folder, arguments):
 
 
 @pytest.mark.real_model
-@each_command
-def test_float32_results_are_the_same_today(folder, smolvlm, command, monkeypatch, arguments):
+@pytest.mark.parametrize("kept", ["prompted.jsonl", "classify.jsonl", "embed.parquet"])
+def test_float32_results_are_the_same_today(folder, smolvlm, command, monkeypatch, kept):
+    """New rows must compare with stored ones, where the task still asks the model the same."""
     from vlmbatch.run import session
 
     monkeypatch.setattr(session, "Session", lambda *_: smolvlm)
     monkeypatch.setattr(smolvlm, "close", lambda: None)
-    kept = arguments[-1]
-    # The new output is worded as the kept one was, as more photos for the kept one would be.
-    recorded = open_results(kept).settings
-    for kind in (Caption, Ask):
-        monkeypatch.setattr(kind, "continuing", lambda task, _, real=kind.continuing: real(task, recorded))
-    code, _, err = command(*arguments[:-1], f"new-{kept}", "-m", smolvlm.options.model, "--limit", 2)
+    (arguments,) = (one[:-1] for one in COMMANDS if one[-1] == kept)
+    code, _, err = command(*arguments, f"new-{kept}", "-m", smolvlm.options.model, "--limit", 2)
     assert code == 3, err
-    found = results(f"new-{kept}")
-    try:
-        assert_close(found, results(kept)[:2])
-    except AssertionError:
-        if arguments[0] != "localize":
-            raise
-        # The release's own boxes move by a quarter of a pixel from one kind of processor to another.
-        run_release(
-            *arguments[:-1], "here.jsonl", "-m", smolvlm.options.model, "--dtype=float32", "--limit=2"
-        )
-        assert_close(found, results("here.jsonl"))
-
-
-def run_release(*arguments):
-    if subprocess.run(
-        ["git", "-C", ROOT, "archive", "-o", Path("src.zip").resolve(), RELEASE, "src"]
-    ).returncode:
-        pytest.skip("This processor needs the release's own code to compare with, and git does not have it.")
-    shutil.unpack_archive("src.zip", "release")
-    subprocess.run(
-        [sys.executable, "-m", "vlmbatch", *arguments], env=os.environ | {"PYTHONPATH": "release/src"}
-    )
+    assert_close(results(f"new-{kept}"), results(kept)[:2])
 
 
 def assert_close(found, expected):

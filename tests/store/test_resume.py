@@ -385,3 +385,10 @@ def test_a_missing_file_that_comes_under_another_spelling_is_found(desk):
     desk.photos(1)
     desk("caption", "list.txt", "-o", "out.jsonl")
     assert desk.column("out.jsonl", "caption") == ["photo 0"]
+
+
+def test_prune_with_a_limit_drops_no_row_that_it_did_not_look_for(desk, out):
+    desk.photos(4)
+    desk("caption", "photos", "-o", out)
+    done = desk("caption", "photos", "-o", out, "--prune", "--limit", 2)
+    assert len(desk.rows(out)) == 4 and "--limit takes only some of the inputs" in done.err

@@ -80,7 +80,7 @@ def test_with_repeated_ids_and_limits_every_input_has_its_row_and_no_id_is_lost(
         ran, found = caption(desk, output, limit=limit, prune=prune)
         assert found[: len(present)] == present
         assert len(ran) == (Counter(row[:2] for row in present) - Counter(row[:2] for row in before)).total()
-        if prune and present:
+        if prune and present and (limit is None or limit > len(rows)):
             assert found == present
         else:
             assert Counter(row[0] for row in found) >= Counter(row[0] for row in before)

@@ -8,14 +8,10 @@ import echo_model
 import pytest
 
 import vlmbatch
-from vlmbatch.tasks.styles import STYLE_VERSIONS, STYLES
+from vlmbatch.tasks.styles import STYLES
 
-KEPT = Path(__file__).parents[1] / "fixtures" / "format-1-tasks"
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 RAMBLING = "The image depicts a cat on a sofa. It has green eyes. The sofa is red and"
-
-
-def settings(desk, name):
-    return json.loads(desk("status", name, "--json").out)["settings"]
 
 
 @pytest.mark.parametrize("style", ["short", "detailed", "alt-text"])
@@ -30,7 +26,6 @@ def test_the_answer_to_a_prompt_of_the_users_own_is_left_as_written(desk):
     desk.write("photos/cat.jpg", RAMBLING)
     desk("caption", "photos", "--prompt", "soft", "-o", "out.jsonl")
     assert desk.column("out.jsonl", "caption") == [f"{RAMBLING} soft"]
-    assert "style_version" not in settings(desk, "out.jsonl")
 
 
 def test_a_last_sentence_gets_its_full_stop_unless_a_stop_string_ended_it(desk, monkeypatch):
@@ -53,20 +48,36 @@ def test_deltas_add_up_to_the_tidied_caption_and_come_before_its_end(desk):
     assert len(deltas) > 2
 
 
-def test_an_output_goes_on_in_the_version_of_the_style_that_it_began_with(desk):
-    for file in KEPT.glob("caption.parquet*"):
+@pytest.mark.parametrize(
+    ("kept", "flags"), [("format-1-tasks/caption.parquet", []), ("format-2/out.jsonl", ["--max-tokens", 32])]
+)
+def test_an_output_of_an_earlier_style_keeps_its_rows_and_goes_on(desk, kept, flags):
+    name = Path(kept).name
+    for file in (FIXTURES / kept).parent.glob(f"{name}*"):
         shutil.copy(file, ".")
-    desk.write("photos/new.jpg", "The image shows a cat.")
-    for output, caption, version in [
-        ("caption.parquet", "The image shows a cat.", None),
-        ("new.parquet", "A cat.", 2),
-    ]:
-        assert desk("caption", "photos", "-o", output).ran == ["new.jpg"]
-        assert {row["id"]: row["caption"] for row in desk.rows(output)}["new.jpg"] == caption
-        assert settings(desk, output).get("style_version") == version
-        assert desk("caption", "photos", "-o", output).ran == []
-    desk("caption", "photos", "-o", "caption.parquet", "--overwrite")
-    assert desk.column("caption.parquet", "caption") == ["A cat."]
+    before = desk.column(name, "caption")
+    desk.write("more/new.jpg", "The image shows a cat.")
+    assert desk("caption", "more", *flags, "-o", name).ran == ["new.jpg"]
+    assert desk.column(name, "caption") == ["A cat.", *before]
+
+
+def test_a_one_word_answer_has_no_full_stop(desk):
+    desk.write("cat.jpg", "Light")
+    assert json.loads(desk("caption", "cat.jpg", "--prompt", "blue.").out)["caption"] == "Light blue"
+    assert json.loads(desk("ask", "cat.jpg", "-q", "blue.").out)["answers"][0]["answer"] == "Light blue"
+
+
+def test_a_lora_caption_ends_by_itself_after_two_sentences(desk):
+    for name, text in {
+        "long": "A cat. It naps. It is grey. " * 9,
+        "rambling": "A cat. It is " + ", ".join(map(str, range(50))),
+    }.items():
+        desk.write(f"photos/{name}.jpg", text)
+    rows = map(json.loads, desk("caption", "photos", "--style", "lora", "--max-tokens", 300).out.splitlines())
+    assert [(one["caption"], one["finish_reason"]) for one in rows] == [
+        ("A cat. It naps.", "stop"),
+        ("A cat.", "stop"),
+    ]
 
 
 def test_the_summary_counts_cut_off_and_looped_rows_and_export_takes_those_that_end_whole(desk):
@@ -80,13 +91,6 @@ def test_the_summary_counts_cut_off_and_looped_rows_and_export_takes_those_that_
         "whole": "A cat.",
         "trimmed": "A cat on a sofa. It has green eyes.",
     }
-
-
-def test_the_first_version_of_tags_keeps_its_shape():
-    assert (
-        STYLE_VERSIONS[1]["tags"].tidy('1. Cat\n2. "Red sofa"; cat, and #window.', False)
-        == "cat, red sofa, window"
-    )
 
 
 def test_tags_end_where_they_begin_to_repeat_and_count_as_finished(desk):

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -13,24 +14,39 @@ from vlmbatch.errors import RowError, UsageError, describe
 
 # Small models that may choose their whitespace write it until the token limit.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_LONG_NUMBER, _TOO_MANY_DIGITS = 12, re.compile(rb"\d{19}")  # 18 digits fit in 64 bits
+_STRING = re.compile(rb'"(?:[^"\\]|\\.)*"')
 _LIMITS = LLParserLimits(verbose_errors=False)
 
 
 class _Matcher:
     """The state of one answer."""
 
-    def __init__(self, start: LLMatcher) -> None:
-        self._matcher = start.deep_copy()
+    def __init__(self, start: LLMatcher, tokenizer: LLTokenizer) -> None:
+        self._matcher, self._tokenizer, self._text = start.deep_copy(), tokenizer, b""
 
     def allowed(self, vocabulary: int) -> np.ndarray:
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         # A model's output layer is often padded past its tokenizer; `count` fills that with zeros.
-        return np.unpackbits(bits, count=vocabulary, bitorder="little").view(bool)
+        allowed = np.unpackbits(bits, count=vocabulary, bitorder="little").view(bool)
+        return self._without_endless_number(allowed) if self._text[-_LONG_NUMBER:].isdigit() else allowed
 
     def accept(self, token: int) -> bool:
         if not self._matcher.consume_token(token):
             raise RowError("parse", f"The answer could not be held to the schema: {_cause(self._matcher)}.")
+        self._text += self._tokenizer.decode_bytes([token])
         return self._matcher.is_stopped()
+
+    def _without_endless_number(self, allowed: np.ndarray) -> np.ndarray:
+        """A small model that has written some zeros writes them until the token limit."""
+        if len(self._text) < _LONG_NUMBER or b'"' in _STRING.sub(b"", self._text):
+            return allowed
+        ending = allowed.copy()
+        for token in np.flatnonzero(allowed).tolist():
+            ending[token] = not _TOO_MANY_DIGITS.search(
+                self._text[-18:] + self._tokenizer.decode_bytes([token])
+            )
+        return ending if ending.any() else allowed
 
 
 def llguidance_tokenizer(tokenizer: Any, stop_tokens: Iterable[int]) -> LLTokenizer:
@@ -47,12 +63,12 @@ def llguidance_tokenizer(tokenizer: Any, stop_tokens: Iterable[int]) -> LLTokeni
         raise UsageError(f"This model's tokenizer cannot follow a schema: {describe(error)}.") from error
 
 
-@functools.lru_cache(maxsize=8)
+@functools.lru_cache(maxsize=256)
 def json_grammar(tokenizer: LLTokenizer, schema_text: str) -> Callable[[], Grammar]:
     start = LLMatcher(tokenizer, _grammar(schema_text), log_level=0, limits=_LIMITS)
     if start.is_error():
         raise UsageError(f"The schema cannot be used with this model: {_cause(start)}.")
-    return functools.partial(_Matcher, start)
+    return functools.partial(_Matcher, start, tokenizer)
 
 
 def schema_fault(schema_text: str) -> str | None:
@@ -63,6 +79,18 @@ def schema_fault(schema_text: str) -> str | None:
         return describe(error)
     is_faulty, messages = LLMatcher.validate_grammar_with_warnings(grammar, limits=_LIMITS)
     return " ".join(messages[0].split()) if is_faulty else None
+
+
+def is_valid(value: Any, schema_text: str) -> bool:
+    """Tells whether a value is one that the schema's grammar could write."""
+    matcher = _byte_matcher(schema_text).deep_copy()
+    text = json.dumps(value, ensure_ascii=False).encode(errors="replace")
+    return matcher.consume_tokens(list(text)) and matcher.is_accepting()
+
+
+@functools.lru_cache(maxsize=256)
+def _byte_matcher(schema_text: str) -> LLMatcher:
+    return LLMatcher(LLTokenizer("byte"), _grammar(schema_text), log_level=0, limits=_LIMITS)
 
 
 def _grammar(schema_text: str) -> str:

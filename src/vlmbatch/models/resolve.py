@@ -11,6 +11,7 @@ from vlmbatch.options import Detail, Device, Dtype, ModelOptions
 GPU_MODEL = "Qwen/Qwen3-VL-2B-Instruct"
 _DEFAULTS = {  # by purpose: on a CPU, and on a GPU
     "generative": ("HuggingFaceTB/SmolVLM2-500M-Video-Instruct", GPU_MODEL),
+    "answering": ("HuggingFaceTB/SmolVLM-500M-Instruct", GPU_MODEL),
     "dual_encoder": ("google/siglip2-base-patch16-224",) * 2,
     "detector": ("google/owlvit-base-patch32",) * 2,
 }
@@ -28,13 +29,14 @@ def default_model(options: ModelOptions) -> str:
     from vlmbatch.models import devices
 
     is_gpu = devices.pick(options.device) == "gpu"
+    model = _DEFAULTS[options.purpose][is_gpu]
     # A revision or an adapter is of one repository, so the free memory must not choose another.
-    if is_gpu and options.purpose == "generative" and not (options.revision or options.adapter):
+    if model == GPU_MODEL and not (options.revision or options.adapter):
         room = devices.memory_limit(options.device, options.max_memory) - _LEAST_FOR_WORK
         widening = 2 if options.dtype == "float32" else 1
         fitting = [name for name, size in _GPU_MODEL_BYTES.items() if size * widening <= room]
         return [*fitting, _SMALLEST_GPU_MODEL][0]
-    return _DEFAULTS[options.purpose][is_gpu]
+    return model
 
 
 def default_note(given: ModelOptions, resolved: ModelOptions) -> list[str]:

@@ -27,7 +27,7 @@ CaptionPrompt = Annotated[
     ),
 ]
 CaptionStyle = Annotated[
-    Literal["short", "detailed", "alt-text", "tags"] | None,
+    Literal["short", "detailed", "alt-text", "lora", "tags"] | None,
     Setting("A ready prompt. Default: short.", group="prompt", has_column=True),
 ]
 

@@ -23,7 +23,8 @@ from vlmbatch.run.executors import Capacity, OnText
 from vlmbatch.run.job import Job
 from vlmbatch.run.workers import READ_SECONDS, WorkerPool
 from vlmbatch.tasks.base import Sample, Steps, Task
-from vlmbatch.tasks.workflow import JobStep, in_lockstep, row_status
+from vlmbatch.tasks.lockstep import in_lockstep
+from vlmbatch.tasks.workflow import JobStep, row_status
 
 
 @dataclass(frozen=True)
@@ -246,7 +247,7 @@ class Pipeline:
         record |= stage.step.table_record(sample.record | active.row.status(failure), active.row)
 
     def _advance(
-        self, active: _ActiveRow, service: Service, steps: Steps[None], done: Future[Completion] | None
+        self, active: _ActiveRow, service: Service, steps: Steps[Any], done: Future[Completion] | None
     ) -> None:
         """Runs work up to its next request, or to its end."""
         try:

@@ -6,9 +6,9 @@ import functools
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Generator, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, ClassVar, Generic, Literal, TypeVar, cast
+from typing import Any, ClassVar, Generic, TypeVar, cast
 
 import numpy as np
 import pyarrow as pa
@@ -45,6 +45,12 @@ class Sample(Generic[MediaT, PreparedT]):
     record: Record = field(default_factory=dict)  # the columns so far; they are kept if the row then fails
     on_text: Callable[[int, str], None] | None = None  # is given a branch's number and its text so far
     pooled: list[np.ndarray] = field(default_factory=list)  # the features that its embedding is the mean of
+
+    def streaming(self, settled: Callable[[str], str] | None) -> Sample[MediaT, PreparedT]:
+        """Gives the sample whose listener is given only the `settled` part of a text, or else nothing."""
+        if (listener := self.on_text) is None or settled is None:
+            return replace(self, on_text=None)
+        return replace(self, on_text=lambda number, text: listener(number, settled(text)))
 
 
 class Task(Options, ABC, Generic[ModelT, MediaT, PreparedT]):
@@ -181,7 +187,7 @@ class GeneratingTask(GenerationOptions, Task[ModelT, MediaT, PreparedT]):
         )
         return Branch(prompt, generate)
 
-    def generation_record(self, model: Prompter, branches: list[Branch[Text]], texts: list[Text]) -> Record:
+    def generation_record(self, model: Prompter, branches: list[Branch], texts: list[Text]) -> Record:
         """Fills the generation columns. A row's finish reason is that of its worst answer."""
         reasons = {text.finish_reason for text in texts}
         record: Record = {

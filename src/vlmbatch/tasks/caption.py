@@ -1,7 +1,7 @@
 """One text for each row."""
 
 import copy
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -12,20 +12,24 @@ from vlmbatch.models.prompter import PreparedMedia, Prompter
 from vlmbatch.options.tasks import CaptionOptions
 from vlmbatch.rows import Record, Row, find_column
 from vlmbatch.tasks.base import GeneratingTask, Sample, Steps
-from vlmbatch.tasks.sentences import with_full_stop
-from vlmbatch.tasks.styles import LATEST_VERSION, STYLE_VERSIONS, StylePrompt
-from vlmbatch.tasks.templates import cell_text, message, named_cells
+from vlmbatch.tasks.sentences import bare, with_full_stop
+from vlmbatch.tasks.styles import STYLES
+from vlmbatch.tasks.templates import cell_text, check_names, message, named_cells
+from vlmbatch.tasks.visible import only_visible, things_in
+from vlmbatch.tasks.yes_no import YesNoScorer, presence_question, yes_no_scorer
 
 _PROMPT_TOKENS = 256  # the limit for a prompt of the user's own
+_CONFIRMED = 1.0  # the log-odds that a thing needs, as the model is asked about what it has just named itself
 
 
-class Caption(CaptionOptions, GeneratingTask[Prompter, PreparedMedia, None]):
+class Caption(CaptionOptions, GeneratingTask[Prompter, PreparedMedia, YesNoScorer | None]):
     name = "caption"
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.refuse_both("prompt", "style")
-        self._style_name, self._version = self.style or "short", LATEST_VERSION
+        self._style_name = self.style or "short"
+        self._style = STYLES[self._style_name]
         self._reads_column = self.columns_win or (self.prompt is None and self.style is None)
         self._has_row_prompts = False
 
@@ -35,8 +39,7 @@ class Caption(CaptionOptions, GeneratingTask[Prompter, PreparedMedia, None]):
         own: Record = {"style": self._style_name, "max_tokens": self.max_tokens or self._style.max_tokens}
         if self._has_row_prompts:
             own |= {"row_prompts": True, "max_tokens": self.max_tokens or _PROMPT_TOKENS}
-        # Outputs of the first version were written before versions were recorded.
-        return super().settings() | own | ({"style_version": self._version} if self._version > 1 else {})
+        return super().settings() | own
 
     @property
     def needs_little_detail(self) -> bool:
@@ -49,11 +52,14 @@ class Caption(CaptionOptions, GeneratingTask[Prompter, PreparedMedia, None]):
 
     def continuing(self, recorded: Record | None) -> "Caption":
         task = copy.copy(self)
-        version = LATEST_VERSION if recorded is None else recorded.get("style_version", 1)
-        task._version = min(version, LATEST_VERSION)
         if recorded is not None:
             task._has_row_prompts = recorded.get("row_prompts", False)
+            if recorded.get("style") == self._style_name == "tags" and recorded.get("max_tokens") == 64:
+                task._style = replace(self._style, max_tokens=64)  # the default of format 1
         return task
+
+    def check_columns(self, names: Iterable[str]) -> None:
+        check_names(self.prompt or "", names)
 
     def used_cells(self, row: Row) -> dict[str, Any]:
         if own := self._row_prompt(row):
@@ -62,16 +68,19 @@ class Caption(CaptionOptions, GeneratingTask[Prompter, PreparedMedia, None]):
 
     def columns(self, model: Prompter) -> list[pa.Field]:
         if (known := model.caption_prompts) and self._style.length not in known:
-            styles = ", ".join(
-                name for name, one in STYLE_VERSIONS[self._version].items() if one.length in known
-            )
+            styles = ", ".join(name for name, one in STYLES.items() if one.length in known)
             raise UsageError(
                 f"This model ({model.model_type}) knows only fixed tasks, and has none for "
                 f"{option_name('style', self._style_name)}. Its styles are {styles}."
             )
         return [pa.field("caption", pa.string()), *self.generation_columns()]
 
-    def work(self, sample: Sample[PreparedMedia, None], model: Prompter) -> Steps[None]:
+    def prepare(self, model: Prompter) -> Steps[YesNoScorer | None]:
+        # A system prompt may ask for another language, in which the things cannot be found.
+        is_checked = self.prompt is None and self._style.is_checked and self.system is None
+        return (yield from yes_no_scorer(model, None)) if is_checked else None
+
+    def work(self, sample: Sample[PreparedMedia, YesNoScorer | None], model: Prompter) -> Steps[None]:
         if own := self._row_prompt(sample.row):
             parts = message(own, sample.media)
         elif self.prompt is not None:
@@ -79,29 +88,41 @@ class Caption(CaptionOptions, GeneratingTask[Prompter, PreparedMedia, None]):
         else:
             return (yield from self._write_in_style(sample, model))
         prompt = model.prompt(parts, self.system)
-        branches = [self.branch(sample, model, prompt, self.max_tokens or _PROMPT_TOKENS)]
+        heard = sample.streaming(lambda text: text.removesuffix("."))
+        branches = [self.branch(heard, model, prompt, self.max_tokens or _PROMPT_TOKENS)]
         texts = yield from self.run(sample, sample.media, branches)
-        sample.record.update(self.generation_record(model, branches, texts), caption=texts[0].text)
+        sample.record.update(self.generation_record(model, branches, texts), caption=bare(texts[0].text))
 
-    @property
-    def _style(self) -> StylePrompt:
-        return STYLE_VERSIONS[self._version][self._style_name]
-
-    def _write_in_style(self, sample: Sample[PreparedMedia, None], model: Prompter) -> Steps[None]:
-        style, listener = self._style, sample.on_text
+    def _write_in_style(
+        self, sample: Sample[PreparedMedia, YesNoScorer | None], model: Prompter
+    ) -> Steps[None]:
+        style = self._style
         question = style.prompt_for(model, [one.kind for one in sample.media])
         prompt = model.prompt([*sample.media, question], self.system, style.lead)
-        if listener:
-            sample = replace(sample, on_text=lambda number, text: listener(number, style.settled(text)))
+        heard = sample.streaming(None if style.is_checked else style.settled)
         limit = self.max_tokens or style.max_tokens
-        branches = [self.branch(sample, model, prompt, limit, is_complete=style.is_complete)]
+        branches = [self.branch(heard, model, prompt, limit, is_complete=style.is_complete)]
         (answer,) = yield from self.run(sample, sample.media, branches)
         is_cut_off = answer.finish_reason != "stop"
         caption = style.tidy(answer.text, is_cut_off)
+        if style.is_checked:
+            caption = only_visible(caption, (yield from self._missing_things(sample, caption)))
         # A stop string ends the text where the user wants it to, and a fixed task has a form of its own.
         if style.is_prose and not (is_cut_off or self.stop or model.caption_prompts):
             caption = with_full_stop(caption)
         sample.record.update(self.generation_record(model, branches, [answer]), caption=caption)
+
+    def _missing_things(
+        self, sample: Sample[PreparedMedia, YesNoScorer | None], caption: str
+    ) -> Steps[set[str]]:
+        """Gives the things in a caption that the model does not confirm."""
+        scorer, things = sample.prepared, things_in(caption)
+        if not (scorer and scorer.can_judge and things) or any(one.kind == "audio" for one in sample.media):
+            return set()
+        checks = [scorer.question([*sample.media, presence_question(thing)]) for thing in things]
+        results = yield from self.run(sample, sample.media, [one.branch for one in checks])
+        found = zip(things, checks, results, strict=True)
+        return {thing for thing, check, result in found if check.log_odds(result) < _CONFIRMED}
 
     def _row_prompt(self, row: Row) -> str:
         text = cell_text(row.cell("prompt")) if self._reads_column and row.cells else ""

@@ -28,6 +28,12 @@ _FIRST_WORDS = {
 }
 _SENTENCE_END = re.compile(r"""[.!?…]["”’')*]*(?=\s|\Z)|[。！？][”」』）]*""")
 _NO_END = re.compile(r"(?:\b(?:Mr|Mrs|Ms|Dr|St|Mt|No|vs|approx|e\.g|i\.e|[A-Z])|^[\s#*]*\d+)\Z", re.MULTILINE)
+_LONGEST_SENTENCE = 35  # words
+_VALUE = re.compile(r"(?:[^\s.,]+ )?(?!is\.|are\.)(?:[^\s.]+|\S*\d\.\d\w*%?)\.")
+_DANGLING = re.compile(
+    r"(?:[\s,;:(–-]+|\s(?:an?|the|and|or|of|with|in|on|at|to|for|by|from|is|are|that|which)\b)+\Z",
+    re.IGNORECASE,
+)
 
 
 def tidy(text: str, is_cut_off: bool) -> str:
@@ -50,6 +56,43 @@ def settled(text: str) -> str:
 def with_full_stop(text: str) -> str:
     """Ends the last sentence of a text that the model finished without doing so."""
     return f"{text}." if text[-1:].isalnum() else text
+
+
+def first_two(text: str, is_cut_off: bool) -> str:
+    """Gives the finished caption, of two sentences at most. A rambling one is not waited for."""
+    written = split(_without_filler(text))[:2]
+    if len(written) == 2 and (is_cut_off or is_past_two(text)):
+        written = written if is_whole(written[1]) else written[:1]
+    return "".join(_distinct(written)).strip()
+
+
+def is_past_two(text: str) -> bool:
+    """Tells whether a third sentence has begun, or the second has grown too long."""
+    written = split(text)
+    return len(written) > 2 or (len(written) == 2 and len(written[1].split()) > _LONGEST_SENTENCE)
+
+
+def split(text: str) -> list[str]:
+    """Gives the sentences, each with the space before it. The last may be unfinished."""
+    sentences, rest = _split(text)
+    return [*sentences, rest] if rest.strip() else sentences
+
+
+def bare(text: str) -> str:
+    """Takes the full stop from an answer of a word or two, which is a value and no sentence."""
+    is_abbreviated = _NO_END.search(text[:-1]) and not text[:-1].isalnum()
+    return text[:-1] if _VALUE.fullmatch(text) and not is_abbreviated else text
+
+
+def shortened(text: str, limit: int) -> str:
+    """Ends a text that is too long on a whole sentence, or else on a whole word."""
+    if len(text) <= limit:
+        return text
+    whole = "".join(_split(text[: limit + 1] + "_")[0])
+    if limit / 2 <= len(whole) <= limit:
+        return whole
+    words = text[: limit + 1].rpartition(" ")[0] or text[:limit]
+    return _DANGLING.sub("", words) or words
 
 
 def is_whole(text: str) -> bool:

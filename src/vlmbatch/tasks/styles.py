@@ -1,7 +1,4 @@
-"""The ready-made prompts for captions, and how their answers are tidied.
-
-An output goes on in the version of its style that it began with, so a released version never changes.
-"""
+"""The ready-made prompts for captions, and how their answers are tidied."""
 
 import re
 from collections.abc import Callable
@@ -22,10 +19,11 @@ class StylePrompt:
     settled: Callable[[str], str] = sentences.settled  # the part of a growing text that `tidy` will keep
     lead: str = ""  # the start of the model's answer
     is_complete: Callable[[str], bool] | None = None
+    is_checked: bool = False  # it keeps only what the model confirms
 
     @property
     def is_prose(self) -> bool:
-        return self.tidy is sentences.tidy
+        return self.tidy is not tags.tidy
 
     def prompt_for(self, model: Prompter, kinds: list[MediaKind]) -> str:
         if not kinds:
@@ -36,35 +34,18 @@ class StylePrompt:
         return model.caption_prompts.get(self.length) or prompt.format(subject)
 
 
-def _first_tags(text: str, is_cut_off: bool) -> str:
-    """Small models write lists in many shapes. All come out as `a, b, c`."""
-    found = (
-        re.sub(r"^\s*(\d+[.)]|[-*•#])", "", tag).strip(" .\"'[]")
-        for tag in re.split(r"(?:,? and |[,;\n])", text)
-    )
-    return ", ".join(dict.fromkeys(tag.lower() for tag in found if tag))
-
-
-def _as_written(text: str, is_cut_off: bool) -> str:
-    return text
-
-
-def _nothing(text: str) -> str:
-    return ""
-
-
-_FIRST_STYLES = {
-    "short": StylePrompt("What is shown in {}? Answer in one sentence.", 64, "brief", _as_written, str),
-    "detailed": StylePrompt("Describe {} in detail.", 384, "long", _as_written, str),
-    "alt-text": StylePrompt("Write one sentence of alt text for {}.", 96, "brief", _as_written, str),
-    "tags": StylePrompt(
-        "Which objects can be seen in {}? Give a very brief answer.", 64, "tags", _first_tags, _nothing
-    ),
-}
 STYLES = {
     "short": StylePrompt("What is shown in {}? Answer in one sentence.", 64, "brief"),
     "detailed": StylePrompt("Describe {} in detail.", 384, "long"),
-    "alt-text": StylePrompt("Write one sentence of alt text for {}.", 96, "brief"),
+    "alt-text": StylePrompt("Write one sentence of alt text for {}.", 96, "brief", is_checked=True),
+    "lora": StylePrompt(
+        "Describe {} in two sentences.",
+        160,
+        "brief",
+        sentences.first_two,
+        is_complete=sentences.is_past_two,
+        is_checked=True,
+    ),
     "tags": StylePrompt(
         "Write keywords for {}, separated by commas.",
         96,
@@ -75,5 +56,3 @@ STYLES = {
         is_complete=tags.is_complete,
     ),
 }
-STYLE_VERSIONS = {1: _FIRST_STYLES, 2: STYLES}
-LATEST_VERSION = max(STYLE_VERSIONS)

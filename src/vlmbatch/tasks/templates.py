@@ -37,7 +37,7 @@ def named_cells(template: str, row: Row) -> dict[str, Any]:
 
 def stand_in_cells(template: str, value: str) -> dict[str, Any]:
     """One value for every cell that a template may name."""
-    return {name: value for name in _column_names(template)}
+    return dict.fromkeys(_column_names(template), value)
 
 
 def images_named(template: str) -> int:

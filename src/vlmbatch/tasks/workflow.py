@@ -2,8 +2,7 @@
 
 import hashlib
 import json
-from collections import defaultdict
-from collections.abc import Collection, Hashable, Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -11,13 +10,12 @@ from typing import ClassVar, Self
 
 import pyarrow as pa
 
-from vlmbatch.engine.requests import Completion, Pool, Request
-from vlmbatch.errors import TRANSIENT_ERRORS, RowError, UsageError
+from vlmbatch.errors import TRANSIENT_ERRORS, UsageError
 from vlmbatch.options import ModelOptions
 from vlmbatch.options.declare import Options
 from vlmbatch.results.schema import COLUMNS, OPTIONAL_COLUMNS
 from vlmbatch.rows import Record, Row
-from vlmbatch.tasks.base import Steps, Task
+from vlmbatch.tasks.base import Task
 
 _PART_COLUMNS = ("start", "end", "frame_times", "page", "pages_left_out")  # which all steps share
 _TASK_COLUMNS = (*COLUMNS, *OPTIONAL_COLUMNS)
@@ -160,49 +158,3 @@ def row_status(steps: Sequence[JobStep], record: Record) -> Record:
         "error": worst["error"] if is_common else f"Step {name}: {worst['error']}",
         "error_kind": worst["error_kind"],
     }
-
-
-def in_lockstep(works: Sequence[Steps[None]]) -> Steps[None]:
-    """Runs several tasks' work on one model. Requests that start with the same media become one."""
-    replies: dict[Steps[None], Completion | Exception | None] = dict.fromkeys(works)
-    while replies:
-        groups: dict[object, dict[Steps[None], Request]] = defaultdict(dict)
-        for work, reply in replies.items():
-            try:
-                request = work.throw(reply) if isinstance(reply, Exception) else work.send(reply)  # type: ignore[arg-type]
-            except StopIteration:
-                continue
-            groups[_shared_start(request) or work][work] = request
-        replies = {}
-        for group in groups.values():
-            replies |= zip(group, (yield from _together(list(group.values()))), strict=True)
-
-
-def _shared_start(request: Request) -> Hashable:
-    """Gives the media and the tokens up to its end, if all branches have the same; else None."""
-    starts = {
-        (prompt.visuals, prompt.tokens[: prompt.places[-1][-1]].tobytes())
-        if prompt.visuals == request.visuals and prompt.places and branch.goal != Pool("mean")
-        else None
-        for branch in request.branches
-        for prompt in [branch.prompt]
-    }
-    return starts.pop() if len(starts) == 1 else None
-
-
-def _together(requests: list[Request]) -> Steps[list[Completion | Exception]]:
-    branches = [branch for request in requests for branch in request.branches]
-    features = tuple(dict.fromkeys(name for request in requests for name in request.features))
-    try:
-        completion = yield Request(branches, requests[0].visuals, features)
-    except RowError as error:
-        if len(requests) == 1:
-            return [error]
-        apart: list[Completion | Exception] = []
-        for request in requests:  # one step's failure must not be the others'
-            apart += yield from _together([request])
-        return apart
-    results = iter(completion.results)
-    return [
-        Completion([next(results) for _ in request.branches], completion.features) for request in requests
-    ]

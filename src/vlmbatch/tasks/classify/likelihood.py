@@ -8,12 +8,13 @@ from PIL import Image
 
 from vlmbatch.engine.requests import Prompt, Request
 from vlmbatch.media.decoded import Picture
-from vlmbatch.models.prompter import PreparedMedia, Prompter
+from vlmbatch.models.prompter import Message, PreparedMedia, Prompter
 from vlmbatch.tasks import scoring
 from vlmbatch.tasks.base import RunRequest, Steps, visuals_of
 from vlmbatch.tasks.labels import Label
-from vlmbatch.tasks.scoring import Choices, YesOrNo
+from vlmbatch.tasks.scoring import Choices
 from vlmbatch.tasks.templates import images_named, message, stand_in_cells
+from vlmbatch.tasks.yes_no import YES_AND_NO, YesNoScorer, probability, yes_no_scorer
 
 
 class RowContent(NamedTuple):
@@ -29,10 +30,13 @@ class _Wording(NamedTuple):
     lead: str = ""  # the start of the model's answer
     template: str = ""  # the user's own question, which comes first
 
-    def prompt(self, model: Prompter, system: str | None, content: RowContent) -> Prompt:
+    def message(self, content: RowContent) -> Message:
         quoted = content.text and f'Text: "{content.text}"'
         *parts, last = message(self.template, content.media, content.cells, quoted)
-        return model.prompt([*parts, "\n".join(filter(None, [str(last), self.question]))], system, self.lead)
+        return [*parts, "\n".join(filter(None, [str(last), self.question]))]
+
+    def prompt(self, model: Prompter, system: str | None, content: RowContent) -> Prompt:
+        return model.prompt(self.message(content), system, self.lead)
 
 
 class _CalibratedQuestion(NamedTuple):
@@ -52,8 +56,13 @@ class SingleLabelScorer:
 
     def __init__(self, model: Prompter, labels: list[Label], template: str, system: str | None) -> None:
         self._model, self._labels, self._template, self._system = model, labels, template, system
+        places = {label.name.lower(): place for place, label in enumerate(labels)}
+        pairs = ([places[one] for one in pair] for pair in YES_AND_NO if places.keys() >= set(pair))
+        self._yes_and_no = next(pairs, []) if template else []
 
     def prepare(self, reads_text: bool) -> Steps[None]:
+        if self._yes_and_no:
+            self._yes_no = yield from yes_no_scorer(self._model, self._system)
         media = [_grey(self._model)] * max(1, images_named(self._template))
         if self._template:
             blank = RowContent(
@@ -68,7 +77,13 @@ class SingleLabelScorer:
     def probabilities(self, content: RowContent, run: RunRequest) -> Steps[np.ndarray]:
         gains = np.zeros(len(self._labels))
         if self._template:
-            gains += yield from self._gains(self._of_row, content, run)
+            if len(self._labels) > len(self._yes_and_no):
+                gains += yield from self._gains(self._of_row, content, run)
+            if self._yes_and_no:  # they share what they have between them anew, without the model's lean
+                wording = _Wording("", template=self._template)
+                (odds,) = yield from _log_odds(self._yes_no, [wording], content, run)
+                both = np.logaddexp.reduce(gains[self._yes_and_no])
+                gains[self._yes_and_no] = both - np.logaddexp(0, [-odds, odds])
         else:
             # Given both at once, small models pass over the text.
             if content.media:
@@ -102,23 +117,17 @@ class MultiLabelScorer:
 
     def __init__(self, model: Prompter, labels: list[Label], template: str, system: str | None) -> None:
         self._model, self._labels, self._template, self._system = model, labels, template, system
-        prompt = model.prompt([_grey(model), "Is it?"], system)
-        self._answers = YesOrNo(model, [scoring.spacing_after(model, prompt)])
 
     def prepare(self) -> Steps[None]:
-        yield from ()
+        self._yes_no = yield from yes_no_scorer(self._model, self._system)
 
     def probabilities(
         self, content: RowContent, run: RunRequest, only: int | None = None
     ) -> Steps[np.ndarray]:
         """Asks about every label, or `only` about the one at that index."""
         labels = self._labels if only is None else [self._labels[only]]
-        wordings = (_Wording(self._question(label, content), template=self._template) for label in labels)
-        prompts = (wording.prompt(self._model, self._system, content) for wording in wordings)
-        completion = yield from run(
-            Request(list(map(self._answers.branch, prompts)), visuals_of(content.media))
-        )
-        return self._answers.probabilities(completion.results)
+        wordings = [_Wording(self._question(label, content), template=self._template) for label in labels]
+        return np.array(list(map(probability, (yield from _log_odds(self._yes_no, wordings, content, run)))))
 
     def _question(self, label: Label, content: RowContent) -> str:
         thing = scoring.spoken(label.name) + (f" ({label.description})" if label.description else "")
@@ -126,8 +135,15 @@ class MultiLabelScorer:
             return f"Is the answer {thing}?"
         if content.text:
             return f"Is this about {thing}?"
-        # Without the last sentence, small models say yes to much that is not there.
-        return scoring.fill_phrase(f"{scoring.PRESENCE_QUESTION} Answer yes or no.", thing)
+        return scoring.fill_phrase(scoring.PRESENCE_QUESTION, thing)
+
+
+def _log_odds(
+    scorer: YesNoScorer, wordings: list[_Wording], content: RowContent, run: RunRequest
+) -> Steps[list[float]]:
+    checks = [scorer.question(wording.message(content)) for wording in wordings]
+    completion = yield from run(Request([one.branch for one in checks], visuals_of(content.media)))
+    return [one.log_odds(result) for one, result in zip(checks, completion.results, strict=True)]
 
 
 def _grey(model: Prompter) -> PreparedMedia:

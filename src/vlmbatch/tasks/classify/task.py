@@ -69,7 +69,7 @@ class Classify(ClassifyOptions, Task[LabelModel, PreparedMedia, Classifier]):
         return (Prompter,) if reads_text else (DualEncoder, Prompter)
 
     def default_model(self, on_gpu: bool) -> ModelKind:
-        return "dual_encoder" if DualEncoder in self.capabilities else "generative"
+        return "dual_encoder" if DualEncoder in self.capabilities else "answering"
 
     def check_columns(self, names: Iterable[str]) -> None:
         require_column(self.text_column, names := list(names))

@@ -1,15 +1,16 @@
-"""A JSON schema that answers must follow: read, checked, and explained to the model."""
+"""A JSON schema that answers must follow: read and checked."""
 
 import json
 import os
 import re
 from typing import Any
 
-from vlmbatch.errors import RowError, UsageError
+from vlmbatch.errors import UsageError
 from vlmbatch.inputs.text import read_text
 from vlmbatch.models.grammar import schema_fault
+from vlmbatch.tasks.ask.fields import Field, fields_of
+from vlmbatch.tasks.ask.value_types import value_type_of
 from vlmbatch.tasks.lists import parse_json
-from vlmbatch.tasks.value_types import ValueType, value_type_of
 
 _TELLING = {"type", "properties", "items", "enum", "const", "$ref", "anyOf", "oneOf", "allOf"}
 
@@ -40,24 +41,7 @@ class Schema:
         self.enforced = _usable(
             {"allOf": [{"$id": "urn:vlmbatch:schema"} | usable, self.value_type.closed()]}, name
         )
-
-    def with_choices(self, choices: dict[str | None, str]) -> dict[str, Any]:
-        """Gives the enforced schema with one choice left for each field. None stands for the whole value."""
-        fixed = [
-            {"const": one} if name is None else {"properties": {name: {"const": one}}}
-            for name, one in choices.items()
-        ]
-        return {"allOf": [*self.enforced["allOf"], *fixed]}
-
-    def instruction(self) -> str:
-        return f"Answer in JSON: {_outline(self.value_type)}"
-
-    def parse(self, text: str) -> Any:
-        try:
-            value = json.loads(text)
-        except (ValueError, RecursionError) as error:
-            raise RowError("parse", "The answer is not complete JSON; `raw` has its text.") from error
-        return self.value_type.typed(value)
+        self.fields: list[Field] = fields_of(usable, self.value_type, self.enforced)
 
 
 def _usable(schema: dict[str, Any], name: str) -> dict[str, Any]:
@@ -79,21 +63,3 @@ def _explained(fault: str) -> str:
     if remote := re.match(r"Resource ('.*?')", fault):
         return f'{remote[1]} is outside it, so copy that into "$defs"'
     return fault[0].lower() + fault[1:].rstrip(".")
-
-
-def _outline(value_type: ValueType) -> str:
-    """Far shorter than the schema, and in the form of the answer.
-
-    An enum's choices are left to the grammar: shown them, small models copy one whatever the image.
-    """
-    if value_type.fields:
-        fields = (
-            f"{json.dumps(name, ensure_ascii=False)}: {_outline(one)}"
-            for name, one in value_type.fields.items()
-        )
-        text = f"{{{', '.join(fields)}}}"
-    elif value_type.item:
-        text = f"[{_outline(value_type.item)}]"
-    else:
-        text = "any value" if value_type.kind in ("any", "mixed") else value_type.kind
-    return f"{text} ({value_type.description})" if value_type.description else text

@@ -12,6 +12,7 @@ from urllib.parse import unquote
 import pyarrow as pa
 
 from vlmbatch.errors import RowError
+from vlmbatch.tasks.sentences import shortened
 
 _SCALARS = {"boolean": pa.bool_(), "integer": pa.int64(), "number": pa.float64(), "string": pa.string()}
 _KINDS = {bool: "boolean", int: "integer", float: "number", str: "string", type(None): "null"}
@@ -28,6 +29,7 @@ class ValueType:
     is_open: bool = False  # an object that is meant to have keys of the model's choosing
     description: str = ""
     choices: tuple[str, ...] = ()  # of a string that can only be one of these
+    max_length: int | None = None  # of a string of free text
 
     @property
     def is_record(self) -> bool:
@@ -59,6 +61,31 @@ class ValueType:
             pass
         raise RowError("parse", f"The number at {place} does not fit in 64 bits.")
 
+    def shortened(self, value: Any) -> Any:
+        """Gives a value whose texts are within their lengths."""
+        if isinstance(value, dict):
+            return {name: self.fields.get(name, _ANY).shortened(one) for name, one in value.items()}
+        if isinstance(value, list):
+            return list(map((self.item or _ANY).shortened, value))
+        return shortened(value, self.max_length) if isinstance(value, str) and self.max_length else value
+
+    def outline(self) -> str:
+        """Tells the model of the type. This is far shorter than the schema, and in the form of the answer.
+
+        An enum's choices are left out: shown them, small models copy one whatever the image.
+        """
+        if self.fields:
+            fields = (
+                f"{json.dumps(name, ensure_ascii=False)}: {one.outline()}"
+                for name, one in self.fields.items()
+            )
+            text = f"{{{', '.join(fields)}}}"
+        elif self.item:
+            text = f"[{self.item.outline()}]"
+        else:
+            text = "any value" if self.kind in ("any", "mixed") else self.kind
+        return f"{text} ({self.description})" if self.description else text
+
     def closed(self) -> dict[str, Any]:
         """A schema that forbids the keys and types that `arrow_type` has no place for."""
         schema: dict[str, Any] = {} if self.kind in ("any", "mixed") else {"type": [self.kind, "null"]}
@@ -80,7 +107,7 @@ def value_type_of(root: dict[str, Any]) -> ValueType:
         inner = functools.partial(read, above=(*above, id(schema)))
         parts = [_own_type(schema, inner), *map(inner, schema.get("allOf", ()))]
         if "$ref" in schema:
-            parts.append(inner(_target(root, schema["$ref"])))
+            parts.append(inner(target(root, schema["$ref"])))
         parts += [_either(*map(inner, schema[key])) for key in ("anyOf", "oneOf") if key in schema]
         return functools.reduce(_both, parts)
 
@@ -101,13 +128,22 @@ def _own_type(schema: dict[str, Any], inner: Any) -> ValueType:
         elif kind == "array":
             types.append(ValueType(kind, item=_either(*map(inner, _item_schemas(schema)))))
         else:
-            types.append(ValueType(kind))
+            types.append(ValueType(kind, max_length=free_length(schema) if kind == "string" else None))
     if choices and kinds != "number":
         types = [
             ValueType(_KINDS.get(type(choice), "mixed"), choices=(choice,) if isinstance(choice, str) else ())
             for choice in choices
         ]
     return replace(_either(*types), description=str(schema.get("description") or ""))
+
+
+def free_length(schema: dict[str, Any]) -> int | None:
+    """Gives the `maxLength` of a string that may hold any text."""
+    is_free = (
+        isinstance(schema.get("maxLength"), int)
+        and not {"pattern", "format", "enum", "const"} & schema.keys()
+    )
+    return schema["maxLength"] if is_free else None
 
 
 def _implied_type(schema: dict[str, Any]) -> str | None:
@@ -122,7 +158,7 @@ def _item_schemas(schema: dict[str, Any]) -> list[Any]:
     return [*first, rest] if schema.get("maxItems", math.inf) > len(first) else list(first)
 
 
-def _target(root: Any, reference: str) -> Any:
+def target(root: Any, reference: str) -> Any:
     """What a JSON pointer names. Any other kind of reference says nothing of the type."""
     if reference != "#" and not reference.startswith("#/"):
         return True
@@ -169,4 +205,5 @@ def _both(one: ValueType, other: ValueType) -> ValueType:
         one.is_open or other.is_open,
         description,
         tuple(choices),
+        min(filter(None, (one.max_length, other.max_length)), default=None),
     )

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from vlmbatch.engine.requests import Text
 from vlmbatch.models.vocabulary import Vocabulary
-from vlmbatch.tasks.value_types import ValueType
+from vlmbatch.tasks.ask.value_types import ValueType
 
 FieldName = str | None  # a top-level field, or None for the whole value
 _DECODER = json.JSONDecoder()

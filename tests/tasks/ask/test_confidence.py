@@ -12,8 +12,8 @@ from vlmbatch.engine.requests import Text
 from vlmbatch.review.results import ReviewResults
 from vlmbatch.store.reader import open_results
 from vlmbatch.tasks.ask import Ask
-from vlmbatch.tasks.confidence import confidences
-from vlmbatch.tasks.value_types import value_type_of
+from vlmbatch.tasks.ask.confidence import confidences
+from vlmbatch.tasks.ask.value_types import value_type_of
 
 LEGS = {"type": "object", "properties": {"legs": {"type": "integer"}}}
 
@@ -78,14 +78,13 @@ def test_the_column_yields_to_a_manifests_own(desk, out, own, ours):
 
 
 def test_an_output_from_before_confidence_goes_on_and_its_new_rows_have_one(desk):
-    for file in (Path(__file__).parents[1] / "fixtures" / "format-1-tasks").glob("schema.*"):
+    for file in (Path(__file__).parents[2] / "fixtures" / "format-1-tasks").glob("schema.*"):
         shutil.copy(file, ".")
     before = desk.rows("schema.parquet")
     desk.write("photos/new.jpg", '{"animal": true, "colour": "red"}')
     assert desk("ask", "photos", "--schema", "schema.json", "-o", "schema.parquet").ran == ["new.jpg"]
     rows = {row["id"]: row for row in desk.rows("schema.parquet")}
     assert rows.pop("new.jpg")["confidence"].keys() == {"animal", "colour"}
-    assert "scores_enums" not in open_results("schema.parquet").settings
     assert list(rows.values()) == [row | {"confidence": None} for row in before]
 
 

@@ -10,7 +10,7 @@ from llguidance import LLTokenizer
 
 from vlmbatch.errors import RowError, UsageError
 from vlmbatch.models.grammar import json_grammar
-from vlmbatch.tasks.schema import Schema, read_schema
+from vlmbatch.tasks.ask.schema import Schema, read_schema
 
 TEXT, WHOLE, REAL = {"type": "string"}, {"type": "integer"}, {"type": "number"}
 
@@ -102,7 +102,7 @@ def test_whatever_the_grammar_allows_is_valid_and_fits_the_column(name, guide, t
         text = babble(guide, schema, seed)
         jsonschema.validate(json.loads(text), given)
         try:
-            values.append(schema.parse(text))
+            values.append(schema.value_type.typed(json.loads(text)))
         except RowError as error:
             assert "64 bits" in error.message
     assert len(values) >= 15
@@ -117,9 +117,24 @@ def test_keys_that_the_column_has_no_place_for_cannot_be_written(guide):
     assert np.flatnonzero(grammar.allowed(256)).tolist() == [ord("}")]
 
 
+@pytest.mark.parametrize(("kind", "start"), [(WHOLE, b"1"), (REAL, b"0."), (TEXT, b'"')])
+def test_a_number_cannot_loop_but_a_text_may_hold_any_digits(guide, kind, start):
+    grammar, zeros = json_grammar(guide, json.dumps(Schema(record(n=kind)).enforced))(), 0
+    for byte in b'{"n": ' + start:
+        grammar.accept(byte)
+    while zeros < 40 and grammar.allowed(256)[ord("0")]:
+        grammar.accept(ord("0"))
+        zeros += 1
+    assert zeros == {b"1": 17, b"0.": 18, b'"': 40}[start] and grammar.allowed(256)[ord("}")]
+
+
 def test_what_has_no_one_type_is_json_text():
     schema = Schema(record(a={"anyOf": [TEXT, WHOLE]}, b={"type": "object"}, c=TEXT))
-    assert schema.parse('{"a": "1", "b": {"é": [1]}, "c": "1"}') == {"a": '"1"', "b": '{"é": [1]}', "c": "1"}
+    assert schema.value_type.typed({"a": "1", "b": {"é": [1]}, "c": "1"}) == {
+        "a": '"1"',
+        "b": '{"é": [1]}',
+        "c": "1",
+    }
 
 
 @pytest.mark.parametrize(
@@ -127,13 +142,13 @@ def test_what_has_no_one_type_is_json_text():
 )
 def test_a_number_that_does_not_fit_is_the_rows_error(kind, number):
     with pytest.raises(RowError, match=r"data\.n\[1\] does not fit") as caught:
-        Schema(record(n={"type": "array", "items": kind})).parse(f'{{"n": [1, {number}]}}')
+        Schema(record(n={"type": "array", "items": kind})).value_type.typed({"n": [1, json.loads(number)]})
     assert caught.value.kind == "parse"
 
 
 def test_the_model_is_told_the_fields_but_no_choices_to_copy():
     schema = Schema(record(kind={"enum": ["cat", "dog"]}, legs=WHOLE | {"description": "how many are seen"}))
-    assert schema.instruction() == 'Answer in JSON: {"kind": string, "legs": integer (how many are seen)}'
+    assert schema.value_type.outline() == '{"kind": string, "legs": integer (how many are seen)}'
 
 
 @pytest.mark.parametrize(

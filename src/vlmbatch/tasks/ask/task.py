@@ -1,0 +1,144 @@
+"""The task: it settles each row's questions, and fills the row's columns from their answers."""
+
+import json
+import math
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import pyarrow as pa
+
+from vlmbatch.engine.requests import Text
+from vlmbatch.errors import RowError, UsageError
+from vlmbatch.models.prompter import PreparedMedia, Prompter
+from vlmbatch.options.tasks import AskOptions
+from vlmbatch.rows import Row, column_key
+from vlmbatch.tasks.ask.asker import Asker
+from vlmbatch.tasks.ask.confidence import FieldName, confidence_type
+from vlmbatch.tasks.ask.schema import Schema, read_schema
+from vlmbatch.tasks.ask.text import answer_in_words
+from vlmbatch.tasks.ask.typed import LEFT_OUT, CutOff, FieldAsker
+from vlmbatch.tasks.base import GeneratingTask, ModelKind, Sample, Steps
+from vlmbatch.tasks.lists import read_questions
+from vlmbatch.tasks.templates import cell_items, cell_text, check_names, named_cells
+from vlmbatch.tasks.yes_no import YesNoScorer, yes_no_scorer
+
+_ANSWERS = pa.list_(pa.struct([(name, pa.string()) for name in ("question", "answer", "finish_reason")]))
+_ANSWER_TOKENS, _DATA_TOKENS = 128, 512
+
+
+class Ask(AskOptions, GeneratingTask[Prompter, PreparedMedia, YesNoScorer]):
+    name = "ask"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        from_file = read_questions(self.questions_file, self.encoding) if self.questions_file else []
+        self._questions = [*self.questions, *from_file]
+        if not all(question.strip() for question in self._questions):
+            raise UsageError("Every question must be text, and not empty.")
+        if self.schema is not None and self.stop:
+            raise UsageError("A stop string would cut the JSON short; give it or a schema, not both.")
+        self._schema = None if self.schema is None else Schema(_json_schema(self.schema))
+        self._token_limit = self.max_tokens or (_DATA_TOKENS if self._schema else _ANSWER_TOKENS)
+        self._reads_column = self.columns_win or not self._questions
+
+    def settings(self) -> dict[str, Any]:
+        own = {"questions": self._questions, "schema": self._schema and self._schema.given}
+        return super().settings() | own | {"max_tokens": self._token_limit}
+
+    def default_model(self, on_gpu: bool) -> ModelKind:
+        return "answering"
+
+    def check_columns(self, names: Iterable[str]) -> None:
+        names = list(names)
+        check_names("\n".join(self._questions), names)
+        if not (self._questions or self._schema or {"question", "questions"} & set(map(column_key, names))):
+            raise UsageError("Say what to ask: give -q QUESTION, or a manifest with a `question` column.")
+
+    def used_cells(self, row: Row) -> dict[str, Any]:
+        own = self._row_questions(row)
+        return {"questions": own} if own else named_cells("\n".join(self._questions), row)
+
+    def columns(self, model: Prompter) -> list[pa.Field]:
+        types = {"answers": _ANSWERS}
+        if self._schema:
+            value_type = self._schema.value_type
+            types |= {
+                "data": value_type.arrow_type(),
+                "confidence": confidence_type(value_type),
+                "raw": pa.string(),
+            }
+        return [*pa.schema(types), *self.generation_columns()]
+
+    def prepare(self, model: Prompter) -> Steps[YesNoScorer]:
+        for field in self._schema.fields if self._schema else ():
+            model.vocabulary.grammar(field.written(True, False))  # it may refuse the model's tokenizer
+        return (yield from yes_no_scorer(model, self.system))
+
+    def work(self, sample: Sample[PreparedMedia, YesNoScorer], model: Prompter) -> Steps[None]:
+        own = self._row_questions(sample.row)
+        questions, cells = (own, None) if own else (self._questions, self.used_cells(sample.row))
+        if not (questions or (self._schema and sample.media)):
+            raise RowError("manifest", "The row has no question: give -q, or fill its `question` column.")
+        asker = Asker(self, sample, model, sample.prepared, cells, self._token_limit)
+        if self._schema:
+            return (yield from self._fill(asker, self._schema, questions))
+        texts = yield from asker.all([answer_in_words(asker, one, n) for n, one in enumerate(questions)])
+        sample.record.update(self.generation_record(model, asker.branches, texts))
+        sample.record["answers"] = [
+            {"question": question, "answer": text.text, "finish_reason": text.finish_reason}
+            for question, text in zip(questions, texts, strict=True)
+        ]
+
+    def _fill(self, asker: Asker, schema: Schema, questions: list[str]) -> Steps[None]:
+        """A row has one value, which answers all its questions."""
+        record = asker.sample.record
+
+        def note(raw: str, texts: list[Text]) -> None:
+            record.update(self.generation_record(asker.model, asker.branches, texts), raw=raw)
+            answer = {
+                "question": "\n".join(questions),
+                "answer": raw,
+                "finish_reason": record["finish_reason"],
+            }
+            record["answers"] = [answer]
+
+        works = [FieldAsker(asker, field, schema.fields, questions).value() for field in schema.fields]
+        try:
+            values = yield from asker.all(works)
+        except CutOff as error:
+            note(error.text.text, [error.text])
+            raise
+        root: dict[str, Any] = {}
+        confidence: dict[FieldName, float | None] = {}
+        for field, (value, own, _) in zip(schema.fields, values, strict=True):
+            holder, path = root, ("data", *field.path)
+            for key in path[:-1]:
+                holder = holder.setdefault(key, {})
+            if value is not LEFT_OUT:
+                holder[path[-1]] = value
+            if field.path:
+                known = (own[None], confidence.get(field.path[0]))
+                own = {field.path[0]: math.prod(one for one in known if one is not None)}
+            confidence |= own
+        note(json.dumps(root["data"], ensure_ascii=False), [one.text for one in values])
+        record.update(data=schema.value_type.typed(root["data"]), confidence=confidence.get(None, confidence))
+
+    def _row_questions(self, row: Row) -> list[str]:
+        if not (self._reads_column and row.cells):
+            return []
+        return [*_questions_in(row.cell("question")), *_questions_in(row.cell("questions"))]
+
+
+def _json_schema(value: Any) -> dict[str, Any]:
+    if isinstance(value, str | os.PathLike):
+        return read_schema(os.path.expanduser(value))
+    if hasattr(value, "model_json_schema"):
+        return value.model_json_schema()
+    if not isinstance(value, Mapping):
+        raise UsageError(f"schema must be a dict, a file or a pydantic model, not {value!r:.60}.")
+    return dict(value)
+
+
+def _questions_in(cell: Any) -> list[str]:
+    return [text for text in map(cell_text, cell_items(cell)) if text.strip()]

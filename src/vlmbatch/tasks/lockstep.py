@@ -1,0 +1,59 @@
+"""Runs several pieces of work on one model side by side, so that their requests share a prefill."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
+
+from vlmbatch.engine.requests import Completion, Pool, Request, ResultT
+from vlmbatch.errors import RowError
+from vlmbatch.tasks.base import Steps
+
+
+def in_lockstep(
+    works: Sequence[Steps[ResultT]], kin: Callable[[Request], Hashable] | None = None
+) -> Steps[list[ResultT]]:
+    """Requests of one `kin` become one. By default, they are those that start with the same media."""
+    replies: dict[Steps[ResultT], Completion | Exception | None] = dict.fromkeys(works)
+    results = {}
+    while replies:
+        groups: dict[object, dict[Steps[ResultT], Request]] = defaultdict(dict)
+        for work, reply in replies.items():
+            try:
+                request = work.throw(reply) if isinstance(reply, Exception) else work.send(reply)  # type: ignore[arg-type]
+            except StopIteration as end:
+                results[work] = end.value
+                continue
+            groups[(kin or _shared_start)(request) or work][work] = request
+        replies = {}
+        for group in groups.values():
+            replies |= zip(group, (yield from _together(list(group.values()))), strict=True)
+    return [results[work] for work in works]
+
+
+def _shared_start(request: Request) -> Hashable:
+    """Gives the media and the tokens up to its end, if all branches have the same; else None."""
+    starts = {
+        (prompt.visuals, prompt.tokens[: prompt.places[-1][-1]].tobytes())
+        if prompt.visuals == request.visuals and prompt.places and branch.goal != Pool("mean")
+        else None
+        for branch in request.branches
+        for prompt in [branch.prompt]
+    }
+    return starts.pop() if len(starts) == 1 else None
+
+
+def _together(requests: list[Request]) -> Steps[list[Completion | Exception]]:
+    branches = [branch for request in requests for branch in request.branches]
+    features = tuple(dict.fromkeys(name for request in requests for name in request.features))
+    try:
+        completion = yield Request(branches, requests[0].visuals, features)
+    except RowError as error:
+        if len(requests) == 1:
+            return [error]
+        apart: list[Completion | Exception] = []
+        for request in requests:  # one step's failure must not be the others'
+            apart += yield from _together([request])
+        return apart
+    results = iter(completion.results)
+    return [
+        Completion([next(results) for _ in request.branches], completion.features) for request in requests
+    ]
