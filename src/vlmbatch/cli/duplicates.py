@@ -1,6 +1,7 @@
 """The command `duplicates`."""
 
 import logging
+import os
 import signal
 import sys
 from collections.abc import Iterator
@@ -37,6 +38,9 @@ def duplicates(options: DuplicatesOptions, flags: SearchFlags) -> None:
       vlmbatch duplicates photos/
       vlmbatch duplicates photos/ backup/ -o copies.jsonl
     """
+    if not _wants_model(flags):  # its own threads fill the cores, which those of a library would only crowd
+        for name in ("OPENBLAS_NUM_THREADS", "OPENCV_FOR_THREADS_NUM") if "numpy" not in sys.modules else ():
+            os.environ.setdefault(name, "1")
     from vlmbatch.cli.run import SOME_ROWS_FAILED, set_quiet
     from vlmbatch.cli.signals import Signals, kept_awake
     from vlmbatch.duplicates.finder import Headway
@@ -69,6 +73,12 @@ def duplicates(options: DuplicatesOptions, flags: SearchFlags) -> None:
     raise typer.Exit(SOME_ROWS_FAILED if headway.failed else 0)
 
 
+def _wants_model(flags: SearchFlags) -> bool:
+    return bool(
+        flags.model or flags.given(*_FOR_A_MODEL) or (flags.given("device") and flags.device == "gpu")
+    )
+
+
 def _find(options: DuplicatesOptions, flags: SearchFlags, headway: "Headway") -> tuple["pa.Table", list[str]]:
     """Gives the rows, and the kinds of files that were left out."""
     from vlmbatch.cli.display import ProgressDisplay
@@ -83,7 +93,7 @@ def _find(options: DuplicatesOptions, flags: SearchFlags, headway: "Headway") ->
         dataset = stack.enter_context(open_inputs(flags.inputs, inputs, no_remote=flags.no_remote))
         for note in dataset.notes:
             log.info(note)
-        if model.model or model.given(*_FOR_A_MODEL) or (model.given("device") and model.device == "gpu"):
+        if _wants_model(flags):
             log.info("Loading the model.")  # before its imports, which take time
             sessions = stack.enter_context(closing(open_sessions()))
         headway.total = dataset.count()

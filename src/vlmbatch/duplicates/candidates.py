@@ -7,6 +7,7 @@ asks for its own and for those of some crops. Finer frequencies and crops then r
 from collections import Counter
 from collections.abc import Iterator
 from itertools import product
+from typing import NamedTuple
 
 import cv2
 import numpy as np
@@ -39,7 +40,7 @@ _CUTS = list(product((0, 0.035, 0.07, 0.1, 0.15, 0.2), repeat=2))
 
 def neighbours(thumbnails: np.ndarray, threads: int) -> Iterator[tuple[int, np.ndarray]]:
     """Yields a picture's number with those that may be its copies, each as 8 times its number plus a turn."""
-    index = Index(ndim=_COARSE**2, metric="ip", dtype="f32", expansion_add=48, expansion_search=24)
+    index = Index(ndim=_COARSE**2, metric="ip", dtype="f32", expansion_add=48)
     for start in range(0, len(thumbnails), 8 * _BLOCK):
         turns = _all_turns(_frequencies(thumbnails[start : start + 8 * _BLOCK], _COARSE))
         vectors = _described(turns).reshape(-1, _COARSE**2)
@@ -60,7 +61,7 @@ def neighbours(thumbnails: np.ndarray, threads: int) -> Iterator[tuple[int, np.n
 
 def _search(index: Index, queries: np.ndarray, count: int, threads: int) -> np.ndarray:
     """Gives for each picture the keys that its queries found, and -1 for those that are too far."""
-    count = min(count, len(index))
+    index.expansion_search, count = 4 * count, min(count, len(index))
     found = index.search(queries.reshape(-1, queries.shape[-1]), count, threads=threads)
     keys, distances = np.atleast_2d(found.keys).astype(np.int64), np.atleast_2d(found.distances)
     is_found = np.arange(keys.shape[1]) < np.reshape(getattr(found, "counts", count), (-1, 1))
@@ -88,16 +89,23 @@ def best_crops(thumbnails: np.ndarray, whole: int, keys: np.ndarray) -> Iterator
         yield int(parts[at]), Placement(int(turns[at]), (left, top, 1 - right, 1 - bottom))
 
 
-def align(
-    whole: np.ndarray, part: np.ndarray, about: Placement, is_same_size: bool
-) -> tuple[Placement, float] | None:
-    """Gives the placement that fits two thumbnails best and their residual, or None if they differ."""
+class Alignment(NamedTuple):
+    """Two thumbnails that lie on each other. Differences are in levels of 255."""
+
+    placement: Placement
+    worst: float
+    typical: float  # the root mean square, without a change of brightness or contrast
+    contrast: float
+
+
+def align(whole: np.ndarray, part: np.ndarray, about: Placement, is_same_size: bool) -> Alignment | None:
+    """Finds the placement that fits best, or None if there is none."""
     left, top, right, bottom = about.edges
     scales, rim = np.array([right - left, bottom - top]), 2
     wanted, shown = _smooth(turned(part, about.turn), 1, 1), _smooth(whole, *scales)
-    unmoved = float(cv2.norm(wanted, shown, cv2.NORM_INF)) if about.edges == UNCROPPED else np.inf
-    if unmoved <= _SAME_PLACE or (is_same_size and about.edges == UNCROPPED):
-        return about, unmoved
+    unmoved = _alignment(about, wanted, shown) if about.edges == UNCROPPED else None
+    if unmoved and (is_same_size or unmoved.worst <= _SAME_PLACE):
+        return unmoved
     offsets = SIDE * np.array([left, top]) + (rim + 0.5) * scales - 0.5
     start, inner = np.column_stack([np.diag(scales), offsets]).astype(np.float32), wanted[rim:-rim, rim:-rim]
     try:
@@ -114,10 +122,15 @@ def align(
     left, top, right, bottom = map(float, (*(middle / SIDE - scales / 2), *(middle / SIDE + scales / 2)))
     flags = cv2.INTER_CUBIC | cv2.WARP_INVERSE_MAP
     moved = cv2.warpAffine(shown, warp, inner.shape, flags=flags, borderMode=cv2.BORDER_REPLICATE)
-    residual = float(cv2.norm(inner, moved, cv2.NORM_INF))
-    if unmoved <= residual:
-        return about, unmoved
-    return Placement(about.turn, (left, top, right, bottom)), residual
+    found = _alignment(Placement(about.turn, (left, top, right, bottom)), inner, moved)
+    return unmoved if unmoved and unmoved.worst <= found.worst else found
+
+
+def _alignment(placement: Placement, one: np.ndarray, other: np.ndarray) -> Alignment:
+    own, its = (cv2.subtract(each, cv2.mean(each)).ravel() for each in (one, other))
+    energy, shared = float(own @ own), float(own @ its) ** 2 / (float(its @ its) + 1e-6)
+    spreads = (max(0, each / one.size) ** 0.5 for each in (energy - shared, energy))
+    return Alignment(placement, cv2.norm(one, other, cv2.NORM_INF), *spreads)
 
 
 def _smooth(thumbnail: np.ndarray, across: float, down: float) -> np.ndarray:

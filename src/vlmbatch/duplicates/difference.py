@@ -19,7 +19,7 @@ from vlmbatch.media import Picture, images
 _BLOCK, _BLUR, _RIM = 8, 1.2, 4
 _COLOUR_SCALE = 4  # JPEG keeps colour at half the size, and coarsely
 _ROUNDING = 3.0  # the difference that any copy may have
-_HOPELESS = 6  # times the limit, which no other way of resizing would explain
+_HOPELESS = 5  # times the limit, which no other way of resizing would explain
 _MOST_BRIGHTER = 5.0  # on average; more is another exposure, or an edit
 _AROUND = np.ones((3, 3), np.uint8)
 _EDGE, _PLAIN = 20.0, 6.0  # the contrast of a block that shows noise, and of a picture with no detail
@@ -34,7 +34,7 @@ def least_difference(
     is_unmoved = is_uncropped and not about.turn and (base.width, base.height) == (other.width, other.height)
     # Saving again in the same way changes next to nothing, but two shots from a tripod differ in their grain.
     if is_unmoved and headers[0].is_stored_like(headers[1]):
-        return _difference(first, None), first
+        return _difference(first, None, limit), first
     coarseness = max(one.coarseness for one in headers)
     tried: dict[Overlay, float] = {}
 
@@ -61,7 +61,7 @@ def least_difference(
         if overlay not in tried:
             # A profile stretches the noise of the picture that is seen through it.
             is_converted = overlay.base is not base or overlay.other is not other
-            tried[overlay] = _difference(overlay, coarseness) / (1.25 if is_converted else 1)
+            tried[overlay] = _difference(overlay, coarseness, 1.25 * limit) / (1.25 if is_converted else 1)
         if tried[overlay] < 0.8 * limit or not tried[overlay]:
             break
     best = min(tried, key=tried.__getitem__)
@@ -73,8 +73,8 @@ def _seen_through(picture: Picture, profile: bytes) -> Picture:
     return replace(picture, image=images.to_srgb(image, profile))
 
 
-def _difference(overlay: Overlay, coarseness: float | None) -> float:
-    """Gives the worst difference as a share of what a copy may have.
+def _difference(overlay: Overlay, coarseness: float | None, limit: float) -> float:
+    """Gives the worst difference as a share of what a copy may have, or the first beyond `limit`.
 
     `coarseness` is the greater of the files' steps of quantisation, or None if nothing explains any noise.
     """
@@ -86,7 +86,8 @@ def _difference(overlay: Overlay, coarseness: float | None) -> float:
     changes, contrasts = _blocks(*overlay.greys, _RIM, 0 if coarseness is None else _ROUNDING)
     most_noise = 0 if coarseness is None or contrasts.max() < _PLAIN else 3 + coarseness / 6
     brighter = abs(cv2.mean(overlay.greys[0])[0] - cv2.mean(overlay.greys[1])[0])
-    worst = max(_share(changes, contrasts, most_noise), brighter / _MOST_BRIGHTER)
+    if (worst := max(_share(changes, contrasts, most_noise), brighter / _MOST_BRIGHTER)) > limit:
+        return worst
     size = width // _COLOUR_SCALE, height // _COLOUR_SCALE
     whole = np.s_[: size[1] * _COLOUR_SCALE, : size[0] * _COLOUR_SCALE]
     one, other = (cv2.resize(each[whole], size, interpolation=cv2.INTER_AREA) for each in overlay.colours)

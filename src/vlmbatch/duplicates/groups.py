@@ -1,14 +1,14 @@
 """Forms groups in which every member has been compared with the keeper itself."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from vlmbatch.duplicates.comparison import DIFFERENT
-from vlmbatch.duplicates.pairs import Pairs
+from vlmbatch.duplicates.pairs import Pair, Pairs, ordered
 
-_MOST_FAILURES = 2  # after which an entry's less likely pairs are not compared
+_MOST_FAILURES, _MOST_SUFFERED = 2, 5  # after which an entry proposes no more pairs, and is in none
 _MOST_KEEPERS = 4  # that are tried for a group
 _CLEARLY = 1.15  # the factor by which a copy must fit one keeper better than another
 
@@ -50,19 +50,29 @@ def _linked(pairs: Pairs, near: dict[int, list[int]]) -> list[set[int]]:
     from scipy.cluster.hierarchy import DisjointSet  # slow to import
 
     waiting = {entry: list(others) for entry, others in near.items()}
-    sets, failures = DisjointSet(waiting), dict.fromkeys(waiting, 0)
+    sets, failures = DisjointSet(waiting), Counter[int]()
+    failed: set[Pair] = set()
     while waiting:
-        tried: dict[int, int] = {}
-        for entry, others in waiting.items():
-            while others and entry not in tried:
-                if not sets.connected(entry, other := others.pop()):
-                    tried[entry] = other
-        pairs.compare(tried.items())
-        for entry, other in tried.items():
-            if any((verdict := pairs.verdict(entry, other)).may_keep):
-                sets.merge(entry, other)
-            failures[entry] += verdict == DIFFERENT
-        waiting = {entry: waiting[entry] for entry in tried if failures[entry] < _MOST_FAILURES}
+        tried: set[Pair] = set()
+        at_risk = failures.copy()
+        for entry in sorted(waiting, key=lambda one: pairs.fits[ordered(one, waiting[one][-1])][:3]):
+            others = waiting[entry]
+            while others and (sets.connected(entry, others[-1]) or failures[others[-1]] >= _MOST_SUFFERED):
+                others.pop()
+            # One that all others resemble, such as a blank form, is not compared with them all.
+            if others and at_risk[others[-1]] < _MOST_SUFFERED * sets.subset_size(others[-1]):
+                at_risk[others[-1]] += 1
+                tried.add(ordered(entry, others.pop()))
+        pairs.compare(tried)
+        for pair in tried:
+            if any((verdict := pairs.verdict(*pair)).may_keep):
+                sets.merge(*pair)
+            elif verdict == DIFFERENT and pair not in failed:
+                failed.add(pair)
+                failures.update(pair)
+        waiting = {
+            entry: others for entry, others in waiting.items() if others and failures[entry] < _MOST_FAILURES
+        }
     return [own for own in sets.subsets() if len(own) > 1]
 
 

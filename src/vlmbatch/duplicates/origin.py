@@ -59,8 +59,13 @@ def earlier(overlay: Overlay, base: FileHeader, other: FileHeader) -> int | None
             return int(nearer is second)
     if base.colour_scale != other.colour_scale:
         return int(other.colour_scale < base.colour_scale)
-    is_clear = max(base.coarseness, other.coarseness) > 1.3 * min(base.coarseness, other.coarseness)
-    return int(other.coarseness < base.coarseness) if is_clear else None
+    finer, coarser = sorted((base.coarseness, other.coarseness))
+    if coarser <= 1.3 * finer:
+        return None
+    if not (first and second):
+        return int(other.coarseness < base.coarseness)
+    # Had the coarser been made from the finer, the finer could not also have been rounded from it.
+    return int(other.coarseness > base.coarseness) if coarser >= 3 else None
 
 
 def is_enlargement(overlay: Overlay, base: FileHeader) -> bool:

@@ -1,6 +1,7 @@
 """Pairs of entries: which are worth comparing, how they lie on each other, and what comparing them gave."""
 
 import json
+import math
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 from typing import NamedTuple
@@ -16,12 +17,12 @@ from vlmbatch.duplicates.threads import Threads
 from vlmbatch.errors import RowError
 
 Pair = tuple[int, int]  # of entries' numbers
-_MOST_RESIDUAL = 32.0  # levels of 255, which only crude resizing or a lost colour profile comes near
+_TYPICAL, _TYPICAL_OF_CONTRAST = 1.0, 0.035  # the most by which a copy's thumbnail differs
 _MOST_OVERHANG = 0.016  # a pixel of a thumbnail
 
 
 class Fit(NamedTuple):
-    residual: float  # the greatest difference of the aligned thumbnails
+    residual: float  # the typical difference of the aligned thumbnails
     whole: int
     part: int
     placement: Placement
@@ -111,13 +112,21 @@ class Pairs:
                 )
             ):
                 continue
-            (placement, residual), most = found, _MOST_RESIDUAL
+            placement, leeway = found.placement, max(1, self._comparer.limit)
+            most_worst, most_typical = math.inf, _TYPICAL + _TYPICAL_OF_CONTRAST * found.contrast
+            if own.profile_bytes != other.profile_bytes:
+                most_typical *= 2
+            elif placement.shortfall(1, 1) > _MOST_OVERHANG:  # a crop's thumbnail has other pixels
+                most_typical *= 1.2
             # Pages of one layout mostly have one size, at which a copy's thumbnail is all but the same.
-            if is_same_size and placement == Placement(0, UNCROPPED) and own.decoding == other.decoding:
-                most = 3.5 + max(own.coarseness, other.coarseness) / 6
+            elif is_same_size and placement == Placement(0, UNCROPPED) and own.decoding == other.decoding:
+                coarser = max(own.coarseness, other.coarseness)
+                most_worst = (
+                    0.6 + (0 if not coarser else 1 if own.coarseness == other.coarseness else 3) + coarser / 6
+                )
             is_within = min(placement.overhang(), placement.inverse().overhang()) < _MOST_OVERHANG
-            if is_within and residual <= most * max(1, self._comparer.limit):
-                yield Fit(residual, whole, part, placement)
+            if is_within and found.worst <= most_worst * leeway and found.typical <= most_typical * leeway:
+                yield Fit(found.typical, whole, part, placement)
 
 
 def ordered(one: int, other: int) -> Pair:

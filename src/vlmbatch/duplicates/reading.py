@@ -25,8 +25,6 @@ from vlmbatch.media.decoded import MinSize, Size, Span
 from vlmbatch.options import InputOptions, MediaOptions
 from vlmbatch.rows import Media, Row
 
-_DECODED_SIDE = 160  # enough for a thumbnail that does not depend on how the picture was decoded
-
 
 @dataclass(slots=True, eq=False)
 class InputFile:
@@ -62,6 +60,7 @@ class FilePart:
     size: Size
     pages: int  # that it stands for
     coarseness: float  # of its compression
+    profile_bytes: int
     decoding: str  # two files whose thumbnails were made in the same way have the same
 
 
@@ -87,6 +86,12 @@ class Unreadable(RowError):
     def __init__(self, file: InputFile, cause: RowError) -> None:
         super().__init__(cause.kind, cause.message)
         self.file = file
+
+
+def _thumbnail_source(width: int, height: int) -> Size:
+    """Gives a size at which a thumbnail hardly depends on how the picture was decoded."""
+    side = min(max(160, min(width, height) // 3), 375)
+    return side, side
 
 
 def local_path(media: Media) -> str:
@@ -235,7 +240,7 @@ class FileReader:
                 pages = range(1, count + 1)
         for span in spans:
             for page in pages:
-                loaded = self.load(file, media, lambda *_: (_DECODED_SIDE, _DECODED_SIDE), span, page)
+                loaded = self.load(file, media, _thumbnail_source, span, page)
                 frames = loaded.frames if isinstance(loaded, Clip) else [loaded]
                 greys = [grey_of(frame, (SIDE, SIDE)) for frame in frames]
                 mean = greys[0] if len(greys) == 1 else np.mean(greys, axis=0).round().astype(np.uint8)
@@ -248,7 +253,8 @@ class FileReader:
                         (frames[0].width, frames[0].height),
                         1 if page else frames[0].pages,
                         header.coarseness,
-                        f"{header.format} {header.stored_turn} {len(header.profile)}",
+                        len(header.profile),
+                        f"{header.format} {header.stored_turn}",
                     )
                 )
         return b"".join([json.dumps(parts).encode(), b"\n", *thumbnails])
