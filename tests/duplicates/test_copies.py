@@ -101,6 +101,18 @@ def test_small_things_on_a_plain_ground_are_no_copies(folder):
     assert folder.groups() == []
 
 
+def test_masks_and_depth_maps_that_look_the_same_are_no_copies(folder):
+    levels = np.asarray(scene(2).convert("L"))
+    for number in (0, 1):
+        mask = levels // 64
+        mask[:2, :2] = number
+        depths = levels.astype(np.uint16) * 256 + number
+        folder.put(
+            {f"mask{number}.png": Image.fromarray(mask), f"depth{number}.png": Image.fromarray(depths)}
+        )
+    assert folder.groups() == []
+
+
 SAVED = {
     "png": png,
     "jpeg": jpeg,

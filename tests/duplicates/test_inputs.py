@@ -180,7 +180,7 @@ def test_files_that_only_begin_alike_are_no_copies(folder, kind):
     files = {"a": paged([cover, one], kind), "b": paged([cover, other], kind), "c": paged([cover], kind)}
     files["d"] = files["a"] + b"\n"
     folder.put({f"{name}.{kind}": data for name, data in files.items()})
-    assert folder.groups(*sorted(os.listdir())) == [[f"a.{kind}", f"d.{kind}"]]
+    assert list(map(sorted, folder.groups(*os.listdir()))) == [[f"a.{kind}", f"d.{kind}"]]
 
 
 def test_pages_are_copies_of_other_files_pages(folder):

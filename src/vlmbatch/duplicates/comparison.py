@@ -27,6 +27,7 @@ _KEPT_PIXELS = 30e6  # of the pictures that were decoded last
 _SAME_SCALE = 1.02
 _MOST_ENLARGED = 4.2  # beyond it, the smaller one is a thumbnail
 _MOST_RESTORED = 1.3  # a crop that was brought back to the size of its original
+_VIDEO_LEEWAY = 1.4  # its codecs spend their bits unevenly
 _SAME_SECONDS = 0.25
 _STILL_FORMATS = ("JPEG", "MPO", "TIFF", "BMP", "PPM", "HEIF", "pdf")
 
@@ -71,12 +72,14 @@ class Comparer:
 
     def _compare(self, base: Entry, other: Entry, about: Placement) -> PairVerdict:
         files, worst, first = (base.files[0], other.files[0]), 0.0, None
+        leeway = _VIDEO_LEEWAY if _seconds(base) else 1
         for media in zip(files[0].media, files[1].media, strict=True):
             headers = self._header(files[0], media[0]), self._header(files[1], media[1])
             for pair in self._pictures((base, other), media, headers, about):
                 if pair is None:
                     return DIFFERENT
-                found, overlay = least_difference(*pair, headers, about, self.limit)
+                found, overlay = least_difference(*pair, headers, about, self.limit * leeway)
+                found /= leeway
                 if (worst := max(worst, found)) > self.limit or (
                     found and FileHeader.is_other_shot(*headers)
                 ):
@@ -114,9 +117,12 @@ class Comparer:
             origin.earlier(overlay, *headers),
             (base.files[0].size or 0, other.files[0].size or 0),
         )
-        # More bytes mean a better video, or more metadata around the same JPEG.
+        # More bytes mean better quality where no table tells it, or more metadata around the same JPEG.
         is_same_jpeg = overlay.is_identical and all(one.steps for one in headers)
-        if earlier is None and sizes[0] != sizes[1] and (is_same_jpeg or _seconds(base)):
+        is_same_codec = headers[0].format == headers[1].format and not (
+            headers[0].steps or headers[0].is_lossless
+        )
+        if earlier is None and sizes[0] != sizes[1] and (is_same_jpeg or is_same_codec):
             earlier = int(sizes[1] > sizes[0])
         return may_keep, earlier
 

@@ -18,7 +18,7 @@ from vlmbatch.media import Picture, images
 # Differences and contrasts are in levels of 255.
 _BLOCK, _BLUR, _RIM = 8, 1.2, 4
 _COLOUR_SCALE = 4  # JPEG keeps colour at half the size, and coarsely
-_ROUNDING = 3.0  # the difference that any copy may have
+_ROUNDING = 3.2  # the difference that any copy may have
 _HOPELESS = 5  # times the limit, which no other way of resizing would explain
 _MOST_BRIGHTER = 5.0  # on average; more is another exposure, or an edit
 _AROUND = np.ones((3, 3), np.uint8)
@@ -84,7 +84,10 @@ def _difference(overlay: Overlay, coarseness: float | None, limit: float) -> flo
     if min(width, height) < 4 * _RIM:
         return np.inf
     changes, contrasts = _blocks(*overlay.greys, _RIM, 0 if coarseness is None else _ROUNDING)
-    most_noise = 0 if coarseness is None or contrasts.max() < _PLAIN else 3 + coarseness / 6
+    # Noise cannot be told from content in a picture that has so little, such as a mask of class numbers.
+    if contrasts.max() < (_EDGE if coarseness is None else _PLAIN):
+        return np.inf
+    most_noise = 0 if coarseness is None else 3 + coarseness / 6
     brighter = abs(cv2.mean(overlay.greys[0])[0] - cv2.mean(overlay.greys[1])[0])
     if (worst := max(_share(changes, contrasts, most_noise), brighter / _MOST_BRIGHTER)) > limit:
         return worst
@@ -102,7 +105,7 @@ def _difference(overlay: Overlay, coarseness: float | None, limit: float) -> flo
 def _share(changes: np.ndarray, contrasts: np.ndarray, most_noise: float, coarseness: float = 0) -> float:
     at_edges = np.sort(changes[contrasts >= min(_EDGE, contrasts.max() / 2)])
     noise = min(most_noise, at_edges[len(at_edges) * 3 // 4])
-    return float(changes.max() / (_ROUNDING + 2 * noise + min(coarseness, 12) / 6))
+    return float(changes.max() / (_ROUNDING + 2.2 * noise + min(coarseness, 12) / 6))
 
 
 def _blocks(

@@ -7,7 +7,7 @@ from typing import IO
 
 from PIL import ExifTags, Image
 
-from vlmbatch.media import images, tiff
+from vlmbatch.media import depth, images, tiff
 
 _LOSSLESS = ("PNG", "BMP", "TIFF", "PPM", "QOI", "TGA", "PSD", "PCX", "SGI", "ICO")
 _TURNS = {2: 1, 3: 3, 4: 2, 5: 4, 6: 5, 7: 7, 8: 6}  # from upright to stored, for each EXIF orientation
@@ -20,7 +20,7 @@ class FileHeader:
     steps: tuple[int, ...] = ()  # a JPEG's quantisation table for brightness
     colour_scale: int = 1  # how many of a JPEG's pixels share their colour
     is_lossless: bool = False
-    is_raw: bool = False
+    is_raw: bool = False  # or it has 16 bits or more, and so holds more than is compared
     stored_turn: int = 0
     has_camera: bool = False
     profile: bytes = b""  # ICC
@@ -71,6 +71,7 @@ def read_header(file: IO[bytes]) -> FileHeader:
                 tuple(getattr(image, "quantization", {}).get(0, ())),
                 math.prod(getattr(image, "layer", [()])[0][1:3]),
                 is_lossless or images.head_of(file, 16).endswith(b"VP8L"),
+                is_raw=image.mode in depth.DEEP_MODES,
                 stored_turn=_TURNS.get(exif.get(tags.Orientation, 1), 0),
                 has_camera=bool(exif.get(tags.Make) or time),
                 profile=image.info.get("icc_profile") or b"",

@@ -50,13 +50,15 @@ def earlier(overlay: Overlay, base: FileHeader, other: FileHeader) -> int | None
     if first and second:
         nearer, farther = sorted((first, second), key=lambda one: one.distance)
         # At the finest steps, what was once compressed more coarsely lies near the steps of any copy.
-        is_finest = (base if farther is first else other).coarseness < 1.5 and nearer.distance > 0.06
+        is_finest = (
+            base if farther is first else other
+        ).coarseness < 1.5 and 4 * nearer.distance > farther.distance
         if abs(first.misses - second.misses) > (0.01 if is_finest else 0.03):
             return int(second.misses > first.misses)  # that one cannot have been rounded from the other
         if farther.distance > 0.32:
             return int(farther is second)
-        if nearer.distance < min(0.2, 0.85 * farther.distance - 0.01):  # the other has kept its rounding
-            return int(nearer is second)
+        if nearer.distance < min(0.2, 0.85 * farther.distance - 0.01) and not is_finest:
+            return int(nearer is second)  # the other has kept its rounding
     if base.colour_scale != other.colour_scale:
         return int(other.colour_scale < base.colour_scale)
     finer, coarser = sorted((base.coarseness, other.coarseness))
@@ -73,13 +75,6 @@ def is_enlargement(overlay: Overlay, base: FileHeader) -> bool:
 
     Resizing weakens the finest detail most. Beyond that, an enlargement has mere echoes of it.
     """
-    if (
-        base.coarseness >= 2
-        and (own := _rounding(overlay, base))
-        and own.distance < 0.17
-        and own.misses < 0.02
-    ):
-        return True  # it has kept the base's rounding
     rows, columns = overlay.detailed_patch(_PATCH)
     box, turn = overlay.box_in_other(rows, columns), overlay.placement.turn
     small = turned(
@@ -98,6 +93,10 @@ def is_enlargement(overlay: Overlay, base: FileHeader) -> bool:
         _spectrum(large, sides, starts, scales, factor),
     )
     lost, lost_midway = _ratio(held, finest).real - 1, _ratio(middle, its_middle).real - 1
+    if -0.07 < lost <= 0.005 and base.coarseness >= 2 and (own := _rounding(overlay, base)):
+        return (
+            own.distance < 0.17 and own.misses < 0.02
+        )  # too soft to tell, but it has kept the base's rounding
     new = beyond - _ratio(beyond, echoes) * echoes
     # A reduced copy may have been sharpened, which lifts the middle nearly as much.
     return bool(lost > max(0.005, 2 * lost_midway) and np.var(new) < 0.5 * np.var(finest))
