@@ -44,6 +44,22 @@ COLOUR_SPACES = {
         ),
         (50, 100, 200),
     ),
+    "lossless, with an ICC profile that swaps red and blue": (
+        (
+            "/woDQQhvDQMS5gGQmqICw0vzOjpteo35MOYwaIhtbMSAm8xTj2EnzwcJBhQZwp1t3NrubBJH19aQo6OjS2s4gKyjrTMCfMVz"
+            "axaLJ444ATDg/8LSiq9ZHOo6cZXLzkoeCgMUrU1lpaeZ6vLbvL9k/Rg9kMs6vgMcfYXNlU09RaWHDbB2thygqWxpKWsO2bOy"
+            "PqOaTmMdKsBT3v79m095qzeB+kH6929fqH//+olgjwsBX2vfQDC4OuxBYEgfOI8A2RqCYhfo1gEulmV/dTZNTUjeCU7N4E5Q"
+            "OHJzFFW25cMO0KgrSLmDTE0okwbGaL4ucggCAQBoAEsYixUA1BljjBlj5gUiACgkLAAoIIA8omsW"
+        ),
+        (50, 100, 200),
+    ),
+    "lossless, with an ICC profile of linear grey": (
+        (
+            "/woDQRiNHJAwDyCKW8oHq7YSFAVmdt2inNRxg9FdGcCyO267swWA1mf9PxnOXYs4GZnABv5K7bWKV6dPQ74RCAIBADQASxiL"
+            "FYAd6n8MCOSaAA=="
+        ),
+        (137, 137, 137),
+    ),
 }
 
 

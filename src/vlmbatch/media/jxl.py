@@ -1,5 +1,7 @@
 """Decode JPEG XL. imagecodecs gives only pixels, so the size and colour space are read here."""
 
+import ctypes
+import importlib
 import io
 from typing import IO
 
@@ -15,6 +17,7 @@ _DECODER_BYTES = 40  # a pixel: libjxl's float planes, its output, and our copy
 _HEADER_BYTES = 4096
 _ASPECT_RATIOS = (None, (1, 1), (12, 10), (4, 3), (3, 2), (16, 9), (5, 4), (2, 1))
 _GREY, _CUSTOM = 1, 2
+_SUCCESS, _COLOUR_EVENT, _OF_THE_PIXELS = 0, 0x100, 1  # from libjxl's decode.h
 _ALPHA, _SPOT_COLOUR, _BLACK, _FILTER_ARRAY = 0, 2, 4, 5
 
 
@@ -27,12 +30,38 @@ def decode_jxl(file: IO[bytes], min_size: MinSize | None, budget: limits.MemoryB
     with budget.reserve(_DECODER_BYTES * header.size[0] * header.size[1]):
         file.seek(0)
         if b"jbrd" not in boxes:
-            image = _to_image(imagecodecs.jpegxl_decode(file.read(), index=0, numthreads=1), header)
+            image = _to_image(imagecodecs.jpegxl_decode(data := file.read(), index=0, numthreads=1), header)
+            if header.needs_profile:
+                profile = _icc_profile(data)
+                if profile[16:20] == b"GRAY":
+                    image = image.convert("LA" if image.mode == "RGBA" else "L")
+                image.info["icc_profile"] = profile
             return images.to_picture(image, image.size, min_size)
         # A recompressed JPEG is rebuilt, which brings back its ICC profile.
         jpeg = images.open_image(io.BytesIO(imagecodecs.jpegxl_decode_jpeg(file.read(), numthreads=1)))
     assert jpeg is not None
     return images.decode_image(jpeg, min_size, budget)
+
+
+def _icc_profile(data: bytes) -> bytes:
+    """imagecodecs does not return the profile, so this asks the libjxl that it has loaded."""
+    libjxl = ctypes.CDLL(importlib.import_module("imagecodecs._jpegxl").__file__)
+    if not hasattr(libjxl, "JxlDecoderCreate"):
+        raise RowError("unsupported", "it is a JPEG XL file whose ICC profile we cannot read")
+    libjxl.JxlDecoderCreate.restype = ctypes.c_void_p
+    decoder, size = ctypes.c_void_p(libjxl.JxlDecoderCreate(None)), ctypes.c_size_t()
+    try:
+        libjxl.JxlDecoderSubscribeEvents(decoder, _COLOUR_EVENT)
+        libjxl.JxlDecoderSetInput(decoder, data, ctypes.c_size_t(len(data)))
+        libjxl.JxlDecoderProcessInput(decoder)
+        libjxl.JxlDecoderGetICCProfileSize(decoder, _OF_THE_PIXELS, ctypes.byref(size))
+        profile = ctypes.create_string_buffer(size.value if size.value < limits.PROFILE_BYTES else 0)
+        status = libjxl.JxlDecoderGetColorAsICCProfile(
+            decoder, _OF_THE_PIXELS, profile, ctypes.c_size_t(len(profile))
+        )
+        return profile.raw if status == _SUCCESS else b""
+    finally:
+        libjxl.JxlDecoderDestroy(decoder)
 
 
 class _Header:
@@ -44,6 +73,7 @@ class _Header:
         self._rest = int.from_bytes(data[2:], "little")
         self.size = self._size()
         self.bits, self.has_alpha, self.space = 8, False, hdr.ColourSpace(hdr.BT709)
+        self.needs_profile = False
         if self._read(1):  # all else is default
             return
         if self._read(1):
@@ -51,9 +81,7 @@ class _Header:
         self.bits = self._bit_depth()
         self._read(1)
         channels = [self._extra_channel() for _ in range(self._choice((0, 0), (1, 0), (2, 4), (1, 12)))]
-        if (
-            _BLACK in channels
-        ):  # its inks mean nothing without the ICC profile, which imagecodecs does not give
+        if _BLACK in channels:
             raise RowError(
                 "unsupported", "it is a JPEG XL file in CMYK, which we cannot read; save it in RGB"
             )
@@ -65,6 +93,8 @@ class _Header:
             self.space = self._colour_space()
         elif is_xyb:  # libjxl gives linear sRGB in place of the embedded ICC profile
             self.space = hdr.ColourSpace(hdr.BT709, hdr.LINEAR)
+        else:
+            self.needs_profile = True
 
     def _read(self, bits: int) -> int:
         value, self._rest = self._rest & (2**bits - 1), self._rest >> bits
