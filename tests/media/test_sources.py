@@ -184,12 +184,21 @@ def test_an_azure_container_is_no_password(scheme):
         "https://a.example/x.png?w=200&s=0a1bHIDDEN2c3d4e5f",
         "https://a.example/x.png#access_token=HIDDEN",
         "https://a.example/resize?url=https%3A%2F%2Fb.example%2Fx.png%3Fsig%3DHIDDEN",
+        "https://a.example/x.png?name=my photo&token=HIDDEN/HIDDEN&w=2",
+        "https://a.example/x.png?w=1;token=HIDDEN",
+        "https://a.example/x.png;jsessionid=HIDDEN?w=1",
+        "https://a.example/exp=1712345678~acl=%2f*~hmac=HIDDEN0123456789abcdef/x.png",
+        "https://a.example/bcdn_token=HIDDEN0123456789abcdef&expires=1712345678/x.png",
+        "https://a.example/file/bot123456:HIDDEN-0123456789_abcdefghijklmnopq/photos/x.png",
+        "https://a.example/image/authenticated/s--HIDDEN_1--/v1/x.png",
+        "https://a.example/get/eyJhbGciOiJIUzI1NiJ9.eyJpZCI6MX0.HIDDEN0123456789_abcdef/x.png",
     ],
 )
 def test_a_text_for_others_has_no_password_or_signature(url):
     for text in (url, f"See ({url}), or {url}.", f'{{"a":"{url}","b":"kept"}}'):
         public = without_secrets(text)
-        assert "HID" not in public + redacted(text) and without_secrets(public) == public
+        assert "HID" not in public + redacted(text) + printable_location(url)
+        assert without_secrets(public) == public
         assert public.count("a.example") == text.count("a.example")
     assert public.endswith('","b":"kept"}')
 
@@ -202,6 +211,8 @@ def test_a_text_for_others_has_no_password_or_signature(url):
         "http://shop.example:8080, or write to ann@shop.example. Why? #mugs",
         '{"site":"http://shop.example:80","mail":"ann@shop.example"}',
         "/photos/what?token=1.jpg",
+        "https://shop.example/3f/3fa85f6457174562b3fc2c963f66afa6/9b74c9897bac770ffc029102a200c5de.jpg",
+        "s3://lab/session=12/key=front/a.jpg;w=200",
     ],
 )
 def test_a_text_without_secrets_stays_as_it_is(text):

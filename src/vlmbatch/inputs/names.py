@@ -45,6 +45,15 @@ _SECRET_NAME = re.compile(
 )
 # A signature under any other name is known by its looks: a long run of both letters and digits.
 _RANDOM = re.compile(r"(?=[a-z]{0,15}\d)(?=\d{0,15}[a-z])[a-z\d]{16}", re.IGNORECASE)
+# Outside a query, a secret is known by its name or its form, as a file's name may look just as random.
+_NAMED_PART = re.compile(
+    r"""(?<=[;&])([\w.-]+)=[^\s"<>;&?#]*[^\s"<>'\\),.:;&?#\]]"""
+    r"""|(?<=[/~])([\w.-]+)=[^\s"<>;&?#/~]{15,}[^\s"<>'\\),.:;&?#/~\]]"""
+)
+_TOKEN_IN_PATH = re.compile(
+    r"(?<=/)(?:eyJ[\w-]+\.[\w-]+\.[\w-]{16,}"  # a JSON Web Token
+    r"|bot\d+(?::|%3A)[\w-]{30,}|s--[\w-]{8,}--(?=/))"  # Telegram's token, and Cloudinary's signature
+)
 _LONGEST_NAME = 500
 _ESCAPE_LOOKALIKE = re.compile(r"\\(?=x(?:5c|[89a-f][0-9a-f]))")
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -136,7 +145,7 @@ def printable_location(name: str, kind: MediaKind = "image") -> str:
     if scheme_of(name) == "data":
         return f"Inline {kind}"
     if scheme_of(name):
-        name = _QUERY.sub("?...", _USER.sub("", name))
+        name = _QUERY.sub("?...", without_secrets(name))
     if len(name) > _LONGEST_NAME:
         name = name[:_LONGEST_NAME] + "..."
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in name)
@@ -160,7 +169,16 @@ def without_secrets(text: str) -> str:
     if "://" not in text:
         return text
     before, mark, rest = _USER.sub("", text).partition("://")
-    return before + mark + _QUERY_IN_TEXT.sub(_public_query, rest)
+    rest = _NAMED_PART.sub(_public_part, _QUERY_IN_TEXT.sub(_public_query, rest))
+    return before + mark + _TOKEN_IN_PATH.sub(lambda token: _stand_in(token[0]), rest)
+
+
+def _public_part(part: re.Match[str]) -> str:
+    """Covers a parameter in the path, after a semicolon, or after a space in the query."""
+    name = part[1] or part[2]
+    if _PASSWORD_NAME.search(name):
+        return _stand_in("")
+    return _stand_in(part[0]) if _SECRET_NAME.search(name) else part[0]
 
 
 def _public_query(query: re.Match[str]) -> str:
@@ -178,8 +196,12 @@ def _public_query(query: re.Match[str]) -> str:
         else:
             kept.append(parameter)
     if secrets:
-        kept.append(f"redacted={hashlib.sha256(valid_text('&'.join(secrets)).encode()).hexdigest()[:10]}")
+        kept.append(_stand_in("&".join(secrets)))
     return query[1] + "&".join(kept)
+
+
+def _stand_in(secret: str) -> str:
+    return f"redacted={hashlib.sha256(valid_text(secret).encode()).hexdigest()[:10]}"
 
 
 def local_path(url: str) -> str | None:

@@ -68,9 +68,13 @@ def test_a_replaced_photo_is_known_by_its_content_and_not_its_time(desk, out):
     desk("caption", "photos", "-o", out)
     os.utime("photos/00.jpg", (2e9, 2e9))
     os.utime(desk.write("photos/01.jpg", "photo 7"), (0, 0))
-    assert "1 because the file changed after the run: 01.jpg\n" in desk("export", out, "--to", "xmp").err
-    told = desk("export", out, "--to", "imagefolder", "-o", "train").err
-    assert "Skipped 1 because the file changed" in told
+    for format in ("xmp", "label-studio", "folders --column caption", "imagefolder -o train"):
+        told = desk("export", out, "--to", *format.split()).err
+        assert "Skipped 1 because the file changed after the run (run it again): 01.jpg\n" in told
+    assert [name for name in files_in(desk.folder / "photos") if "xmp" in name] == [
+        "00.jpg.xmp",
+        "02.jpg.xmp",
+    ]
     assert files_in(desk.folder / "train") == ["00.png", "02.png", "metadata.jsonl"]
     shutil.copytree("photos", "copy", copy_function=shutil.copyfile, ignore=lambda *_: ["01.jpg"])
     done = desk("export", out, "--to", "sidecar", "--moved-to", "copy")

@@ -87,7 +87,7 @@ class ExportJob:
             self.skip("the row failed in the run", views[0]["id"])
             return False
         if self.results.has_changed(views[0]):
-            if self.is_for_training and self.results.has_changed(views[0], for_sure=True):
+            if self.results.has_changed(views[0], for_sure=True):
                 self.skip("the file changed after the run (run it again)", views[0]["id"])
                 return False
             self.note("Results may be out of date for", "the file changed after the run", views[0]["id"])
