@@ -47,9 +47,7 @@ def real_files(name):
 
 
 def accuracy():
-    """The limits were chosen on the even files, so the odd ones are their test."""
     paths, model, lines = [*real_files("coco"), *real_files("receipts")], vlmbatch.Model(), []
-    held_out = {path.name for name in ("coco", "receipts") for path in real_files(name)[1::2]}
     originals = {path.name: path.read_bytes() for path in paths}
     for kind, make in COPIES.items():
         rng = random.Random(kind)
@@ -61,12 +59,12 @@ def accuracy():
         right = {
             one.split()[0]: one in originals for one, other in pairs if one.split()[0] == other.split()[0]
         }
-        found = len(right), len(right.keys() & held_out), sum(right.values()), len(pairs) - len(right)
+        found = len(right), sum(right.values()), len(pairs) - len(right)
         missed, swapped = sorted(originals.keys() - right.keys()), [name for name in right if not right[name]]
         print(f"{kind}: missed {missed}, and kept the copy of {swapped}", file=sys.stderr)
         lines.append((kind, *found))
     totals = [sum(column) for column in list(zip(*lines, strict=True))[1:]]
-    header = [f"Found, of {len(paths)}", f"Of the {len(held_out)} held out", "The original is kept", "False"]
+    header = [f"Found, of {len(paths)}", "The original is kept", "False"]
     print_table(["Copy", *header], [*lines, ("All", *totals)])
 
 

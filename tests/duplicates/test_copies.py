@@ -236,3 +236,14 @@ def test_copies_of_real_receipts_and_photos_are_found(folder, shared_data):
         folder.put({f"{path.stem}-.jpg": make(opened(path.read_bytes()), rng)})
         expected.append([f"{path.stem}.jpg", f"{path.stem}-.jpg"])
     assert sorted(folder.groups()) == sorted(expected)
+
+
+def test_pictures_of_any_shape_never_stop_the_run_or_mix(folder):
+    rng, sides = random.Random(0), (1, 2, 3, 7, 15, 16, 17, 22, 40, 700)
+    for number in range(16):
+        image = scene(number, (64, 48)).resize((rng.choice(sides), rng.choice(sides)))
+        other = image.resize([max(1, round(side * rng.uniform(0.5, 2))) for side in image.size])
+        folder.put({f"{number} a.png": image, f"{number} b.jpg": jpeg(image), f"{number} c.jpg": jpeg(other)})
+        folder.put({f"{number} d.png": image.crop((0, 0, max(1, image.width - 1), image.height))})
+    groups = folder.groups(".", "--min-score", 0.7)
+    assert groups and all(len({id.split()[0] for id in group}) == 1 for group in groups)

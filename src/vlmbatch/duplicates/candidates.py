@@ -127,7 +127,7 @@ def align(whole: np.ndarray, part: np.ndarray, about: Placement, is_same_size: b
 
 
 def _alignment(placement: Placement, one: np.ndarray, other: np.ndarray) -> Alignment:
-    own, its = (cv2.subtract(each, cv2.mean(each)).ravel() for each in (one, other))
+    own, its = ((each - cv2.mean(each)[0]).ravel() for each in (one, other))
     energy, shared = float(own @ own), float(own @ its) ** 2 / (float(its @ its) + 1e-6)
     spreads = (max(0, each / one.size) ** 0.5 for each in (energy - shared, energy))
     return Alignment(placement, cv2.norm(one, other, cv2.NORM_INF), *spreads)
