@@ -61,7 +61,8 @@ def neighbours(thumbnails: np.ndarray, threads: int) -> Iterator[tuple[int, np.n
 
 def _search(index: Index, queries: np.ndarray, count: int, threads: int) -> np.ndarray:
     """Gives for each picture the keys that its queries found, and -1 for those that are too far."""
-    index.expansion_search, count = 4 * count, min(count, len(index))
+    index.expansion_search = 4 * count  # type: ignore[misc]
+    count = min(count, len(index))
     found = index.search(queries.reshape(-1, queries.shape[-1]), count, threads=threads)
     keys, distances = np.atleast_2d(found.keys).astype(np.int64), np.atleast_2d(found.distances)
     is_found = np.arange(keys.shape[1]) < np.reshape(getattr(found, "counts", count), (-1, 1))
