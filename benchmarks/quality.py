@@ -59,7 +59,10 @@ def things_named(text: str) -> set[str]:
     things = (DATA / "coco" / "labels.txt").read_text().splitlines()
     names = {name: thing for thing in things for name in [thing, *OTHER_NAMES.get(thing, thing).split(",")]}
     pattern = rf"\b({'|'.join(sorted(names, key=len, reverse=True))})(?:e?s)?\b"
-    return {names[name] for name in re.findall(pattern, text.lower())}
+    text = re.sub(
+        r"(?<!an )\borange\b|an orange(?= (?!on|in|with|and [^w])\w)", "", text.lower()
+    )  # the colour
+    return {names[name] for name in re.findall(pattern, text)}
 
 
 def things_shown(photo: dict[str, Any]) -> set[str]:

@@ -18,7 +18,7 @@ from vlmbatch.rows import Media, Row
 from vlmbatch.run.session import Session
 from vlmbatch.tasks.ask import Ask
 
-MODELS = ["HuggingFaceTB/SmolVLM2-500M-Video-Instruct", "HuggingFaceTB/SmolVLM-256M-Instruct"]
+MODELS = ["HuggingFaceTB/SmolVLM-500M-Instruct"]
 ITEMS = {"short": 5, "long": 30}
 GOODS = ["Milk", "Bread", "Eggs", "Coffee", "Apples", "Rice", "Soap", "Butter", "Tea", "Pasta", "Cheese"]
 SCHEMA = {"type": "object", "properties": {"total": {"type": "number"}}, "required": ["total"]}

@@ -75,3 +75,25 @@ def test_classify_takes_the_lean_from_a_question_of_yes_or_no(noise, run, row, m
         return scores[True] / scores[False]
 
     assert odds(0) / odds(2) == pytest.approx(7.389, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("text", "asked"),
+    [
+        ("Look closely. Are there no animals?", "Look closely. Are there animals?"),
+        ("Is there nobody in the room?", "Is there somebody in the room?"),
+        ("Is the door not closed?", "Is the door closed?"),
+        ("no people", '"people"'),
+        ("there are no people in the photo", '"there are people in the photo"'),
+        ("the image has no text", '"the image has text"'),
+        ("Is there a no parking sign?", None),
+        ("Are there any people not wearing hats?", None),
+        ("real dogs, not toys", None),
+        ("no people and no cars", None),
+    ],
+)
+def test_a_denial_is_asked_the_other_way_round(model, text, asked):
+    script, scorer = Script(model, {"": 2}), yes_no.YesNoScorer(model, yes_no.Lean(), None)
+    check = scorer.question([text]) if text.endswith("?") else scorer.claim([""], text)
+    assert check.log_odds(script.reply(check.branch)) == pytest.approx(-2 if asked else 2)
+    assert (asked or text) in script.prompts[0]

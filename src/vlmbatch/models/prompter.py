@@ -35,7 +35,6 @@ class PreparedMedia:
     whole: Any = None  # for a model whose processor must be given the media with the text
 
 
-Shown = PreparedMedia  # the name by which plug-in families import it
 Message = Sequence[str | PreparedMedia]  # the user's turn, in order
 
 

@@ -27,14 +27,16 @@ _NO_PART_OF_A_NAME = (
 )
 _NUMBER = r"(?:a few|an?|two|three|four|some|several|many) "
 _THING = re.compile(
-    rf"(?:\b{_NUMBER}|(?:,|\b(?:with|and|holding|wearing|including)) (?:{_NUMBER})?)"
+    rf"(?:\b{_NUMBER}|(?:,|\b(?:with|and|(?:hold|wear|carry|rid|us|includ)ing)) (?:{_NUMBER})?)"
     rf"(?P<thing>(?:(?!{_NO_PART_OF_A_NAME})(?:{_COLOURS}|[\w'’-]+)\b ?){{1,4}})",
     re.IGNORECASE,
 )
 _ASIDE = re.compile(
     rf"{_COLOURS}|(?P<start>,| (?:and|with|while|which|that|near|next to|in front of|beside|behind) )"
 )
-_LEADS_ON = re.compile(r"(?:,| (?:is|are|that|which|and|\w{3,}ed|set|sits?|stands?))+\Z")  # "a street lined"
+_LEADS_ON = re.compile(
+    r"(?:,| (?:is|are|being|that|which|and|\w{3,}ed|set|sits?|stands?))+\Z"
+)  # "a street lined"
 
 
 def things_in(caption: str) -> list[str]:

@@ -24,6 +24,14 @@ from vlmbatch.tasks.scoring import PRESENCE_QUESTION, TokenLogprobs, YesOrNo, fi
 YES_AND_NO = (("yes", "no"), ("true", "false"))  # labels and choices that are scored as such answers
 _INSTRUCTION = " Answer yes or no."
 _PLURAL = re.compile(r"(?:[^su]s|people|children|men)\Z")
+# A denial that covers a whole clause, unlike that of "people not wearing hats" or "a no parking sign".
+_DENIAL = re.compile(
+    r"(?P<start>(?:(?:is|are) there |there (?:is|are) "
+    r"|(?:(?:is|are|does|do) )?(?:it |this |the \w+ )?(?:(?:is|are|has|have|contains?|shows?) )?))"
+    r"(?:no(?P<body>body| one)|no|not|without|free of) (?P<rest>(?:(?!\b(?:no|not|or|and|but)\b)[^,;])+)",
+    re.IGNORECASE,
+)
+_LAST_QUESTION = re.compile(r"(?:\A|(?<=\n)|(?<=[.!:] ))[^\n.!:?]+(?=\?[^?]*\Z)")
 # What each photo shows, and what it lacks. These are model-labelled.
 _PROBES = {
     "astronaut": (("a flag", "a helmet", "people"), ("a dog", "a bottle", "animals")),
@@ -62,22 +70,30 @@ class YesNoScorer:
     def question(self, message: Message) -> Check:
         """`message` ends in the question."""
         *parts, last = message
-        instruction = "" if "yes or no" in str(last).lower() else self._lean.instruction
-        return self._check([*parts, f"{last}{instruction}"], self._lean.of_questions)
+        text, is_denied = str(last), False
+        if asked := _LAST_QUESTION.search(text):
+            affirmed, is_denied = _affirmed(asked[0])
+            text = text[: asked.start()] + affirmed + text[asked.end() :]
+        text += "" if "yes or no" in text.lower() else self._lean.instruction
+        return self._check([*parts, text], self._lean.of_questions, is_denied)
 
     def claim(self, context: Message, text: str) -> Check:
         """Asks whether any phrase holds, such as a field's name or description."""
         *parts, last = context
         kinds = [part.kind for part in parts if isinstance(part, PreparedMedia)]
         subject = {"image": " to the image", "video": " to the video"}.get(kinds[0], "") if kinds else ""
+        text, is_denied = _affirmed(text)
         question = f'{last}\nDoes this apply{subject}: "{text}"?{_INSTRUCTION}'.lstrip("\n")
-        return self._check([*parts, question], self._lean.of_claims)
+        return self._check([*parts, question], self._lean.of_claims, is_denied)
 
-    def _check(self, message: Message, lean: float) -> Check:
+    def _check(self, message: Message, lean: float, is_denied: bool) -> Check:
         prompt = self._model.prompt(message, self._system)
         answers = self._answers = self._answers or YesOrNo(self._model, [spacing_after(self._model, prompt)])
         lean = lean if prompt.visuals else 0.0  # it was measured on pictures
-        return Check(answers.branch(prompt), lambda result: float(answers.log_odds([result])[0]) - lean)
+        sign = -1 if is_denied else 1
+        return Check(
+            answers.branch(prompt), lambda result: sign * (float(answers.log_odds([result])[0]) - lean)
+        )
 
 
 def presence_question(thing: str, is_plural: bool | None = None) -> str:
@@ -107,6 +123,13 @@ def yes_no_scorer(model: Prompter, system: str | None) -> Steps[YesNoScorer]:
         if model.identity:
             cache.write("checks", key, asdict(lean))
     return YesNoScorer(model, lean, system)
+
+
+def _affirmed(clause: str) -> tuple[str, bool]:
+    """Small models pass over a denial, so they are asked the opposite. It says whether there was one."""
+    if not (found := _DENIAL.fullmatch(clause)):
+        return clause, False
+    return found["start"] + "somebody " * bool(found["body"]) + found["rest"], True
 
 
 def _measure(model: Prompter) -> Steps[Lean]:

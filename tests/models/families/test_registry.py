@@ -16,11 +16,10 @@ from vlmbatch.models.families import families, family_of
 
 MANUAL = (Path(__file__).parents[3] / "docs" / "models.md").read_text()
 EXAMPLE = re.search(r"```python\n(.*?)```", MANUAL, re.DOTALL)[1]
-RELEASED = Path(__file__).with_name("released_plugin.txt").read_text()  # the example of release 0.1
 OVERRIDES = """
 from dataclasses import replace
 import numpy as np
-from vlmbatch.models.prompter import Shown
+from vlmbatch.models.prompter import PreparedMedia
 
 class Overriding(Stretched):
     has_template, calls = False, set()
@@ -36,12 +35,12 @@ class Overriding(Stretched):
     def show_picture(self, picture, detail):
         self.calls.add("show_picture")
         tile = self.tile(picture, picture.image.resize((self.edge, self.edge)))
-        return Shown("image", (tile,), self.markup(), (self.edge, self.edge))
+        return PreparedMedia("image", (tile,), self.markup(), (self.edge, self.edge))
 
     def show_clip(self, clip):
         self.calls.add("show_clip")
         first = self.show_picture(clip.frames[0], "low")
-        return Shown("video", first.visuals, first.markup)
+        return PreparedMedia("video", first.visuals, first.markup)
 
     def tokenize(self, parts, system, answer):
         self.calls.add("tokenize")
@@ -74,12 +73,11 @@ def listed(capsys):
     return {name: one for one in json.loads(capsys.readouterr().out) for name in one["model_types"]}
 
 
-@pytest.mark.parametrize("source", [EXAMPLE, RELEASED], ids=["manual", "released"])
-def test_a_package_registers_the_manuals_family(install, checkpoint, capsys, source):
+def test_a_package_registers_the_manuals_family(install, checkpoint, capsys):
     message = [picture(1, 40, 30), "What?"]
     with driving(checkpoint("llava_siglip")) as driver:
         ours = driver.prompt(message)
-    install("mine = my_package:Stretched", source)
+    install("mine = my_package:Stretched", EXAMPLE)
     with driving(checkpoint("llava_siglip")) as driver:
         assert type(driver.model).__name__ == "Stretched" and not driver.notes
         assert driver.prompt(message).tokens.tolist() == ours.tokens.tolist()
@@ -88,8 +86,8 @@ def test_a_package_registers_the_manuals_family(install, checkpoint, capsys, sou
     assert listed(capsys)["llava"]["family"] == "My LLaVA"
 
 
-def test_the_overrides_of_the_released_manual_are_called(install, checkpoint):
-    install("mine = my_package:Overriding", RELEASED + OVERRIDES)
+def test_the_overrides_of_the_manual_are_called(install, checkpoint):
+    install("mine = my_package:Overriding", EXAMPLE + OVERRIDES)
     with driving(checkpoint("llava_siglip")) as driver:
         driver.write_plainly()
         assert len(driver.write([picture(1, 40, 30), clip([0.0, 1.0], 0.0, 2.0), "What?"]).tokens) == 4

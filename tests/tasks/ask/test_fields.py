@@ -63,7 +63,7 @@ def test_no_field_depends_on_the_others_or_on_their_order(noise, run, row):
 
 
 def test_booleans_and_counts_are_scored_in_one_request(noise):
-    believes = {"has people": -2, "whether it rains": 1, r"Is it day\?": -1, "any dogs": -3, "any cats": 3}
+    believes = {"has people": -2, "wet: it rains": 1, r"Is it day\?": -1, "any dogs": -3, "any cats": 3}
     script = Script(noise.prompter, believes, {"How many": "3."})
     schema = record_of(
         hasPeople=BOOLEAN,
@@ -125,7 +125,6 @@ def test_a_choice_must_hold_where_there_is_a_way_out(noise, field, believes, exp
     [
         (record_of(phone={"type": ["string", "null"]}), "1234567890", {"phone": None}),
         ({"type": "object", "properties": {"phone": {"type": "string"}}}, "1234567890", {}),
-        (record_of(phone={"type": "array", "items": {"type": "string"}}), ["1234567890"], {"phone": []}),
     ],
 )
 def test_a_value_that_may_be_missing_is_confirmed(noise, schema, written, lacking):
@@ -156,3 +155,19 @@ def test_a_text_is_valid_even_where_a_whole_word_would_be_too_short(noise, run, 
     schema = record_of(code={"type": "string", "minLength": 12, "maxLength": 12})
     records = run(noise, Ask(schema=schema, temperature=2), [row("cat", question=f"{n}?") for n in range(8)])
     assert [len(record["data"]["code"]) for record in records] == [12] * 8
+
+
+@pytest.mark.parametrize("begun", ['{"animals": []}', '{"animals": [",'])
+def test_a_list_that_the_model_cannot_begin_is_asked_for_in_words(noise, begun):
+    writes = {"JSON": begun, "Which animals": "A dog, a sofa, a cat and a duck."}
+    script = Script(noise.prompter, {"sofa": -2, "": 2}, writes)
+    schema = record_of(animals={"type": "array", "items": {"type": "string"}, "maxItems": 2})
+    assert filled(script, schema)["data"] == {"animals": ["dog", "cat"]}
+    script.believes = {"": -2}
+    assert filled(script, schema)["data"] == {"animals": []}
+
+
+def test_a_rating_is_told_its_range_and_is_never_dropped(noise):
+    script = Script(noise.prompter, writes={"from 1 to 5": '{"quality": 4}'})
+    schema = {"properties": {"quality": WHOLE | {"minimum": 1, "maximum": 5}}}
+    assert filled(script, schema)["data"] == {"quality": 4}

@@ -15,7 +15,9 @@ from vlmbatch.tasks.ask.questions import count_question, form_of
         ("Look closely. Does {name} wear a hat? Please answer yes or no.", "closed", True),
         ("In this photo, can you see a boat?", "closed", True),
         ("Is there a cat or a dog? Answer yes or no.", "closed", True),
-        ("Is it indoors or outdoors?", "closed", False),
+        ("Is it indoors or outdoors?", "choice", True),
+        ("Is there a cat or a dog?", "closed", False),
+        ("Is it wet or not?", "closed", False),
         ("Is it damaged? Say where.", "closed", False),
         ("Is there text, and what does it say?", "closed", False),
         ("Can you describe it?", "open", False),
@@ -97,7 +99,7 @@ def test_plain_questions_are_scored_and_checked_in_one_request(noise):
 def test_a_written_yes_is_checked_and_never_streamed_before(noise):
     writes = {": No": ", it is whole.", "dented": "Yes, at the rim.", "indoors": "Indoors, at home."}
     script, heard = Script(noise.prompter, {"dented": -2}, writes), []
-    task = Ask(["Is it dented? Say where.", "Is it indoors or outdoors?"])
+    task = Ask(["Is it dented? Say where.", "Is it indoors, and where?"])
     record = script.record(task, lambda part, text: heard.append((part, text)))
     assert [one["answer"] for one in record["answers"]] == ["No, it is whole.", "Indoors, at home."]
     assert {part for part, text in heard if text} == {1}
@@ -120,3 +122,8 @@ def test_under_sampling_the_question_is_put_as_it_is(noise):
     assert answers(
         Script(noise.prompter, writes={r"dog\?\s": "Yes, two."}), "Is it a dog?", temperature=1
     ) == ["Yes, two."]
+
+
+def test_each_alternative_is_asked_alone(noise):
+    script = Script(noise.prompter, {r"Is this animal a dog\?": 1, "": -1})
+    assert answers(script, "Is this animal a cat, a dog or a bird?") == ["A dog"]

@@ -42,13 +42,12 @@ class Field:
     def accepts(self, value: Any) -> bool:
         return is_valid(value, self._schema_text)
 
-    def written(self, overruns: bool, is_filled: bool) -> dict[str, Any]:
+    def written(self, overruns: bool) -> dict[str, Any]:
         """Gives the schema of the answer in which the model writes the value: an object of this one field.
 
-        With `overruns`, texts may be somewhat too long. With `is_filled`, a list may not be empty.
+        With `overruns`, texts may be somewhat too long.
         """
         schema = _rewritten(self.schema, _with_overrun) if overruns else self.schema
-        schema = schema | ({"minItems": 1} if is_filled else {})
         if not self.path:
             return schema
         value = {key: part for key, part in schema.items() if key != "$defs"}

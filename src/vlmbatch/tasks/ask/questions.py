@@ -24,6 +24,12 @@ _CLOSED = re.compile(
     re.IGNORECASE,
 )
 _NOT_ONLY_CLOSED = re.compile(r"\b(?:or|what|which|who|where|when|why|how|if)\b", re.IGNORECASE)
+_OPTION = r"(?:an? )?[\w-]+"
+_ALTERNATIVES = re.compile(
+    r"(?P<stem>(?:is|are|was|were) (?:it|they|this|(?:this|the) [\w-]+)(?: taken)?) "
+    rf"(?P<options>(?:{_OPTION}, )*{_OPTION},? or (?!not\b){_OPTION})",
+    re.IGNORECASE,
+)
 _IN_VIEW = r"(?:visible|shown|seen|present|pictured|depicted|there)"
 _PICTURE = re.compile(
     rf"(?: {_IN_VIEW})*(?: in total)?"
@@ -70,11 +76,12 @@ _COUNTED = re.compile(
 
 @dataclass(frozen=True)
 class Form:
-    kind: Literal["closed", "count", "open"]  # a closed question asks for yes or no
+    kind: Literal["closed", "choice", "count", "open"]  # a closed question asks for yes or no
     is_plain: bool = False  # it asks for the yes, the no or the number, and nothing more
     question: str = ""  # the text up to its question mark; empty where it asks several
     premise: str = ""  # a closed question: whether what it asks about is there
     denial: str = ""  # the answer where that is not there
+    options: tuple[tuple[str, str], ...] = ()  # of a choice: each with its own closed question
 
 
 def form_of(text: str) -> Form:
@@ -82,6 +89,10 @@ def form_of(text: str) -> Form:
         return Form("open")
     context, asked, after = parts["context"], parts["question"], parts["after"]
     is_plain, question = bool(_BRIEF.fullmatch(after or "")), f"{context}{asked}?"
+    if is_plain and "yes" not in (after or "").lower() and (choice := _ALTERNATIVES.fullmatch(asked)):
+        options = re.split(r",? or |, ", choice["options"])
+        closed = tuple((one[0].upper() + one[1:], f"{context}{choice['stem']} {one}?") for one in options)
+        return Form("choice", True, question, options=closed)
     if _CLOSED.match(asked) and (after is not None or asked.lower().startswith(("is ", "are ", "does "))):
         is_only_closed = "yes or no" in (after or "").lower() or not _NOT_ONLY_CLOSED.search(asked)
         return Form("closed", is_plain and is_only_closed, question)

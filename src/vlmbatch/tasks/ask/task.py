@@ -72,7 +72,7 @@ class Ask(AskOptions, GeneratingTask[Prompter, PreparedMedia, YesNoScorer]):
 
     def prepare(self, model: Prompter) -> Steps[YesNoScorer]:
         for field in self._schema.fields if self._schema else ():
-            model.vocabulary.grammar(field.written(True, False))  # it may refuse the model's tokenizer
+            model.vocabulary.grammar(field.written(overruns=True))  # it may refuse the model's tokenizer
         return (yield from yes_no_scorer(model, self.system))
 
     def work(self, sample: Sample[PreparedMedia, YesNoScorer], model: Prompter) -> Steps[None]:

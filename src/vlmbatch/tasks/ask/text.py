@@ -3,6 +3,8 @@
 import re
 from dataclasses import replace
 
+import numpy as np
+
 from vlmbatch.engine.requests import Branch, Text
 from vlmbatch.tasks.ask.asker import Asker
 from vlmbatch.tasks.ask.questions import Form, form_of
@@ -19,6 +21,12 @@ def answer_in_words(asker: Asker, question: str, number: int) -> Steps[Text]:
     form = form_of(question) if asker.checks else Form("open")
     if form.kind == "closed" and form.is_plain and asker.task.system is None:
         return asker.scored(*(yield from _verdict(asker, form)))
+    if form.options and asker.task.system is None:  # asked for one of several, a small model takes the first
+        _, odds = yield from asker.run(
+            [], [asker.yes_no.question(asker.message(one)) for _, one in form.options]
+        )
+        shares = np.exp(odds - np.logaddexp.reduce(odds))
+        return asker.scored(form.options[shares.argmax()][0], shares.max())
     if form.kind == "count" and form.is_plain:
         question = f"{form.question} Answer with a number."  # in a sentence, a small model says two
     premises = [asker.yes_no.question(asker.message(form.premise))] if form.premise and asker.sees else []

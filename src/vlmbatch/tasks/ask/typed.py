@@ -7,7 +7,7 @@ are scored, and a value that may be missing must be confirmed.
 import json
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ import numpy as np
 from vlmbatch.engine.requests import Text
 from vlmbatch.errors import RowError
 from vlmbatch.models.prompter import Message
+from vlmbatch.tasks import tags
 from vlmbatch.tasks.ask.asker import Asker
 from vlmbatch.tasks.ask.confidence import FieldName, confidences
 from vlmbatch.tasks.ask.fields import Field
@@ -24,6 +25,7 @@ from vlmbatch.tasks.ask.value_types import ValueType
 from vlmbatch.tasks.base import Steps
 from vlmbatch.tasks.labels import OTHER_LABEL
 from vlmbatch.tasks.scoring import Choices, spoken
+from vlmbatch.tasks.styles import STYLES
 from vlmbatch.tasks.yes_no import YES_AND_NO, Check, presence_question, probability
 
 LEFT_OUT = object()  # the value of an optional field that the row has nothing for
@@ -31,6 +33,12 @@ _NOTHING = re.compile(r"none|nothing|null|absent|neither|n/?a|not (?:applicable|
 _UNSURE = re.compile(r"unclear|unsure|uncertain|not sure|can(?:no|')t tell|indeterminate|undetermined|maybe")
 _SHORTLIST, _LEAST_SHARE = 3, 0.1  # of an enum's choices, those that are checked
 _MOST_CLAIMS = 40  # the choices of a list that are worth a question each
+_NO_LIST = re.compile(r"""\A[^\[]*\[(?:\]|"[\],'"])""")  # a list that is empty, or begins with punctuation
+_LEAD_IN = re.compile(
+    r"\A(?:(?:set to )?true (?:if|when)|(?:indicates )?whether(?: or not)?) ", re.IGNORECASE
+)
+_LIST_TOKENS = 64
+_REFUTED = -3.0  # log-odds
 _UNCONFIRMED = -1.0  # the mean log-odds that a value holds and that its subject is there
 
 
@@ -56,8 +64,8 @@ class FieldAsker:
     def __init__(self, asker: Asker, field: Field, fields: Sequence[Field], questions: Sequence[str]) -> None:
         self._asker, self._field, self._type = asker, field, field.value_type
         self._own = _own_question(field, fields, questions)
-        # Another field's question of yes or no would be answered in this one's place.
-        others = {_own_question(one, fields, questions) for one in fields}
+        # Another field's question of yes or no would be answered in a scored field's place.
+        others = {_own_question(one, fields, questions) for one in fields} if _kind_asked(field) else set()
         self._context = self._own or "\n".join(one for one in questions if one not in others)
 
     def value(self) -> Steps[FieldAnswer]:
@@ -84,6 +92,7 @@ class FieldAsker:
         elif (form := form_of(description or name)).kind == "closed" and "?" in (description or name):
             check = asker.yes_no.question(asker.message(self._context, form.question))
         else:
+            description = _LEAD_IN.sub("", description)
             is_named = name.rpartition(" ")[2][:4] in description.lower()
             check = self._claim(description if is_named else ": ".join(filter(None, [name, description])))
         _, (odds,) = yield from asker.run([], [check])
@@ -114,7 +123,8 @@ class FieldAsker:
             logs[index] + math.log(probability(one) or 1e-300) for index, one in zip(best, odds, strict=False)
         ]
         place = int(np.argmax(weights))
-        if odds[place] > 0:
+        # People often leave out `required` by oversight, so a field that is only optional is seldom dropped.
+        if odds[place] > (0 if fallbacks or self._field.accepts(None) else _REFUTED):
             share = math.exp(weights[place] - np.logaddexp.reduce(weights))
             return self._scored(choices[best[place]], share * probability(odds[place]))
         # With `other` and `none`, it matters whether there is any such thing.
@@ -161,43 +171,72 @@ class FieldAsker:
         return self._scored(int(number[1]), math.exp(sum(text.logprobs[:digits])))
 
     def _write_and_confirm(self) -> Steps[FieldAnswer]:
-        asker, field, kind = self._asker, self._field, self._type
-        # A small model leaves every list empty that may be, so it must name an item, which is then checked.
-        may_be_empty = (
-            kind.kind == "array" and field.accepts([]) and bool(kind.item and kind.item.kind != "null")
-        )
-        confirms = asker.checks and bool(field.path) and (self._may_lack or may_be_empty)
-        written = yield from self._write(is_filled=confirms and may_be_empty)
-        value = written.value[0] if isinstance(written.value, list) and written.value else written.value
-        if not confirms or value is None or self._is_given(words := _as_words(value)):
+        asker, kind = self._asker, self._type
+        checks = asker.checks and bool(self._field.path)
+        is_list = checks and kind.item is not None and kind.item.kind == "string"
+        try:
+            written = yield from self._write(gives_up=_NO_LIST.search if is_list else None)
+        except CutOff as error:
+            if not (is_list and _NO_LIST.search(error.text.text)):
+                raise
+            return (yield from self._name_and_confirm()) or (yield from self._write())
+        if not checks:
+            return written
+        is_fact = written.value not in (None, []) and not kind.bounds  # a rating is there for any picture
+        if not (is_fact and self._may_lack) or self._is_given(words := _as_words(written.value)):
             return written
         _, odds = yield from asker.run([], [self._claim(self._stated(words)), self._presence()])
         if odds[0] < 0 and np.mean(odds) < _UNCONFIRMED:
-            return self._scored([] if may_be_empty else self._lack, probability(-float(np.mean(odds))))
+            return self._scored(self._lack, probability(-float(np.mean(odds))))
         return written
 
-    def _write(self, is_filled: bool, overruns: bool = True) -> Steps[FieldAnswer]:
+    def _name_and_confirm(self) -> Steps[FieldAnswer | None]:
+        """Asks for a list in words, as a small model cannot begin one in JSON, and checks each item."""
+        asker, name = self._asker, self._field.name
+        remark = f" ({self._type.description})" if self._type.description else ""
+        question, lead = f"Which {name}{remark} can be seen? Give a very brief answer.", ""
+        if name.endswith(("tags", "keywords")):  # which are not themselves seen
+            question, lead = STYLES["tags"].prompt.format("this") + remark, STYLES["tags"].lead
+        prompt = asker.model.prompt(asker.message(self._context, question), asker.task.system, lead)
+        limit = min(asker.token_limit, _LIST_TOKENS)
+        branch = asker.task.branch(
+            asker.sample.streaming(None), asker.model, prompt, limit, is_complete=tags.is_complete
+        )
+        (text,), _ = yield from asker.run([branch])
+        named = tags.tidy(text.text.replace(" and ", ", "), text.finish_reason != "stop").split(", ")
+        named = [one for one in named if one and not self._is_fallback(one)]
+        _, odds = yield from asker.run([], [self._claim(self._stated(one)) for one in named])
+        kept = [one for one, own in zip(named, odds, strict=True) if own > 0]
+        lists = (kept[:length] for length in range(len(kept), -1, -1))
+        found = next(filter(self._field.accepts, lists), None)
+        confidence = math.prod(probability(abs(one)) for one in odds)
+        return None if found is None else self._scored(found, confidence)
+
+    def _write(
+        self, overruns: bool = True, gives_up: Callable[[str], Any] | None = None
+    ) -> Steps[FieldAnswer]:
         asker, field = self._asker, self._field
         key = field.path[-1] if field.path else None
         prompt = asker.model.prompt(self._message(key), asker.task.system)
-        grammar = asker.model.vocabulary.grammar(field.written(overruns, is_filled))
+        grammar = asker.model.vocabulary.grammar(field.written(overruns))
         branch = asker.task.branch(
-            asker.sample.streaming(None), asker.model, prompt, asker.token_limit, grammar=grammar
+            asker.sample.streaming(None),
+            asker.model,
+            prompt,
+            asker.token_limit,
+            grammar=grammar,
+            is_complete=gives_up,
         )
         (text,), _ = yield from asker.run([branch])
         try:
-            if text.finish_reason != "stop":
+            if text.finish_reason != "stop" or (gives_up and gives_up(text.text)):
                 raise CutOff(field, text)
             whole = json.loads(text.text)
             value = self._type.shortened(whole if key is None else whole[key])
         except (ValueError, RecursionError) as error:
             raise CutOff(field, text) from error
-        if (
-            overruns
-            and field.written(True, False) != field.written(False, False)
-            and not field.accepts(value)
-        ):
-            return (yield from self._write(is_filled, overruns=False))
+        if field.written(overruns) != field.written(False) and not field.accepts(value):
+            return (yield from self._write(overruns=False))
         kind = self._type if key is None else ValueType("object", {key: self._type})
         found = confidences(kind, text, asker.model.vocabulary)
         return FieldAnswer(value, found if key is None else {None: found[key]}, text)
@@ -238,7 +277,7 @@ class FieldAsker:
         words = _words(choice)
         denied = re.fullmatch(r"(?:no|not|non)[ -](?:an? )?(\w+?)s?(?: visible| present)?", words)
         others = " ".join([self._field.name, *(_words(one) for one in self._type.choices if one != choice)])
-        if denied and (denied[1] in others or not self._field.name):
+        if denied and denied[1] in f"{others} {self._own.lower()}":
             return True
         return any(pattern.fullmatch(words) for pattern in (_NOTHING, _UNSURE, OTHER_LABEL))
 
@@ -261,14 +300,22 @@ def _own_question(field: Field, fields: Sequence[Field], questions: Sequence[str
     """Finds the user's question that asks for just this field: by name, or as the only one of its kind."""
     if not field.path:
         return "\n".join(questions)
-    kind = {"boolean": "closed", "integer": "count"}.get(field.value_type.kind)
+    kind = _kind_asked(field)
     if field.value_type.description or not kind:
         return ""
     fitting = [one for one in questions if form_of(one).kind == kind]
-    if sum(one.value_type.kind == field.value_type.kind for one in fields) > 1 or len(fitting) > 1:
+    if sum(_kind_asked(one) == kind for one in fields) > 1 or len(fitting) > 1:
         words = set(field.name.split()) - {"is", "has", "count", "num", "number", "of", "a", "in"}
         fitting = [one for one in fitting if words and all(word in one.lower() for word in words)]
     return fitting[0] if len(fitting) == 1 else ""
+
+
+def _kind_asked(field: Field) -> str | None:
+    """Gives the kind of question that a field's value can answer by itself."""
+    choices = {one.lower() for one in field.value_type.choices}
+    if field.value_type.kind == "boolean" or any(choices >= set(pair) for pair in YES_AND_NO):
+        return "closed"
+    return "count" if field.value_type.kind == "integer" else None
 
 
 def _words(choice: str) -> str:

@@ -30,6 +30,7 @@ class ValueType:
     description: str = ""
     choices: tuple[str, ...] = ()  # of a string that can only be one of these
     max_length: int | None = None  # of a string of free text
+    bounds: str = ""  # of a number, in words
 
     @property
     def is_record(self) -> bool:
@@ -83,7 +84,7 @@ class ValueType:
         elif self.item:
             text = f"[{self.item.outline()}]"
         else:
-            text = "any value" if self.kind in ("any", "mixed") else self.kind
+            text = "any value" if self.kind in ("any", "mixed") else self.kind + self.bounds
         return f"{text} ({self.description})" if self.description else text
 
     def closed(self) -> dict[str, Any]:
@@ -118,6 +119,9 @@ def _own_type(schema: dict[str, Any], inner: Any) -> ValueType:
     choices = (schema["const"],) if "const" in schema else tuple(schema.get("enum", ()))
     kinds = schema.get("type") or _implied_type(schema) or "any"
     types = []
+    bounds = (
+        " from {minimum} to {maximum}".format_map(schema) if {"minimum", "maximum"} <= schema.keys() else ""
+    )
     for kind in [kinds] if isinstance(kinds, str) else kinds:
         if kind == "object":
             fields = {name: inner(one) for name, one in schema.get("properties", {}).items()}
@@ -128,7 +132,9 @@ def _own_type(schema: dict[str, Any], inner: Any) -> ValueType:
         elif kind == "array":
             types.append(ValueType(kind, item=_either(*map(inner, _item_schemas(schema)))))
         else:
-            types.append(ValueType(kind, max_length=free_length(schema) if kind == "string" else None))
+            types.append(
+                ValueType(kind, max_length=free_length(schema) if kind == "string" else None, bounds=bounds)
+            )
     if choices and kinds != "number":
         types = [
             ValueType(_KINDS.get(type(choice), "mixed"), choices=(choice,) if isinstance(choice, str) else ())
@@ -206,4 +212,5 @@ def _both(one: ValueType, other: ValueType) -> ValueType:
         description,
         tuple(choices),
         min(filter(None, (one.max_length, other.max_length)), default=None),
+        one.bounds or other.bounds,
     )
