@@ -53,6 +53,15 @@ def test_a_jpeg_may_lack_its_last_block_but_no_more(load, failure, encode, optio
         assert "truncated" in failure(whole[:-missing]).message
 
 
+def test_a_plain_jpeg_may_not_lack_a_row_of_blocks_however_few_bytes_that_is(load, failure, encode):
+    picture = Image.new("L", (640, 960), "white")
+    picture.paste(Image.fromarray(NOISE).resize((640, 120)))
+    whole = encode(picture, "JPEG", optimize=True, quality=95)
+    assert load(whole[:-3]).image.getpixel((500, 959)) == (255, 255, 255)
+    for missing in (60, 120):
+        assert "truncated" in failure(whole[:-missing]).message
+
+
 def heic(pixels, orientation, exif_size=None):
     """With a box that turns it as the EXIF says."""
     exif, file = Image.Exif(), io.BytesIO()

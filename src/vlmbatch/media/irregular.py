@@ -21,6 +21,7 @@ _PIXEL_BYTES = 40  # up to four 16-bit channels, and their conversion
 _PNG_DEFLATED = {b"iCCP": rb"[^\0]*\0\0", b"zTXt": rb"[^\0]*\0\0", b"iTXt": rb"[^\0]*\0\x01\0([^\0]*\0){2}"}
 _JPEG_END = b"\xff\xd9"
 _JPEG_SLACK = 512  # zero bytes that may stand for missing ones; a 16x16 block usually takes 150 of them
+_JPEG_MISSING_BLOCKS = 32  # of 8x8 pixels, side by side
 _BMP_BITFIELDS = (3, 6)
 
 logging.getLogger("tifffile").addHandler(logging.NullHandler())  # its complaints name no file
@@ -76,7 +77,12 @@ def _jpeg_with_end(data: bytes, budget: limits.MemoryBudget) -> Image.Image | No
         return None
     with budget.reserve(images.decoding_cost(image, image.size)):
         _ffmpeg_frame(data[:end] + bytes(min(_JPEG_SLACK, end // 100)) + _JPEG_END, "mjpeg")
-    return image
+        # In a plain picture, those zeros can stand for whole rows, which libjpeg would leave grey.
+        image.draft("L", (1, 1))
+        corner = (max(0, image.width - _JPEG_MISSING_BLOCKS), image.height - 1, *image.size)
+        if image.crop(corner).getextrema() == (128, 128):
+            return None
+    return images.open_image(io.BytesIO(data[:end] + _JPEG_END))
 
 
 def _without_exif(file: IO[bytes]) -> IO[bytes]:
