@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -103,13 +104,18 @@ class ReviewResults:
             yield shown_row
 
     def has_changed(self, row: ReviewRow, for_sure: bool = False) -> bool:
-        """Tells whether the row's file is no longer what the model saw. Only the journal knows for sure."""
+        """Tells whether the row's file is no longer what the model saw. Only the journal knows for sure.
+
+        Hits and groups have no journal, and are quick to make again, so for them a newer file is enough.
+        """
         if not (path := row.path) or not os.path.isfile(path):
             return False
         if (has_changed := self.file.changed_since_run(row.stored_id, row["source"], path)) is not None:
             return has_changed
         has_moved = row.location != row["source"]  # the times of a copy say nothing
-        return not (has_moved or for_sure) and os.path.getmtime(path) > os.path.getmtime(self.path)
+        if has_moved or (for_sure and not self.group_column):
+            return False
+        return os.path.getmtime(self.path) < os.path.getmtime(path) <= time.time()  # a camera's clock may err
 
     def step(self, *kinds: str) -> ResultStep | None:
         """Returns the first step with the first of `kinds` that any step has."""

@@ -9,8 +9,8 @@ from contextlib import closing
 import pillow_heif
 import pytest
 from media.dng import dng
-from PIL import Image
-from review.samples import export, job, photo, row, video
+from PIL import Image, PngImagePlugin
+from review.samples import export, job, photo, row, save, video
 
 from vlmbatch.review.export.xmp.captions import is_caption
 
@@ -213,3 +213,14 @@ def test_damaged_metadata_stops_no_sidecar(tmp_path, xmp):
     path = photo(tmp_path / "photos/a.jpg")
     Image.open(path).save(path, xmp=xmp, exif=b"Exif\0\0II*\0\xff\xff\0\0")
     assert exported([path]).startswith("Wrote 1 XMP sidecar")
+
+
+def test_a_pngs_own_description_and_author_stay(tmp_path):
+    texts = PngImagePlugin.PngInfo()
+    texts.add_text("Description", "祖母の家")
+    texts.add_text("Author", "Åse")
+    Image.new("RGB", (8, 8)).save(tmp_path / "a.png", pnginfo=texts)
+    results = save(tmp_path / "r.jsonl", [row(tmp_path / "a.png", caption="Ours.", label="house")])
+    assert "has a caption of its own" in export(results, "xmp")
+    sidecar = (tmp_path / "a.png.xmp").read_text()
+    assert all(text in sidecar for text in ("祖母の家", "Åse", "house")) and "Ours." not in sidecar

@@ -5,6 +5,9 @@ import itertools
 import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import redirect_stdout
+from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 from review.samples import SIZE, box, export, files_in, photo, row, save
@@ -205,3 +208,26 @@ def test_nothing_is_written_into_a_library_of_apple_photos(tmp_path, format):
     with pytest.raises(UsageError, match="only Photos may change"):
         export(results, "imagefolder", library / "out")
     assert files_in(library) == ["originals/A/1.jpg"]
+
+
+def test_a_pipe_is_never_replaced_by_a_file(tmp_path):
+    results = results_of(tmp_path, "cat")
+    os.mkfifo(pipe := tmp_path / "pipe.html")
+    with pytest.raises(UsageError, match="is a device or a pipe"):
+        export(results, "csv", pipe, overwrite=True)
+    with pytest.raises(UsageError, match="must be a file"):
+        write_report(open_results(results), pipe, ReportOptions())
+    assert pipe.is_fifo()
+
+
+def test_a_dash_is_stdout_and_a_failed_write_says_so(tmp_path, monkeypatch, capsys):
+    results = results_of(tmp_path, "cat")
+    monkeypatch.chdir(tmp_path)
+    export(results, "csv", Path("-"), columns="id")
+    assert capsys.readouterr().out.split() == ["id", "0.jpg", "1.jpg"]
+    with pytest.raises(UsageError, match="cannot go to stdout"):
+        export(results, "folders", Path("-"))
+    assert not Path("-").exists()
+    full = Mock(**{"buffer.write.side_effect": OSError(errno.ENOSPC, "No space left")})
+    with redirect_stdout(full), pytest.raises(VlmbatchError, match="Cannot write to stdout: No space left"):
+        export(results, "csv")

@@ -108,3 +108,13 @@ def test_notes_a_file_that_changed_after_the_run(tmp_path):
     assert "changed" not in export(results, "sidecar")
     os.utime(results, (0, 0))
     assert "1 because the file changed after the run: a.jpg" in export(results, "sidecar")
+
+
+def test_a_hit_whose_file_changed_after_the_search_gets_no_keyword(tmp_path):
+    times = {"same.jpg": 1e9, "replaced.jpg": 1.2e9, "wrong_clock.jpg": 4e9}
+    hits = [row(photo(tmp_path / name), query="a horse", score=0.2) for name in times]
+    results = save(tmp_path / "r.jsonl", hits)
+    for name, time in (times | {"r.jsonl": 1.1e9}).items():
+        os.utime(tmp_path / name, (time, time))
+    assert "Skipped 1 because the file changed" in export(results, "xmp")
+    assert sorted(path.name for path in tmp_path.glob("*.xmp")) == ["same.jpg.xmp", "wrong_clock.jpg.xmp"]

@@ -1,8 +1,9 @@
 """Writes results in the formats that other tools read."""
 
 from contextlib import closing
+from dataclasses import replace
 
-from vlmbatch.errors import UsageError, option_name
+from vlmbatch.errors import UsageError, VlmbatchError, option_name
 from vlmbatch.options.review import ExportOptions
 from vlmbatch.review.export import (
     detection,
@@ -42,6 +43,10 @@ _FORMATS = {
 
 
 def export_results(file: ResultFile, format: str, options: ExportOptions) -> ExportJob:
+    if str(options.output) == "-":
+        if format != "csv":
+            raise UsageError(f"--to {format} cannot go to stdout; name a path with -o.")
+        options = replace(options, output=None)
     _check_options(format, options)
     if options.output and (library := apple_library(options.output)):
         raise UsageError(f"{options.output} is inside {library}, which only Photos may change.")
@@ -58,6 +63,8 @@ def export_results(file: ResultFile, format: str, options: ExportOptions) -> Exp
     except BrokenPipeError:
         raise
     except OSError as error:
+        if format == "csv" and options.output is None:
+            raise VlmbatchError(f"Cannot write to stdout: {error.strerror}.") from error
         raise cannot_write(error.filename or options.output or job.output, error) from error
     return job
 

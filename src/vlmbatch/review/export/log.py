@@ -116,6 +116,8 @@ class ExportLog(contextlib.AbstractContextManager):
         full = Path(os.path.normpath(self._root / path))
         if full.is_dir():
             raise UsageError(f"{full} is a folder, where a file is to be written.")
+        if full.exists() and not full.is_file():
+            raise UsageError(f"{full} is a device or a pipe, where a file is to be written.")
         if full.exists() and full.samefile(self._job.results.path):
             raise UsageError(f"{full} holds the results themselves; name another output with -o.")
         is_free = not full.exists() or _is_blank(Path(os.path.realpath(full)))

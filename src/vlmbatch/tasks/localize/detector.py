@@ -54,9 +54,8 @@ class DetectorBoxes:
             return prompt
         if not self._model.reads_whole(phrase):
             advice = "shorten it to about ten words, or use a vision-language model"
-            raise RowError(
-                "too_large", f"The detector cannot read all of the phrase {phrase!r:.80}; {advice}."
-            )
+            shown = phrase if len(phrase) <= 80 else f"{phrase[:80]}..."
+            raise RowError("too_large", f"The detector cannot read all of the phrase {shown!r}; {advice}.")
         return phrase
 
 

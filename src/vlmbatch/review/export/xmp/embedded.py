@@ -29,6 +29,7 @@ _FIELDS: dict[str, tuple[str | None, int | None, tuple[int, ...]]] = {
     "photoshop:State": (None, 95, ()),
     "photoshop:Country": (None, 101, ()),
 }
+_PNG_TEXTS = {"Description": _Tag.ImageDescription, "Author": _Tag.Artist, "Copyright": _Tag.Copyright}
 _PACKET = re.compile(rb"<x:x[am]pmeta\b.*?</x:x[am]pmeta>", re.DOTALL)
 _TIFF_LIKE = re.compile(rb"II(\*\0|RO|RS|U\0)|MM(\0\*|OR)")  # Olympus and Panasonic have their own marks
 _PANASONIC_PREVIEW, _CANON_OWNER = 0x2E, 9  # tags
@@ -106,6 +107,10 @@ def _read(file: IO[bytes], blocks: _Blocks) -> None:
         blocks.xmp = image.info.get("xmp") or (
             _search(file, 0, None) if image.format in ("PNG", "GIF", "PSD") else b""
         )
+        if image.format == "PNG":
+            blocks.exif |= {
+                tag: image.info[key].encode() for key, tag in _PNG_TEXTS.items() if key in image.info
+            }
         with contextlib.suppress(Exception):
             blocks.iptc = IptcImagePlugin.getiptcinfo(image) or {}
         if exif := image.info.get("exif"):
