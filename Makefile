@@ -52,7 +52,7 @@ wheels: $(UV)
 	for python in $(PYTHONS); do for wanted in requirements/run.lock pyproject.toml; do \
 		resolve="env MACOSX_DEPLOYMENT_TARGET=14.0 $(UV) pip compile --no-header --no-annotate \
 			--no-python-downloads --python-platform aarch64-apple-darwin --python-version $$python"; \
-		pins=$$($$resolve $$wanted) && echo "$$pins" | $$resolve -q --only-binary :all: - >/dev/null \
+		pins=$$($$resolve --no-config $$wanted) && echo "$$pins" | $$resolve -q --only-binary :all: - >/dev/null \
 			|| { echo "$$wanted needs more than wheels on macOS 14 with Python $$python." >&2; exit 1; }; \
 	done; done
 

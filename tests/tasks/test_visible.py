@@ -14,7 +14,7 @@ def test_the_things_that_a_caption_names():
 @pytest.mark.parametrize(
     ("caption", "missing", "kept"),
     [
-        ("A sofa, a rug, and a television in the corner.", ["television"], "A sofa, a rug."),
+        ("A sofa, a rug, and a television in the corner.", ["television"], "A sofa and a rug."),
         ("A bus on a road, and a blue and white train.", ["blue and white train"], "A bus on a road."),
         ("A bed in a room. A cup is on it. It is made.", ["cup"], "A bed in a room. It is made."),
         ("A cup of coffee on a saucer, suggesting a break.", [], "A cup of coffee on a saucer."),
@@ -22,6 +22,7 @@ def test_the_things_that_a_caption_names():
         ("A street with a white car, a white car, and a white car.", [], "A street with a white car."),
         ("A chicken runs on a lawn.", ["chicken"], "A chicken runs on a lawn."),
         ("A street lined with trees. They are tall.", ["trees"], "A street."),
+        ("A flock of black and white sheep.", ["white sheep"], "A flock of black and white sheep."),
         ("A cat. It naps.", ["dog"], "A cat. It naps."),
         ("", [], ""),
     ],

@@ -27,20 +27,21 @@ _NO_PART_OF_A_NAME = (
 )
 _NUMBER = r"(?:a few|an?|two|three|four|some|several|many) "
 _THING = re.compile(
-    rf"(?:\b{_NUMBER}|(?:,|\b(?:with|and|(?:hold|wear|carry|rid|us|includ)ing)) (?:{_NUMBER})?)"
+    rf"\b{_COLOURS}|(?:\b{_NUMBER}|(?:,|\b(?:with|and|(?:hold|wear|carry|rid|us|includ)ing)) (?:{_NUMBER})?)"
     rf"(?P<thing>(?:(?!{_NO_PART_OF_A_NAME})(?:{_COLOURS}|[\w'’-]+)\b ?){{1,4}})",
     re.IGNORECASE,
 )
 _ASIDE = re.compile(
     rf"{_COLOURS}|(?P<start>,| (?:and|with|while|which|that|near|next to|in front of|beside|behind) )"
 )
+_LAST_OF_A_LIST = re.compile(r", (?=an? [\w-]+(?: [\w-]+){0,2}\Z)")
 _LEADS_ON = re.compile(
     r"(?:,| (?:is|are|being|that|which|and|\w{3,}ed|set|sits?|stands?))+\Z"
 )  # "a street lined"
 
 
 def things_in(caption: str) -> list[str]:
-    return list(dict.fromkeys(_name(found) for found in _THING.finditer(caption)))
+    return list(dict.fromkeys(_name(found) for found in _named(caption)))
 
 
 def only_visible(caption: str, missing: Collection[str]) -> str:
@@ -48,20 +49,25 @@ def only_visible(caption: str, missing: Collection[str]) -> str:
     first, *others = sentences.split(caption) or [""]
     for doubt in _doubts(first, missing):
         # What comes before the first aside is the caption's subject, which has nothing to stand in for it.
-        asides = [one.start() for one in _ASIDE.finditer(first, 0, doubt) if one["start"]]
+        asides = [one.start() for one in _ASIDE.finditer(first) if one["start"] and one.end() <= doubt]
         if asides and len(first[: asides[-1]].split()) > 2:
-            return _LEADS_ON.sub("", first[: asides[-1]]) + "."  # the others may speak of what is gone
+            kept = _LAST_OF_A_LIST.sub(" and ", _LEADS_ON.sub("", first[: asides[-1]]))
+            return f"{kept}."  # the other sentences may speak of what is gone
     return "".join([first, *(one for one in others if not _doubts(one, missing))])
 
 
 def _doubts(sentence: str, missing: Collection[str]) -> list[int]:
     """Gives where a sentence guesses, names what is missing, or starts to list the same thing again."""
     places, named = [one.start() for one in _GUESS.finditer(sentence)], set()
-    for found in _THING.finditer(sentence):
+    for found in _named(sentence):
         if _name(found) in missing or (_name(found) in named and found[0].startswith(",")):
             places.append(found.start("thing"))
         named.add(_name(found))
     return sorted(places)
+
+
+def _named(text: str) -> list[re.Match[str]]:
+    return [found for found in _THING.finditer(text) if found["thing"]]
 
 
 def _name(found: re.Match[str]) -> str:
