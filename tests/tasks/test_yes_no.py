@@ -7,20 +7,22 @@ from scripted import Script
 from vlmbatch.tasks import yes_no
 from vlmbatch.tasks.classify import Classify
 
+INSTRUCTION = " Answer yes or no."
+
 
 class Leaning(Script):
-    """Knows what the probes show, by a margin, and adds a lean that depends on the wording."""
+    """Knows what the probes show, by a margin, and adds the lean of the prompt's first pattern."""
 
-    def __init__(self, model, margin, plain, instructed, margin_instructed=None):
-        super().__init__(model)
+    def __init__(self, model, leans, margin=2.5, margin_instructed=None):
+        super().__init__(model, leans | {"": 0} if "" not in leans else leans)
         self.margins = margin, margin if margin_instructed is None else margin_instructed
-        self.leans, self.dice = (plain, instructed), random.Random(0)
+        self.dice = random.Random(0)
 
     def belief(self, prompt, branch):
-        is_instructed = "yes or no" in prompt
-        is_present = yes_no._IS_PRESENT[(len(self.prompts) - 1) % len(yes_no._IS_PRESENT)]
-        sign = 1 if is_present else -1
-        return sign * self.margins[is_instructed] + self.leans[is_instructed] + self.dice.uniform(-1, 1)
+        present = list(yes_no._PROBES.values())[(self.requests - 1) % 5][0].split(",")
+        sign = 1 if any(f" {thing}" in prompt for thing in present) else -1
+        noise = self.dice.uniform(-1, 1)
+        return sign * self.margins[INSTRUCTION in prompt] + super().belief(prompt, branch) + noise
 
 
 @pytest.fixture
@@ -30,35 +32,43 @@ def model(noise):
     return model
 
 
-def lean_of(script):
+def measured(script):
     return script.drive(yes_no.yes_no_scorer(script.model, None))._lean
 
 
 @pytest.mark.parametrize("lean", [3, -3])
 def test_a_lean_either_way_is_measured(model, lean):
-    found = lean_of(Leaning(model, 2.5, 0, lean))
-    assert found.can_judge and [found.of_questions, found.of_claims] == pytest.approx([lean, lean], abs=0.3)
+    near = pytest.approx(lean, abs=0.7)
+    assert measured(Leaning(model, {"": lean})) == (INSTRUCTION, near, near, True)
 
 
-def test_a_model_that_is_right_as_it_is_gets_no_correction(model):
-    assert lean_of(Leaning(model, 8, 0, 2)) == yes_no.Lean(" Answer yes or no.", 0, 0, can_judge=True)
+def test_a_model_that_is_right_as_it_is_gets_neither_a_correction_nor_an_instruction(model):
+    assert measured(Leaning(model, {"": 2}, margin=8)) == ("", 0, 0, True)
+
+
+def test_a_lean_for_some_wordings_gets_the_instruction_once(model):
+    found = measured(Leaning(model, {"yes or no": 0, "Are there": 4}))
+    assert found == (INSTRUCTION, pytest.approx(0, abs=0.7), 0, True)
+    for text in ("Is there a cow? Answer yes or no.", "Is it raining?"):
+        prompt = yes_no.YesNoScorer(model, found, None).question([text]).branch.prompt
+        assert model.vocabulary.decode(prompt.tokens.tolist()).count(INSTRUCTION) == 1
 
 
 def test_the_instruction_is_left_out_where_it_confuses_the_model(model):
-    found = lean_of(Leaning(model, 3, 3, -2, margin_instructed=0.2))
-    assert (found.instruction, found.of_questions) == ("", pytest.approx(3, abs=0.3))
+    found = measured(Leaning(model, {"": 3}, margin_instructed=0.2))
+    assert found[:2] == ("", pytest.approx(3, abs=0.7))
 
 
 def test_a_model_that_cannot_tell_is_not_asked(model):
-    assert lean_of(Leaning(model, 0, 2, 2)) == yes_no.Lean()
+    assert measured(Leaning(model, {"": 2}, margin=0)) == yes_no.Lean()
 
 
 def test_a_lean_is_measured_once_for_some_weights(model):
     model.identity = "some weights"
-    first, again, other = Leaning(model, 2.5, 0, 3), Leaning(model, 2.5, 0, 0), Leaning(model, 2.5, 0, 0)
-    assert lean_of(first) == lean_of(again) and first.requests and not again.requests
+    first, again, other = Leaning(model, {"": 3}), Leaning(model, {}), Leaning(model, {})
+    assert measured(first) == measured(again) and first.requests and not again.requests
     model.identity = "other weights"
-    assert lean_of(other).of_questions == 0
+    assert measured(other).of_questions == 0
 
 
 @pytest.mark.parametrize("labels", [["yes", "no"], ["False", "True"]])
@@ -66,7 +76,7 @@ def test_classify_takes_the_lean_from_a_question_of_yes_or_no(noise, run, row, m
     def odds(lean):
         def scorer(model, system):
             yield from ()
-            return yes_no.YesNoScorer(model, yes_no.Lean("", lean, 0, True), system)
+            return yes_no.YesNoScorer(model, yes_no.Lean("", lean), system)
 
         monkeypatch.setattr("vlmbatch.tasks.classify.likelihood.yes_no_scorer", scorer)
         noise._prepared.clear()

@@ -5,8 +5,7 @@ is measured once, on a few photos whose contents are known. A run's own rows pla
 """
 
 import re
-from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,6 +22,7 @@ from vlmbatch.tasks.scoring import PRESENCE_QUESTION, TokenLogprobs, YesOrNo, fi
 
 YES_AND_NO = (("yes", "no"), ("true", "false"))  # labels and choices that are scored as such answers
 _INSTRUCTION = " Answer yes or no."
+_OWN_INSTRUCTION = re.compile(r"(?<=\?)[^?]{0,30}\byes or no\b[^?]{0,8}\Z", re.IGNORECASE)
 _PLURAL = re.compile(r"(?:[^su]s|people|children|men)\Z")
 # A denial that covers a whole clause, unlike that of "people not wearing hats" or "a no parking sign".
 _DENIAL = re.compile(
@@ -32,21 +32,20 @@ _DENIAL = re.compile(
     re.IGNORECASE,
 )
 _LAST_QUESTION = re.compile(r"(?:\A|(?<=\n)|(?<=[.!:] ))[^\n.!:?]+(?=\?[^?]*\Z)")
-# What each photo shows, and what it lacks. These are model-labelled.
+# What each photo shows, and what it lacks; a lean is strongest for broad words. These are model-labelled.
 _PROBES = {
-    "astronaut": (("a flag", "a helmet", "people"), ("a dog", "a bottle", "animals")),
-    "cat": (("a cat", "whiskers", "animals"), ("a bed", "a bird", "people")),
-    "coffee": (("a spoon", "a table", "drinks"), ("a cake", "a laptop", "flowers")),
-    "photographer": (("a camera", "a coat", "buildings"), ("a bicycle", "a bench", "vehicles")),
-    "rocket": (("a tower", "a rocket", "lights"), ("a boat", "a clock", "birds")),
+    "astronaut": ("a flag,a helmet,people,stars", "a dog,a bottle,animals,trees"),
+    "cat": ("a cat,a nose,whiskers,animals", "a bed,a vehicle,people,toys"),
+    "coffee": ("a spoon,a table,drinks,cups", "a cake,an animal,flowers,books"),
+    "photographer": ("a camera,a coat,buildings,men", "a bicycle,a bench,vehicles,children"),
+    "rocket": ("a tower,a rocket,lights,structures", "a boat,a clock,birds,houses"),
 }
-_IS_PRESENT = np.array([one is own[0] for own in _PROBES.values() for one in own for _ in one])
 # How many standard deviations lie between the log-odds of things that are there and of those that are not.
 _WELL_APART, _APART = 1.8, 1.2
+_MARGIN = 0.1  # of the gap between their means
 
 
-@dataclass(frozen=True)
-class Lean:
+class Lean(NamedTuple):
     """The log-odds of yes at which a model is undecided."""
 
     instruction: str = ""  # follows each question
@@ -70,12 +69,11 @@ class YesNoScorer:
     def question(self, message: Message) -> Check:
         """`message` ends in the question."""
         *parts, last = message
-        text, is_denied = str(last), False
+        text, is_denied = _OWN_INSTRUCTION.sub("", str(last)), False
         if asked := _LAST_QUESTION.search(text):
             affirmed, is_denied = _affirmed(asked[0])
             text = text[: asked.start()] + affirmed + text[asked.end() :]
-        text += "" if "yes or no" in text.lower() else self._lean.instruction
-        return self._check([*parts, text], self._lean.of_questions, is_denied)
+        return self._check([*parts, text + self._lean.instruction], self._lean.of_questions, is_denied)
 
     def claim(self, context: Message, text: str) -> Check:
         """Asks whether any phrase holds, such as a field's name or description."""
@@ -121,7 +119,7 @@ def yes_no_scorer(model: Prompter, system: str | None) -> Steps[YesNoScorer]:
                 raise
             lean = Lean()
         if model.identity:
-            cache.write("checks", key, asdict(lean))
+            cache.write("checks", key, lean._asdict())
     return YesNoScorer(model, lean, system)
 
 
@@ -132,45 +130,57 @@ def _affirmed(clause: str) -> tuple[str, bool]:
     return found["start"] + "somebody " * bool(found["body"]) + found["rest"], True
 
 
+class _Answers(NamedTuple):
+    """The log-odds of yes for the things that are there, and for as many that are not."""
+
+    present: np.ndarray
+    absent: np.ndarray
+
+    @property
+    def mistakes(self) -> int:
+        return int((self.present <= 0).sum() + (self.absent > 0).sum())
+
+    @property
+    def middle(self) -> float:
+        return float(np.mean(self))
+
+    @property
+    def gap(self) -> float:
+        return float(self.present.mean() - self.absent.mean())
+
+    @property
+    def distance(self) -> float:
+        return self.gap / float(np.sqrt((self.present.var() + self.absent.var()) / 2 + 1e-6))
+
+
 def _measure(model: Prompter) -> Steps[Lean]:
     photos = []
     for name in _PROBES:
         with Image.open(Path(__file__).with_name("probes") / f"{name}.jpg") as image:
             photos.append(model.preprocess(Picture.of(image.convert("RGB"), image.size), "low"))
-    scorer = YesNoScorer(model, Lean(), None)
 
-    def questions(instruction: str) -> Callable[[PreparedMedia, str], Check]:
-        return lambda photo, thing: scorer.question([photo, presence_question(thing) + instruction])
+    def probe(instruction: str, as_claims: bool = False) -> Steps[_Answers]:
+        scorer, odds = YesNoScorer(model, Lean(instruction), None), []
+        for photo, lists in zip(photos, _PROBES.values(), strict=True):
+            checks = [
+                scorer.claim([photo, ""], f"has {thing}")
+                if as_claims
+                else scorer.question([photo, presence_question(thing)])
+                for thing in ",".join(lists).split(",")
+            ]
+            results = (yield Request([one.branch for one in checks], photo.visuals)).results
+            odds.append([one.log_odds(result) for one, result in zip(checks, results, strict=True)])
+        return _Answers(*np.hsplit(np.array(odds), 2))
 
-    # With the instruction, a lean depends far less on how the question is worded.
-    found = {_INSTRUCTION: (yield from _probe(photos, questions(_INSTRUCTION)))}
-    if _distance(found[_INSTRUCTION]) < _WELL_APART:
-        found[""] = yield from _probe(photos, questions(""))
-    instruction = max(found, key=lambda one: _distance(found[one]))
-    if not _distance(found[instruction]) >= _APART:
+    instruction, answers, lean = "", (yield from probe("")), 0.0
+    if answers.mistakes > 1:
+        # With the instruction, a lean depends far less on how the question is worded.
+        instructed = yield from probe(_INSTRUCTION)
+        if instructed.distance >= min(answers.distance, _WELL_APART):
+            instruction, answers = _INSTRUCTION, instructed
+        lean = answers.middle - _MARGIN * answers.gap  # most photos show their things less plainly than these
+    if not answers.distance >= _APART:
         return Lean()
-    claims = yield from _probe(photos, lambda photo, thing: scorer.claim([photo, ""], f"has {thing}"))
-    return Lean(instruction, _lean(found[instruction]), _lean(claims), can_judge=True)
-
-
-def _probe(
-    photos: Sequence[PreparedMedia], check: Callable[[PreparedMedia, str], Check]
-) -> Steps[np.ndarray]:
-    odds = []
-    for photo, (present, absent) in zip(photos, _PROBES.values(), strict=True):
-        checks = [check(photo, thing) for thing in (*present, *absent)]
-        completion = yield Request([one.branch for one in checks], photo.visuals)
-        odds += [one.log_odds(result) for one, result in zip(checks, completion.results, strict=True)]
-    return np.array(odds)
-
-
-def _distance(odds: np.ndarray) -> float:
-    present, absent = odds[_IS_PRESENT], odds[~_IS_PRESENT]
-    return float((present.mean() - absent.mean()) / np.sqrt((present.var() + absent.var()) / 2 + 1e-6))
-
-
-def _lean(odds: np.ndarray) -> float:
-    """A model that the correction would not make right more often has no lean."""
-    middle = float(odds.mean())
-    corrected, as_it_is = (np.count_nonzero((odds > cut) == _IS_PRESENT) for cut in (middle, 0))
-    return middle if corrected > as_it_is else 0.0
+    claims = yield from probe("", as_claims=True)
+    of_claims = np.sign(claims.middle) * max(abs(claims.middle) - _MARGIN * claims.gap, 0)
+    return Lean(instruction, lean, float(of_claims) if claims.mistakes > 1 else 0.0, can_judge=True)

@@ -14,7 +14,7 @@ from vlmbatch.tasks.yes_no import probability
 
 _VERDICT = re.compile(r"(yes|no)(?=\s*(?:[.,!:;]|\Z))", re.IGNORECASE)
 # The log-odds below which a premise is false. A count is 0 as soon as that is the likelier.
-_ABSENT = {"count": 0.0, "open": -3.0}
+_ABSENT = {"count": 0.0, "open": -2.2}
 
 
 def answer_in_words(asker: Asker, question: str, number: int) -> Steps[Text]:
