@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from benchmarks.common import QUESTIONS, arguments, photos, print_table
+from benchmarks.common import arguments, photos, print_table
 from benchmarks.peers import Failed, Worker
 from benchmarks.timing import in_turns
 from vlmbatch import machine
@@ -190,11 +190,8 @@ def main() -> None:
     parser = comparison_arguments(__doc__, count=32)
     parser.set_defaults(model=DEFAULT_MODEL)
     parser.add_argument("--max-tokens", type=int, default=STYLES["short"].max_tokens)
-    parser.add_argument(
-        "--questions", action="store_true", help="eight short questions in place of a caption"
-    )
     settings = parser.parse_args()
-    prompts = QUESTIONS if settings.questions else [STYLES["short"].prompt.format("this image")]
+    prompts = [STYLES["short"].prompt.format("this image")]
     report(Comparison(settings, prompts).run(contestants(settings)))
 
 

@@ -23,6 +23,7 @@ def test_the_things_that_a_caption_names():
         ("A chicken runs on a lawn.", ["chicken"], "A chicken runs on a lawn."),
         ("A street lined with trees. They are tall.", ["trees"], "A street."),
         ("A flock of black and white sheep.", ["white sheep"], "A flock of black and white sheep."),
+        ("A group of people are gathered around a table.", ["table"], "A group of people."),
         ("A cat. It naps.", ["dog"], "A cat. It naps."),
         ("", [], ""),
     ],

@@ -13,16 +13,16 @@ INSTRUCTION = " Answer yes or no."
 class Leaning(Script):
     """Knows what the probes show, by a margin, and adds the lean of the prompt's first pattern."""
 
-    def __init__(self, model, leans, margin=2.5, margin_instructed=None):
+    def __init__(self, model, leans, margin=2.5):
         super().__init__(model, leans | {"": 0} if "" not in leans else leans)
-        self.margins = margin, margin if margin_instructed is None else margin_instructed
+        self.margin = margin
         self.dice = random.Random(0)
 
     def belief(self, prompt, branch):
         present = list(yes_no._PROBES.values())[(self.requests - 1) % 5][0].split(",")
         sign = 1 if any(f" {thing}" in prompt for thing in present) else -1
         noise = self.dice.uniform(-1, 1)
-        return sign * self.margins[INSTRUCTION in prompt] + super().belief(prompt, branch) + noise
+        return sign * self.margin + super().belief(prompt, branch) + noise
 
 
 @pytest.fixture
@@ -36,27 +36,30 @@ def measured(script):
     return script.drive(yes_no.yes_no_scorer(script.model, None))._lean
 
 
-@pytest.mark.parametrize("lean", [3, -3])
-def test_a_lean_either_way_is_measured(model, lean):
+@pytest.mark.parametrize(("lean", "endings"), [(3, (INSTRUCTION,)), (-3, ("", INSTRUCTION))])
+def test_a_lean_either_way_is_measured(model, lean, endings):
     near = pytest.approx(lean, abs=0.7)
-    assert measured(Leaning(model, {"": lean})) == (INSTRUCTION, near, near, True)
+    assert measured(Leaning(model, {"": lean})) == (endings, near, near, True)
 
 
 def test_a_model_that_is_right_as_it_is_gets_neither_a_correction_nor_an_instruction(model):
-    assert measured(Leaning(model, {"": 2}, margin=8)) == ("", 0, 0, True)
+    assert measured(Leaning(model, {"": 2}, margin=8)) == (("",), 0, 0, True)
 
 
 def test_a_lean_for_some_wordings_gets_the_instruction_once(model):
     found = measured(Leaning(model, {"yes or no": 0, "Are there": 4}))
-    assert found == (INSTRUCTION, pytest.approx(0, abs=0.7), 0, True)
+    assert found == ((INSTRUCTION,), pytest.approx(0, abs=0.7), 0, True)
     for text in ("Is there a cow? Answer yes or no.", "Is it raining?"):
-        prompt = yes_no.YesNoScorer(model, found, None).question([text]).branch.prompt
+        prompt = yes_no.YesNoScorer(model, found, None).question([text]).branches[0].prompt
         assert model.vocabulary.decode(prompt.tokens.tolist()).count(INSTRUCTION) == 1
 
 
-def test_the_instruction_is_left_out_where_it_confuses_the_model(model):
-    found = measured(Leaning(model, {"": 3}, margin_instructed=0.2))
-    assert found[:2] == ("", pytest.approx(3, abs=0.7))
+def test_a_model_that_the_instruction_turns_to_no_is_asked_both_ways(model):
+    found = measured(Leaning(model, {"yes or no": -3, "": 3}))
+    assert found[:2] == (("", INSTRUCTION), pytest.approx(0, abs=0.3))
+    check = yes_no.YesNoScorer(model, found, None).question(["Is it?"])
+    script = Script(model, {"yes or no": -1, "": 5})
+    assert check.log_odds(list(map(script.reply, check.branches))) == pytest.approx(2)
 
 
 def test_a_model_that_cannot_tell_is_not_asked(model):
@@ -76,7 +79,7 @@ def test_classify_takes_the_lean_from_a_question_of_yes_or_no(noise, run, row, m
     def odds(lean):
         def scorer(model, system):
             yield from ()
-            return yes_no.YesNoScorer(model, yes_no.Lean("", lean), system)
+            return yes_no.YesNoScorer(model, yes_no.Lean(("",), lean), system)
 
         monkeypatch.setattr("vlmbatch.tasks.classify.likelihood.yes_no_scorer", scorer)
         noise._prepared.clear()
@@ -105,5 +108,5 @@ def test_classify_takes_the_lean_from_a_question_of_yes_or_no(noise, run, row, m
 def test_a_denial_is_asked_the_other_way_round(model, text, asked):
     script, scorer = Script(model, {"": 2}), yes_no.YesNoScorer(model, yes_no.Lean(), None)
     check = scorer.question([text]) if text.endswith("?") else scorer.claim([""], text)
-    assert check.log_odds(script.reply(check.branch)) == pytest.approx(-2 if asked else 2)
+    assert check.log_odds([script.reply(*check.branches)]) == pytest.approx(-2 if asked else 2)
     assert (asked or text) in script.prompts[0]

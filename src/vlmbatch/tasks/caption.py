@@ -16,10 +16,10 @@ from vlmbatch.tasks.sentences import bare, with_full_stop
 from vlmbatch.tasks.styles import STYLES
 from vlmbatch.tasks.templates import cell_text, check_names, message, named_cells
 from vlmbatch.tasks.visible import only_visible, things_in
-from vlmbatch.tasks.yes_no import YesNoScorer, presence_question, yes_no_scorer
+from vlmbatch.tasks.yes_no import YesNoScorer, branches_of, log_odds, presence_question, yes_no_scorer
 
 _PROMPT_TOKENS = 256  # the limit for a prompt of the user's own
-_CONFIRMED = 1.0  # the log-odds that a thing needs, as the model is asked about what it has just named itself
+_CONFIRMED = 1.4  # the log-odds that a thing needs, as the model is asked about what it has just named itself
 
 
 class Caption(CaptionOptions, GeneratingTask[Prompter, PreparedMedia, YesNoScorer | None]):
@@ -120,9 +120,8 @@ class Caption(CaptionOptions, GeneratingTask[Prompter, PreparedMedia, YesNoScore
         if not (scorer and scorer.can_judge and things) or any(one.kind == "audio" for one in sample.media):
             return set()
         checks = [scorer.question([*sample.media, presence_question(thing)]) for thing in things]
-        results = yield from self.run(sample, sample.media, [one.branch for one in checks])
-        found = zip(things, checks, results, strict=True)
-        return {thing for thing, check, result in found if check.log_odds(result) < _CONFIRMED}
+        odds = log_odds(checks, (yield from self.run(sample, sample.media, branches_of(checks))))
+        return {thing for thing, own in zip(things, odds, strict=True) if own < _CONFIRMED}
 
     def _row_prompt(self, row: Row) -> str:
         text = cell_text(row.cell("prompt")) if self._reads_column and row.cells else ""

@@ -34,6 +34,7 @@ _THING = re.compile(
 _ASIDE = re.compile(
     rf"{_COLOURS}|(?P<start>,| (?:and|with|while|which|that|near|next to|in front of|beside|behind) )"
 )
+_PLACE = re.compile(r" (?:around|on|at|in|under|by) (?:an?|two|some) \Z")  # that ends before a thing
 _LAST_OF_A_LIST = re.compile(r", (?=an? [\w-]+(?: [\w-]+){0,2}\Z)")
 _LEADS_ON = re.compile(
     r"(?:,| (?:is|are|being|that|which|and|\w{3,}ed|set|sits?|stands?))+\Z"
@@ -48,8 +49,9 @@ def only_visible(caption: str, missing: Collection[str]) -> str:
     """Drops each sentence that guesses or names a `missing` thing. The first only ends before that part."""
     first, *others = sentences.split(caption) or [""]
     for doubt in _doubts(first, missing):
-        # What comes before the first aside is the caption's subject, which has nothing to stand in for it.
         asides = [one.start() for one in _ASIDE.finditer(first) if one["start"] and one.end() <= doubt]
+        asides = asides or [one.start() for one in _PLACE.finditer(first[:doubt])]
+        # What comes before those is the caption's subject, which has nothing to stand in for it.
         if asides and len(first[: asides[-1]].split()) > 2:
             kept = _LAST_OF_A_LIST.sub(" and ", _LEADS_ON.sub("", first[: asides[-1]]))
             return f"{kept}."  # the other sentences may speak of what is gone

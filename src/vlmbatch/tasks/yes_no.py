@@ -5,7 +5,7 @@ is measured once, on a few photos whose contents are known. A run's own rows pla
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -41,14 +41,14 @@ _PROBES = {
     "rocket": ("a tower,a rocket,lights,structures", "a boat,a clock,birds,houses"),
 }
 # How many standard deviations lie between the log-odds of things that are there and of those that are not.
-_WELL_APART, _APART = 1.8, 1.2
+_APART = 1.2
 _MARGIN = 0.1  # of the gap between their means
 
 
 class Lean(NamedTuple):
     """The log-odds of yes at which a model is undecided."""
 
-    instruction: str = ""  # follows each question
+    endings: Sequence[str] = ("",)  # a question is asked with each, and the mean log-odds count
     of_questions: float = 0.0
     of_claims: float = 0.0
     can_judge: bool = False  # whether its answers tell what is there from what is not
@@ -57,8 +57,18 @@ class Lean(NamedTuple):
 class Check(NamedTuple):
     """A question of yes or no, ready to run."""
 
-    branch: Branch[TokenLogprobs]
-    log_odds: Callable[[TokenLogprobs], float]  # of yes, from the branch's result
+    branches: list[Branch[TokenLogprobs]]
+    log_odds: Callable[[list[TokenLogprobs]], float]  # of yes, from the branches' results
+
+
+def branches_of(checks: Sequence[Check]) -> list[Branch[TokenLogprobs]]:
+    return [branch for check in checks for branch in check.branches]
+
+
+def log_odds(checks: Sequence[Check], results: Iterable[TokenLogprobs]) -> list[float]:
+    """Gives each check's log-odds of yes, from the results of `branches_of`."""
+    remaining = iter(results)
+    return [check.log_odds([next(remaining) for _ in check.branches]) for check in checks]
 
 
 class YesNoScorer:
@@ -73,7 +83,8 @@ class YesNoScorer:
         if asked := _LAST_QUESTION.search(text):
             affirmed, is_denied = _affirmed(asked[0])
             text = text[: asked.start()] + affirmed + text[asked.end() :]
-        return self._check([*parts, text + self._lean.instruction], self._lean.of_questions, is_denied)
+        messages = [[*parts, text + ending] for ending in self._lean.endings]
+        return self._check(messages, self._lean.of_questions, is_denied)
 
     def claim(self, context: Message, text: str) -> Check:
         """Asks whether any phrase holds, such as a field's name or description."""
@@ -82,15 +93,17 @@ class YesNoScorer:
         subject = {"image": " to the image", "video": " to the video"}.get(kinds[0], "") if kinds else ""
         text, is_denied = _affirmed(text)
         question = f'{last}\nDoes this apply{subject}: "{text}"?{_INSTRUCTION}'.lstrip("\n")
-        return self._check([*parts, question], self._lean.of_claims, is_denied)
+        return self._check([[*parts, question]], self._lean.of_claims, is_denied)
 
-    def _check(self, message: Message, lean: float, is_denied: bool) -> Check:
-        prompt = self._model.prompt(message, self._system)
-        answers = self._answers = self._answers or YesOrNo(self._model, [spacing_after(self._model, prompt)])
-        lean = lean if prompt.visuals else 0.0  # it was measured on pictures
+    def _check(self, messages: Sequence[Message], lean: float, is_denied: bool) -> Check:
+        prompts = [self._model.prompt(message, self._system) for message in messages]
+        if (answers := self._answers) is None:
+            answers = self._answers = YesOrNo(self._model, [spacing_after(self._model, prompts[0])])
+        lean = lean if prompts[0].visuals else 0.0  # it was measured on pictures
         sign = -1 if is_denied else 1
         return Check(
-            answers.branch(prompt), lambda result: sign * (float(answers.log_odds([result])[0]) - lean)
+            list(map(answers.branch, prompts)),
+            lambda results: sign * (float(answers.log_odds(results).mean()) - lean),
         )
 
 
@@ -110,7 +123,7 @@ def yes_no_scorer(model: Prompter, system: str | None) -> Steps[YesNoScorer]:
     if model.caption_prompts:  # it knows only fixed tasks
         lean = Lean()
     elif model.identity and (known := cache.read("checks", key)):
-        lean = Lean(**known)
+        lean = Lean(**known)._replace(endings=tuple(known["endings"]))
     else:
         try:
             lean = yield from _measure(model)
@@ -159,8 +172,8 @@ def _measure(model: Prompter) -> Steps[Lean]:
         with Image.open(Path(__file__).with_name("probes") / f"{name}.jpg") as image:
             photos.append(model.preprocess(Picture.of(image.convert("RGB"), image.size), "low"))
 
-    def probe(instruction: str, as_claims: bool = False) -> Steps[_Answers]:
-        scorer, odds = YesNoScorer(model, Lean(instruction), None), []
+    def probe(ending: str, as_claims: bool = False) -> Steps[_Answers]:
+        scorer, odds = YesNoScorer(model, Lean((ending,)), None), []
         for photo, lists in zip(photos, _PROBES.values(), strict=True):
             checks = [
                 scorer.claim([photo, ""], f"has {thing}")
@@ -168,19 +181,21 @@ def _measure(model: Prompter) -> Steps[Lean]:
                 else scorer.question([photo, presence_question(thing)])
                 for thing in ",".join(lists).split(",")
             ]
-            results = (yield Request([one.branch for one in checks], photo.visuals)).results
-            odds.append([one.log_odds(result) for one, result in zip(checks, results, strict=True)])
+            odds.append(log_odds(checks, (yield Request(branches_of(checks), photo.visuals)).results))
         return _Answers(*np.hsplit(np.array(odds), 2))
 
-    instruction, answers, lean = "", (yield from probe("")), 0.0
-    if answers.mistakes > 1:
+    plain = yield from probe("")
+    endings: tuple[str, ...] = ("",)
+    answers, lean = plain, 0.0
+    if plain.mistakes > 1:
         # With the instruction, a lean depends far less on how the question is worded.
-        instructed = yield from probe(_INSTRUCTION)
-        if instructed.distance >= min(answers.distance, _WELL_APART):
-            instruction, answers = _INSTRUCTION, instructed
+        endings, answers = (_INSTRUCTION,), (yield from probe(_INSTRUCTION))
         lean = answers.middle - _MARGIN * answers.gap  # most photos show their things less plainly than these
+        if answers.middle < -_MARGIN * abs(answers.gap):  # it now leans to no, so the two leans cancel
+            endings, answers = ("", _INSTRUCTION), _Answers(*np.mean([plain, answers], axis=0))
+            lean = answers.middle
     if not answers.distance >= _APART:
         return Lean()
     claims = yield from probe("", as_claims=True)
     of_claims = np.sign(claims.middle) * max(abs(claims.middle) - _MARGIN * claims.gap, 0)
-    return Lean(instruction, lean, float(of_claims) if claims.mistakes > 1 else 0.0, can_judge=True)
+    return Lean(endings, lean, float(of_claims) if claims.mistakes > 1 else 0.0, can_judge=True)

@@ -10,7 +10,7 @@ from vlmbatch.models.prompter import Message, PreparedMedia, Prompter
 from vlmbatch.tasks.base import GeneratingTask, Sample, Steps, visuals_of
 from vlmbatch.tasks.lockstep import in_lockstep
 from vlmbatch.tasks.templates import message
-from vlmbatch.tasks.yes_no import Check, YesNoScorer
+from vlmbatch.tasks.yes_no import Check, YesNoScorer, branches_of, log_odds
 
 
 @dataclass
@@ -52,13 +52,12 @@ class Asker:
         self, branches: list[Branch], checks: Sequence[Check] = ()
     ) -> Steps[tuple[list[Any], list[float]]]:
         """Gives the branches' results, and each check's log-odds of yes."""
-        together = [*branches, *(one.branch for one in checks)]
+        together = [*branches, *branches_of(checks)]
         if not together:
             return [], []
         self.branches += together
         results = (yield Request(together, visuals_of(self.sample.media))).results
-        odds = [one.log_odds(result) for one, result in zip(checks, results[len(branches) :], strict=True)]
-        return results[: len(branches)], odds
+        return results[: len(branches)], log_odds(checks, results[len(branches) :])
 
     def scored(self, text: str, probability: float) -> Text:
         """Gives an answer that was scored, as if it had been written. Its first token has its probability."""

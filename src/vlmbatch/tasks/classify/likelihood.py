@@ -14,7 +14,7 @@ from vlmbatch.tasks.base import RunRequest, Steps, visuals_of
 from vlmbatch.tasks.labels import Label
 from vlmbatch.tasks.scoring import Choices
 from vlmbatch.tasks.templates import images_named, message, stand_in_cells
-from vlmbatch.tasks.yes_no import YES_AND_NO, YesNoScorer, probability, yes_no_scorer
+from vlmbatch.tasks.yes_no import YES_AND_NO, YesNoScorer, branches_of, log_odds, probability, yes_no_scorer
 
 
 class RowContent(NamedTuple):
@@ -81,7 +81,7 @@ class SingleLabelScorer:
                 gains += yield from self._gains(self._of_row, content, run)
             if self._yes_and_no:  # they share what they have between them anew, without the model's lean
                 wording = _Wording("", template=self._template)
-                (odds,) = yield from _log_odds(self._yes_no, [wording], content, run)
+                (odds,) = yield from _ask(self._yes_no, [wording], content, run)
                 both = np.logaddexp.reduce(gains[self._yes_and_no])
                 gains[self._yes_and_no] = both - np.logaddexp(0, [-odds, odds])
         else:
@@ -127,7 +127,7 @@ class MultiLabelScorer:
         """Asks about every label, or `only` about the one at that index."""
         labels = self._labels if only is None else [self._labels[only]]
         wordings = [_Wording(self._question(label, content), template=self._template) for label in labels]
-        return np.array(list(map(probability, (yield from _log_odds(self._yes_no, wordings, content, run)))))
+        return np.array(list(map(probability, (yield from _ask(self._yes_no, wordings, content, run)))))
 
     def _question(self, label: Label, content: RowContent) -> str:
         thing = scoring.spoken(label.name) + (f" ({label.description})" if label.description else "")
@@ -138,12 +138,12 @@ class MultiLabelScorer:
         return scoring.fill_phrase(scoring.PRESENCE_QUESTION, thing)
 
 
-def _log_odds(
+def _ask(
     scorer: YesNoScorer, wordings: list[_Wording], content: RowContent, run: RunRequest
 ) -> Steps[list[float]]:
     checks = [scorer.question(wording.message(content)) for wording in wordings]
-    completion = yield from run(Request([one.branch for one in checks], visuals_of(content.media)))
-    return [one.log_odds(result) for one, result in zip(checks, completion.results, strict=True)]
+    completion = yield from run(Request(branches_of(checks), visuals_of(content.media)))
+    return log_odds(checks, completion.results)
 
 
 def _grey(model: Prompter) -> PreparedMedia:
