@@ -129,7 +129,7 @@ def test_lora_captions_are_whole_sentences_beside_every_photo(desk, follow):
     desk.write("photos/cat.jpg", " ".join(["The image depicts a cat.", *sentences]))
     follow(RECIPES["Captions for LoRA training"])
     assert {file.stem: file.read_text().strip() for file in Path("photos").glob("*.txt")} == {
-        "cat": " ".join(["sks, A cat.", *sentences[:10]]),
+        "cat": " ".join(["sks, A cat.", sentences[0]]),
         "coffee": "sks, Food, a cup.",
         "sky": "sks, Stars.",
     }

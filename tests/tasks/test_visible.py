@@ -1,8 +1,14 @@
+import csv
+import re
+
 import pytest
 from scripted import Script
 
+from vlmbatch.options import ModelOptions
+from vlmbatch.rows import Media
+from vlmbatch.run.session import Session
 from vlmbatch.tasks.caption import Caption
-from vlmbatch.tasks.sentences import bare
+from vlmbatch.tasks.sentences import bare, is_whole
 from vlmbatch.tasks.visible import only_visible, things_in
 
 
@@ -48,3 +54,15 @@ def test_a_value_loses_its_full_stop(text):
 @pytest.mark.parametrize("text", ["It is red.", "It is.", "U.S.", "Main St.", "Hmm...", "Red"])
 def test_a_sentence_or_an_abbreviation_keeps_it(text):
     assert bare(text) == text
+
+
+@pytest.mark.real_model
+def test_the_default_models_lora_captions_are_whole_and_name_the_subject(run, row, shared_data):
+    with (shared_data / "classes" / "truth.csv").open() as file:
+        dogs = [one["file"] for one in csv.DictReader(file) if one["label"] == "dog"][:4]
+    rows = [row(Media("image", str(shared_data / "classes" / name))) for name in dogs]
+    with Session(ModelOptions(device="cpu")) as session:
+        records = run(session, Caption(style="lora"), rows)
+    assert [record["finish_reason"] for record in records] == ["stop"] * 4
+    for record in records:
+        assert is_whole(record["caption"]) and re.search("dog|spaniel|puppy", record["caption"], re.I)

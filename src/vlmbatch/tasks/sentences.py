@@ -31,7 +31,7 @@ _NO_END = re.compile(r"(?:\b(?:Mr|Mrs|Ms|Dr|St|Mt|No|vs|approx|e\.g|i\.e|[A-Z])|
 _LONGEST_SENTENCE = 35  # words
 _VALUE = re.compile(r"(?:[^\s.,]+ )?(?!is\.|are\.)(?:[^\s.]+|\S*\d\.\d\w*%?)\.")
 _DANGLING = re.compile(
-    r"(?:[\s,;:(–-]+|\s(?:an?|the|and|or|of|with|in|on|at|to|for|by|from|is|are|that|which)\b)+\Z",
+    r"(?:[\s,;:(–-]|\s(?:an?|the|and|or|of|with|in|on|at|to|for|by|from|is|are|that|which)\b)+\Z",
     re.IGNORECASE,
 )
 

@@ -36,9 +36,8 @@ _ASIDE = re.compile(
 )
 _PLACE = re.compile(r" (?:around|on|at|in|under|by) (?:an?|two|some) \Z")  # that ends before a thing
 _LAST_OF_A_LIST = re.compile(r", (?=an? [\w-]+(?: [\w-]+){0,2}\Z)")
-_LEADS_ON = re.compile(
-    r"(?:,| (?:is|are|being|that|which|and|\w{3,}ed|set|sits?|stands?))+\Z"
-)  # "a street lined"
+# The words that led on to what is cut, as in "a street lined".
+_LEADS_ON = re.compile(r"(?:,| (?:is|are|being|that|which|and|\w{3,}ed|set|sits?|stands?))+\Z")
 
 
 def things_in(caption: str) -> list[str]:

@@ -85,7 +85,7 @@ class Form:
 
 
 def form_of(text: str) -> Form:
-    if not (parts := _PARTS.fullmatch(text.strip())):
+    if text.count("?") > 1 or not (parts := _PARTS.fullmatch(text.strip())):
         return Form("open")
     context, asked, after = parts["context"], parts["question"], parts["after"]
     is_plain, question = bool(_BRIEF.fullmatch(after or "")), f"{context}{asked}?"
