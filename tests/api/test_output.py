@@ -51,7 +51,7 @@ def test_the_command_line_finishes_a_python_run_that_was_killed(desk, out):
 @pytest.mark.parametrize(
     ("task", "arguments", "flags"),
     [
-        ("caption", {"seed": 4, "embeddings": True}, "--embeddings"),
+        ("caption", {"embeddings": True}, "--embeddings"),
         ("classify", {"labels": ["a", "b"], "system": "x"}, "--labels b,a --system x"),
         ("ask", {"questions": "Why?", "logprobs": True}, "-q Why? --logprobs"),
         ("localize", {"queries": "cat", "method": "relevance"}, "-q cat --method relevance"),

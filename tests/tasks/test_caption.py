@@ -63,7 +63,8 @@ def test_an_output_of_an_earlier_style_keeps_its_rows_and_goes_on(desk, kept, fl
 
 def test_a_one_word_answer_has_no_full_stop(desk):
     desk.write("cat.jpg", "Light")
-    assert json.loads(desk("caption", "cat.jpg", "--prompt", "blue.").out)["caption"] == "Light blue"
+    desk.write("m.csv", "prompt\nBlue.\n")
+    assert json.loads(desk("caption", "m.csv").out)["caption"] == "Blue"
     assert json.loads(desk("ask", "cat.jpg", "-q", "blue.").out)["answers"][0]["answer"] == "Light blue"
 
 

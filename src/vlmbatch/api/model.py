@@ -66,8 +66,7 @@ class Model:
                 "Give an id or a folder, or a model and its processor: Model(*mlx_vlm.load(id))."
             )
         self._asked = ModelOptions.pick(
-            options
-            | {"model": model if is_named else None, "inherited": ("detail",) if model is None else ()}
+            options | {"model": model if is_named else None, "inherited": ("detail",)}  # tasks share it
         )
         self._keywords = vars(FetchOptions.pick(options)) | vars(self._asked)
         self._is_borrowed = not is_named

@@ -115,7 +115,9 @@ class ReviewResults:
         has_moved = row.location != row["source"]  # the times of a copy say nothing
         if has_moved or (for_sure and not self.group_column):
             return False
-        return os.path.getmtime(self.path) < os.path.getmtime(path) <= time.time()  # a camera's clock may err
+        changed = os.path.getmtime(path)
+        is_in_doubt = for_sure and changed > time.time()  # a camera's clock may err
+        return changed > os.path.getmtime(self.path) and not is_in_doubt
 
     def step(self, *kinds: str) -> ResultStep | None:
         """Returns the first step with the first of `kinds` that any step has."""

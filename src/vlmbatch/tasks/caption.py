@@ -91,7 +91,8 @@ class Caption(CaptionOptions, GeneratingTask[Prompter, PreparedMedia, YesNoScore
         heard = sample.streaming(lambda text: text.removesuffix("."))
         branches = [self.branch(heard, model, prompt, self.max_tokens or _PROMPT_TOKENS)]
         texts = yield from self.run(sample, sample.media, branches)
-        sample.record.update(self.generation_record(model, branches, texts), caption=bare(texts[0].text))
+        caption = texts[0].text if " " in texts[0].text else bare(texts[0].text)
+        sample.record.update(self.generation_record(model, branches, texts), caption=caption)
 
     def _write_in_style(
         self, sample: Sample[PreparedMedia, YesNoScorer | None], model: Prompter

@@ -197,5 +197,6 @@ def _measure(model: Prompter) -> Steps[Lean]:
     if not answers.distance >= _APART:
         return Lean()
     claims = yield from probe("", as_claims=True)
-    of_claims = np.sign(claims.middle) * max(abs(claims.middle) - _MARGIN * claims.gap, 0)
-    return Lean(endings, lean, float(of_claims) if claims.mistakes > 1 else 0.0, can_judge=True)
+    of_claims = np.sign(claims.middle) * max(abs(claims.middle) - _MARGIN / 2 * claims.gap, 0)
+    leans = plain.mistakes > 1 or claims.mistakes > 1
+    return Lean(endings, lean, float(of_claims) if leans else 0.0, can_judge=True)

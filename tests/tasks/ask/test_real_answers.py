@@ -23,25 +23,26 @@ def model():
 
 def test_nothing_is_found_in_a_photo_of_a_wall(model, run, row):
     questions = ["How many people are there?", "Is there a dog in the image?", "What colour is the car?"]
-    (record,) = run(model, Ask([*questions, "Is it a wall?"]), [row("brick_wall")])
+    (record,) = run(model, Ask([*questions, "Are there any bricks?"]), [row("brick_wall")])
     assert [one["answer"] for one in record["answers"]] == ["0", "No", "There is no car.", "Yes"]
     task = Classify(["yes", "no"], prompt="Are there any animals in the image?")
     assert [one["label"] for one in run(model, task, [row("brick_wall"), row("horse")])] == ["no", "yes"]
 
 
-def test_each_field_of_a_schema_is_true(model, run, row):
+def test_each_field_of_a_schema_is_true(model, run, row, shared_data):
     fields = {
         name: {"type": "boolean", "description": f"any {name}"} for name in ("people", "animals", "vehicles")
     }
     fields |= {
         "animal": {"enum": ["cat", "horse", "dog", "none"]},
-        "horse_count": {"type": "integer"},
+        "dog_count": {"type": "integer"},
         "phone_number": {"type": ["string", "null"], "maxLength": 15},
     }
     schema = {"type": "object", "properties": fields, "required": list(fields)}
-    wall, horse = (one["data"] for one in run(model, Ask(schema=schema), [row("brick_wall"), row("horse")]))
+    rows = [row("brick_wall"), row(Media("image", str(shared_data / "classes" / "images" / "022.jpg")))]
+    wall, dog = (one["data"] for one in run(model, Ask(schema=schema), rows))
     assert list(wall.values()) == [False, False, False, "none", 0, None]
-    assert list(horse.values()) == [False, True, False, "horse", 1, None]
+    assert list(dog.values()) == [False, True, False, "dog", 1, None]
 
 
 def test_the_catalogue_preset_finds_people_only_where_there_are_some(model, run, row, shared_data):

@@ -101,7 +101,7 @@ def test_a_generative_model_is_asked_whether_the_best_label_is_there(noise, run,
 @pytest.mark.parametrize("option", ["prompt", "system", "text_column"])
 def test_options_that_need_a_decoder_get_one_or_are_refused(dual, option):
     task = Classify(["a", "b"], **{option: "x"})
-    assert task.default_model(on_gpu=False) == "generative"
+    assert task.default_model(on_gpu=False) == "answering"
     with pytest.raises(UsageError, match=r"is a dual encoder, and classify .* needs a vision-language model"):
         task.fields(dual.prompter)
 
