@@ -190,7 +190,7 @@ def test_a_terminal_gets_a_bar_and_readable_lines(desk):
     desk.photos(3)
     desk.write("photos/x.jpg", "\x1b[2Jtricky")
     ours, theirs = pty.openpty()
-    env = {"ECHO_SECONDS": "0.2", "TERM": "xterm"}
+    env = {"ECHO_SECONDS": "0.5", "TERM": "xterm"}
     process = desk.start("caption", "photos", "--batch-size", 1, stdout=theirs, stderr=theirs, env=env)
     os.close(theirs)
     shown = ""
