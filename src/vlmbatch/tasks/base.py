@@ -27,7 +27,6 @@ ModelT = TypeVar("ModelT", bound=Preprocessor)
 MediaT = TypeVar("MediaT")
 PreparedT = TypeVar("PreparedT")
 Note = tuple[int, str]  # a logging level and a message
-ModelKind = Purpose
 # Work that needs the engine: it yields a request, and is sent its completion or thrown its RowError.
 Steps = Generator[Request, Completion, ResultT]
 RunRequest = Callable[[Request], Steps[Completion]]  # `Task.complete`, for one sample
@@ -75,7 +74,7 @@ class Task(Options, ABC, Generic[ModelT, MediaT, PreparedT]):
         """Tells whether the model is shown the same pixels at every detail."""
         return isinstance(model, TwoTowers)
 
-    def default_model(self, on_gpu: bool) -> ModelKind:
+    def default_model(self, on_gpu: bool) -> Purpose:
         """Says which kind of model does the task best with its options, for a run that names none."""
         return "generative"
 

@@ -10,9 +10,10 @@ from vlmbatch.engine.requests import Branch, Pool
 from vlmbatch.errors import RowError, UsageError, option_name
 from vlmbatch.models.encoders import DualEncoder
 from vlmbatch.models.prompter import PreparedMedia, Preprocessor, Prompter
+from vlmbatch.options.run import Purpose
 from vlmbatch.options.tasks import EmbedOptions
 from vlmbatch.rows import Row
-from vlmbatch.tasks.base import ModelKind, Sample, Steps, Task, embedding_field, unit_vector
+from vlmbatch.tasks.base import Sample, Steps, Task, embedding_field, unit_vector
 from vlmbatch.tasks.templates import cell_text, check_names, message, named_cells, require_column
 from vlmbatch.tasks.vectors import text_vectors
 
@@ -32,7 +33,7 @@ class Embed(EmbedOptions, Task[Preprocessor, PreparedMedia, None]):
     def capabilities(self) -> tuple[type[Preprocessor], ...]:
         return (Preprocessor,) if self.pool == "vision" else (Prompter,)
 
-    def default_model(self, on_gpu: bool) -> ModelKind:
+    def default_model(self, on_gpu: bool) -> Purpose:
         return "dual_encoder" if self.pool == "vision" else "generative"
 
     def check_columns(self, names: Iterable[str]) -> None:

@@ -92,6 +92,11 @@ def message(
     return [*(one for one in media if one not in parts), *filter(None, parts), pending + text[end:]]
 
 
+def with_line(parts: Sequence[str | PreparedMedia], line: str) -> list[str | PreparedMedia]:
+    """Gives a message with one more line at its end, whose braces are text."""
+    return [*parts[:-1], "\n".join(filter(None, [str(parts[-1]), line]))]
+
+
 def _names(template: str) -> list[str]:
     return [name for name in _BRACES.findall(template) if name]
 

@@ -9,7 +9,7 @@ from vlmbatch.engine.requests import Branch, Request, ResultT, Text
 from vlmbatch.models.prompter import Message, PreparedMedia, Prompter
 from vlmbatch.tasks.base import GeneratingTask, Sample, Steps, visuals_of
 from vlmbatch.tasks.lockstep import in_lockstep
-from vlmbatch.tasks.templates import message
+from vlmbatch.tasks.templates import message, with_line
 from vlmbatch.tasks.yes_no import Check, YesNoScorer, branches_of, log_odds
 
 
@@ -35,8 +35,7 @@ class Asker:
 
     def message(self, template: str, then: str = "") -> Message:
         """`then` follows on a line of its own, and its braces are text."""
-        *parts, last = message(template, self.sample.media, self.cells)
-        return [*parts, "\n".join(filter(None, [str(last), then]))]
+        return with_line(message(template, self.sample.media, self.cells), then)
 
     def all(self, works: Sequence[Steps[ResultT]]) -> Steps[list[ResultT]]:
         """Runs the row's answers side by side, with one prefill of its media for each round of requests."""

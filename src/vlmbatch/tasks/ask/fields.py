@@ -42,12 +42,17 @@ class Field:
     def accepts(self, value: Any) -> bool:
         return is_valid(value, self._schema_text)
 
-    def written(self, overruns: bool) -> dict[str, Any]:
-        """Gives the schema of the answer in which the model writes the value: an object of this one field.
+    @cached_property
+    def exact_answer(self) -> dict[str, Any]:
+        """The schema of the answer in which the model writes the value: an object of this one field."""
+        return self._answer(self.schema)
 
-        With `overruns`, texts may be somewhat too long.
-        """
-        schema = _rewritten(self.schema, _with_overrun) if overruns else self.schema
+    @cached_property
+    def overrunning_answer(self) -> dict[str, Any]:
+        """The same, but texts may be somewhat too long."""
+        return self._answer(_rewritten(self.schema, _with_overrun))
+
+    def _answer(self, schema: dict[str, Any]) -> dict[str, Any]:
         if not self.path:
             return schema
         value = {key: part for key, part in schema.items() if key != "$defs"}

@@ -11,14 +11,15 @@ import pyarrow as pa
 from vlmbatch.engine.requests import Text
 from vlmbatch.errors import RowError, UsageError
 from vlmbatch.models.prompter import PreparedMedia, Prompter
+from vlmbatch.options.run import Purpose
 from vlmbatch.options.tasks import AskOptions
 from vlmbatch.rows import Row, column_key
 from vlmbatch.tasks.ask.asker import Asker
 from vlmbatch.tasks.ask.confidence import FieldName, confidence_type
 from vlmbatch.tasks.ask.schema import Schema, read_schema
 from vlmbatch.tasks.ask.text import answer_in_words
-from vlmbatch.tasks.ask.typed import LEFT_OUT, CutOff, FieldAsker
-from vlmbatch.tasks.base import GeneratingTask, ModelKind, Sample, Steps
+from vlmbatch.tasks.ask.typed import LEFT_OUT, CutOff, field_values
+from vlmbatch.tasks.base import GeneratingTask, Sample, Steps
 from vlmbatch.tasks.lists import read_questions
 from vlmbatch.tasks.templates import cell_items, cell_text, check_names, named_cells
 from vlmbatch.tasks.yes_no import YesNoScorer, yes_no_scorer
@@ -46,7 +47,7 @@ class Ask(AskOptions, GeneratingTask[Prompter, PreparedMedia, YesNoScorer]):
         own = {"questions": self._questions, "schema": self._schema and self._schema.given}
         return super().settings() | own | {"max_tokens": self._token_limit}
 
-    def default_model(self, on_gpu: bool) -> ModelKind:
+    def default_model(self, on_gpu: bool) -> Purpose:
         return "answering"
 
     def check_columns(self, names: Iterable[str]) -> None:
@@ -72,7 +73,7 @@ class Ask(AskOptions, GeneratingTask[Prompter, PreparedMedia, YesNoScorer]):
 
     def prepare(self, model: Prompter) -> Steps[YesNoScorer]:
         for field in self._schema.fields if self._schema else ():
-            model.vocabulary.grammar(field.written(overruns=True))  # it may refuse the model's tokenizer
+            model.vocabulary.grammar(field.overrunning_answer)  # it may refuse the model's tokenizer
         return (yield from yes_no_scorer(model, self.system))
 
     def work(self, sample: Sample[PreparedMedia, YesNoScorer], model: Prompter) -> Steps[None]:
@@ -103,9 +104,8 @@ class Ask(AskOptions, GeneratingTask[Prompter, PreparedMedia, YesNoScorer]):
             }
             record["answers"] = [answer]
 
-        works = [FieldAsker(asker, field, schema.fields, questions).value() for field in schema.fields]
         try:
-            values = yield from asker.all(works)
+            values = yield from field_values(asker, schema.fields, questions)
         except CutOff as error:
             note(error.text.text, [error.text])
             raise

@@ -60,13 +60,21 @@ class CutOff(RowError):
         self.text = text
 
 
+def field_values(asker: Asker, fields: Sequence[Field], questions: Sequence[str]) -> Steps[list[FieldAnswer]]:
+    owned = [_own_question(field, fields, questions) for field in fields]
+    # Another field's question of yes or no would be answered in a scored field's place.
+    unowned = [one for one in questions if one not in owned]
+    works = [
+        FieldAsker(asker, field, own, "\n".join(unowned if _kind_asked(field) else questions)).value()
+        for field, own in zip(fields, owned, strict=True)
+    ]
+    return (yield from asker.all(works))
+
+
 class FieldAsker:
-    def __init__(self, asker: Asker, field: Field, fields: Sequence[Field], questions: Sequence[str]) -> None:
+    def __init__(self, asker: Asker, field: Field, own_question: str, context: str) -> None:
         self._asker, self._field, self._type = asker, field, field.value_type
-        self._own = _own_question(field, fields, questions)
-        # Another field's question of yes or no would be answered in a scored field's place.
-        others = {_own_question(one, fields, questions) for one in fields} if _kind_asked(field) else set()
-        self._context = self._own or "\n".join(one for one in questions if one not in others)
+        self._own, self._context = own_question, own_question or context
 
     def value(self) -> Steps[FieldAnswer]:
         asker, field, kind = self._asker, self._field, self._type
@@ -218,7 +226,8 @@ class FieldAsker:
         asker, field = self._asker, self._field
         key = field.path[-1] if field.path else None
         prompt = asker.model.prompt(self._message(key), asker.task.system)
-        grammar = asker.model.vocabulary.grammar(field.written(overruns))
+        schema = field.overrunning_answer if overruns else field.exact_answer
+        grammar = asker.model.vocabulary.grammar(schema)
         branch = asker.task.branch(
             asker.sample.streaming(None),
             asker.model,
@@ -235,7 +244,7 @@ class FieldAsker:
             value = self._type.shortened(whole if key is None else whole[key])
         except (ValueError, RecursionError) as error:
             raise CutOff(field, text) from error
-        if field.written(overruns) != field.written(False) and not field.accepts(value):
+        if schema != field.exact_answer and not field.accepts(value):
             return (yield from self._write(overruns=False))
         kind = self._type if key is None else ValueType("object", {key: self._type})
         found = confidences(kind, text, asker.model.vocabulary)

@@ -13,7 +13,7 @@ from vlmbatch.tasks import scoring
 from vlmbatch.tasks.base import RunRequest, Steps, visuals_of
 from vlmbatch.tasks.labels import Label
 from vlmbatch.tasks.scoring import Choices
-from vlmbatch.tasks.templates import images_named, message, stand_in_cells
+from vlmbatch.tasks.templates import images_named, message, stand_in_cells, with_line
 from vlmbatch.tasks.yes_no import YES_AND_NO, YesNoScorer, branches_of, log_odds, probability, yes_no_scorer
 
 
@@ -32,8 +32,7 @@ class _Wording(NamedTuple):
 
     def message(self, content: RowContent) -> Message:
         quoted = content.text and f'Text: "{content.text}"'
-        *parts, last = message(self.template, content.media, content.cells, quoted)
-        return [*parts, "\n".join(filter(None, [str(last), self.question]))]
+        return with_line(message(self.template, content.media, content.cells, quoted), self.question)
 
     def prompt(self, model: Prompter, system: str | None, content: RowContent) -> Prompt:
         return model.prompt(self.message(content), system, self.lead)

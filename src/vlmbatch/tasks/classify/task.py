@@ -15,11 +15,12 @@ from vlmbatch.media import MediaLoader
 from vlmbatch.models.encoders import DualEncoder
 from vlmbatch.models.prompter import PreparedMedia, Preprocessor, Prompter
 from vlmbatch.options import MediaOptions
+from vlmbatch.options.run import Purpose
 from vlmbatch.options.tasks import ClassifyOptions
 from vlmbatch.results.terminal import counted
 from vlmbatch.rows import Row
 from vlmbatch.tasks.accuracy import label_key
-from vlmbatch.tasks.base import ModelKind, Note, Sample, Steps, Task
+from vlmbatch.tasks.base import Note, Sample, Steps, Task
 from vlmbatch.tasks.classify.classifier import Classifier, Evidence, LabelledEvidence
 from vlmbatch.tasks.classify.examples import read_examples
 from vlmbatch.tasks.classify.likelihood import RowContent
@@ -68,7 +69,7 @@ class Classify(ClassifyOptions, Task[LabelModel, PreparedMedia, Classifier]):
         reads_text = any(text is not None for text in (self.prompt, self.system, self.text_column))
         return (Prompter,) if reads_text else (DualEncoder, Prompter)
 
-    def default_model(self, on_gpu: bool) -> ModelKind:
+    def default_model(self, on_gpu: bool) -> Purpose:
         return "dual_encoder" if DualEncoder in self.capabilities else "answering"
 
     def check_columns(self, names: Iterable[str]) -> None:

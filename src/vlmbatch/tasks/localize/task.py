@@ -12,9 +12,10 @@ from vlmbatch.media.decoded import Clip, Picture, Size, Sound
 from vlmbatch.models.encoders import Detector
 from vlmbatch.models.grounding import Convention
 from vlmbatch.models.prompter import PreparedMedia, Preprocessor, Prompter
+from vlmbatch.options.run import Purpose
 from vlmbatch.options.tasks import LocalizeOptions
 from vlmbatch.rows import Record, Row, column_key
-from vlmbatch.tasks.base import GeneratingTask, ModelKind, Sample, Steps
+from vlmbatch.tasks.base import GeneratingTask, Sample, Steps
 from vlmbatch.tasks.localize.detections import Detection, Detections
 from vlmbatch.tasks.localize.detector import DetectorBoxes
 from vlmbatch.tasks.localize.drawing import Canvas, DrawingFolder
@@ -67,7 +68,7 @@ class Localize(LocalizeOptions, GeneratingTask[BoxModel, list[_PreparedFrame], B
             return (Detector,)
         return (Prompter, Detector) if self.method == "auto" else (Prompter,)
 
-    def default_model(self, on_gpu: bool) -> ModelKind:
+    def default_model(self, on_gpu: bool) -> Purpose:
         if self.method == "detector":
             return "detector"
         has_own_boxes = on_gpu and self.min_score is None  # which have no scores
