@@ -191,7 +191,9 @@ def test_a_terminal_gets_a_bar_and_readable_lines(desk):
     desk.write("photos/x.jpg", "\x1b[2Jtricky")
     ours, theirs = pty.openpty()
     env = {"ECHO_SECONDS": "0.5", "TERM": "xterm"}
-    process = desk.start("caption", "photos", "--batch-size", 1, stdout=theirs, stderr=theirs, env=env)
+    # With two loaders the first row may run last, and rows are counted in order, so all at once.
+    flags = "--batch-size", 1, "--workers", 1
+    process = desk.start("caption", "photos", *flags, stdout=theirs, stderr=theirs, env=env)
     os.close(theirs)
     shown = ""
     with open(ours, "rb", buffering=0) as screen, suppress(OSError):  # Linux ends a terminal with an error
