@@ -22,7 +22,7 @@ from vlmbatch.rows import Media, Record, Row
 from vlmbatch.run.executors import Capacity, OnText
 from vlmbatch.run.job import Job
 from vlmbatch.run.workers import READ_SECONDS, WorkerPool
-from vlmbatch.tasks.base import Sample, Steps, Task
+from vlmbatch.tasks.base import Sample, Task, Work
 from vlmbatch.tasks.lockstep import in_lockstep
 from vlmbatch.tasks.workflow import JobStep, row_status
 
@@ -216,7 +216,7 @@ class Pipeline:
 
         media = _PartMedia(load, active.row, part)
         active.records.append(record)
-        works: dict[Service, list[Steps[None]]] = {}
+        works: dict[Service, list[Work[None]]] = {}
         for stage in self.stages:
             if not stage.step.has_run(record, active.row) or record[stage.step.column_name("error")]:
                 works.setdefault(stage.service, []).append(self._work(active, stage, media, record))
@@ -227,7 +227,7 @@ class Pipeline:
                 self._advance(active, service, own[0] if len(own) == 1 else in_lockstep(own), None)
         media.clear()
 
-    def _work(self, active: _ActiveRow, stage: Stage, media: _PartMedia, record: Record) -> Steps[None]:
+    def _work(self, active: _ActiveRow, stage: Stage, media: _PartMedia, record: Record) -> Work[None]:
         """One step on one part. Its columns so far are kept if it fails."""
         sample: Sample = Sample(active.row, [], stage.prepared, on_text=active.on_text)
         failure = None
@@ -247,7 +247,7 @@ class Pipeline:
         record |= stage.step.table_record(sample.record | active.row.status(failure), active.row)
 
     def _advance(
-        self, active: _ActiveRow, service: Service, steps: Steps[Any], done: Future[Completion] | None
+        self, active: _ActiveRow, service: Service, steps: Work[Any], done: Future[Completion] | None
     ) -> None:
         """Runs work up to its next request, or to its end."""
         try:

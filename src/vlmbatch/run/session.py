@@ -26,7 +26,7 @@ from vlmbatch.run.job import Job
 from vlmbatch.run.loop import Run
 from vlmbatch.run.pipeline import Pipeline, Stage
 from vlmbatch.run.workers import DOWNLOADS, WorkerPool
-from vlmbatch.tasks.base import Steps, Task
+from vlmbatch.tasks.base import Task, Work
 from vlmbatch.tasks.workflow import JobStep
 
 _WINDOW = 4  # times the rows in the engine: how far the others may run ahead of a slow row
@@ -120,7 +120,7 @@ class Session:
         job = Job(task, self.options, media)
         return run_rows(self.pipeline(job, [self.stage(step) for step in job.steps]), rows)
 
-    def result(self, steps: Steps[ResultT], name: str) -> ResultT:
+    def result(self, steps: Work[ResultT], name: str) -> ResultT:
         """Does work that belongs to no row, and that `name` needs before it can start."""
         try:
             request = next(steps)

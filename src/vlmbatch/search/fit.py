@@ -3,7 +3,7 @@
 import numpy as np
 
 from vlmbatch.models.encoders import DualEncoder
-from vlmbatch.tasks.base import Steps
+from vlmbatch.tasks.base import Work
 from vlmbatch.tasks.phrases import Phrases, dot, unit
 
 # `benchmarks/search.py` says how these were chosen.
@@ -26,7 +26,7 @@ class HitTest:
         self._model, self._examples = model, examples
         self._phrases: Phrases | None = None
 
-    def prepare(self, texts: list[str]) -> Steps[None]:
+    def prepare(self, texts: list[str]) -> Work[None]:
         if texts:
             self._phrases = Phrases(self._model, _HANDICAP)
             yield from self._phrases.prepare(texts, keep=False)

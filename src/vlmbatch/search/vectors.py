@@ -27,7 +27,7 @@ from vlmbatch.options import OutputOptions
 from vlmbatch.results.formats import is_parquet
 from vlmbatch.run.job import Job
 from vlmbatch.store import ResultFile, journal, open_results
-from vlmbatch.tasks.base import Sample, Steps
+from vlmbatch.tasks.base import Sample, Work
 from vlmbatch.tasks.embed import Embed
 from vlmbatch.tasks.phrases import unit
 
@@ -82,7 +82,7 @@ class EmbedWithParts(Embed):
     def columns(self, model: Preprocessor) -> list[pa.Field]:
         return [*super().columns(model), pa.field(_PARTS, pa.binary())]
 
-    def work(self, sample: Sample[PreparedMedia, None], model: Preprocessor) -> Steps[None]:
+    def work(self, sample: Sample[PreparedMedia, None], model: Preprocessor) -> Work[None]:
         yield from super().work(sample, model)
         if isinstance(model, DualEncoder) and len(sample.pooled) > 1:
             parts = _steadied(np.array(sample.pooled), sample.record.get("frame_times") or [])

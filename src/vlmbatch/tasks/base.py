@@ -28,8 +28,8 @@ MediaT = TypeVar("MediaT")
 PreparedT = TypeVar("PreparedT")
 Note = tuple[int, str]  # a logging level and a message
 # Work that needs the engine: it yields a request, and is sent its completion or thrown its RowError.
-Steps = Generator[Request, Completion, ResultT]
-RunRequest = Callable[[Request], Steps[Completion]]  # `Task.complete`, for one sample
+Work = Generator[Request, Completion, ResultT]
+RunRequest = Callable[[Request], Work[Completion]]  # `Task.complete`, for one sample
 
 _LOGPROBS = pa.list_(pa.struct([("token", pa.string()), ("logprob", pa.float64())]))
 
@@ -82,7 +82,7 @@ class Task(Options, ABC, Generic[ModelT, MediaT, PreparedT]):
     def columns(self, model: ModelT) -> list[pa.Field]: ...
 
     @abstractmethod
-    def work(self, sample: Sample[MediaT, PreparedT], model: ModelT) -> Steps[None]:
+    def work(self, sample: Sample[MediaT, PreparedT], model: ModelT) -> Work[None]:
         """Fills in `sample.record`, or raises a RowError. It runs on worker threads."""
 
     def used_cells(self, row: Row) -> dict[str, Any]:
@@ -114,7 +114,7 @@ class Task(Options, ABC, Generic[ModelT, MediaT, PreparedT]):
     def check_columns(self, names: Iterable[str]) -> None:
         """Raises a UsageError if a column that was asked for is not among `names`."""
 
-    def prepare(self, model: ModelT) -> Steps[PreparedT]:
+    def prepare(self, model: ModelT) -> Work[PreparedT]:
         """Does the work that is needed once for a model, before any row."""
         yield from ()
         return cast(PreparedT, None)
@@ -142,7 +142,7 @@ class Task(Options, ABC, Generic[ModelT, MediaT, PreparedT]):
             raise UsageError(f"{name} gives no embeddings.")
         return [*self.columns(model), embedding_field(model.vision_width)]
 
-    def complete(self, sample: Sample, request: Request) -> Steps[Completion]:
+    def complete(self, sample: Sample, request: Request) -> Work[Completion]:
         """Runs a request. If embeddings are wanted, its visuals count towards the row's."""
         if not self.embeddings:
             return (yield request)
@@ -154,7 +154,7 @@ class Task(Options, ABC, Generic[ModelT, MediaT, PreparedT]):
 
     def run(
         self, sample: Sample, media: Iterable[PreparedMedia], branches: list[Branch[ResultT]]
-    ) -> Steps[list[ResultT]]:
+    ) -> Work[list[ResultT]]:
         """Gives the branches' results, for which the media is encoded once."""
         return (yield from self.complete(sample, Request(branches, visuals_of(media)))).results
 

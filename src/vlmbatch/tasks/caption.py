@@ -11,7 +11,7 @@ from vlmbatch.errors import UsageError, option_name
 from vlmbatch.models.prompter import PreparedMedia, Prompter
 from vlmbatch.options.tasks import CaptionOptions
 from vlmbatch.rows import Record, Row, find_column
-from vlmbatch.tasks.base import GeneratingTask, Sample, Steps
+from vlmbatch.tasks.base import GeneratingTask, Sample, Work
 from vlmbatch.tasks.sentences import bare, with_full_stop
 from vlmbatch.tasks.styles import STYLES
 from vlmbatch.tasks.templates import cell_text, check_names, message, named_cells
@@ -75,12 +75,12 @@ class Caption(CaptionOptions, GeneratingTask[Prompter, PreparedMedia, YesNoScore
             )
         return [pa.field("caption", pa.string()), *self.generation_columns()]
 
-    def prepare(self, model: Prompter) -> Steps[YesNoScorer | None]:
+    def prepare(self, model: Prompter) -> Work[YesNoScorer | None]:
         # A system prompt may ask for another language, in which the things cannot be found.
         is_checked = self.prompt is None and self._style.is_checked and self.system is None
         return (yield from yes_no_scorer(model, None)) if is_checked else None
 
-    def work(self, sample: Sample[PreparedMedia, YesNoScorer | None], model: Prompter) -> Steps[None]:
+    def work(self, sample: Sample[PreparedMedia, YesNoScorer | None], model: Prompter) -> Work[None]:
         if own := self._row_prompt(sample.row):
             parts = message(own, sample.media)
         elif self.prompt is not None:
@@ -96,7 +96,7 @@ class Caption(CaptionOptions, GeneratingTask[Prompter, PreparedMedia, YesNoScore
 
     def _write_in_style(
         self, sample: Sample[PreparedMedia, YesNoScorer | None], model: Prompter
-    ) -> Steps[None]:
+    ) -> Work[None]:
         style = self._style
         question = style.prompt_for(model, [one.kind for one in sample.media])
         prompt = model.prompt([*sample.media, question], self.system, style.lead)
@@ -115,7 +115,7 @@ class Caption(CaptionOptions, GeneratingTask[Prompter, PreparedMedia, YesNoScore
 
     def _missing_things(
         self, sample: Sample[PreparedMedia, YesNoScorer | None], caption: str
-    ) -> Steps[set[str]]:
+    ) -> Work[set[str]]:
         """Gives the things in a caption that the model does not confirm."""
         scorer, things = sample.prepared, things_in(caption)
         if not (scorer and scorer.can_judge and things) or any(one.kind == "audio" for one in sample.media):

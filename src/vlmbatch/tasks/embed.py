@@ -13,7 +13,7 @@ from vlmbatch.models.prompter import PreparedMedia, Preprocessor, Prompter
 from vlmbatch.options.run import Purpose
 from vlmbatch.options.tasks import EmbedOptions
 from vlmbatch.rows import Row
-from vlmbatch.tasks.base import Sample, Steps, Task, embedding_field, unit_vector
+from vlmbatch.tasks.base import Sample, Task, Work, embedding_field, unit_vector
 from vlmbatch.tasks.templates import cell_text, check_names, message, named_cells, require_column
 from vlmbatch.tasks.vectors import text_vectors
 
@@ -56,7 +56,7 @@ class Embed(EmbedOptions, Task[Preprocessor, PreparedMedia, None]):
             raise UsageError(f"This model ({model.model_type}) gives no embeddings of its language model.")
         return [embedding_field(model.language_width)]
 
-    def work(self, sample: Sample[PreparedMedia, None], model: Preprocessor) -> Steps[None]:
+    def work(self, sample: Sample[PreparedMedia, None], model: Preprocessor) -> Work[None]:
         template = (_SUMMING_UP if self.pool == "last" else "") if self.prompt is None else self.prompt
         text, cells = self._text(sample.row), named_cells(template, sample.row)
         takes_text = self.pool != "vision" or isinstance(model, DualEncoder)

@@ -5,17 +5,17 @@ from collections.abc import Callable, Hashable, Sequence
 
 from vlmbatch.engine.requests import Completion, Pool, Request, ResultT
 from vlmbatch.errors import RowError
-from vlmbatch.tasks.base import Steps
+from vlmbatch.tasks.base import Work
 
 
 def in_lockstep(
-    works: Sequence[Steps[ResultT]], kin: Callable[[Request], Hashable] | None = None
-) -> Steps[list[ResultT]]:
+    works: Sequence[Work[ResultT]], kin: Callable[[Request], Hashable] | None = None
+) -> Work[list[ResultT]]:
     """Requests of one `kin` become one. By default, they are those that start with the same media."""
-    replies: dict[Steps[ResultT], Completion | Exception | None] = dict.fromkeys(works)
+    replies: dict[Work[ResultT], Completion | Exception | None] = dict.fromkeys(works)
     results = {}
     while replies:
-        groups: dict[object, dict[Steps[ResultT], Request]] = defaultdict(dict)
+        groups: dict[object, dict[Work[ResultT], Request]] = defaultdict(dict)
         for work, reply in replies.items():
             try:
                 request = work.throw(reply) if isinstance(reply, Exception) else work.send(reply)  # type: ignore[arg-type]
@@ -41,7 +41,7 @@ def _shared_start(request: Request) -> Hashable:
     return starts.pop() if len(starts) == 1 else None
 
 
-def _together(requests: list[Request]) -> Steps[list[Completion | Exception]]:
+def _together(requests: list[Request]) -> Work[list[Completion | Exception]]:
     branches = [branch for request in requests for branch in request.branches]
     features = tuple(dict.fromkeys(name for request in requests for name in request.features))
     try:

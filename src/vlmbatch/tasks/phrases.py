@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from vlmbatch.models.encoders import DualEncoder
-from vlmbatch.tasks.base import Steps
+from vlmbatch.tasks.base import Work
 from vlmbatch.tasks.scoring import without_article
 from vlmbatch.tasks.vectors import kept_text_vectors, text_vectors
 
@@ -70,14 +70,14 @@ class Phrases:
         self._broad: list[_BroadPhrase] = []
         self._known: dict[tuple[str, ...], np.ndarray] = {}
 
-    def prepare(self, texts: Sequence[str], keep: bool) -> Steps[None]:
+    def prepare(self, texts: Sequence[str], keep: bool) -> Work[None]:
         """With `keep`, a later run with the same texts finds their vectors."""
         self.vectors = yield from self._encoded(texts, keep)
         for number, text in enumerate(texts):
             if without_article(text).lower() not in _NARROW:
                 yield from self._note_if_broad(number)
 
-    def categories(self) -> Steps[np.ndarray]:
+    def categories(self) -> Work[np.ndarray]:
         return (yield from self._words(_CATEGORIES))
 
     def cosines(self, images: np.ndarray) -> np.ndarray:
@@ -88,7 +88,7 @@ class Phrases:
             cosines[:, number] += weight * (own[:, 1:].max(axis=1) - own[:, 0] - self._handicap).clip(0)
         return cosines
 
-    def _note_if_broad(self, number: int) -> Steps[None]:
+    def _note_if_broad(self, number: int) -> Work[None]:
         categories = yield from self.categories()
         phrase, centre = self.vectors[number : number + 1], categories.mean(axis=0)
 
@@ -106,12 +106,12 @@ class Phrases:
             weight = min(1, (best - _SIMILAR) / (_SAME - _SIMILAR))
             self._broad.append(_BroadPhrase(number, weight, np.vstack([categories[nearest[0]], kinds[0]])))
 
-    def _words(self, words: list[str]) -> Steps[np.ndarray]:
+    def _words(self, words: list[str]) -> Work[np.ndarray]:
         if (key := tuple(words)) not in self._known:
             self._known[key] = yield from self._encoded(words, keep=True)
         return self._known[key]
 
-    def _encoded(self, texts: Sequence[str], keep: bool) -> Steps[np.ndarray]:
+    def _encoded(self, texts: Sequence[str], keep: bool) -> Work[np.ndarray]:
         prompted = [prompt.format(without_article(text)) for text in texts for prompt in self._prompts]
         vectors = yield from (kept_text_vectors if keep else text_vectors)(self._model, prompted)
         return unit(vectors.reshape(len(texts), len(self._prompts), -1).mean(axis=1))

@@ -9,14 +9,14 @@ import numpy as np
 from vlmbatch.engine.requests import Request, Visual
 from vlmbatch.errors import RowError
 from vlmbatch.models.encoders import TwoTowers
-from vlmbatch.tasks.base import Steps
+from vlmbatch.tasks.base import Work
 
 _TEXTS_IN_A_REQUEST = 64  # so that a long list neither holds up other rows nor delays an interrupt
 _REMEMBERED_TEXTS = 4096
 _MOST_CHARACTERS = 100_000  # of one text, which then costs as much as a hundred images
 
 
-def text_vectors(model: TwoTowers, texts: Iterable[str]) -> Steps[np.ndarray]:
+def text_vectors(model: TwoTowers, texts: Iterable[str]) -> Work[np.ndarray]:
     """Gives a row of length 1 for each text. A long text gets the mean of its parts', by their length."""
     parts = [_parts(model, text) for text in texts]
     inputs, vectors = tuple(visual for own in parts for visual, _ in own), []
@@ -36,7 +36,7 @@ def _parts(model: TwoTowers, text: str) -> list[tuple[Visual, int]]:
     return [(model.text(text), 1)] if model.reads_whole(text) else model.text_parts(text)
 
 
-def kept_text_vectors(model: TwoTowers, texts: list[str]) -> Steps[np.ndarray]:
+def kept_text_vectors(model: TwoTowers, texts: list[str]) -> Work[np.ndarray]:
     """Keeps them for later runs too, which then need neither the tokenizer nor the text tower."""
     vectors = model.kept_vectors(texts)
     if vectors is None:
@@ -52,7 +52,7 @@ class TextVectorCache:
         self._model, self._lock = model, threading.Lock()
         self._vectors: OrderedDict[str, np.ndarray] = OrderedDict()
 
-    def of(self, texts: list[str]) -> Steps[list[np.ndarray]]:
+    def of(self, texts: list[str]) -> Work[list[np.ndarray]]:
         with self._lock:
             known = {text: self._vectors[text] for text in texts if text in self._vectors}
         if missing := [text for text in texts if text not in known]:

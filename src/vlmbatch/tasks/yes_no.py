@@ -17,7 +17,7 @@ from vlmbatch.errors import RowError
 from vlmbatch.kernels import cache
 from vlmbatch.media.decoded import Picture
 from vlmbatch.models.prompter import Message, PreparedMedia, Prompter
-from vlmbatch.tasks.base import Steps
+from vlmbatch.tasks.base import Work
 from vlmbatch.tasks.scoring import PRESENCE_QUESTION, TokenLogprobs, YesOrNo, fill_phrase, spacing_after
 
 YES_AND_NO = (("yes", "no"), ("true", "false"))  # labels and choices that are scored as such answers
@@ -118,7 +118,7 @@ def probability(log_odds: float) -> float:
     return float(np.exp(-np.logaddexp(0, -log_odds)))
 
 
-def yes_no_scorer(model: Prompter, system: str | None) -> Steps[YesNoScorer]:
+def yes_no_scorer(model: Prompter, system: str | None) -> Work[YesNoScorer]:
     key = "lean", model.identity, cache.source_digest(Path(__file__))
     if model.caption_prompts:  # it knows only fixed tasks
         lean = Lean()
@@ -166,13 +166,13 @@ class _Answers(NamedTuple):
         return self.gap / float(np.sqrt((self.present.var() + self.absent.var()) / 2 + 1e-6))
 
 
-def _measure(model: Prompter) -> Steps[Lean]:
+def _measure(model: Prompter) -> Work[Lean]:
     photos = []
     for name in _PROBES:
         with Image.open(Path(__file__).with_name("probes") / f"{name}.jpg") as image:
             photos.append(model.preprocess(Picture.of(image.convert("RGB"), image.size), "low"))
 
-    def probe(ending: str, as_claims: bool = False) -> Steps[_Answers]:
+    def probe(ending: str, as_claims: bool = False) -> Work[_Answers]:
         scorer, odds = YesNoScorer(model, Lean((ending,)), None), []
         for photo, lists in zip(photos, _PROBES.values(), strict=True):
             checks = [

@@ -7,7 +7,7 @@ from typing import Any
 
 from vlmbatch.engine.requests import Branch, Request, ResultT, Text
 from vlmbatch.models.prompter import Message, PreparedMedia, Prompter
-from vlmbatch.tasks.base import GeneratingTask, Sample, Steps, visuals_of
+from vlmbatch.tasks.base import GeneratingTask, Sample, Work, visuals_of
 from vlmbatch.tasks.lockstep import in_lockstep
 from vlmbatch.tasks.templates import message, with_line
 from vlmbatch.tasks.yes_no import Check, YesNoScorer, branches_of, log_odds
@@ -37,7 +37,7 @@ class Asker:
         """`then` follows on a line of its own, and its braces are text."""
         return with_line(message(template, self.sample.media, self.cells), then)
 
-    def all(self, works: Sequence[Steps[ResultT]]) -> Steps[list[ResultT]]:
+    def all(self, works: Sequence[Work[ResultT]]) -> Work[list[ResultT]]:
         """Runs the row's answers side by side, with one prefill of its media for each round of requests."""
         steps = in_lockstep(works, kin=lambda request: True)
         try:
@@ -49,7 +49,7 @@ class Asker:
 
     def run(
         self, branches: list[Branch], checks: Sequence[Check] = ()
-    ) -> Steps[tuple[list[Any], list[float]]]:
+    ) -> Work[tuple[list[Any], list[float]]]:
         """Gives the branches' results, and each check's log-odds of yes."""
         together = [*branches, *branches_of(checks)]
         if not together:

@@ -19,7 +19,7 @@ from vlmbatch.tasks.ask.confidence import FieldName, confidence_type
 from vlmbatch.tasks.ask.schema import Schema, read_schema
 from vlmbatch.tasks.ask.text import answer_in_words
 from vlmbatch.tasks.ask.typed import LEFT_OUT, CutOff, field_values
-from vlmbatch.tasks.base import GeneratingTask, Sample, Steps
+from vlmbatch.tasks.base import GeneratingTask, Sample, Work
 from vlmbatch.tasks.lists import read_questions
 from vlmbatch.tasks.templates import cell_items, cell_text, check_names, named_cells
 from vlmbatch.tasks.yes_no import YesNoScorer, yes_no_scorer
@@ -71,12 +71,12 @@ class Ask(AskOptions, GeneratingTask[Prompter, PreparedMedia, YesNoScorer]):
             }
         return [*pa.schema(types), *self.generation_columns()]
 
-    def prepare(self, model: Prompter) -> Steps[YesNoScorer]:
+    def prepare(self, model: Prompter) -> Work[YesNoScorer]:
         for field in self._schema.fields if self._schema else ():
             model.vocabulary.grammar(field.overrunning_answer)  # it may refuse the model's tokenizer
         return (yield from yes_no_scorer(model, self.system))
 
-    def work(self, sample: Sample[PreparedMedia, YesNoScorer], model: Prompter) -> Steps[None]:
+    def work(self, sample: Sample[PreparedMedia, YesNoScorer], model: Prompter) -> Work[None]:
         own = self._row_questions(sample.row)
         questions, cells = (own, None) if own else (self._questions, self.used_cells(sample.row))
         if not (questions or (self._schema and sample.media)):
@@ -91,7 +91,7 @@ class Ask(AskOptions, GeneratingTask[Prompter, PreparedMedia, YesNoScorer]):
             for question, text in zip(questions, texts, strict=True)
         ]
 
-    def _fill(self, asker: Asker, schema: Schema, questions: list[str]) -> Steps[None]:
+    def _fill(self, asker: Asker, schema: Schema, questions: list[str]) -> Work[None]:
         """A row has one value, which answers all its questions."""
         record = asker.sample.record
 

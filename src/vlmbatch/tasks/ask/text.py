@@ -8,7 +8,7 @@ import numpy as np
 from vlmbatch.engine.requests import Branch, Text
 from vlmbatch.tasks.ask.asker import Asker
 from vlmbatch.tasks.ask.questions import Form, form_of
-from vlmbatch.tasks.base import Steps
+from vlmbatch.tasks.base import Work
 from vlmbatch.tasks.sentences import bare
 from vlmbatch.tasks.yes_no import probability
 
@@ -17,7 +17,7 @@ _VERDICT = re.compile(r"(yes|no)(?=\s*(?:[.,!:;]|\Z))", re.IGNORECASE)
 _ABSENT = {"count": 0.0, "open": -2.2}
 
 
-def answer_in_words(asker: Asker, question: str, number: int) -> Steps[Text]:
+def answer_in_words(asker: Asker, question: str, number: int) -> Work[Text]:
     form = form_of(question) if asker.checks else Form("open")
     if form.kind == "closed" and form.is_plain and asker.task.system is None:
         return asker.scored(*(yield from _verdict(asker, form)))
@@ -42,7 +42,7 @@ def answer_in_words(asker: Asker, question: str, number: int) -> Steps[Text]:
     return replace(text, text=bare(text.text))
 
 
-def _verdict(asker: Asker, form: Form) -> Steps[tuple[str, float]]:
+def _verdict(asker: Asker, form: Form) -> Work[tuple[str, float]]:
     _, (odds,) = yield from asker.run([], [asker.yes_no.question(asker.message(form.question))])
     return "Yes" if odds > 0 else "No", probability(abs(odds))
 

@@ -22,7 +22,7 @@ from vlmbatch.tasks.ask.confidence import FieldName, confidences
 from vlmbatch.tasks.ask.fields import Field
 from vlmbatch.tasks.ask.questions import count_question, form_of
 from vlmbatch.tasks.ask.value_types import ValueType
-from vlmbatch.tasks.base import Steps
+from vlmbatch.tasks.base import Work
 from vlmbatch.tasks.labels import OTHER_LABEL
 from vlmbatch.tasks.scoring import Choices, spoken
 from vlmbatch.tasks.styles import STYLES
@@ -60,7 +60,7 @@ class CutOff(RowError):
         self.text = text
 
 
-def field_values(asker: Asker, fields: Sequence[Field], questions: Sequence[str]) -> Steps[list[FieldAnswer]]:
+def field_values(asker: Asker, fields: Sequence[Field], questions: Sequence[str]) -> Work[list[FieldAnswer]]:
     owned = [_own_question(field, fields, questions) for field in fields]
     # Another field's question of yes or no would be answered in a scored field's place.
     unowned = [one for one in questions if one not in owned]
@@ -76,7 +76,7 @@ class FieldAsker:
         self._asker, self._field, self._type = asker, field, field.value_type
         self._own, self._context = own_question, own_question or context
 
-    def value(self) -> Steps[FieldAnswer]:
+    def value(self) -> Work[FieldAnswer]:
         asker, field, kind = self._asker, self._field, self._type
         choices = sorted(one for one in kind.choices if field.accepts(one))
         if asker.checks and kind.kind == "boolean" and field.accepts(True) and field.accepts(False):
@@ -93,7 +93,7 @@ class FieldAsker:
             return counted
         return (yield from self._write_and_confirm())
 
-    def _yes_or_no(self, yes: Any, no: Any) -> Steps[FieldAnswer]:
+    def _yes_or_no(self, yes: Any, no: Any) -> Work[FieldAnswer]:
         asker, name, description = self._asker, self._field.name, self._type.description
         if self._own or not (name or description):
             check = asker.yes_no.question(asker.message(form_of(self._context).question or self._context))
@@ -106,7 +106,7 @@ class FieldAsker:
         _, (odds,) = yield from asker.run([], [check])
         return self._scored(yes if odds > 0 else no, probability(abs(odds)))
 
-    def _choose(self, choices: list[str]) -> Steps[FieldAnswer]:
+    def _choose(self, choices: list[str]) -> Work[FieldAnswer]:
         """Likelihoods only rank the choices, so the model is then asked whether the best ones hold."""
         asker = self._asker
         fallbacks = [one for one in choices if asker.checks and self._is_fallback(one)]
@@ -139,7 +139,7 @@ class FieldAsker:
         fallbacks.sort(key=lambda one: bool(_NOTHING.fullmatch(_words(one))) == (odds[-1] > 0))
         return self._scored(fallbacks[0] if fallbacks else self._lack, probability(-odds[place]))
 
-    def _choose_several(self, listed: tuple[str, ...]) -> Steps[FieldAnswer | None]:
+    def _choose_several(self, listed: tuple[str, ...]) -> Work[FieldAnswer | None]:
         """Gives the choices that hold, the likeliest first; or None if the schema takes no such list."""
         choices = sorted(one for one in listed if not self._is_fallback(one))
         _, odds = yield from self._asker.run([], [self._claim(self._stated(one)) for one in choices])
@@ -151,7 +151,7 @@ class FieldAsker:
             lists.append([choice for _, choice in ranked[:length]])
         return next((self._scored(one, confidence) for one in lists if self._field.accepts(one)), None)
 
-    def _count(self) -> Steps[FieldAnswer | None]:
+    def _count(self) -> Work[FieldAnswer | None]:
         """Gives None for a number that counts nothing."""
         asker = self._asker
         question = "" if self._own else count_question(self._field.own_name, self._type.description)
@@ -178,7 +178,7 @@ class FieldAsker:
         digits = len(asker.model.vocabulary.continuation("\n", number[1]))
         return self._scored(int(number[1]), math.exp(sum(text.logprobs[:digits])))
 
-    def _write_and_confirm(self) -> Steps[FieldAnswer]:
+    def _write_and_confirm(self) -> Work[FieldAnswer]:
         asker, kind = self._asker, self._type
         checks = asker.checks and bool(self._field.path)
         is_list = checks and kind.item is not None and kind.item.kind == "string"
@@ -198,7 +198,7 @@ class FieldAsker:
             return self._scored(self._lack, probability(-float(np.mean(odds))))
         return written
 
-    def _name_and_confirm(self) -> Steps[FieldAnswer | None]:
+    def _name_and_confirm(self) -> Work[FieldAnswer | None]:
         """Asks for a list in words, as a small model cannot begin one in JSON, and checks each item."""
         asker, name = self._asker, self._field.name
         remark = f" ({self._type.description})" if self._type.description else ""
@@ -222,7 +222,7 @@ class FieldAsker:
 
     def _write(
         self, overruns: bool = True, gives_up: Callable[[str], Any] | None = None
-    ) -> Steps[FieldAnswer]:
+    ) -> Work[FieldAnswer]:
         asker, field = self._asker, self._field
         key = field.path[-1] if field.path else None
         prompt = asker.model.prompt(self._message(key), asker.task.system)

@@ -9,7 +9,7 @@ from vlmbatch.errors import RowError, UsageError, option_name
 from vlmbatch.models.encoders import DualEncoder
 from vlmbatch.models.prompter import Prompter
 from vlmbatch.options.tasks import ClassifyOptions
-from vlmbatch.tasks.base import Note, RunRequest, Steps, unit_vector, visuals_of
+from vlmbatch.tasks.base import Note, RunRequest, Work, unit_vector, visuals_of
 from vlmbatch.tasks.classify.likelihood import MultiLabelScorer, RowContent, SingleLabelScorer
 from vlmbatch.tasks.classify.probe import LinearProbe
 from vlmbatch.tasks.classify.similarity import SimilarityScorer
@@ -45,7 +45,7 @@ class Classifier:
         self._presence: MultiLabelScorer | None = None
         self._probe: LinearProbe | None = None
 
-    def prepare_words(self) -> Steps[None]:
+    def prepare_words(self) -> Work[None]:
         options, model = self._options, self._model
         if isinstance(model, DualEncoder):
             self._words = SimilarityScorer(model, self._labels, options.multi_label)
@@ -77,7 +77,7 @@ class Classifier:
         words = np.array([evidence.logits for evidence, _ in examples]) if self._words else None
         self._probe = LinearProbe(vectors, truth, words, self._options.multi_label)
 
-    def evidence(self, content: RowContent, run: RunRequest) -> Steps[Evidence]:
+    def evidence(self, content: RowContent, run: RunRequest) -> Work[Evidence]:
         vector, words = None, self._words
         if content.media and (isinstance(self._model, DualEncoder) or self._options.examples):
             completion = yield from run(Request([], visuals_of(content.media), ("pooled",)))

@@ -10,7 +10,7 @@ from vlmbatch.engine.requests import Prompt, Request
 from vlmbatch.media.decoded import Picture
 from vlmbatch.models.prompter import Message, PreparedMedia, Prompter
 from vlmbatch.tasks import scoring
-from vlmbatch.tasks.base import RunRequest, Steps, visuals_of
+from vlmbatch.tasks.base import RunRequest, Work, visuals_of
 from vlmbatch.tasks.labels import Label
 from vlmbatch.tasks.scoring import Choices
 from vlmbatch.tasks.templates import images_named, message, stand_in_cells, with_line
@@ -59,7 +59,7 @@ class SingleLabelScorer:
         pairs = ([places[one] for one in pair] for pair in YES_AND_NO if places.keys() >= set(pair))
         self._yes_and_no = next(pairs, []) if template else []
 
-    def prepare(self, reads_text: bool) -> Steps[None]:
+    def prepare(self, reads_text: bool) -> Work[None]:
         if self._yes_and_no:
             self._yes_no = yield from yes_no_scorer(self._model, self._system)
         media = [_grey(self._model)] * max(1, images_named(self._template))
@@ -73,7 +73,7 @@ class SingleLabelScorer:
         if reads_text:
             self._of_text = yield from self._calibrated(_TOPIC, RowContent(text=_NOTHING))
 
-    def probabilities(self, content: RowContent, run: RunRequest) -> Steps[np.ndarray]:
+    def probabilities(self, content: RowContent, run: RunRequest) -> Work[np.ndarray]:
         gains = np.zeros(len(self._labels))
         if self._template:
             if len(self._labels) > len(self._yes_and_no):
@@ -93,7 +93,7 @@ class SingleLabelScorer:
                 )
         return np.exp(gains - np.logaddexp.reduce(gains))
 
-    def _calibrated(self, wording: _Wording, blank: RowContent) -> Steps[_CalibratedQuestion]:
+    def _calibrated(self, wording: _Wording, blank: RowContent) -> Work[_CalibratedQuestion]:
         prompt = wording.prompt(self._model, self._system, blank)
         texts = [_spellings(label, wording) for label in self._labels]
         choices = Choices(self._model, texts, [scoring.spacing_after(self._model, prompt)])
@@ -103,9 +103,7 @@ class SingleLabelScorer:
             wording, choices, choices.prior(result, of_length_only=bool(wording.template))
         )
 
-    def _gains(
-        self, question: _CalibratedQuestion, content: RowContent, run: RunRequest
-    ) -> Steps[np.ndarray]:
+    def _gains(self, question: _CalibratedQuestion, content: RowContent, run: RunRequest) -> Work[np.ndarray]:
         prompt = question.wording.prompt(self._model, self._system, content)
         completion = yield from run(Request([question.choices.branch(prompt)], visuals_of(content.media)))
         return question.choices.gains(completion.results[0], question.prior)
@@ -117,12 +115,12 @@ class MultiLabelScorer:
     def __init__(self, model: Prompter, labels: list[Label], template: str, system: str | None) -> None:
         self._model, self._labels, self._template, self._system = model, labels, template, system
 
-    def prepare(self) -> Steps[None]:
+    def prepare(self) -> Work[None]:
         self._yes_no = yield from yes_no_scorer(self._model, self._system)
 
     def probabilities(
         self, content: RowContent, run: RunRequest, only: int | None = None
-    ) -> Steps[np.ndarray]:
+    ) -> Work[np.ndarray]:
         """Asks about every label, or `only` about the one at that index."""
         labels = self._labels if only is None else [self._labels[only]]
         wordings = [_Wording(self._question(label, content), template=self._template) for label in labels]
@@ -139,7 +137,7 @@ class MultiLabelScorer:
 
 def _ask(
     scorer: YesNoScorer, wordings: list[_Wording], content: RowContent, run: RunRequest
-) -> Steps[list[float]]:
+) -> Work[list[float]]:
     checks = [scorer.question(wording.message(content)) for wording in wordings]
     completion = yield from run(Request(branches_of(checks), visuals_of(content.media)))
     return log_odds(checks, completion.results)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from vlmbatch.models.encoders import DualEncoder
-from vlmbatch.tasks.base import Steps
+from vlmbatch.tasks.base import Work
 from vlmbatch.tasks.labels import Label
 from vlmbatch.tasks.phrases import PROMPTS, Phrases
 from vlmbatch.tasks.scoring import spoken
@@ -23,7 +23,7 @@ class SimilarityScorer:
         self._first_texts = np.cumsum([0, *map(len, self._texts)])[:-1]
         self._phrases = Phrases(model, _HANDICAP, _MULTI_LABEL_PROMPTS if multi_label else PROMPTS)
 
-    def prepare(self) -> Steps[None]:
+    def prepare(self) -> Work[None]:
         yield from self._phrases.prepare([text for own in self._texts for text in own], keep=True)
 
     def logits(self, vector: np.ndarray) -> np.ndarray:

@@ -20,7 +20,7 @@ from vlmbatch.options.tasks import ClassifyOptions
 from vlmbatch.results.terminal import counted
 from vlmbatch.rows import Row
 from vlmbatch.tasks.accuracy import label_key
-from vlmbatch.tasks.base import Note, Sample, Steps, Task
+from vlmbatch.tasks.base import Note, Sample, Task, Work
 from vlmbatch.tasks.classify.classifier import Classifier, Evidence, LabelledEvidence
 from vlmbatch.tasks.classify.examples import read_examples
 from vlmbatch.tasks.classify.likelihood import RowContent
@@ -85,7 +85,7 @@ class Classify(ClassifyOptions, Task[LabelModel, PreparedMedia, Classifier]):
         several = [pa.field("labels", pa.list_(pa.string()))] if self.multi_label else []
         return [*best, pa.field("scores", _SCORES), *several]
 
-    def prepare(self, model: LabelModel) -> Steps[Classifier]:
+    def prepare(self, model: LabelModel) -> Work[Classifier]:
         other, labels = self.other, self._labels_besides(None)
         if other is None and isinstance(model, DualEncoder) and len(labels) > 1:
             other = next(
@@ -103,7 +103,7 @@ class Classify(ClassifyOptions, Task[LabelModel, PreparedMedia, Classifier]):
     def notes(self, prepared: Classifier) -> list[Note]:
         return prepared.notes
 
-    def work(self, sample: Sample[PreparedMedia, Classifier], model: LabelModel) -> Steps[None]:
+    def work(self, sample: Sample[PreparedMedia, Classifier], model: LabelModel) -> Work[None]:
         classifier = sample.prepared
         probabilities = classifier.probabilities((yield from self._evidence(sample)))
         order = np.argsort(-probabilities, kind="stable")[: self.top_k]
@@ -136,14 +136,14 @@ class Classify(ClassifyOptions, Task[LabelModel, PreparedMedia, Classifier]):
         labels = sorted([*self._given, *self._added])
         return [label for label in labels if other is None or label_key(label.name) != label_key(other)]
 
-    def _evidence(self, sample: Sample[PreparedMedia, Classifier]) -> Steps[Evidence]:
+    def _evidence(self, sample: Sample[PreparedMedia, Classifier]) -> Work[Evidence]:
         text = cell_text(sample.row.cell(self.text_column)).strip() if self.text_column else ""
         content = RowContent(sample.media, text, named_cells(self.prompt or "", sample.row))
         if not any(content):
             raise RowError("manifest", "The row has neither media nor text; --text-column names its text.")
         return (yield from sample.prepared.evidence(content, functools.partial(self.complete, sample)))
 
-    def _run_examples(self, classifier: Classifier, model: LabelModel) -> Steps[list[LabelledEvidence]]:
+    def _run_examples(self, classifier: Classifier, model: LabelModel) -> Work[list[LabelledEvidence]]:
         names, found, failures = {label_key(name): name for name in classifier.names}, [], []
         options = MediaOptions(no_remote=self.no_remote, allow_paths=self.allow_paths)
         with closing(MediaLoader(options)) as loader:

@@ -8,7 +8,7 @@ from vlmbatch.errors import RowError
 from vlmbatch.media.decoded import Size
 from vlmbatch.models.encoders import Detector
 from vlmbatch.models.prompter import PreparedMedia
-from vlmbatch.tasks.base import RunRequest, Steps
+from vlmbatch.tasks.base import RunRequest, Work
 from vlmbatch.tasks.localize.detections import Detection, Detections
 from vlmbatch.tasks.scoring import without_article
 from vlmbatch.tasks.vectors import TextVectorCache
@@ -27,12 +27,10 @@ class DetectorBoxes:
         self._model, self._min_score, self._makes_maps = model, min_score, makes_maps
         self._vectors = TextVectorCache(model)
 
-    def vectors(self, phrases: list[str]) -> Steps[list[np.ndarray]]:
+    def vectors(self, phrases: list[str]) -> Work[list[np.ndarray]]:
         return (yield from self._vectors.of([self._prompt(phrase) for phrase in phrases]))
 
-    def find(
-        self, image: PreparedMedia, size: Size, phrases: list[str], run: RunRequest
-    ) -> Steps[Detections]:
+    def find(self, image: PreparedMedia, size: Size, phrases: list[str], run: RunRequest) -> Work[Detections]:
         vectors = yield from self.vectors(phrases)
         (features,) = (yield from run(Request([], image.visuals, self._model.features))).features
         boxes, found = self._model.boxes(features, size).clip(0, 1), Detections()

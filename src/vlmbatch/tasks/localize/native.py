@@ -6,7 +6,7 @@ from vlmbatch.engine.requests import Branch, Prompt, Text
 from vlmbatch.errors import RowError
 from vlmbatch.models.grounding import Convention
 from vlmbatch.models.prompter import PreparedMedia, Prompter
-from vlmbatch.tasks.base import GeneratingTask, Sample, Steps
+from vlmbatch.tasks.base import GeneratingTask, Sample, Work
 from vlmbatch.tasks.localize.detections import Detection
 
 
@@ -20,7 +20,7 @@ class NativeBoxes:
         self._subjects: list[str] = []
         self._unread: list[tuple[str, Text]] = []
 
-    def find(self, image: PreparedMedia, phrases: list[str], time: float | None) -> Steps[list[Detection]]:
+    def find(self, image: PreparedMedia, phrases: list[str], time: float | None) -> Work[list[Detection]]:
         branches = [self._branch(image, phrase, number) for number, phrase in enumerate(phrases)]
         texts, found = (yield from self._task.run(self._sample, [image], branches)), []
         for phrase, branch, text in zip(phrases, branches, texts, strict=True):

@@ -13,7 +13,7 @@ from vlmbatch.engine.requests import Attend, Branch, Request
 from vlmbatch.media.decoded import Picture
 from vlmbatch.models.grounding import Edges
 from vlmbatch.models.prompter import PreparedMedia, Prompter
-from vlmbatch.tasks.base import Steps
+from vlmbatch.tasks.base import Work
 from vlmbatch.tasks.scoring import PRESENCE_QUESTION, fill_phrase
 
 _SIDE = 512
@@ -50,7 +50,7 @@ class PointingHeads:
     heads: dict[_Probe, np.ndarray]
 
     @classmethod
-    def find(cls, model: Prompter) -> Steps[PointingHeads]:
+    def find(cls, model: Prompter) -> Work[PointingHeads]:
         """They are those that put most attention on the named shape in generated scenes."""
         hits: dict[_Probe, list[np.ndarray]] = {probe: [] for probe in (*_PROBES, _BASELINE_PROBE)}
         for picture, places in map(scene, range(_SCENES)):

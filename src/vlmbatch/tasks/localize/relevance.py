@@ -12,7 +12,7 @@ from vlmbatch.engine.requests import Branch, Request
 from vlmbatch.media.decoded import Picture, Size
 from vlmbatch.models.grounding import Edges
 from vlmbatch.models.prompter import PreparedMedia, Prompter
-from vlmbatch.tasks.base import RunRequest, Steps
+from vlmbatch.tasks.base import RunRequest, Work
 from vlmbatch.tasks.localize.detections import Detection, Detections
 from vlmbatch.tasks.localize.heatmaps import PatchGraph, as_heat, boxes_in
 from vlmbatch.tasks.localize.pointing import PointingHeads
@@ -42,7 +42,7 @@ class Relevance(ABC):
         # Models differ in whether their template leaves room for a space before the answer.
         self._answers = YesOrNo(model, [("\n", ""), (":", " ")])
 
-    def prepare(self) -> Steps[None]:
+    def prepare(self) -> Work[None]:
         yield from ()
 
     @staticmethod
@@ -54,7 +54,7 @@ class Relevance(ABC):
     def preprocess(model: Prompter, picture: Picture) -> RelevanceInput: ...
 
     @abstractmethod
-    def find(self, view: RelevanceInput, phrases: list[str], run: RunRequest) -> Steps[Detections]: ...
+    def find(self, view: RelevanceInput, phrases: list[str], run: RunRequest) -> Work[Detections]: ...
 
     def _questions(self, media: PreparedMedia, phrases: list[str]) -> list[Branch[TokenLogprobs]]:
         # Adding "Answer yes or no" makes small models say no to a quarter of what is there.
@@ -70,7 +70,7 @@ class Relevance(ABC):
 class ByAttention(Relevance):
     """Encodes the image once, and spreads the model's attention over the patches that look alike."""
 
-    def prepare(self) -> Steps[None]:
+    def prepare(self) -> Work[None]:
         if self._model not in _known_heads:
             _known_heads[self._model] = yield from PointingHeads.find(self._model)
 
@@ -87,7 +87,7 @@ class ByAttention(Relevance):
             media, small.transform(small.size, Image.Transform.EXTENT, seen, fillcolor="grey")
         )
 
-    def find(self, view: RelevanceInput, phrases: list[str], run: RunRequest) -> Steps[Detections]:
+    def find(self, view: RelevanceInput, phrases: list[str], run: RunRequest) -> Work[Detections]:
         media, heads, maps = view.media, _known_heads[self._model], {}
         questions, probes = self._questions(media, phrases), heads.branches(self._model, media, phrases)
         completion = yield from run(Request([*questions, *probes], media.visuals, ("patches",)))
@@ -112,13 +112,13 @@ class ByCrops(Relevance):
         size = ByCrops.min_size(model, *picture.image.size)
         return RelevanceInput(model.preprocess(picture, "low"), picture.image.resize(size))
 
-    def find(self, view: RelevanceInput, phrases: list[str], run: RunRequest) -> Steps[Detections]:
+    def find(self, view: RelevanceInput, phrases: list[str], run: RunRequest) -> Work[Detections]:
         completion = yield from run(Request(self._questions(view.media, phrases), view.media.visuals))
         presence = self._to_map(phrases, completion.results)
         maps = (yield from self._maps(view.image, list(presence))) if presence else []
         return _detections(presence, dict(zip(presence, maps, strict=True)))
 
-    def _maps(self, image: Image.Image, phrases: list[str]) -> Steps[list[np.ndarray]]:
+    def _maps(self, image: Image.Image, phrases: list[str]) -> Work[list[np.ndarray]]:
         """Each cell gets the mean answer of the crops that hold it."""
         totals = np.zeros((len(phrases), _CELLS, _CELLS), np.float32)
         counts = np.zeros((_CELLS, _CELLS), np.float32)

@@ -15,7 +15,7 @@ from vlmbatch.models.prompter import PreparedMedia, Preprocessor, Prompter
 from vlmbatch.options.run import Purpose
 from vlmbatch.options.tasks import LocalizeOptions
 from vlmbatch.rows import Record, Row, column_key
-from vlmbatch.tasks.base import GeneratingTask, Sample, Steps
+from vlmbatch.tasks.base import GeneratingTask, Sample, Work
 from vlmbatch.tasks.localize.detections import Detection, Detections
 from vlmbatch.tasks.localize.detector import DetectorBoxes
 from vlmbatch.tasks.localize.drawing import Canvas, DrawingFolder
@@ -100,7 +100,7 @@ class Localize(LocalizeOptions, GeneratingTask[BoxModel, list[_PreparedFrame], B
         self.refuse_unused(*_FOR_WRITING, why=f"here, as {model.model_type} does not write its boxes as text")
         return [pa.field("boxes", pa.list_(_BOX)), *sizes]
 
-    def prepare(self, model: BoxModel) -> Steps[BoxFinder]:
+    def prepare(self, model: BoxModel) -> Work[BoxFinder]:
         if isinstance(model, Detector):
             finder = DetectorBoxes(model, self.min_score, makes_maps=self._heatmaps is not None)
             try:
@@ -128,7 +128,7 @@ class Localize(LocalizeOptions, GeneratingTask[BoxModel, list[_PreparedFrame], B
             return [self._frame(model, media, None)]
         return [self._frame(model, *timed) for timed in zip(media.frames, media.times, strict=True)]
 
-    def work(self, sample: Sample[list[_PreparedFrame], BoxFinder], model: BoxModel) -> Steps[None]:
+    def work(self, sample: Sample[list[_PreparedFrame], BoxFinder], model: BoxModel) -> Work[None]:
         if len(sample.media) != 1:
             raise RowError(
                 "unsupported", f"Boxes are found in one image or video, and the row has {len(sample.media)}."
