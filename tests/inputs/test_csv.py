@@ -269,6 +269,9 @@ def test_a_stray_control_byte_does_not_change_the_encoding(read, write, encoding
         "text\nimage, photo\nhello\nbye\n",
         ",text\n0,url\n1,https://example.com\n2,x\n",
         "image\na.jpg\nimage\nb.jpg\n",
+        "text\nhello\nid, text\nbye\n",
+        "word,text\nid,text\nkey,prompt\nfile,image\n",
+        'image\na.jpg\n12" record, b.jpg\nc.jpg\n',
     ],
 )
 def test_a_row_that_looks_like_a_header_is_still_a_row(read, write, text):

@@ -34,6 +34,9 @@ def saved(folder, name, text, encoding="utf-8"):
         ("a.csv", 'café,"tables, cups"\ncat toy,\n', DESCRIBED),
         ("a.csv", "café;tables, cups\ncat toy;\n", DESCRIBED),
         ("a.csv", "Our labels\n\nName;Description\ncafé;tables, cups\ncat toy;\n", DESCRIBED),
+        ("a.csv", 'Labels\nname,description\ncafé, "tables, cups"\ncat toy\n', DESCRIBED),
+        ("a.csv", 'name,description\ncafé,"tables, cups"\nname,description\ncat toy\n', DESCRIBED),
+        ("a.json", '```json\n[\n  // mine\n  "café",\n  "cat toy"\n]\n```', PLAIN),
         ("a.json", '{"café": "tables, cups", "cat toy": null}', DESCRIBED),
         ("a.json", '[{"name": "café", "description": "tables, cups"}, "cat toy"]', DESCRIBED),
         ("a.txt", "16:9\n#tag\ntench, Tinca\n", [Label("#tag"), Label("16:9"), Label("tench, Tinca")]),
@@ -75,6 +78,10 @@ def test_a_single_value_that_is_no_file_is_an_error():
         ("a.txt", "cat\n: a pet", "line 2: a label has no name"),
         ("a.json", '["cat", ["dog"]]', "item 2"),
         ("a.json", '["cat" "dog"]', "line 1, column 8"),
+        ("a.json", '[\n"cat",\n"dog",\n]', "not valid JSON"),
+        ("a.jsonl", '"cat"\n\n{"label": dog}', "a.jsonl, line 3, column 11"),
+        ("a.csv", "label,description\ncafé,tables, cups\n", "line 2: it has 3 cells and the header has 2"),
+        ("a.csv", 'label,description\ncat,"a pet\ndog,a pet\n', "line 2: a quote is opened"),
         ("a.docx", "PK\3\4\0\0\0", "not a text file"),
         ("a.yaml", "path: .\ntrain: images\n", "no list under label"),
         ("a.yaml", "names: [cat\n", "not valid YAML"),
@@ -100,6 +107,11 @@ def test_a_bad_label_file_is_named_with_the_cause(name, text, cause, tmp_path):
 )
 def test_questions_are_read_as_people_save_them(name, text, tmp_path):
     assert read_questions(saved(tmp_path, name, text)) == QUESTIONS
+
+
+def test_a_comma_in_a_single_column_is_kept_as_it_is(tmp_path):
+    questions = ["Over 1,000 people?", 'Is it "red", or blue?']
+    assert read_questions(saved(tmp_path, "q.csv", "\n".join(["question", *questions]))) == questions
 
 
 def test_a_question_may_begin_with_a_placeholder(tmp_path):

@@ -1,53 +1,55 @@
-"""CSV text: which delimiter a line has, and the cells of each row."""
+"""The reader of CSV text: the cells of each row, and the records under a header. Every cell stays text."""
 
 import csv
 import re
-from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator
+from itertools import dropwhile
 
-from vlmbatch.errors import RowError
+from vlmbatch.errors import RowError, VlmbatchError
 from vlmbatch.inputs import limits
-from vlmbatch.inputs.text import Line
-
-DELIMITERS = ",\t;|"
-MOST_TITLE_LINES = 30
-_EXCEL_HINT = re.compile(r'"?sep=([^" ])"?[,;\t ]*', re.IGNORECASE)
-_LONGEST_HEADER = 100_000
+from vlmbatch.inputs.columns import check_width, unique_names
+from vlmbatch.inputs.header import CsvLine
+from vlmbatch.inputs.text import FENCE, Line
+from vlmbatch.rows import Record
 
 # The module's own limit, which is global, is too small for a data: URL.
 csv.field_size_limit(max(csv.field_size_limit(), limits.LINE_BYTES))
 
 
-class CsvLine(NamedTuple):
-    """A line that may be a header."""
+class CsvTable:
+    """Reads the header at once, and then gives the records under it with their places, such as `line 12`."""
 
-    number: int
-    text: str
-    delimiter: str
+    def __init__(
+        self, name: str, lines: Iterable[Line], header: CsvLine, noun: str = "line", padded: bool = False
+    ) -> None:
+        number, text, self._delimiter = header
+        later = [cell for cell in text.split(header.delimiter)[1:] if cell]
+        padded |= f'{header.delimiter} "' in text or (header.width > 1 and all(c[0] == " " for c in later))
+        self._rows = CsvRows(dropwhile(lambda line: line[0] < number, lines), header.delimiter, padded)
+        self._noun = noun
+        _, names = next(iter(self._rows), (0, RowError("manifest", "it changed while it was read")))
+        if isinstance(names, RowError):
+            raise VlmbatchError(f"Cannot read the header of {name}, line {number}: {names}.")
+        self._rows.width = len(names)
+        self.written = [name.strip() for name in names]
+        check_width(name, self.written)
+        self.names = unique_names(self.written)
 
-    @property
-    def cells(self) -> list[str]:
-        return next(csv.reader([self.text], delimiter=self.delimiter, skipinitialspace=True))
-
-    @property
-    def width(self) -> int:
-        return sum(1 for cell in self.cells if cell.strip())
-
-
-def sniff(lines: Iterable[Line], is_name: Callable[[str], bool], delimiters: str) -> Iterator[CsvLine]:
-    """Give each line with text the delimiter that shows a column name on it, or else the most cells.
-
-    `csv.Sniffer` cannot do this: it needs many rows, which a pipe may not have yet, and a title misleads it.
-    """
-    for number, text in lines:
-        if not isinstance(text, str) or not text.strip(" \t\r\n,;"):
-            continue
-        text = text.rstrip("\r\n")[:_LONGEST_HEADER]
-        if hint := _EXCEL_HINT.fullmatch(text):
-            delimiters = hint[1]
-        else:
-            choices = (CsvLine(number, text, delimiter) for delimiter in delimiters)
-            yield max(choices, key=lambda line: (any(map(is_name, line.cells)), len(line.cells)))
+    def __iter__(self) -> Iterator[tuple[str, Record | RowError]]:
+        names, written, width, noun = self.names, self.written, len(self.names), self._noun
+        for number, cells in self._rows:
+            if isinstance(cells, RowError):
+                yield f"{noun} {number}", cells
+            elif (cells == written and width > 1) or "".join(cells).strip() in ("", FENCE):
+                continue  # the header of a file that was joined on, or a blank row
+            elif len(cells) == width:
+                yield f"{noun} {number}", dict(zip(names, cells))  # noqa: B905
+            elif "".join(cells[width:]).strip():
+                cause = f"it has {len(cells)} cells and the header has {width}"
+                advice = f"put quotes around a cell that contains {self._delimiter!r}"
+                yield f"{noun} {number}", RowError("manifest", f"{cause}; {advice}")
+            else:
+                yield f"{noun} {number}", dict.fromkeys(names) | dict(zip(names, cells, strict=False))
 
 
 class CsvRows:
@@ -71,10 +73,10 @@ class CsvRows:
             number, text = line
             if not isinstance(text, str):
                 yield number, text
+            elif self.width == 1 and not text.lstrip(" ").startswith('"'):  # a comma is then part of the cell
+                yield number, [text.rstrip("\r\n").rstrip(delimiter)]
             elif '"' in text:
                 yield number, self._quoted(text)
-            elif self.width == 1:  # with one column, a comma is part of the name
-                yield number, [text.rstrip("\r\n").rstrip(delimiter)]
             else:
                 cells = text.rstrip("\r\n").split(delimiter)
                 yield number, [cell.lstrip(" ") for cell in cells] if padded else cells

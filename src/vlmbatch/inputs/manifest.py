@@ -11,6 +11,7 @@ from itertools import count, tee
 from typing import BinaryIO, Self
 
 from vlmbatch.errors import RowError, VlmbatchError
+from vlmbatch.inputs.header import DELIMITERS
 from vlmbatch.inputs.names import absolute, format_extension, shown, unreadable, valid_text
 from vlmbatch.inputs.text import CHUNK_BYTES, Chunks, Line, TextDecoder, peek, read_chunks, split_lines
 from vlmbatch.options import InputOptions
@@ -71,6 +72,11 @@ class Manifest:
     @cached_property
     def is_table(self) -> bool:
         return self.extension in ("csv", "tsv")
+
+    @property
+    def delimiters(self) -> str:
+        """Those that a table may have, the likeliest first."""
+        return "\t" + DELIMITERS if self.extension == "tsv" else DELIMITERS
 
     @cached_property
     def decoder(self) -> TextDecoder:

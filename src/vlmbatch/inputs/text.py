@@ -17,6 +17,7 @@ Line = tuple[int, str | RowError]
 
 CHUNK_BYTES = 2**16
 FENCE = "```"  # around text that was copied from Markdown
+COMMENT_MARKS = (FENCE, "#", "//")  # what a line that is passed over in JSON begins with
 # With more candidates, short Windows-1252 files are taken for other code pages.
 _LEGACY = {"cp1252": "Windows-1252", "cp932": "Shift-JIS"}
 _CANDIDATES = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", *_LEGACY)

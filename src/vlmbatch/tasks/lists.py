@@ -1,32 +1,30 @@
 """Files of labels, questions or classes, as people save them: lines, a table, JSON or YAML."""
 
-import csv
 import json
 import logging
 import os
 import re
+from collections.abc import Sequence
 from contextlib import ExitStack
-from itertools import islice
+from itertools import pairwise
 from typing import Any, NamedTuple
 
-from vlmbatch.errors import UsageError
+from vlmbatch.errors import RowError, UsageError
 from vlmbatch.inputs import limits
-from vlmbatch.inputs.delimited import DELIMITERS, MOST_TITLE_LINES, CsvLine, sniff
+from vlmbatch.inputs.delimited import CsvRows, CsvTable
+from vlmbatch.inputs.header import DELIMITERS, HeaderFinder
+from vlmbatch.inputs.manifest import Manifest
 from vlmbatch.inputs.names import extension
-from vlmbatch.inputs.text import read_text
+from vlmbatch.inputs.readers import WORKBOOKS
+from vlmbatch.inputs.text import COMMENT_MARKS, Line, read_text
 from vlmbatch.options import InputOptions
-from vlmbatch.rows import column_key
+from vlmbatch.rows import column_key, find_column
 
-_WORKBOOKS = ("xlsx", "xlsm")
-TABLES = ("csv", "tsv", *_WORKBOOKS)
+TABLES = ("csv", "tsv", *WORKBOOKS)
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\x1a")) | {0xA0: " "}
 _COMMENT = re.compile(r'```|#+(\s|$)|//\s|"?sep=.\W*$|[-=]{3,}$')
 _MARKER = re.compile(r"([-*•]|\d+[.)])\s+")
 _JSON = re.compile(r'\[\s*["{\]]|\{\s*(["}]|$)')
-_JSON_COMMENT = re.compile(
-    r'("(?:[^"\\\n]|\\.)*")|//[^\n]*|/\*.*?(?:\*/|\Z)|^[ \t]*(?:```|#)[^\n]*', re.S | re.M
-)
-_JSON_LAST_COMMA = re.compile(r'("(?:[^"\\\n]|\\.)*")|,(?=\s*[}\]])')
 _QUOTED = re.compile(r'"((?:[^"]|"")*)"[,;]*|“([^“”]*)”')
 
 
@@ -56,19 +54,15 @@ def read_list(
     `detail` names the column that goes with it. With `separators`, lines have cells even without a header.
     """
     name = os.fspath(path)
-    text = _sheet_text(name, headings) if extension(name) in _WORKBOOKS else read_text(path, encoding)
-    items = _parse_list(text, name, headings, detail, separators)
-    _check_length(name, len(items), limits.LIST_ITEMS)
-    return items
-
-
-def _check_length(name: str, length: int, most: int) -> None:
-    if length > most:
-        raise UsageError(f"{name} is longer than the limit of {limits.LIST_ITEMS:,} items.")
+    text = _sheet_text(name, headings) if extension(name) in WORKBOOKS else read_text(path, encoding)
+    if text.count("\n") <= 10 * limits.LIST_ITEMS:  # before the work; an item may take several lines
+        items = _parse_list(text, name, headings, detail, separators)
+        if len(items) <= limits.LIST_ITEMS:
+            return items
+    raise UsageError(f"{name} is longer than the limit of {limits.LIST_ITEMS:,} items.")
 
 
 def _sheet_text(path: str, headings: tuple[str, ...]) -> str:
-    from vlmbatch.inputs.manifest import Manifest
     from vlmbatch.inputs.readers.xlsx import SheetManifest
 
     file = Manifest.from_path(path, InputOptions(), [])
@@ -81,48 +75,47 @@ def _sheet_text(path: str, headings: tuple[str, ...]) -> str:
 def _parse_list(
     text: str, name: str, headings: tuple[str, ...], detail: str, separators: str
 ) -> list[ListItem]:
-    _check_length(
-        name, text.count("\n"), 10 * limits.LIST_ITEMS
-    )  # before the work; an item may take several lines
-    if extension(name) in ("yaml", "yml"):
+    ending = extension(name)
+    if ending in ("yaml", "yml"):
         return _from_json(_parse_yaml(text, name, headings), name, headings, detail)
     whole = ["" if _COMMENT.match(line.lstrip()) else line for line in text.translate(_INVISIBLE).split("\n")]
-    numbered = enumerate(map(str.strip, whole), 1)
-    lines = [(f"{name}, line {number}", line) for number, line in numbered if line.strip(f'{DELIMITERS} "')]
-    if extension(name) in ("jsonl", "ndjson"):
-        return _from_json([parse_json(line, place) for place, line in lines], name, headings, detail)
-    if extension(name) == "json" or _JSON.match("".join(line for _, line in lines[:2])):
+    lines = {at: line for at, line in enumerate(map(str.strip, whole), 1) if line.strip(f'{DELIMITERS} "')}
+    if ending in ("jsonl", "ndjson"):
+        return _from_json([parse_json(line, name, at) for at, line in lines.items()], name, headings, detail)
+    if ending == "json" or _JSON.match("".join(list(lines.values())[:2])):
         return _from_json(parse_json(text, name), name, headings, detail)
-    if (separators or extension(name) in TABLES) and (
-        line := _find_header(whole, headings, detail, separators)
-    ):
-        header = [column_key(cell) for cell in line.cells]
-        heading = next(one for one in headings if one in header)
-        if header == ["name"]:  # which may as well be the first label
-            _warn_of_heading(f"{name}, line {line.number}", line.text)
-        return _under_header(
-            _rows(whole, line.number, line.delimiter, name), header, heading, detail, line.delimiter
+    numbered = [(number, f"{line.rstrip(' ')}\n") for number, line in enumerate(whole, 1)]
+    finder = HeaderFinder(lambda cell: column_key(cell) in headings, lambda cell: column_key(cell) == detail)
+    if separators or ending in TABLES:
+        top = list(finder.top_lines(numbered, separators + DELIMITERS))
+        # A line under others must stand out from them to be the header, as `name` may be a label.
+        top[1:] = (
+            line
+            for above, line in pairwise(top)
+            if above.width < line.width
+            or line.has(finder.is_key)
+            or (line.number - 1 not in lines and line.number + 1 in lines)
         )
+        if header := finder.find(top):
+            if [column_key(cell) for cell in header.cells] == ["name"]:
+                _warn_of_heading(name, header.number, header.text)
+            return _from_table(CsvTable(name, numbered, header, padded=True), name, headings, detail)
     if separators:
-        readings = (_rows(whole, 0, separator, name) for separator in separators)
-        rows = max(readings, key=lambda rows: sum(len(cells) > 1 for _, cells in rows))
-        filled = ((place, [cell for cell in cells if cell]) for place, cells in rows)
-        return [ListItem(place, cells[0], tuple(cells[1:])) for place, cells in filled if cells]
-    if lines and column_key(lines[0][1].strip(",;:")) in headings:
-        _warn_of_heading(*lines.pop(0))
-    if all(_MARKER.match(line) for _, line in lines):
-        lines = [(place, line.split(None, 1)[1]) for place, line in lines]
-    return [_from_line(place, line) for place, line in lines]
+        return _from_cells(numbered, name, separators)
+    if lines and finder.is_name(lines[first := min(lines)].strip(",;:")):
+        _warn_of_heading(name, first, lines.pop(first))
+    if all(map(_MARKER.match, lines.values())):
+        lines = {number: line.split(None, 1)[1] for number, line in lines.items()}
+    return [_from_line(f"{name}, line {number}", line) for number, line in lines.items()]
 
 
-def parse_json(text: str, name: str) -> Any:
-    """Parse JSON that may have comments, a comma before a bracket or a Markdown fence."""
-    for noise in (_JSON_COMMENT, _JSON_LAST_COMMA):  # blanked, so that an error's line and column still hold
-        text = noise.sub(lambda found: found[1] or re.sub(r"[^\n]", " ", found[0]), text)
+def parse_json(text: str, name: str, first_line: int = 1) -> Any:
+    """Parse JSON. As in a manifest, a line that is a comment or a Markdown fence is passed over."""
+    lines = ("" if line.lstrip().startswith(COMMENT_MARKS) else line for line in text.split("\n"))
     try:
-        return json.loads(text.strip("\ufeff\x1a"))
+        return json.loads("\n".join(lines).strip("\ufeff\x1a"))
     except json.JSONDecodeError as error:
-        place = f"{name}, line {error.lineno}, column {error.colno}"
+        place = f"{name}, line {first_line + error.lineno - 1}, column {error.colno}"
         raise UsageError(f"{place}: this is not valid JSON ({error.msg.lower()}).") from error
     except (RecursionError, ValueError) as error:
         raise UsageError(f"{name} has too long a number, or is nested too deeply.") from error
@@ -147,25 +140,9 @@ def _parse_yaml(text: str, name: str, headings: tuple[str, ...]) -> Any:
     return value or []
 
 
-def _find_header(lines: list[str], headings: tuple[str, ...], detail: str, separators: str) -> CsvLine | None:
-    """Find the line that names the columns. Under other lines it must stand out, as `name` may be a label."""
-    above: CsvLine | None = None
-    candidates = sniff(
-        enumerate(lines, 1), lambda cell: column_key(cell) in headings, separators + DELIMITERS
-    )
-    for line in islice(candidates, MOST_TITLE_LINES + 1):
-        keys = [column_key(cell) for cell in line.cells]
-        before, after = lines[line.number - 2], "".join(lines[line.number : line.number + 1])
-        opens_block = not before.strip(f"{DELIMITERS} ") and after.strip(f"{DELIMITERS} ")
-        stands_out = above is None or opens_block or detail in keys or above.width < line.width
-        if stands_out and any(heading in keys for heading in headings):
-            return line
-        above = line
-    return None
-
-
-def _warn_of_heading(place: str, text: str) -> None:
-    logging.getLogger("vlmbatch").warning("%s: %r is taken for a heading; repeat it to keep it.", place, text)
+def _warn_of_heading(name: str, number: int, text: str) -> None:
+    message = "%s, line %d: %r is taken for a heading; repeat it to keep it."
+    logging.getLogger("vlmbatch").warning(message, name, number, text)
 
 
 def _from_line(place: str, line: str) -> ListItem:
@@ -193,18 +170,26 @@ def _from_json(value: Any, name: str, headings: tuple[str, ...], detail: str) ->
     return [item for item in items if item.text]
 
 
-def _rows(lines: list[str], skip: int, delimiter: str, name: str) -> list[tuple[str, list[str]]]:
-    reader = csv.reader((f"{line}\n" for line in lines[skip:]), delimiter=delimiter, skipinitialspace=True)
-    return [(f"{name}, line {skip + reader.line_num}", [cell.strip() for cell in cells]) for cells in reader]
-
-
-def _under_header(
-    rows: list[tuple[str, list[str]]], header: list[str], heading: str, detail: str, delimiter: str
-) -> list[ListItem]:
+def _from_table(table: CsvTable, name: str, headings: tuple[str, ...], detail: str) -> list[ListItem]:
+    heading = next(filter(None, (find_column(table.names, one) for one in headings)), "")
+    columns = heading, find_column(table.names, detail) or ""
     items = []
-    for place, cells in rows:
-        if len(header) == 1:  # then a comma is part of the text
-            cells = [f"{delimiter} ".join(filter(None, cells))]
-        row = dict(zip(header, cells, strict=False))
-        items.append(ListItem(place, row.get(heading, ""), (row.get(detail, ""), *cells[len(header) :])))
+    for place, record in table:
+        if isinstance(record, RowError):
+            raise UsageError(f"{name}, {place}: {record}.")
+        text, other = ((record.get(column) or "").strip() for column in columns)
+        items.append(ListItem(f"{name}, {place}", text, (other,)))
     return [item for item in items if item.text or any(item.details)]
+
+
+def _from_cells(lines: Sequence[Line], name: str, separators: str) -> list[ListItem]:
+    """Read a table with no header, by the separator that splits most of its lines."""
+    readings = (list(CsvRows(iter(lines), separator, padded=True)) for separator in separators)
+    rows = max(readings, key=lambda rows: sum(isinstance(row, list) and len(row) > 1 for _, row in rows))
+    items = []
+    for number, row in rows:
+        if isinstance(row, RowError):
+            raise UsageError(f"{name}, line {number}: {row}.")
+        if cells := [cell.strip() for cell in row if cell.strip()]:
+            items.append(ListItem(f"{name}, line {number}", cells[0], tuple(cells[1:])))
+    return items

@@ -156,6 +156,7 @@ def test_the_model_is_told_the_fields_but_no_choices_to_copy():
     [
         ("", "line 1, column 1: this is not valid JSON"),
         ('// mine\n{"type": object}', "line 2, column 10: this is not valid JSON"),
+        ('{"type": "string" /* c */}', "line 1, column 19: this is not valid JSON"),
         ("[]", "must be a JSON object"),
         ('{"animal": "cat"}', "not an example"),
         ('{"type": "str"}', "invalid type: str"),
@@ -179,7 +180,7 @@ def test_a_bad_schema_is_one_sentence(text, cause, tmp_path):
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
 def test_a_schema_is_read_as_people_save_it(encoding, tmp_path):
-    text = '```json\r\n{ // mine\r\n"enum": ["é // ,]", "#b",], /* c */ }\r\n```\r\n'
+    text = '```json\r\n{\r\n  // mine\r\n"enum": ["é // ,]", "#b"]}\r\n```\r\n'
     (tmp_path / "s.json").write_bytes(text.encode(encoding))
     assert read_schema(tmp_path / "s.json") == {"enum": ["é // ,]", "#b"]}
 

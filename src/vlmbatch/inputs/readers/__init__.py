@@ -10,9 +10,11 @@ from functools import partial
 
 from vlmbatch.errors import RowError, VlmbatchError
 from vlmbatch.inputs.columns import is_known
+from vlmbatch.inputs.delimited import CsvTable
+from vlmbatch.inputs.header import HeaderFinder
 from vlmbatch.inputs.manifest import Manifest
 from vlmbatch.inputs.names import unreadable
-from vlmbatch.inputs.readers.csv import CsvSource, CsvTable, PathListSource, find_header, first_lines
+from vlmbatch.inputs.readers.csv import CsvSource, PathListSource, manifest_header
 from vlmbatch.inputs.readers.json import JsonSource, json_items, json_lines
 from vlmbatch.inputs.table import ManifestSource, PlacedRecord
 from vlmbatch.inputs.text import CHUNK_BYTES, TextDecoder, peek
@@ -70,7 +72,7 @@ def open_manifest(manifest: Manifest, stack: ExitStack) -> ManifestSource:
 
         is_name = partial(is_known, options=manifest.options)
         sheet = SheetManifest(manifest, _seekable(manifest, stack), is_name, stack, names_media=True)
-        header = find_header(sheet)
+        header = manifest_header(sheet)
         return SheetSource(sheet, header) if header else PathListSource(sheet, nul=False)
     if manifest.options.encoding is None and not is_text(head):
         raise VlmbatchError(
@@ -125,7 +127,7 @@ def _open_text(manifest: Manifest) -> ManifestSource:
         return JsonSource(manifest, read)
     if "\0" in body and not manifest.is_table and body.count("\n") <= body.count("\0"):
         return PathListSource(manifest, nul=True)
-    header = find_header(manifest)
+    header = manifest_header(manifest)
     return CsvSource(manifest, header) if header else PathListSource(manifest, nul=False)
 
 
@@ -156,10 +158,9 @@ def _plain_records(manifest: Manifest, names: Sequence[str], stack: ExitStack) -
         manifest = SheetManifest(manifest, _seekable(manifest, stack), is_name, stack)
     elif read := _json_reader(manifest, _first_text(manifest)):
         return read(manifest)
-    lines = list(first_lines(manifest, is_name))
-    if not lines:
-        return iter(())
-    header = max(lines, key=lambda line: (len(set(filter(is_name, line.cells))), line.width))
-    if not any(map(is_name, header.cells)):
+    finder = HeaderFinder(is_name, is_key=is_name)
+    lines = list(finder.top_lines(manifest.lines(), manifest.delimiters))
+    header = finder.find(lines)
+    if lines and not header:
         raise VlmbatchError(f"{manifest.name} has no header with a column {' or '.join(names)}.")
-    return CsvTable(manifest, header).records()
+    return iter(CsvTable(manifest.name, manifest.lines(), header, manifest.place) if header else ())

@@ -14,7 +14,7 @@ from vlmbatch.inputs import limits
 from vlmbatch.inputs.columns import ColumnRoles, is_inline, is_known, lift_nested, name_in
 from vlmbatch.inputs.manifest import Manifest
 from vlmbatch.inputs.table import ManifestSource, PlacedRecord, drop_uncarried
-from vlmbatch.inputs.text import FENCE, too_long
+from vlmbatch.inputs.text import COMMENT_MARKS, too_long
 from vlmbatch.inputs.values import JsonColumns, json_text, without_surrogates
 from vlmbatch.rows import Record, Row
 
@@ -114,7 +114,7 @@ def json_lines(manifest: Manifest) -> Iterator[PlacedRecord]:
     for number, text in manifest.lines():
         if isinstance(text, RowError):
             yield f"line {number}", text
-        elif (text := text.strip()) and not text.startswith((FENCE, "#", "//")):
+        elif (text := text.strip()) and not text.startswith(COMMENT_MARKS):
             # Lines that were cut out of an array still end with its commas.
             yield f"line {number}", _as_record(parse_value(text.removesuffix(",")), text)
 

@@ -13,7 +13,6 @@ from typing import Any
 
 from vlmbatch.errors import RowError, VlmbatchError
 from vlmbatch.inputs.columns import ColumnRoles
-from vlmbatch.inputs.delimited import CsvLine
 from vlmbatch.inputs.manifest import Manifest
 from vlmbatch.inputs.names import is_url, looks_like_media
 from vlmbatch.inputs.readers.csv import CsvSource
@@ -136,13 +135,9 @@ class _IncompleteRow(ManifestRow):
 class SheetSource(CsvSource):
     manifest: SheetManifest
 
-    def __init__(self, manifest: SheetManifest, header: CsvLine) -> None:
-        self._header_row = header.number
-        super().__init__(manifest, header)
-
     def records(self) -> Iterator[PlacedRecord]:
         assert self.roles is not None
-        names, written = self._table.names, self._table.written
+        names, written = list(self.names), list(self.names.values())
         media = [names.index(column.name) for column in self.roles.media]
         for number, filled in self.manifest.rows():
             cells = [filled.get(column, _EMPTY) for column in range(len(names))]
@@ -151,7 +146,7 @@ class SheetSource(CsvSource):
             is_header = (texts == written and len(names) > 1) or any(
                 cells[at].is_merged and texts[at] == written[at] for at in media
             )
-            if number <= self._header_row or is_header or not any(texts):
+            if number <= self.header.number or is_header or not any(texts):
                 continue
             record = _SheetRecord(zip(names, (cell.text for cell in cells), strict=True))
             record.problems = {}
