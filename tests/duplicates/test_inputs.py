@@ -126,7 +126,7 @@ def test_a_cache_that_cannot_be_used_changes_nothing(folder, damage, monkeypatch
     if damage == "folder":
         monkeypatch.setenv("VLMBATCH_CACHE_HOME", str(kept))
     assert folder.rows() == first
-    assert ("cannot be kept" in folder.err) == (damage == "folder")
+    assert ("goes on without it" in folder.err) == (damage == "folder")
 
 
 def test_a_bad_file_is_named_and_the_others_are_compared(folder):

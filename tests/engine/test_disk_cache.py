@@ -9,17 +9,16 @@ import numpy as np
 import pytest
 from toy_model import ROOMY, ToyRunner, request, run
 
-from vlmbatch.engine import features
-from vlmbatch.engine.features import DiskCache
+from vlmbatch.cache import CacheTable
 from vlmbatch.engine.requests import Generate
 
 WRITER = """
 import itertools, sys, numpy as np
 from pathlib import Path
-from vlmbatch.engine.features import DiskCache
-cache = DiskCache(Path(sys.argv[1]), 2_000_000, "m")
+from vlmbatch.cache import CacheTable
+cache = CacheTable("features", "m", Path(sys.argv[1]), 2_000_000)
 for n in itertools.count():
-    cache.put(str(n % 90), {"tokens": np.full(9000, n % 90)})
+    cache.write(str(n % 90), {"tokens": np.full(9000, n % 90)})
     if n == 60:
         print(flush=True)
 """
@@ -27,7 +26,7 @@ for n in itertools.count():
 
 def encode(folder, images, model="m"):
     runner = ToyRunner()
-    with closing(DiskCache(folder, 10**6, model)) as disk:
+    with closing(CacheTable("features", model, folder, 10**6)) as disk:
         return run(
             [request([Generate(9)], image=image) for image in images], runner=runner, disk=disk
         ), runner.encoded
@@ -41,11 +40,11 @@ def test_a_second_run_skips_the_tower_but_another_model_does_not(tmp_path):
 
 
 def test_the_size_cap_drops_what_was_used_longest_ago(tmp_path):
-    with closing(DiskCache(tmp_path, 500_000, "m")) as cache:
+    with closing(CacheTable("features", "m", tmp_path, 500_000)) as cache:
         for number in range(30):
-            cache.put(str(number), {"tokens": np.zeros(10_000)})
-            assert cache.get("0")
-        assert cache.get("29") and not cache.get("1")
+            cache.write(str(number), {"tokens": np.zeros(10_000)})
+            assert cache.read("0")
+        assert cache.read("29") and not cache.read("1")
     assert sum(file.stat().st_size for file in tmp_path.iterdir()) <= 500_000
 
 
@@ -69,8 +68,8 @@ def test_concurrent_runs_that_are_killed_leave_it_sound(tmp_path):
     for writer in writers:
         writer.kill()
         writer.communicate()
-    with closing(DiskCache(tmp_path, 2_000_000, "m")) as cache:
-        found = {number: arrays for number in range(90) if (arrays := cache.get(str(number)))}
+    with closing(CacheTable("features", "m", tmp_path, 2_000_000)) as cache:
+        found = {number: arrays for number in range(90) if (arrays := cache.read(str(number)))}
     assert found and all((arrays["tokens"] == number).all() for number, arrays in found.items())
 
 
@@ -78,7 +77,7 @@ def test_concurrent_runs_that_are_killed_leave_it_sound(tmp_path):
 def test_a_cache_that_cannot_be_used_is_reported_once_and_stops_nothing(
     tmp_path, monkeypatch, caplog, trouble
 ):
-    monkeypatch.setattr(features, "_LOCK_SECONDS", 0.05)
+    monkeypatch.setattr("vlmbatch.cache._LOCK_SECONDS", 0.05)
     monkeypatch.setattr(logging.getLogger("vlmbatch"), "propagate", True)
     wanted, _ = encode(tmp_path / "sound", range(30))
     encode(folder := tmp_path / "cache", [0])
@@ -95,8 +94,10 @@ def test_a_cache_that_cannot_be_used_is_reported_once_and_stops_nothing(
         if trouble == "locked":
             other.execute("BEGIN EXCLUSIVE")
         place = next(folder.iterdir()) if trouble == "no folder" else folder
-        disk = stack.enter_context(closing(DiskCache(place, 10**6, "m")))
+        disk = stack.enter_context(closing(CacheTable("features", "m", place, 10**6)))
         if trouble == "locked later":
+            assert disk.read("image 0")
+            statements.clear()
             other.execute("BEGIN EXCLUSIVE")
         runner = ToyRunner()
         assert (
@@ -112,6 +113,6 @@ def test_a_cache_that_cannot_be_used_is_reported_once_and_stops_nothing(
 def test_cached_rows_share_a_step_however_few_tiles_it_may_encode(tmp_path):
     first, _ = encode(tmp_path, range(4))
     runner, requests = ToyRunner(), [request([Generate(9)], image=image) for image in range(7)]
-    with closing(DiskCache(tmp_path, 10**6, "m")) as disk:
+    with closing(CacheTable("features", "m", tmp_path, 10**6)) as disk:
         assert run(requests, replace(ROOMY, step_tiles=1), runner, disk)[:4] == first
     assert [sum(length > 1 for length in step) for step in runner.steps[:3]] == [5, 1, 1]

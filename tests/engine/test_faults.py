@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from toy_model import ROOMY, ToyRunner, drain, request, run, submit
 
+from vlmbatch.cache import CacheTable
 from vlmbatch.engine.engine import Engine
-from vlmbatch.engine.features import DiskCache
 from vlmbatch.engine.requests import Generate, Pool, Request, Score
 from vlmbatch.engine.service import Service
 from vlmbatch.errors import VlmbatchError
@@ -69,7 +69,7 @@ def test_nothing_from_before_a_fault_reaches_a_result_or_the_disk(tmp_path, batc
     wanted = outcomes(sound := FailingRunner(lambda _: False), plan)
     assert sound.launches > 6
     for failing in range(sound.launches):
-        with closing(DiskCache(tmp_path / str(failing), 10**6, "m")) as disk:
+        with closing(CacheTable("features", "m", tmp_path / str(failing))) as disk:
             assert outcomes(FailingRunner(failing.__eq__, message), plan, disk) == wanted, failing
             assert outcomes(again := ToyRunner(), plan, disk) == wanted and not again.encoded, failing
 

@@ -1,6 +1,5 @@
 """More pairs from a model's vectors, which also know a picture that is cropped deeply."""
 
-import json
 from collections.abc import Callable, Iterator
 from dataclasses import astuple
 from functools import lru_cache
@@ -10,7 +9,7 @@ import cv2
 import numpy as np
 from usearch.index import Index
 
-from vlmbatch.duplicates.cache import KeptWork
+from vlmbatch.cache import CacheTable, Fields
 from vlmbatch.duplicates.geometry import Placement, extent, grey_of, turned
 from vlmbatch.duplicates.pairs import Fit, Pair, Pairs, ordered
 from vlmbatch.duplicates.reading import Entry, FileReader, Unreadable
@@ -36,7 +35,7 @@ class EncoderPairs:
         pairs: Pairs,
         reader: FileReader,
         threads: Threads,
-        kept: KeptWork,
+        kept: CacheTable,
         fail: Callable[[RowError], None],
     ) -> None:
         self._pairs, self._reader, self._threads, self._kept, self._fail = pairs, reader, threads, kept, fail
@@ -67,10 +66,11 @@ class EncoderPairs:
 
     def _vectors(self, pipeline: "Pipeline") -> dict[int, np.ndarray]:
         entries, model = self._pairs.entries, pipeline.job.model.settings()
-        known = {number: self._kept.get("vector", entry.key, model) for number, entry in enumerate(entries)}
+        keys = [("vector", entry.key, model) for entry in entries]
+        known = dict(enumerate(map(self._kept.read, keys)))
 
         def rows() -> Iterator[Row]:
-            new = [number for number, vector in known.items() if vector is None]
+            new = [number for number, kept in known.items() if kept is None]
             pictures = self._threads.map(
                 lambda at: self._picture(entries[at]), new, lambda at: entries[at].is_remote
             )
@@ -87,9 +87,9 @@ class EncoderPairs:
                     Unreadable(entries[number].files[0], RowError(record["error_kind"], record["error"]))
                 )
             else:
-                known[number] = vector = np.asarray(record["embedding"], np.float16).tobytes()
-                self._kept.put(vector, "vector", entries[number].key, model)
-        return {number: np.frombuffer(vector, np.float16) for number, vector in known.items() if vector}
+                known[number] = kept = {"vector": np.asarray(record["embedding"], np.float16)}
+                self._kept.write(keys[number], kept)
+        return {number: kept["vector"] for number, kept in known.items() if kept}
 
     def _picture(self, entry: Entry) -> Picture:
         file, part = entry.files[0], entry.part
@@ -109,12 +109,13 @@ class EncoderPairs:
         return found[0], found[1]
 
     def _fit(self, pair: Pair) -> Fit | None:
-        name = "keypoints", [self._pairs.entries[number].key for number in pair]
-        if (known := self._kept.get(*name)) is None:
+        def place() -> Fields:
             whole = self._keypoints(pair[0])[0]
             found = next(filter(None, (_placed(whole, part) for part in self._keypoints(pair[1]))), None)
-            self._kept.put(known := json.dumps(found and astuple(found)).encode(), *name)
-        placed = json.loads(known)
+            return {"placed": found and astuple(found)}
+
+        key = "keypoints", [self._pairs.entries[number].key for number in pair]
+        placed = self._kept.cached(key, place)["placed"]
         return placed and Fit(_RESIDUAL, *pair, Placement(placed[0], tuple(placed[1])))
 
 

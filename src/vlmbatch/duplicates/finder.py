@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from vlmbatch import machine
-from vlmbatch.duplicates.cache import KeptWork
+from vlmbatch.cache import CacheTable
 from vlmbatch.duplicates.candidates import SIDE
 from vlmbatch.duplicates.comparison import Comparer
 from vlmbatch.duplicates.groups import Group, find_groups
@@ -34,6 +34,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("vlmbatch")
 
+_VERSION = 1  # of the thumbnails and of every judgement; a change to either needs a new one
 _SCORE_AT_LIMIT = DuplicatesOptions().min_score  # of a copy that differs as much as one may by default
 _COLUMNS = {
     "id": pa.string(),
@@ -87,7 +88,8 @@ class CopyFinder:
 
     def find(self, rows: Iterable[Row], has_video: bool = False) -> pa.Table:
         with ExitStack() as stack:
-            threads, kept = Threads(self.media), stack.enter_context(closing(KeptWork()))
+            kept = stack.enter_context(closing(CacheTable("duplicates", _VERSION, delay=2)))
+            threads = Threads(self.media)
             memory = (self.model.max_memory or machine.memory_limit()) // 4
             reader = FileReader(self.media, self.input, memory, threads, kept)
             stack.callback(threads.close)
@@ -140,10 +142,10 @@ class CopyFinder:
                 if (file.is_link, file.is_indirect) < (known.is_link, known.is_indirect):
                     known.take_name(file)
                 continue
-            for at, part in enumerate(parts):
+            for part, thumbnail in zip(parts, thumbnails, strict=True):
                 if (file.contents, part) not in entries:
                     entries[file.contents, part] = Entry(part)
-                    spool.write(thumbnails[at * SIDE**2 : (at + 1) * SIDE**2])
+                    spool.write(thumbnail.tobytes())
                 entries[file.contents, part].files.append(file)
         for entry in entries.values():
             entry.files.sort(key=lambda file: file.precedence)

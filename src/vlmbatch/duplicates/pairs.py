@@ -1,6 +1,5 @@
 """Pairs of entries: which are worth comparing, how they lie on each other, and what comparing them gave."""
 
-import json
 import math
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
@@ -8,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from vlmbatch.cache import CacheTable
 from vlmbatch.duplicates import candidates
-from vlmbatch.duplicates.cache import KeptWork
 from vlmbatch.duplicates.comparison import DIFFERENT, Comparer, PairVerdict, has_same_length
 from vlmbatch.duplicates.geometry import UNCROPPED, Placement
 from vlmbatch.duplicates.reading import Entry
@@ -37,7 +36,7 @@ class Pairs:
         thumbnails: np.ndarray,
         comparer: Comparer,
         threads: Threads,
-        kept: KeptWork,
+        kept: CacheTable,
         on_compared: Callable[[RowError | None], None],
     ) -> None:
         self.entries, self._thumbnails, self._comparer = entries, thumbnails, comparer
@@ -46,9 +45,9 @@ class Pairs:
         self._verdicts: dict[Pair, PairVerdict] = {}
 
     def propose(self) -> None:
-        name = "fits", [entry.key for entry in self.entries], self._comparer.settings
-        if (known := self._kept.get(*name)) is not None:
-            for residual, whole, part, turn, edges in json.loads(known):
+        key = "fits", [entry.key for entry in self.entries], self._comparer.settings
+        if known := self._kept.read(key):
+            for residual, whole, part, turn, edges in known["fits"]:
                 self.add([Fit(residual, whole, part, Placement(turn, tuple(edges)))])
             return
         found = candidates.neighbours(self._thumbnails, max(1, self._threads.count))
@@ -56,7 +55,7 @@ class Pairs:
             assert not isinstance(fits, RowError)
             self.add(fits)
         plain = [(*fit[:3], fit.placement.turn, fit.placement.edges) for fit in self.fits.values()]
-        self._kept.put(json.dumps(plain).encode(), *name)
+        self._kept.write(key, {"fits": plain})
 
     def add(self, fits: Iterable[Fit]) -> None:
         for fit in fits:
@@ -85,10 +84,9 @@ class Pairs:
             self._on_compared(verdict if isinstance(verdict, RowError) else None)
 
     def _compared(self, pair: Pair) -> PairVerdict:
-        name = "verdict", [self.entries[number].key for number in pair], self._comparer.settings
-        if (known := self._kept.get(*name)) is not None:
-            difference, may_keep, original = json.loads(known)
-            return PairVerdict(difference, tuple(may_keep), original)
+        key = "verdict", [self.entries[number].key for number in pair], self._comparer.settings
+        if known := self._kept.read(key):
+            return PairVerdict(known["difference"], tuple(known["may_keep"]), known["original"])
         turns = np.arange(8)
         tried = chain(
             self._fitting(pair[0], 8 * pair[1] + turns), self._fitting(pair[1], 8 * pair[0] + turns)
@@ -98,7 +96,7 @@ class Pairs:
             return DIFFERENT
         verdict = self._comparer.compare(self.entries[fit.whole], self.entries[fit.part], fit.placement)
         verdict = verdict if fit.whole == pair[0] else verdict.swapped()
-        self._kept.put(json.dumps(verdict).encode(), *name)
+        self._kept.write(key, verdict._asdict())
         return verdict
 
     def _fitting(self, whole: int, keys: np.ndarray) -> Iterator[Fit]:

@@ -1,6 +1,5 @@
 """Reads the inputs: each file once, whatever its names, and each content once, however many files have it."""
 
-import json
 import os
 import shutil
 import tempfile
@@ -13,7 +12,7 @@ from typing import IO, Any, cast
 import numpy as np
 import xxhash
 
-from vlmbatch.duplicates.cache import KeptWork
+from vlmbatch.cache import CacheTable, Fields
 from vlmbatch.duplicates.candidates import SIDE
 from vlmbatch.duplicates.geometry import grey_of
 from vlmbatch.duplicates.headers import read_header
@@ -103,7 +102,7 @@ class FileReader:
     """Its methods run on `threads`."""
 
     def __init__(
-        self, options: MediaOptions, inputs: InputOptions, memory: int, threads: Threads, kept: KeptWork
+        self, options: MediaOptions, inputs: InputOptions, memory: int, threads: Threads, kept: CacheTable
     ) -> None:
         self.options, self.loader = options, MediaLoader(options, memory)
         self.settings = inputs.pages, options.frames, options.fps, options.segment
@@ -116,7 +115,7 @@ class FileReader:
         self.loader.close()
         self._spool.cleanup()
 
-    def read(self, row: Row) -> tuple[InputFile, list[FilePart], bytes]:
+    def read(self, row: Row) -> tuple[InputFile, list[FilePart], np.ndarray]:
         """Gives the file, its parts and their thumbnails."""
         if row.error:
             raise row.error
@@ -128,17 +127,13 @@ class FileReader:
             row.drop_inline_data()
             with self.holding(file):
                 self._identify(file, is_inline=file.media != row.media)
-                name = "parts", file.contents[0], file.media[0].kind, self.settings
-                if (value := self._kept.get(*name)) is None:
-                    value = self._thumbnails(file)
-                    self.check_unchanged(file)
-                    self._kept.put(value, *name)
-        described, _, thumbnails = value.partition(b"\n")
+                key = "parts", file.contents[0], file.media[0].kind, self.settings
+                kept = self._kept.cached(key, partial(self._thumbnails, file))
         parts = [
             FilePart(span and tuple(span), page, tuple(size), *rest)
-            for span, page, size, *rest in json.loads(described)
+            for span, page, size, *rest in kept["parts"]
         ]
-        return file, parts, thumbnails
+        return file, parts, kept["thumbnails"]
 
     @contextmanager
     def reading(self, file: InputFile) -> Iterator[None]:
@@ -213,22 +208,21 @@ class FileReader:
         file.identity = tuple(identities)
 
     def _content(self, media: Media, stream: IO[bytes]) -> str:
-        name = None
-        if not is_remote(media) and self._loader_of(media) is self.loader:
-            # A program can set a file's modification time back, but not the time of its last change.
-            status = os.fstat(stream.fileno())
-            name = media.location, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-            if known := self._kept.get("content", name):
-                return known.decode()
-        digest = xxhash.xxh3_128()
-        stream.seek(0)
-        while block := stream.read(2**20):
-            digest.update(block)
-        if name:
-            self._kept.put(digest.hexdigest().encode(), "content", name)
-        return digest.hexdigest()
+        def digest() -> Fields:
+            hashed = xxhash.xxh3_128()
+            stream.seek(0)
+            while block := stream.read(2**20):
+                hashed.update(block)
+            return {"digest": hashed.hexdigest()}
 
-    def _thumbnails(self, file: InputFile) -> bytes:
+        if is_remote(media) or self._loader_of(media) is not self.loader:
+            return digest()["digest"]
+        # A program can set a file's modification time back, but not the time of its last change.
+        status = os.fstat(stream.fileno())
+        key = "content", media.location, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+        return self._kept.cached(key, digest)["digest"]
+
+    def _thumbnails(self, file: InputFile) -> Fields:
         media, parts, thumbnails = file.media[0], [], []
         spans: list[Span] | list[None] = [None]
         pages: range | list[None] = [None]
@@ -243,18 +237,10 @@ class FileReader:
                 loaded = self.load(file, media, _thumbnail_source, span, page)
                 frames = loaded.frames if isinstance(loaded, Clip) else [loaded]
                 greys = [grey_of(frame, (SIDE, SIDE)) for frame in frames]
-                mean = greys[0] if len(greys) == 1 else np.mean(greys, axis=0).round().astype(np.uint8)
-                thumbnails.append(mean.tobytes())
+                thumbnails.append(greys[0] if len(greys) == 1 else np.mean(greys, axis=0).round())
                 shown = (loaded.start, loaded.end) if isinstance(loaded, Clip) else None
-                parts.append(
-                    (
-                        shown,
-                        page,
-                        (frames[0].width, frames[0].height),
-                        1 if page else frames[0].pages,
-                        header.coarseness,
-                        len(header.profile),
-                        f"{header.format} {header.stored_turn}",
-                    )
-                )
-        return b"".join([json.dumps(parts).encode(), b"\n", *thumbnails])
+                size, page_count = (frames[0].width, frames[0].height), 1 if page else frames[0].pages
+                stored = header.coarseness, len(header.profile), f"{header.format} {header.stored_turn}"
+                parts.append((shown, page, size, page_count, *stored))
+        self.check_unchanged(file)
+        return {"parts": parts, "thumbnails": np.array(thumbnails, np.uint8)}

@@ -10,8 +10,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from vlmbatch.cache import CacheTable
 from vlmbatch.engine.faults import Backoff, is_device_fault, is_out_of_memory
-from vlmbatch.engine.features import DiskCache, Encoder, HostFeatures
+from vlmbatch.engine.features import Encoder, HostFeatures
 from vlmbatch.engine.plan import Plan
 from vlmbatch.engine.readout import Readout, SampledTokens
 from vlmbatch.engine.requests import Completion, Tensor
@@ -36,7 +37,7 @@ class Engine:
         self,
         runner: Runner,
         plan: Plan,
-        disk: DiskCache | None = None,
+        disk: CacheTable | None = None,
         sync: Callable[[], None] | None = None,
         on_device: Callable[[], AbstractContextManager[None]] = nullcontext,
     ) -> None:

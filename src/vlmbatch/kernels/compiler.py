@@ -9,7 +9,7 @@ import llvmlite.binding as llvm
 import numpy as np
 from llvmlite import ir
 
-from vlmbatch.kernels.cache import Fields, cached
+from vlmbatch.cache import Fields, cached
 from vlmbatch.kernels.target import Target
 
 _lock = threading.Lock()

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
+from vlmbatch.cache import source_digest
 from vlmbatch.kernels import compiler
 from vlmbatch.kernels.buffers import address
-from vlmbatch.kernels.cache import source_digest
 from vlmbatch.kernels.language import F32, I64, POINTER, Code, Pointer, Value
 from vlmbatch.kernels.target import Target
 from vlmbatch.kernels.threads import KERNEL_TYPE, pool

@@ -13,8 +13,8 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from vlmbatch.cache import source_digest
 from vlmbatch.errors import VlmbatchError, describe
-from vlmbatch.kernels.cache import source_digest
 from vlmbatch.options import ModelOptions
 
 if TYPE_CHECKING:

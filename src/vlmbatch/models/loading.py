@@ -2,9 +2,8 @@
 
 import functools
 import gc
-import hashlib
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from importlib.metadata import entry_points
 
@@ -12,13 +11,11 @@ import mlx.core as mx
 from PIL import Image
 
 import vlmbatch
-from vlmbatch import machine
+from vlmbatch import cache, machine
 from vlmbatch.engine.engine import Engine
-from vlmbatch.engine.features import DiskCache
 from vlmbatch.engine.plan import Plan, make_plan
 from vlmbatch.engine.runner import Runner
 from vlmbatch.errors import RowError, UsageError, VlmbatchError, describe, option_name
-from vlmbatch.kernels import cache
 from vlmbatch.media.decoded import Picture
 from vlmbatch.models import devices, encoders, hub
 from vlmbatch.models.checkpoint import Checkpoint
@@ -88,7 +85,8 @@ def load(
         disk = None
         if options.cache:
             identity = _identity(options, borrowed)
-            disk = stack.enter_context(closing(DiskCache(options.cache, options.cache_bytes, identity)))
+            disk = cache.CacheTable("features", identity, options.cache, options.cache_bytes)
+            stack.callback(disk.close)
         engine = Engine(runner, plan, disk, devices.sync if is_gpu else None, on_device)
         yield Loaded(options, engine, model, notes, auto_detail, verdict)
 
@@ -288,13 +286,12 @@ def _ops(arithmetic: str, is_tuned: bool) -> Ops:
     return NativeOps(getattr(mx, arithmetic))
 
 
-def _identity(options: ModelOptions, borrowed: Checkpoint | None) -> str:
-    """Digests all that features depend on, other than the pixels and how they are tiled."""
+def _identity(options: ModelOptions, borrowed: Checkpoint | None) -> object:
+    """Gives all that features depend on, other than the pixels and how they are tiled."""
     if borrowed:
         raise UsageError(f"{option_name('cache')} needs a model that is given by name or folder.")
     stamps = [
         stamp[:3] for stamp in hub.file_stamps(None if options.revision else options.model, options.adapter)
     ]
     arithmetic = devices.arithmetic(options.dtype, options.device)
-    facts = (options.model, options.revision, options.dtype, arithmetic, devices.pick(options.device), stamps)
-    return hashlib.sha256(repr(facts).encode()).hexdigest()
+    return options.model, options.revision, options.dtype, arithmetic, devices.pick(options.device), stamps

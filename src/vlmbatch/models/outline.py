@@ -17,7 +17,7 @@ import numpy as np
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from tokenizers import AddedToken, Tokenizer
 
-from vlmbatch.kernels.cache import Fields
+from vlmbatch.cache import Fields
 from vlmbatch.models.checkpoint import Checkpoint
 
 _WITH_MATRIX = (nn.Linear, nn.QuantizedLinear, nn.Embedding, nn.QuantizedEmbedding)

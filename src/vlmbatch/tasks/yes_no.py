@@ -12,9 +12,9 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
+from vlmbatch import cache
 from vlmbatch.engine.requests import Branch, Request
 from vlmbatch.errors import RowError
-from vlmbatch.kernels import cache
 from vlmbatch.media.decoded import Picture
 from vlmbatch.models.prompter import Message, PreparedMedia, Prompter
 from vlmbatch.tasks.base import Work

@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, ClassVar
 import numpy as np
 from PIL import Image
 
+from vlmbatch import cache
 from vlmbatch.engine.requests import Visual
 from vlmbatch.errors import RowError, VlmbatchError, describe
-from vlmbatch.kernels import cache
 from vlmbatch.media.decoded import Clip, Picture, Size, Sound
 from vlmbatch.models.encoders.files import EncoderFiles
 from vlmbatch.models.prompter import PreparedMedia, Preprocessor

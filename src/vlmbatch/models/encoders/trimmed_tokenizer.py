@@ -11,7 +11,7 @@ import numpy as np
 from tokenizers import Tokenizer
 from xxhash import xxh3_64_intdigest
 
-from vlmbatch.kernels.cache import Fields, cached
+from vlmbatch.cache import Fields, cached
 
 
 def trimmed_tokenizer(file: Path, identity: str, text: str) -> Tokenizer | None:

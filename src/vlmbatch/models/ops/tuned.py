@@ -12,10 +12,10 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
+from vlmbatch.cache import Fields, cached
 from vlmbatch.engine.runner import CacheHandle, Chunk, Footprint
 from vlmbatch.kernels.attention import AttentionPlan, attend, attend_within
 from vlmbatch.kernels.buffers import empty
-from vlmbatch.kernels.cache import Fields, cached
 from vlmbatch.kernels.elementwise import Norm, activate, delta_rule, normalise_pixels, rotate_and_store
 from vlmbatch.kernels.kernel import rows_of
 from vlmbatch.kernels.matmul import Linear, pack, precise_arithmetic

@@ -1,15 +1,19 @@
 import grp
 import os
 import pwd
+import random
+import sqlite3
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import numpy as np
 import pytest
 
+from vlmbatch import cache
 from vlmbatch.errors import UsageError
-from vlmbatch.kernels import cache
 
 
 @pytest.fixture(autouse=True)
@@ -21,6 +25,10 @@ def home(tmp_path, monkeypatch):
 def entry(seed=0):
     words = np.random.default_rng(seed).integers(2**32, size=(50, 501), dtype=np.uint32)
     return {"name": "a", "scales": None, "odd": np.ones(3, np.int8), "words": words}
+
+
+def days_ago(days):
+    return (time.time() - days * 24 * 3600,) * 2
 
 
 def is_entry(found, seed=0):
@@ -117,7 +125,7 @@ def test_writers_of_one_entry_do_not_disturb_each_other_or_a_reader(home):
 def test_the_limit_evicts_what_was_used_longest_ago_but_nothing_of_this_run(home, monkeypatch):
     for seed in range(3):
         cache.write("weights", seed, entry(seed))
-        os.utime(max((home / "weights").iterdir(), key=os.path.getmtime), (seed, seed))
+        os.utime(max((home / "weights").iterdir(), key=os.path.getmtime), days_ago(9 - seed))
     monkeypatch.setenv("VLMBATCH_CACHE_HOME_GB", "0.00035")
     cache.read("weights", 0)
     assert cache.write("weights", 3, entry(3)) and cache.read("weights", 1) is None
@@ -126,6 +134,57 @@ def test_the_limit_evicts_what_was_used_longest_ago_but_nothing_of_this_run(home
     monkeypatch.setenv("VLMBATCH_CACHE_HOME_GB", "plenty")
     with pytest.raises(UsageError, match="a number of gigabytes"):
         cache.write("weights", 5, entry())
+
+
+def test_the_files_of_one_entry_go_together_once_it_is_long_unused(tmp_path):
+    (folder := tmp_path / "vectors").mkdir()
+    ages = {"a.lock": 179, "a.parquet": 400, ".a.parquet.tmp": 400, "b.lock": 181, "b.parquet.journal": 400}
+    for name, days in ages.items():
+        (folder / name).touch()
+        os.utime(folder / name, days_ago(days))
+    staying = cache.drop_unused(folder)
+    assert set(staying) == set(folder.iterdir()) == {folder / name for name in list(ages)[:3]}
+
+
+def test_a_table_keeps_what_is_read_and_drops_what_is_long_unused(home):
+    with closing(cache.CacheTable("thumbnails", 1, delay=60)) as table:
+        for seed in range(2):
+            table.write(seed, entry(seed))
+        assert is_entry(table.read(1), 1)
+    with closing(sqlite3.connect(home / "thumbnails" / "thumbnails.sqlite")) as database, database:
+        database.execute("UPDATE uses SET time = ?", days_ago(181)[:1])
+    with closing(cache.CacheTable("thumbnails", 1)) as table:
+        assert is_entry(table.cached(1, pytest.fail), 1) and table.read(0) is None and table.read(1)
+    with closing(cache.CacheTable("thumbnails", 2)) as table:
+        assert table.read(1) is None
+
+
+def test_a_table_in_a_shared_home_is_neither_read_nor_written(home, caplog):
+    with closing(cache.CacheTable("thumbnails", 1)) as table:
+        table.write(0, entry())
+    home.chmod(0o1777)
+    before = (file := home / "thumbnails" / "thumbnails.sqlite").read_bytes()
+    with closing(cache.CacheTable("thumbnails", 1)) as table:
+        assert all(is_entry(table.cached(0, lambda: entry(1)), 1) for _ in range(2))
+    (message,) = caplog.messages
+    assert "other users can write" in message and file.read_bytes() == before
+
+
+def test_a_table_that_is_damaged_anywhere_gives_nothing_wrong_and_mends_itself(tmp_path):
+    def values():
+        with closing(cache.CacheTable("t", 1, tmp_path, 10**7, delay=60)) as table:
+            return [table.cached(number, lambda number=number: {"n": number})["n"] for number in range(20)]
+
+    values()
+    sound, rng = (tmp_path / "t.sqlite").read_bytes(), random.Random(0)
+    places = [at for at, byte in enumerate(sound) if byte]
+    for at in rng.sample(places, 150):
+        (tmp_path / "t.sqlite").write_bytes(sound[:at] + rng.randbytes(4) + sound[at + 4 :])
+        assert values() == values() == list(range(20)), at
+    (tmp_path / "t.sqlite").write_bytes(b"?" * 5000)
+    values()
+    with closing(cache.CacheTable("t", 1, tmp_path)) as table:
+        assert table.read(19) == {"n": 19}
 
 
 def test_a_second_process_compiles_nothing():
