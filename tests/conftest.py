@@ -10,6 +10,7 @@ from PIL import Image
 from vlmbatch.cli.app import run
 
 pytest_plugins = ["desk"]
+pytest.register_assert_rewrite("cli.doc_checks")
 ROOT = Path(__file__).resolve().parents[1]
 
 

@@ -7,9 +7,6 @@ import json
 import re
 import shlex
 import shutil
-import zlib
-from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -18,10 +15,8 @@ import echo_model
 import numpy as np
 import openpyxl
 import pytest
+from cli import toys
 from PIL import Image
-
-from vlmbatch.engine.requests import Visual
-from vlmbatch.models.encoders import Detector, DualEncoder
 
 ROOT = Path(__file__).parents[2]
 RECIPES = dict(
@@ -30,63 +25,9 @@ RECIPES = dict(
 PHOTOS = {"cat.jpg": "An animal, a cat.", "coffee.jpg": "Food, a cup.", "sky.jpg": "Stars."}
 
 
-class WordEncoder:
-    model_type, vision_width = "words", 512
-
-    def __init__(self):
-        pass
-
-    def min_size(self, width, height, detail=None):
-        return width, height
-
-    def _visual(self, picture):
-        return self.text(echo_model.spell(np.asarray(picture.image)[0, :, 0].tolist()))
-
-    def text(self, text):
-        words = set(re.findall(r"\w+", text.lower())) - {"a", "an", "photo", "of"}
-        counts = np.bincount([zlib.crc32(word.encode()) % 512 for word in words], minlength=512)
-        return Visual(text, 0, 1.0, {"vector": np.float32(counts / np.linalg.norm(counts))})
-
-    def kept_vectors(self, texts, vectors=None):
-        return None
-
-    keep_vectors = kept_vectors
-
-    def reads_whole(self, text):
-        return True
-
-
-class WordDualEncoder(WordEncoder, DualEncoder):
-    logit_scale, logit_bias = 30, -15
-
-
-class WordDetector(WordEncoder, Detector):
-    def boxes(self, features, size):
-        return np.array([[0, 0, 0.5, 1]])
-
-    def scores(self, features, phrase):
-        return np.array([features["classes"] @ phrase])
-
-
 @pytest.fixture(autouse=True)
-def toys(desk, monkeypatch):
-    @contextmanager
-    def load(options, borrowed=None, load=echo_model.load):
-        with load(resolve(options)) as model:
-            if encoder := {"dual_encoder": WordDualEncoder, "detector": WordDetector}.get(
-                model.options.model
-            ):
-                model.prompter = encoder()
-                model.engine.runner.encode = lambda visuals: [
-                    dict.fromkeys(["pooled", *Detector.features], one.pixels["vector"]) for one in visuals
-                ]
-            yield model
-
-    def resolve(options, resolve=echo_model.resolve):
-        return resolve(replace(options, model=options.model or options.purpose))
-
-    monkeypatch.setattr(echo_model, "load", load)
-    monkeypatch.setattr(echo_model, "resolve", resolve)
+def photos(desk, monkeypatch):
+    toys.install(monkeypatch)
     monkeypatch.setenv("VLMBATCH_CACHE_HOME", "cache")
     shutil.copytree(ROOT / "configs", "configs")
     for name, text in PHOTOS.items():
