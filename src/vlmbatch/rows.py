@@ -3,9 +3,9 @@
 import functools
 import operator
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from vlmbatch.errors import RowError
 
@@ -22,6 +22,27 @@ class Media:
     data: Any = None  # inline bytes, a PIL image or a numpy array
 
 
+class StepResult(NamedTuple):
+    """What one step made of one part."""
+
+    record: (
+        Record | None
+    )  # the task's columns, with `error` and `error_kind` if it failed; None if it never ran
+    digest: str  # of the cells and earlier results that its prompt uses
+    is_skipped: bool = False  # by its `when`; the record is then kept, but not shown
+
+
+@dataclass(slots=True)
+class Part:
+    """What one output row is about: a whole input, a segment of its video, or a page."""
+
+    number: int = 0
+    place: Record = field(default_factory=dict)  # its page or times, or why the input could not be opened
+    results: dict[str, StepResult] = field(default_factory=dict)  # by step
+    look: str = ""  # a digest of its pixels; see media/looks.py
+    corrections: dict[str, Record] = field(default_factory=dict)  # the columns that a person set, by step
+
+
 @dataclass(slots=True)
 class Row:
     """One input."""
@@ -36,8 +57,9 @@ class Row:
     extra: str | None = None  # JSON of a streamed row's fields that did not fit the schema
     error: RowError | None = None  # set when the row could not even be read
     columns: Collection[str] = field(default=(), compare=False)  # of its dataset, nested ones included
-    earlier: list[Record] | None = None  # the stored records of a row that runs again with the same input
-    redo_errors: bool = False  # what failed in `earlier` for a lasting cause is to be tried again too
+    content: str = ""  # the sizes and hashes of its media, where they have been read
+    earlier: Sequence[Part] = ()  # what is stored of it, and need not be made again
+    corrections: Sequence[Any] = ()  # the `Correction`s that may hold for it
 
     def cell(self, name: str) -> Any:
         """The value of a column, found in any letter case and spacing; None if there is none."""
@@ -70,13 +92,11 @@ class Row:
 
 @dataclass(slots=True)
 class Outcome:
-    """What became of one input: one record of task columns, or one for each segment of a video.
-
-    Every record has `error` and `error_kind`. A column that it lacks is null.
-    """
+    """What became of one input."""
 
     row: Row
-    records: list[Record]
+    parts: list[Part]
+    records: list[Record]  # the parts as they are published; all have `error` and `error_kind`
     position: int = 0  # among the inputs
     is_new: bool = True  # False if an earlier run finished it
 

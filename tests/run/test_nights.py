@@ -4,7 +4,7 @@ import echo_model
 import pytest
 
 from vlmbatch.media import MediaLoader
-from vlmbatch.run.health import FAULTS_IN_A_ROW
+from vlmbatch.run.guards import FAULTS_IN_A_ROW
 
 OUT = "out.jsonl"
 

@@ -128,26 +128,26 @@ def lay_out(tmp_path, monkeypatch):
     return lay_out
 
 
-@pytest.fixture(autouse=True)
-def known_faults(request):
-    name = request.node.name
-    if name in (
-        "test_no_photo_is_run_again[format-2-tasks/corrected-template.jsonl]",
-        "test_a_deleted_output_is_rebuilt_from_its_journal[format-2-tasks/corrected-template.jsonl]",
-        "test_each_correction_stays_on_its_row[template.jsonl]",
-    ):
-        request.applymarker(pytest.mark.xfail(reason="a move ends the correction of a missing file"))
-    if name.endswith("[job.parquet-2-alt-.csv-format-2-tasks]"):
-        request.applymarker(pytest.mark.xfail(reason="a vector in a CSV sheet passes for an edit"))
-
-
 def placeless(row):
     """Messages and sources name the folder, which has moved."""
-    return {name: value for name, value in row.items() if name != "source" and name.split("_")[-1] != "error"}
+    row = {name: value for name, value in row.items() if name != "source" and name.split("_")[-1] != "error"}
+    if row.get("original"):
+        row["original"] = placeless(json.loads(row["original"]))
+    return row
+
+
+def brought_up_to_date(row):
+    """Format 2 left the model's values in the columns that repeat a step's corrected one."""
+    for step in row.get("original") or ():
+        if isinstance(row[step], str) and row.get(f"{step}_answers"):
+            row[f"{step}_answers"] = [row[f"{step}_answers"][0] | {"answer": row[step]}]
+        if f"{step}_label" in row and row[f"{step}_label"] not in row[step]:
+            row[f"{step}_label"] = row[step][0]
+    return row
 
 
 def results(path):
-    return [placeless(row) for row in open_results(path).rows()]
+    return [brought_up_to_date(placeless(row)) for row in open_results(path).rows()]
 
 
 def run_again(desk, kept, name):
@@ -199,8 +199,8 @@ def test_each_correction_stays_on_its_row(desk, lay_out, name):
     for position, (row, model) in enumerate(zip(results(name), models, strict=True)):
         values = corrections.get(position, {})
         assert bool(row.pop("corrected")) == (position in corrections)
-        original = json.loads(row.pop("original") or "{}")
-        assert row == model | values
+        original = row.pop("original") or {}
+        assert row | {"original": values} == brought_up_to_date(model | values | {"original": values})
         assert {column: original[column] for column in values} == {column: model[column] for column in values}
 
 

@@ -8,8 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from vlmbatch.run.job import Selection
-from vlmbatch.store import unchanged
+from vlmbatch.run.selection import Selection
 
 
 def test_a_rerun_does_nothing_and_writes_nothing(desk, out):

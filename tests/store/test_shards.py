@@ -4,7 +4,7 @@ from pathlib import Path
 import pyarrow.parquet as pq
 import pytest
 
-from vlmbatch.run.job import shard_of
+from vlmbatch.run.selection import shard_of
 from vlmbatch.store.reader import open_results
 
 

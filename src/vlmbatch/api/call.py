@@ -10,7 +10,7 @@ from typing import Any
 
 from vlmbatch.api.arrow import schema_of_cells
 from vlmbatch.api.inputs import Inputs
-from vlmbatch.api.records import CallColumns, Delta, Result, result_of
+from vlmbatch.api.records import CallColumns, Delta, Result, results_from
 from vlmbatch.errors import VlmbatchError, keyword_names
 from vlmbatch.rows import Outcome, Row
 from vlmbatch.run.job import Job
@@ -47,20 +47,19 @@ class Call:
         job, inputs, open_executor = self.run.job, self.inputs, self._open_executor
         if open_executor is None:
             return
-        media = job.media if may_block or job.media.workers != 0 else replace(job.media, workers=1)
+        if job.media.workers == 0 and not may_block:
+            self.run.job = replace(job, media=replace(job.media, workers=1))
         with keyword_names():
             inputs.open()
-            if inputs.names is not None:
-                job.task.check_columns(inputs.names)
-            self.run.open(inputs.dataset, lambda job: open_executor(replace(job, media=media)), inputs.names)
+            self.run.open(inputs.dataset, open_executor, inputs.names)
             if job.output.output is None:
                 self.run.start()
         for note in inputs.notes:
             logging.getLogger("vlmbatch").warning(note)
         is_piped = inputs.dataset is not None and inputs.dataset.streamed
-        self.columns = CallColumns(self.run.fields, inputs.carried, is_piped)
+        self.columns = CallColumns(self.run.columns.fields, inputs.carried, is_piped)
         is_wanted = False if self.gives_deltas and job.output.progress is None else job.output.progress
-        self._bar = progress_bar(job.task.name, inputs, is_wanted)
+        self._bar = progress_bar(job.name, inputs, is_wanted)
         if self.run.is_closed:  # meanwhile
             self.close()
 
@@ -92,12 +91,10 @@ class Call:
     def receive(self, outcome: Outcome | None) -> None:
         if outcome is None or self.columns is None:
             return
-        self.columns.fields = self.run.fields
+        self.columns.fields = self.run.columns.fields
         text = self._texts.pop(outcome.position, None)
-        for record in outcome.records:
-            (text.finish if text else self.ready.append)(
-                result_of(outcome, record, self.columns, self.run.job.steps)
-            )
+        for result in results_from(outcome, self.columns, self.run.plan.columns):
+            (text.finish if text else self.ready.append)(result)
         if self._bar is not None:
             if outcome.failure:
                 self._bar.set_postfix(failed=self.run.progress.failures, refresh=False)

@@ -4,7 +4,7 @@ import logging
 import os
 import threading
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
@@ -26,10 +26,12 @@ from vlmbatch.options import (
     VideoOptions,
 )
 from vlmbatch.options.duplicates import DuplicatesOptions
+from vlmbatch.options.run import RedoOptions
 from vlmbatch.options.search import SearchOptions
 from vlmbatch.run.executors import Executor
-from vlmbatch.run.job import Job
+from vlmbatch.run.job import Job, Step
 from vlmbatch.run.job_file import JobFile, read_toml
+from vlmbatch.run.plan import Plan
 from vlmbatch.run.session import Session, Sessions
 from vlmbatch.search.finder import Finder
 from vlmbatch.tasks.ask import Ask
@@ -38,7 +40,6 @@ from vlmbatch.tasks.caption import Caption
 from vlmbatch.tasks.classify import Classify
 from vlmbatch.tasks.embed import Embed
 from vlmbatch.tasks.localize import Localize
-from vlmbatch.tasks.workflow import Workflow
 
 StrPath = str | os.PathLike[str]
 PerInputTexts = Iterable[str | Sequence[str] | None]
@@ -152,7 +153,7 @@ class Model:
         task = Localize.pick(options | {"queries": queries, "columns_win": bool(each)})
         return self._call(task, inputs, options, each)
 
-    @takes(*_EVERY_TASK)
+    @takes(*_EVERY_TASK, RedoOptions)
     def run(self, job: StrPath | Iterable[Mapping[str, Any]], inputs: Any = None, **options: Any) -> Results:
         """Run several tasks over each input in one pass. A result's `steps` has each one's own result.
 
@@ -171,7 +172,7 @@ class Model:
         defaults = vars(ModelOptions()) | vars(FetchOptions())
         chosen = {name: value for name, value in self._keywords.items() if value != defaults[name]}
         values = file.values | chosen | options | {"inputs": ()}
-        return self._call(file.workflow(values), inputs, values, None)
+        return self._call(file.steps(values), inputs, values, None)
 
     @takes(SearchOptions, InputOptions, VideoOptions)
     def search(
@@ -241,7 +242,7 @@ class Model:
 
     def _call(
         self,
-        task: Task | Workflow,
+        task: Task | list[Step],
         inputs: Any,
         options: dict[str, Any],
         each: PerInput | None,
@@ -262,9 +263,9 @@ class Model:
             self._writing.add(call)
         return Results(call)
 
-    def _pipeline(self, job: Job) -> Executor:
+    def _pipeline(self, plan: Plan, needed: Collection[str]) -> Executor:
         """A call holds this method, and so keeps the model from being freed."""
-        return self._sessions.pipeline(job)
+        return self._sessions.pipeline(plan, needed)
 
 
 def _log_notes(session: Session) -> None:

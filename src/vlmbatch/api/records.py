@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -12,8 +12,8 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from vlmbatch.errors import ErrorKind
+from vlmbatch.results.steps import JobColumns
 from vlmbatch.rows import Outcome, Record
-from vlmbatch.tasks.workflow import JobStep
 
 
 @dataclass(frozen=True, slots=True)
@@ -144,15 +144,12 @@ _SHOWN = (
         "labels",
         "answers",
         "data",
-        "boxes",
-        "embedding",
     ),
-    "steps",
-    *("error_kind", "error"),
+    *("boxes", "embedding", "steps", "error_kind", "error"),
 )
 
 
-def result_of(outcome: Outcome, record: Record, call: CallColumns, steps: Sequence[JobStep]) -> Result:
+def results_from(outcome: Outcome, call: CallColumns, steps: JobColumns) -> Iterator[Result]:
     row = outcome.row
     # A column of mixed types is text in a table, but `cell` still knows what the manifest held.
     shared: Record = {
@@ -161,14 +158,16 @@ def result_of(outcome: Outcome, record: Record, call: CallColumns, steps: Sequen
         "source": row.source,
         "columns": {name: row.cell(name) for name in row.cells},
     }
-    written = Written(call, record, row.cells, row.extra)
-    if steps[0].name is None:
-        return Result(**shared, **_values(record), _written=written)
-    own = {str(step.name): Result(**shared, **_values(step.own_record(record))) for step in steps}
-    common: Record = {
-        name: record.get(name) for name in ("start", "end", "frame_times", "page", "error", "error_kind")
-    }
-    return Result(**shared, **common, steps=own, _written=written)
+    for part, record in zip(outcome.parts, outcome.records, strict=True):
+        written = Written(call, record, row.cells, row.extra)
+        if not steps.steps[0].name:
+            yield Result(**shared, **_values(record), _written=written)
+            continue
+        own = {name: Result(**shared, **_values(part.place | one)) for name, one in steps.shown(part).items()}
+        common = {
+            name: record.get(name) for name in (*part.place, "corrected", "original", "error", "error_kind")
+        }
+        yield Result(**shared, **_values(common), steps=own, _written=written)
 
 
 def results_of(table: pa.Table) -> list[Result]:
@@ -184,7 +183,7 @@ def _values(record: Record) -> Record:
     if record.get("embedding") is not None:  # an eighth of the memory of a list
         record["embedding"] = np.asarray(record["embedding"], np.float32)
     values = {name: value for name, value in record.items() if name in _FROM_RECORD and value is not None}
-    if "original" in values:
+    if isinstance(values.get("original"), str):
         values["original"] = json.loads(values["original"])
     if "scores" in values:
         values["scores"] = {one["label"]: one["score"] for one in values["scores"]}

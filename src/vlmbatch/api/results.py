@@ -158,7 +158,7 @@ async def _feed_async(call: Call) -> None:
 
     async def add(item: Any) -> None:
         row = call.row_of(item)
-        if run.executor is None:  # this row may load the model
+        if run.flight is None:  # this row may load the model
             await asyncio.to_thread(call.add, row)
         else:
             call.add(row)
@@ -197,7 +197,7 @@ class Results(Stream[Result]):
     def __repr__(self) -> str:
         run = self._call.run
         state = "closed" if run.is_closed else "running" if self._call.columns else "not yet read"
-        return f"<Results of {run.job.task.name}, {state}>"
+        return f"<Results of {run.job.name}, {state}>"
 
     def deltas(self) -> Stream[Delta]:
         """Read the text as it is written, in place of the results, which come with each row's last delta."""

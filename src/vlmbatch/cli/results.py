@@ -37,6 +37,7 @@ def status(
       vlmbatch status captions.parquet --json | jq .failed
     """
     from vlmbatch.store import read_status
+    from vlmbatch.store.publish import set_aside_path
 
     found = read_status(output)
     if as_json:
@@ -47,6 +48,12 @@ def status(
         f"state: {_STATES.get(found['state'], found['state'])}",
         *(f"{name}: {found[name]}" for name in ("rows", "succeeded", "failed")),
         *(f"  {kind}: {count}" for kind, count in found["errors"].items()),
+        *([f"corrections: {found['corrected']}"] if found["corrected"] or found["set_aside"] else []),
+        *(
+            [f"  set aside: {found['set_aside']}, in {set_aside_path(Path(found['output']))}"]
+            if found["set_aside"]
+            else []
+        ),
         *(["settings:"] if found["settings"] else []),
     ]
     for name, value in (found["settings"] or {}).items():
@@ -145,10 +152,12 @@ def merge(
       vlmbatch caption photos/ --shard 1/2 -o part-1.parquet
       vlmbatch merge part-*.parquet -o captions.parquet
     """
+    from vlmbatch.run.progress import correction_counts
     from vlmbatch.store import merge_shards
 
-    count, kept = merge_shards(parts, output, overwrite, force)
+    count, kept, standing = merge_shards(parts, output, overwrite, force)
     others = (
         f" It keeps {counted(kept, 'older row')} that no part has; --overwrite drops them." if kept else ""
     )
-    log.info(f"Merged {counted(count, 'row')} into {output}.{others}")
+    said = [f"Merged {counted(count, 'row')} into {output}", *correction_counts(*standing[2:], output)]
+    log.info(f"{', '.join(said)}.{others}")

@@ -3,6 +3,7 @@
 import logging
 import signal
 import sys
+from collections.abc import Collection
 from contextlib import ExitStack, closing, redirect_stdout, suppress
 from typing import TYPE_CHECKING, TextIO
 
@@ -16,8 +17,8 @@ from vlmbatch.rows import Outcome, find_column
 from vlmbatch.run.executors import DryRun, Executor
 from vlmbatch.run.job import Job
 from vlmbatch.run.loop import Run
+from vlmbatch.run.plan import Plan
 from vlmbatch.tasks.accuracy import Accuracy
-from vlmbatch.tasks.workflow import Workflow
 
 if TYPE_CHECKING:
     from vlmbatch.run.session import Session, Sessions
@@ -68,9 +69,9 @@ class _Console:
     ) -> None:
         self._sessions = sessions
         self._job, self._dataset, self._signals, self._stack = job, dataset, signals, stack
-        labels = job.task.settings().get("labels") or ()
-        self._accuracy = Accuracy(labels) if job.task.truth_column and not job.run.dry_run else None
-        self._run = Run(job, gives_finished=self._accuracy is not None, is_command=True)
+        judged = (step for step in job.steps if step.task.truth_column and not job.run.dry_run)
+        self._judged = [(step, Accuracy(step.task.settings().get("labels") or ())) for step in judged]
+        self._run = Run(job, gives_finished=bool(self._judged), is_command=True)
         self._display = ProgressDisplay(self._run.progress)
         self._notes_shown = self._failures = 0
 
@@ -99,59 +100,58 @@ class _Console:
             raise
         finally:
             run.close()
-        for line in self._accuracy.lines() if self._accuracy else ():
-            log.warning(line)  # asked for, so --quiet leaves it
+        for step, accuracy in self._judged:
+            for line in [*([f"Step {step.name}:"] if step.name else []), *accuracy.lines()]:
+                log.warning(line)  # asked for, so --quiet leaves it
         self._summarise("Done" if progress.done or progress.failures else "Nothing to do")
         return SOME_ROWS_FAILED if progress.failures else 0
 
     def _check_truth_column(self) -> None:
-        name, names = self._job.task.truth_column, self._dataset.names
-        if name is not None and find_column(names, name) is None and self._dataset.count() != 0:
-            has = f"it has {', '.join(names)}" if names else "that needs a manifest"
-            raise UsageError(f"The input has no column {name!r} for --truth-column; {has}.")
+        names = self._dataset.names
+        for name in (step.task.truth_column for step in self._job.steps):
+            if name is not None and find_column(names, name) is None and self._dataset.count() != 0:
+                has = f"it has {', '.join(names)}" if names else "that needs a manifest"
+                raise UsageError(f"The input has no column {name!r} for --truth-column; {has}.")
 
-    def _open_executor(self, job: Job) -> Executor:
-        stack = self._stack
+    def _open_executor(self, plan: Plan, needed: Collection[str]) -> Executor:
+        job, stack = plan.job, self._stack
         executor: Executor
-        if not (job.run.dry_run or self._sessions):
+        if needed and not (job.run.dry_run or self._sessions):
             log.info("Loading the model.")  # before its imports, which take seconds
         if job.run.dry_run:
-            executor = stack.enter_context(closing(DryRun(job)))
+            executor = stack.enter_context(closing(DryRun(plan)))
         elif job.run.ray is not None:
             from vlmbatch.run.ray_cluster import prepare_import
 
             prepare_import(job.run.ray)
             from vlmbatch.run.ray import RayExecutor
 
-            executor = remote = stack.enter_context(closing(RayExecutor(job.run.ray, job)))
-            for note in remote.notes:
-                log.log(*note)
+            executor = stack.enter_context(closing(RayExecutor(job.run.ray, plan, needed)))
         elif self._sessions:
-            executor = self._sessions.pipeline(job)
+            executor = self._sessions.pipeline(plan, needed)
         else:
             sessions = open_sessions()
             # Closing waits for the model's step, which can take many seconds.
             stack.callback(lambda: None if self._signals.received else sessions.close())
-            executor = sessions.pipeline(job)
+            executor = sessions.pipeline(plan, needed)
         self._display.open(has_total=not self._dataset.streamed or bool(job.run.limit or job.run.sample))
         return executor
 
     def _show_outcomes(self, stdout: TextIO | None) -> None:
         self._show_notes()
-        task = self._job.task
-        steps = {str(one.name): one.own_record for one in task.steps} if isinstance(task, Workflow) else {}
+        steps = self._run.plan.columns
         writer = stdout and RowWriter(stdout, self._dataset.schema, self._dataset.streamed, steps)
         for outcome in self._run.outcomes(self._dataset):
             if writer:
                 with self._display.hidden():
-                    writer.write(outcome, self._run.fields)
+                    writer.write(outcome, self._run.columns.fields)
             elif outcome.is_new and outcome.failure:
                 self._show_failure(outcome)
-            if self._accuracy:
-                truth = outcome.row.cell(self._job.task.truth_column or "")
-                for record in outcome.records:
-                    if record["error"] is None:
-                        self._accuracy.add(truth, record.get("labels", record.get("label")))
+            for step, accuracy in self._judged:
+                truth, main = outcome.row.cell(step.task.truth_column or ""), step.columns.kind.main
+                for record in (steps.shown(part)[step.name] for part in outcome.parts):
+                    if main in record and not record.get("error"):
+                        accuracy.add(truth, record[main])
 
     def _show_failure(self, outcome: Outcome) -> None:
         assert outcome.failure is not None
@@ -173,12 +173,18 @@ class _Console:
     def _summarise(self, ending: str) -> None:
         job, progress, output = self._job, self._run.progress, self._job.output.output
         self._show_notes()
-        parts = progress.summary("checked" if job.run.dry_run else "run")
+        parts = progress.summary("checked" if job.run.dry_run else "run", output, job.output.prune)
         line = f"{ending}: {', '.join(parts)}." if parts else f"{ending}."
         if left_out := self._dataset.left_out():
             line += f" Left out: {', '.join(left_out)}."
         if output is not None and not (job.run.dry_run or self._sessions) and output.exists():
             line += f" Results are in {output}."
             if ending == "Interrupted":
-                line += f" Run it again{' without --overwrite' if job.output.overwrite else ''} to go on."
-        log.log(logging.WARNING if progress.failures or ending == "Interrupted" else logging.INFO, line)
+                flag = "--overwrite" if job.output.overwrite else job.redo and "--redo"
+                line += f" Run it again{f' without {flag}' if flag else ''} to go on."
+        is_news = (
+            progress.failures
+            or ending == "Interrupted"
+            or (progress.tally and progress.tally.newly_set_aside)
+        )
+        log.log(logging.WARNING if is_news else logging.INFO, line)

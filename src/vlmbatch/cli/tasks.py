@@ -9,11 +9,12 @@ import typer
 from vlmbatch.cli.command import ConfigFile
 from vlmbatch.options import InputOptions, MediaOptions, ModelOptions, OutputOptions, RunOptions
 from vlmbatch.options.declare import Option, Options
+from vlmbatch.options.run import RedoOptions
 from vlmbatch.options.tasks import AskOptions, CaptionOptions, ClassifyOptions, EmbedOptions, LocalizeOptions
 
 if TYPE_CHECKING:
+    from vlmbatch.run.job import Step
     from vlmbatch.tasks.base import Task
-    from vlmbatch.tasks.workflow import Workflow
 
 
 @dataclass(frozen=True)
@@ -26,18 +27,23 @@ class JobFlags(RunFlags):
     config: ConfigFile = None
 
 
+@dataclass(frozen=True)
+class StepFlags(RunFlags, RedoOptions):
+    """The flags of `run`."""
+
+
 def _run(name: str, options: Options, flags: JobFlags) -> None:
     from vlmbatch.tasks import task_class
 
     _start(task_class(name).pick(vars(options)), flags)
 
 
-def _start(task: "Task | Workflow", flags: RunFlags) -> None:
+def _start(steps: "Task | list[Step]", flags: RunFlags) -> None:
     from vlmbatch.cli.run import run_job
     from vlmbatch.run.job import Job
 
     values = vars(flags) | ({"output": None} if str(flags.output) == "-" else {})
-    raise typer.Exit(run_job(Job.of(task, values)))
+    raise typer.Exit(run_job(Job.of(steps, values)))
 
 
 def caption(options: CaptionOptions, flags: JobFlags) -> None:
@@ -103,7 +109,7 @@ def embed(options: EmbedOptions, flags: JobFlags) -> None:
 
 def run(
     job: Annotated[Path, Option("A TOML file of flags and [[step]] tables.", "JOB", is_positional=True)],
-    flags: RunFlags,
+    flags: StepFlags,
 ) -> None:
     """Run several tasks over each row in one pass, into one table.
 
@@ -111,7 +117,8 @@ def run(
     Examples:
       vlmbatch run shop.toml
       vlmbatch run shop.toml products.xlsx -o products.parquet
+      vlmbatch run shop.toml --redo colour
     """
     from vlmbatch.run.job_file import JobFile, read_toml
 
-    _start(JobFile(job, read_toml(job)).workflow(vars(flags)), flags)
+    _start(JobFile(job, read_toml(job)).steps(vars(flags)), flags)

@@ -65,7 +65,7 @@ class EncoderPairs:
                 self._pairs.add([fit])
 
     def _vectors(self, pipeline: "Pipeline") -> dict[int, np.ndarray]:
-        entries, model = self._pairs.entries, pipeline.job.model.settings()
+        entries, model = self._pairs.entries, pipeline.resolved[""].model.settings()
         keys = [("vector", entry.key, model) for entry in entries]
         known = dict(enumerate(map(self._kept.read, keys)))
 

@@ -118,10 +118,12 @@ class CopyFinder:
     def _load_model(self) -> "Pipeline | None":
         if self.sessions is None:
             return None
-        from vlmbatch.run.job import Job
+        from vlmbatch.run.job import Job, Step
+        from vlmbatch.run.plan import Plan
         from vlmbatch.tasks.embed import Embed
 
-        return self.sessions.pipeline(Job(Embed(), self.model, MediaOptions(workers=self.media.workers)))
+        job = Job((Step(Embed(), self.model),), MediaOptions(workers=self.media.workers), model=self.model)
+        return self.sessions.pipeline(Plan(job))
 
     def _read(
         self, rows: Iterable[Row], reader: FileReader, threads: Threads, spool: IO[bytes]

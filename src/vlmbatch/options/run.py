@@ -85,7 +85,7 @@ AllowPaths = Annotated[
     Option("Refuse files outside this folder.", "DIR", ("--allow-path",), parse=absolute_path),
 ]
 Quiet = Annotated[bool, Option("Say nothing unless something fails.")]
-Overwrite = Annotated[bool, Option("Start the output afresh.")]
+Overwrite = Annotated[bool, Option("Start the output afresh. Its corrections are kept.")]
 
 
 @dataclass(frozen=True)
@@ -236,6 +236,13 @@ class OutputOptions(Options):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.refuse_without("output", "overwrite", "retry_errors", "prune")
+
+
+@dataclass(frozen=True)
+class RedoOptions(Options):
+    redo: Annotated[
+        tuple[str, ...], Option("Drop this step's results, and make them as the job now says.", "STEP")
+    ] = ()
 
 
 @dataclass(frozen=True)

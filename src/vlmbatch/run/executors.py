@@ -1,7 +1,9 @@
-"""What the loop hands its rows to: the model here, the model on Ray, or only a check of their media."""
+"""What the loop hands its rows to: the models here, the models on Ray, or only a check of their media."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+from itertools import count
 from typing import NamedTuple, Protocol
 
 import pyarrow as pa
@@ -9,12 +11,21 @@ import pyarrow as pa
 from vlmbatch import machine
 from vlmbatch.errors import RowError
 from vlmbatch.options import ModelOptions
-from vlmbatch.rows import Record, Row
-from vlmbatch.run.job import Job
-from vlmbatch.tasks.base import Task
-from vlmbatch.tasks.workflow import Workflow
+from vlmbatch.rows import Part, Row
+from vlmbatch.run.plan import Plan
 
 OnText = Callable[[int, str], None]  # is given a branch's number and its text so far
+
+
+class Listener(NamedTuple):
+    """Is told how a row gets on."""
+
+    on_text: OnText | None = None
+    on_loaded: Callable[[], None] = lambda: None  # once its media has been read
+    on_part: Callable[[Part], None] = lambda _: None  # for each finished part of a row that has several
+
+
+NO_LISTENER = Listener()
 
 
 class Capacity(NamedTuple):
@@ -25,48 +36,65 @@ class Capacity(NamedTuple):
     unloaded_inline: int  # of those, the ones that hold their media in memory
 
 
-class Executor(Protocol):
-    """One task, ready to run. A row's failure is its result."""
+class Resolved(NamedTuple):
+    """What a step's loaded model has settled."""
 
-    task: Task | Workflow  # this and `model` have their defaults resolved
     model: ModelOptions
-    fields: list[pa.Field]  # the task's columns
+    fields: list[pa.Field]
+
+
+class Executor(Protocol):
+    """A plan, ready to run. A row's failure is its result."""
+
+    plan: Plan
+    resolved: dict[str, Resolved]  # by step; another dict takes its place when a model is loaded
     capacity: Capacity
 
-    def submit(self, row: Row, on_text: OnText | None, on_loaded: Callable[[], None]) -> Future[list[Record]]:
-        """Starts on a row. Cancelling the future drops it."""
+    def submit(self, row: Row, listener: Listener = NO_LISTENER) -> Future[list[Part]]:
+        """Starts on the steps that `row.earlier` lacks. Cancelling the future drops it."""
+
+
+def failed_parts(plan: Plan, row: Row, error: RowError, parts: Sequence[Part] = ()) -> list[Part]:
+    """Gives the parts that are finished, and the error in the place of the first that is not."""
+    copies = (replace(one, place=dict(one.place), results=dict(one.results)) for one in parts or row.earlier)
+    kept = {part.number: part for part in copies if part.results}
+    number = next(n for n in count() if n not in kept or len(kept[n].results) < len(plan.job.steps))
+    failed = kept.setdefault(number, Part(number))
+    failed.place |= row.status(error)
+    if row.corrections:
+        plan.due(row, failed)
+    return [kept[number] for number in sorted(kept)]
 
 
 class DryRun:
     """The executor that only fetches and decodes."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, plan: Plan) -> None:
         from vlmbatch.media import MediaLoader  # a rerun with nothing to do decodes nothing
 
-        self.task, model, media = job.task, job.model, job.media
+        model, media = plan.job.model, plan.job.media
         workers = max(8, machine.cores()) if media.workers is None else max(1, media.workers)
-        self.model, self.capacity = model, Capacity(2 * workers, 2 * workers, 2 * workers)
-        self.fields: list[pa.Field] = []
-        self._steps = job.steps
+        self.plan, self.capacity = plan, Capacity(2 * workers, 2 * workers, 2 * workers)
+        self.resolved = {step.name: Resolved(step.model, []) for step in plan.job.steps}
         self._loader = MediaLoader(media, (model.max_memory or machine.memory_limit()) // 2)
         self._pool = ThreadPoolExecutor(workers, "check")
 
-    def submit(self, row: Row, on_text: OnText | None, on_loaded: Callable[[], None]) -> Future[list[Record]]:
-        on_loaded()
+    def submit(self, row: Row, listener: Listener = NO_LISTENER) -> Future[list[Part]]:
+        listener.on_loaded()
         return self._pool.submit(self._check, row)
 
     def close(self) -> None:
         self._pool.shutdown(wait=False, cancel_futures=True)
         self._loader.close()
 
-    def _check(self, row: Row) -> list[Record]:
+    def _check(self, row: Row) -> list[Part]:
         try:
             if row.error:
                 raise row.error
-            for step in self._steps:
+            for step in self.plan.job.steps:
                 row.check_cells(step.task.used_cells)
             for media in row.media:
                 self._loader.check(media)
         except RowError as error:
-            return [row.status(error)]
-        return [row.status(None)]
+            return [Part(place=row.status(error))]
+        return [Part(place=row.status(None))]

@@ -4,18 +4,27 @@ import difflib
 import os
 import tomllib
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 from vlmbatch.errors import UsageError, VlmbatchError
 from vlmbatch.inputs.text import read_text
 from vlmbatch.options import InputOptions, MediaOptions, ModelOptions, OutputOptions, RunOptions
-from vlmbatch.options.declare import Declared, Options
+from vlmbatch.options.declare import Declared, Option, Options
 from vlmbatch.options.tasks import TASK_OPTIONS
+from vlmbatch.run.job import Step
 from vlmbatch.tasks import task_class
-from vlmbatch.tasks.workflow import JobStep, Workflow
 
 Layer = dict[str, tuple[Any, str]]  # a value, and where it was found
+
+
+@dataclass(frozen=True)
+class _ChoiceOptions(Options):
+    """The keys that only a step has."""
+
+    when: Annotated[str | None, Option("The condition under which it runs.")] = None
+    otherwise: Annotated[str | None, Option("The step whose result it takes elsewhere.")] = None
 
 
 class JobFile:
@@ -35,14 +44,14 @@ class JobFile:
         self.values = self._converted(self._top, groups[:5])
         self.values["inherited"] = tuple(self.values)
 
-    def workflow(self, given: Mapping[str, Any]) -> Workflow:
+    def steps(self, given: Mapping[str, Any]) -> list[Step]:
         """`given` are the run's own values, by name. A step's model and seed beat them."""
         tables = self._tables.get("step")
         if not tables or not isinstance(tables, list) or not all(isinstance(one, Mapping) for one in tables):
             raise UsageError(f"{self._path} has no steps; give each a [[step]] table with a name and a task.")
-        return Workflow(tuple(self._step(number, table, given) for number, table in enumerate(tables, 1)))
+        return [self._step(number, table, given) for number, table in enumerate(tables, 1)]
 
-    def _step(self, number: int, table: Mapping[str, Any], given: Mapping[str, Any]) -> JobStep:
+    def _step(self, number: int, table: Mapping[str, Any], given: Mapping[str, Any]) -> Step:
         rest = {key.strip().lower(): value for key, value in table.items()}
         task = str(rest.pop("task", "")).strip().lower()
         name = str(rest.pop("name", task)).strip()
@@ -50,7 +59,7 @@ class JobFile:
             raise UsageError(
                 f"{self._path}: step {number} needs a name, and a task: {', '.join(TASK_OPTIONS)}."
             )
-        groups = TASK_OPTIONS[task], ModelOptions
+        groups = TASK_OPTIONS[task], ModelOptions, _ChoiceOptions
         known = _by_key(groups)
         shared = {
             key: found for key, found in self._top.items() if key in known and known[key].name not in given
@@ -73,9 +82,9 @@ class JobFile:
             if "seed" in named:
                 made.refuse_without("temperature", "seed")
             if task == "classify":
-                made.refuse_unused("truth_column", why="in a step; give it to `report`")
                 made.refuse_without("examples", "no_remote", "allow_paths")  # the rows' are set at the top
-            return JobStep(name, made, ModelOptions.pick(values))
+            choice = _ChoiceOptions.pick(own)
+            return Step(made, ModelOptions.pick(values), name, choice.when, choice.otherwise)
         except UsageError as error:
             raise UsageError(f"{self._path}, step {name}: {error}") from error
 

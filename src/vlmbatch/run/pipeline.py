@@ -1,68 +1,77 @@
-"""The local executor: it loads a row's media, lets the tasks ask the engine, and gathers the records."""
+"""The local executor: it loads a row's media, and lets its steps ask the engine, round by round."""
 
 import functools
 import logging
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from concurrent.futures import CancelledError, Future, InvalidStateError
 from contextlib import AbstractContextManager, ExitStack, suppress
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
-
-import pyarrow as pa
 
 from vlmbatch.engine.requests import Completion
 from vlmbatch.engine.service import Service
 from vlmbatch.errors import RowError, VlmbatchError, describe
 from vlmbatch.inputs.names import redacted
-from vlmbatch.media import MediaLoader, is_remote
-from vlmbatch.media.decoded import Clip, Picture, Size, Sound, Span
+from vlmbatch.media import is_remote
 from vlmbatch.models.prompter import Preprocessor
-from vlmbatch.rows import Media, Record, Row
-from vlmbatch.run.executors import Capacity, OnText
-from vlmbatch.run.job import Job
-from vlmbatch.run.workers import READ_SECONDS, WorkerPool
+from vlmbatch.results.steps import PLACE_COLUMNS
+from vlmbatch.rows import Media, Part, Row, StepResult
+from vlmbatch.run.executors import NO_LISTENER, Capacity, Listener, Resolved, failed_parts
+from vlmbatch.run.feeder import Feeder
+from vlmbatch.run.job import Step
+from vlmbatch.run.parts import Decoded, Extent, PartMedia, extents_of
+from vlmbatch.run.plan import Due, Plan
+from vlmbatch.run.workers import DOWNLOADS, READ_SECONDS, WorkerPool
 from vlmbatch.tasks.base import Sample, Task, Work
 from vlmbatch.tasks.lockstep import in_lockstep
-from vlmbatch.tasks.workflow import JobStep, row_status
+
+_WINDOW = 4  # times the rows in the engine: how far the others may run ahead of a slow row
 
 
-@dataclass(frozen=True)
-class Stage:
-    """A step whose model is loaded."""
-
-    step: JobStep
+class LoadedStep(NamedTuple):
+    task: Task
+    resolved: Resolved
     service: Service
     model: Preprocessor
     prepared: object
-    fields: list[pa.Field]
 
 
-class _RowPart(NamedTuple):
-    """What one record is about: the whole row, a segment of its video, or a page."""
+class _Countdown:
+    """Calls `then` when the last of some pieces of work has ended."""
 
-    span: Span | None = None
-    page: int | None = None
+    def __init__(self, pieces: int, then: Callable[[], None]) -> None:
+        self._left, self._then, self._lock = pieces, then, threading.Lock()
+
+    def add(self) -> None:
+        with self._lock:
+            self._left += 1
+
+    def done(self) -> None:
+        with self._lock:
+            self._left -= 1
+            is_last = not self._left
+        if is_last:
+            self._then()
+            del self._then  # or it would keep a finished row until the collector runs
 
 
 class _ActiveRow:
-    """A row in the pipeline. Its future is done when its loading and all its work have ended."""
+    """A row in the pipeline. Its future is done when its loading and all its parts have ended."""
 
-    def __init__(self, row: Row, on_text: OnText | None, on_loaded: Callable[[], None]) -> None:
-        self.row, self.on_text, self.on_loaded = row, on_text, on_loaded
+    def __init__(self, row: Row, listener: Listener) -> None:
+        self.row, self.listener = row, listener
         self.is_remote = any(map(is_remote, row.media))
-        self.future: Future[list[Record]] = Future()
-        self.records: list[Record] = []
+        self.future: Future[list[Part]] = Future()
+        self.parts: list[Part] = []
         self.requests: set[Future[Completion]] = set()
-        self._unfinished, self._lock = 1, threading.Lock()
+        self.unfinished = _Countdown(1, lambda: self.end(self.parts))
+        self.held = ExitStack()  # its downloads
 
-    def count(self, change: int) -> bool:
-        """Counts work that starts or ends, and says whether none is left."""
-        with self._lock:
-            self._unfinished += change
-            return self._unfinished == 0
+    def release_media(self) -> None:
+        self.held.close()
+        self.row.drop_inline_data()
 
-    def end(self, result: list[Record] | BaseException) -> None:
+    def end(self, result: list[Part] | BaseException) -> None:
         with suppress(InvalidStateError):  # cancelled, or given up on
             if isinstance(result, BaseException):
                 self.future.set_exception(result)
@@ -70,75 +79,28 @@ class _ActiveRow:
                 self.future.set_result(result)
 
 
-class _PartMedia:
-    """A part's media, decoded once for each size that is needed, and preprocessed once for each model."""
-
-    def __init__(self, load: Callable[..., Picture | Clip | Sound], row: Row, part: _RowPart) -> None:
-        self._load, self._media, self._part = load, row.media, part
-        self.columns: Record = dict(zip(("start", "end"), part.span or (), strict=False))
-        self.columns |= {"page": part.page} if part.page else {}
-        self._original: dict[int, Size] = {}
-        self._kept: dict[Hashable, Any] = {}
-
-    def for_stage(self, stage: Stage) -> list[Any]:
-        return [self._preprocess(stage.step.task, stage.model, index) for index in range(len(self._media))]
-
-    def clear(self) -> None:
-        self._kept.clear()
-
-    def _preprocess(self, task: Task, model: Preprocessor, index: int) -> Any:
-        decoded = self._decode(index, functools.partial(task.min_size, model))
-        if type(task).preprocess is not Task.preprocess:
-            return task.preprocess(model, decoded)
-        if (key := (model, id(decoded))) not in self._kept:
-            self._kept[key] = task.preprocess(model, decoded)
-        return self._kept[key]
-
-    def _decode(self, index: int, min_size: Callable[[int, int], Size]) -> Picture | Clip | Sound:
-        def noted(width: int, height: int) -> Size:
-            self._original[index] = width, height
-            return min_size(width, height)
-
-        def key() -> Hashable:
-            return index, min_size(*self._original[index]) if index in self._original else None
-
-        if key() not in self._kept:
-            media, (span, page) = self._media[index], self._part
-            decoded = self._load(
-                media, noted, span if media.kind == "video" else None, None if index else page
-            )
-            self._kept[key()] = decoded
-            if isinstance(decoded, Clip) and "frame_times" not in self.columns:
-                self.columns.update(start=decoded.start, end=decoded.end, frame_times=decoded.times)
-            elif isinstance(decoded, Picture) and decoded.pages > 1 and not page:
-                self.columns["pages_left_out"] = decoded.pages - 1
-        return self._kept[key()]
-
-
-@dataclass(eq=False)
 class Pipeline:
-    """A job's steps on their models. Any thread may submit rows."""
+    """A plan's steps on their models. `load` is called for a step when a row first needs it.
 
-    job: Job  # with its models resolved
-    stages: list[Stage]
-    capacity: Capacity
-    loader: MediaLoader
-    pools: dict[str, WorkerPool]
-    _active: set[_ActiveRow] = field(default_factory=set)
-    _error: BaseException | None = None
+    Any thread may submit rows.
+    """
 
-    def __post_init__(self) -> None:
-        self.model, self.task = self.job.model, self.job.task
-        self.fields = [field for stage in self.stages for field in stage.fields]
-        self.fields += [pa.field("page", pa.int64())] if self.job.input.pages else []
+    def __init__(
+        self, plan: Plan, steps: dict[str, LoadedStep], load: Callable[[Step], LoadedStep], feeder: Feeder
+    ) -> None:
+        self.plan, self._load_step, self._loading = plan, load, threading.Lock()
+        self._active: set[_ActiveRow] = set()
+        self._error: BaseException | None = None
+        self._loader, self._pools = feeder.open(self, plan.job.media)
+        self._take_steps(steps)
 
-    def submit(self, row: Row, on_text: OnText | None, on_loaded: Callable[[], None]) -> Future[list[Record]]:
-        active = _ActiveRow(row, on_text, on_loaded)
+    def submit(self, row: Row, listener: Listener = NO_LISTENER) -> Future[list[Part]]:
+        active = _ActiveRow(row, listener)
         self._active.add(active)
         active.future.add_done_callback(lambda _: self._forget(active))
         if self._error:
             active.end(self._error)
-        self._start(self._loading_pool(active), self._load, active)
+        self._start(self._loading_pool(active), self._open, active)
         return active.future
 
     def abort(self, error: BaseException) -> None:
@@ -147,8 +109,29 @@ class Pipeline:
         for active in list(self._active):
             active.end(error)
 
+    def _take_steps(self, steps: dict[str, LoadedStep]) -> None:
+        workers = self._pools.load.size
+        most_rows = max((one.service.engine.scheduler.plan.rows for one in steps.values()), default=1)
+        unloaded = 2 * max(workers, self._pools.fetch.size or DOWNLOADS)
+        rows = 1 if most_rows == 1 and not workers else _WINDOW * most_rows + unloaded
+        self.capacity = Capacity(rows, unloaded, max(1, 2 * workers))
+        self.resolved, self.steps = {name: one.resolved for name, one in steps.items()}, steps
+
+    def _loaded(self, step: Step) -> LoadedStep:
+        if step.name not in self.steps:
+            with self._loading:
+                if self._error:
+                    raise self._error
+                try:
+                    if step.name not in self.steps:
+                        self._take_steps(self.steps | {step.name: self._load_step(step)})
+                except VlmbatchError as error:
+                    self.abort(error)
+                    raise
+        return self.steps[step.name]
+
     def _loading_pool(self, active: _ActiveRow) -> WorkerPool:
-        return self.pools["fetch" if active.is_remote else "load"]
+        return self._pools.fetch if active.is_remote else self._pools.load
 
     def _start(
         self, pool: WorkerPool, work: Callable[..., None], active: _ActiveRow, *arguments: Any
@@ -166,112 +149,124 @@ class Pipeline:
         self._active.discard(active)
         for request in list(active.requests):
             request.cancel()
+        if self.plan.has_rounds:
+            active.release_media()
 
-    def _load(self, active: _ActiveRow) -> None:
-        row = active.row
+    def _open(self, active: _ActiveRow) -> None:
+        row, pool, job = active.row, self._loading_pool(active), self.plan.job
         try:
             if row.error:
                 raise row.error
-            with ExitStack() as stack:
-                with self._deadline(active):
-                    for media in row.media if len(self.stages) > 1 else ():
-                        stack.enter_context(self.loader.holding(media))
-                    parts = self._parts(row)
-                earlier = row.earlier if row.earlier and len(row.earlier) == len(parts) else [{}] * len(parts)
-                for part, record in zip(parts, earlier, strict=True):
-                    self._start_part(active, part, dict(record) if self.stages[0].step.name else {})
+            with self._deadline(active, pool):
+                for media in row.media if len(job.steps) > 1 or job.input.pages or job.media.segment else ():
+                    active.held.enter_context(self._loader.holding(media))
+                extents = extents_of(row, job, self._loader)
+            earlier = {part.number: part for part in row.earlier}
+            active.parts = [earlier.get(number) or Part(number) for number in range(len(extents))]
+            for part, extent in zip(active.parts, extents, strict=True):
+                part.place = extent.columns | part.place
+                if not active.future.done():
+                    self._start_round(active, pool, part, extent, self.plan.due(row, part))
         except RowError as error:
-            active.records.append(row.status(error))
+            active.parts = failed_parts(self.plan, row, error)
         finally:
-            row.drop_inline_data()
-            active.on_loaded()
-        self._count_done(active)
+            if active.future.done() or not self.plan.has_rounds:
+                active.release_media()
+            active.listener.on_loaded()
+        active.unfinished.done()
 
-    def _deadline(self, active: _ActiveRow) -> AbstractContextManager[None]:
+    def _deadline(self, active: _ActiveRow, pool: WorkerPool) -> AbstractContextManager[None]:
         row = active.row
-        seconds = self.job.media.timeout or max((READ_SECONDS[one.kind] for one in row.media), default=1)
+        seconds = self.plan.job.media.timeout or max((READ_SECONDS[one.kind] for one in row.media), default=1)
 
         def give_up() -> None:
             name = f"{row.source}: " if row.source else ""
             cause = f"{name}reading it took more than {seconds:g} s, the limit that --timeout sets."
-            active.end([row.status(RowError("fetch", redacted(cause)))])
-            active.on_loaded()
+            active.end(failed_parts(self.plan, row, RowError("fetch", redacted(cause)), active.parts))
+            active.listener.on_loaded()
 
-        return self._loading_pool(active).deadline(seconds, give_up)
+        return pool.deadline(seconds, give_up)
 
-    def _parts(self, row: Row) -> list[_RowPart]:
-        video = next((media for media in row.media if media.kind == "video"), None)
-        if video and self.job.media.segment:
-            return [_RowPart(span) for span in self.loader.segments(video)]
-        if self.job.input.pages and row.media and (count := self.loader.page_count(row.media[0])):
-            return [_RowPart(page=page) for page in range(1, count + 1)]
-        return [_RowPart()]
+    def _start_round(
+        self, active: _ActiveRow, pool: WorkerPool, part: Part, extent: Extent, due: list[Due]
+    ) -> None:
+        """Starts the steps that are due. Those on one model go side by side, to share a prefill."""
 
-    def _start_part(self, active: _ActiveRow, part: _RowPart, record: Record) -> None:
-        """Starts the steps that `record`, from an earlier run, has no result of."""
+        def load(media: Media, *arguments: Any) -> Decoded:
+            with self._deadline(active, pool):
+                return self._loader.load(media, *arguments)
 
-        def load(media: Media, *arguments: Any) -> Picture | Clip | Sound:
-            with self._deadline(active):
-                return self.loader.load(media, *arguments)
-
-        media = _PartMedia(load, active.row, part)
-        active.records.append(record)
-        works: dict[Service, list[Work[None]]] = {}
-        for stage in self.stages:
-            if not stage.step.has_run(record, active.row) or record[stage.step.column_name("error")]:
-                works.setdefault(stage.service, []).append(self._work(active, stage, media, record))
+        media, works = PartMedia(load, active.row, part, extent), dict[Service, list[Work[None]]]()
+        for one in due:
+            step = self._loaded(one.step)
+            works.setdefault(step.service, []).append(self._work(active, step, one, media, part))
+        if works:
+            active.unfinished.add()
+        running = _Countdown(len(works), functools.partial(self._end_round, active, part, extent))
         for service, own in works.items():
             service.wait_for_room(active.future.done)
             if not active.future.done():
-                active.count(1)
-                self._advance(active, service, own[0] if len(own) == 1 else in_lockstep(own), None)
+                self._advance(active, service, own[0] if len(own) == 1 else in_lockstep(own), running, None)
         media.clear()
 
-    def _work(self, active: _ActiveRow, stage: Stage, media: _PartMedia, record: Record) -> Work[None]:
+    def _end_round(self, active: _ActiveRow, part: Part, extent: Extent) -> None:
+        due = self.plan.due(active.row, part) if self.plan.has_rounds or active.row.corrections else []
+        if due:
+            self._start(self._pools.later, self._go_on, active, part, extent, due)
+            return
+        if len(active.parts) > 1:
+            active.listener.on_part(part)
+        active.unfinished.done()
+
+    def _go_on(self, active: _ActiveRow, part: Part, extent: Extent, due: list[Due]) -> None:
+        self._start_round(active, self._pools.later, part, extent, due)
+        active.unfinished.done()
+
+    def _work(
+        self, active: _ActiveRow, step: LoadedStep, due: Due, media: PartMedia, part: Part
+    ) -> Work[None]:
         """One step on one part. Its columns so far are kept if it fails."""
-        sample: Sample = Sample(active.row, [], stage.prepared, on_text=active.on_text)
+        sample: Sample = Sample(due.row, [], step.prepared, on_text=active.listener.on_text)
         failure = None
         try:
-            active.row.check_cells(stage.step.task.used_cells)
-            try:
-                sample.media = media.for_stage(stage)
-            finally:
-                sample.record |= media.columns
-            yield from stage.step.task.work(sample, stage.model)
+            due.row.check_cells(step.task.used_cells)
+            sample.media = media.preprocessed(step.task, step.model)
+            sample.record |= part.place
+            yield from step.task.work(sample, step.model)
         except (VlmbatchError, CancelledError):
             raise
         except Exception as error:
             failure = _as_row_error(error)
-        for stale in stage.fields if record else ():
-            record.pop(stale.name, None)
-        record |= stage.step.table_record(sample.record | active.row.status(failure), active.row)
+        record = {name: value for name, value in sample.record.items() if name not in PLACE_COLUMNS}
+        part.results[due.step.name] = StepResult(
+            record | (due.row.status(failure) if failure else {}), due.digest
+        )
 
     def _advance(
-        self, active: _ActiveRow, service: Service, steps: Work[Any], done: Future[Completion] | None
+        self,
+        active: _ActiveRow,
+        service: Service,
+        work: Work[Any],
+        running: _Countdown,
+        done: Future[Completion] | None,
     ) -> None:
         """Runs work up to its next request, or to its end."""
         try:
             if done is None:
-                request = next(steps)
+                request = next(work)
             else:
                 active.requests.discard(done)
-                request = steps.throw(error) if (error := done.exception()) else steps.send(done.result())
+                request = work.throw(error) if (error := done.exception()) else work.send(done.result())
         except StopIteration:
-            self._count_done(active)
+            running.done()
             return
         active.requests.add(future := service.submit(request))
-        finish = functools.partial(self._start, self.pools["finish"], self._advance, active, service, steps)
+        finish = functools.partial(
+            self._start, self._pools.finish, self._advance, active, service, work, running
+        )
         future.add_done_callback(finish)
         if active.future.done():
             future.cancel()
-
-    def _count_done(self, active: _ActiveRow) -> None:
-        if active.count(-1):
-            steps = [stage.step for stage in self.stages]
-            for record in active.records if steps[0].name else ():
-                if steps[0].column_name("error") in record:
-                    record |= row_status(steps, record)
-            active.end(active.records)
 
 
 def _as_row_error(error: Exception) -> RowError:

@@ -3,10 +3,12 @@
 import time
 from collections import Counter
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from vlmbatch.results.terminal import counted
-from vlmbatch.rows import Record
-from vlmbatch.store import Tally
+from vlmbatch.rows import Outcome
+from vlmbatch.store.publish import set_aside_path
+from vlmbatch.store.resume import Tally
 
 _UNFINISHED = {"length": "cut off", "repetition": "looped"}
 
@@ -20,6 +22,9 @@ class Progress:
     finished_before: int = 0
     failed_before: int = 0  # for a lasting cause, and not tried again
     still_missing: int = 0  # not found, as in the run before
+    parts: Counter[str] = field(
+        default_factory=Counter
+    )  # the pages and segments that were saved, by that word
     pages_left_out: int = 0
     unfinished: Counter[str] = field(default_factory=Counter)  # "cut off" and "looped"
     tally: Tally | None = None  # of the output, once it is closed
@@ -33,15 +38,14 @@ class Progress:
     def stop(self) -> None:
         self._stopped = self._stopped or time.monotonic()
 
-    def count(self, records: list[Record]) -> None:
+    def count(self, outcome: Outcome) -> None:
         self.done += 1
-        self.pages_left_out += records[0].get("pages_left_out", 0) if records else 0
-        if kind := next((record["error_kind"] for record in records if record["error_kind"]), None):
-            self.failed[kind] += 1
-        reasons = {
-            value for record in records for name, value in record.items() if name.endswith("finish_reason")
-        }
-        self.unfinished.update(words for reason, words in _UNFINISHED.items() if reason in reasons)
+        self.pages_left_out += outcome.parts[0].place.get("pages_left_out", 0)
+        if failure := outcome.failure:
+            self.failed[failure["error_kind"]] += 1
+        records = [one.record for part in outcome.parts for one in part.results.values() if one.record]
+        for reason in {record.get("finish_reason", "") for record in records} & _UNFINISHED.keys():
+            self.unfinished[_UNFINISHED[reason]] += 1
 
     def count_earlier(self, verdict: str) -> None:
         if verdict == "finished":
@@ -72,21 +76,22 @@ class Progress:
     def status_line(self) -> str:
         done, total = self.done, self.total
         parts = [counted(done, "row") if total is None else f"{done:,} of {counted(total, 'row')}"]
+        parts += [counted(count, noun) for noun, count in list(self.parts.items())]
         if done:
             parts.append(self._rate())
             if total is not None:
                 parts.append(f"{duration((total - done) * self._seconds() / done)} left")
         return ", ".join([*parts, f"{self.failures:,} failed"] if self.failures else parts)
 
-    def summary(self, verb: str) -> list[str]:
+    def summary(self, verb: str, output: Path | None, prunes: bool) -> list[str]:
         parts = []
         if self.done:
             parts.append(
                 f"{counted(self.done, 'row')} {verb} in {duration(self._seconds())} ({self._rate()})"
             )
         tally = self.tally or Tally(errors=self.failed + Counter(not_found=self.still_missing))
-        if standing := tally.errors.total():
-            named = ", ".join(f"{count:,} {kind}" for kind, count in tally.errors.most_common())
+        if standing := sum(tally.errors.values()):
+            named = ", ".join(f"{count:,} {kind}" for kind, count in Counter(tally.errors).most_common())
             if (earlier := standing - self.failures) > 0:
                 named += f"; {earlier:,} from earlier runs, which --retry-errors tries again"
             parts.append(f"{standing:,} failed ({named})")
@@ -96,7 +101,10 @@ class Progress:
         if tally.pruned:
             parts.append(f"{tally.pruned:,} pruned")
         if tally.absent:
-            parts.append(f"{counted(tally.absent, 'absent row')} kept (--prune drops them)")
+            parts.append(
+                f"{counted(tally.absent, 'absent row')} kept{'' if prunes else ' (--prune drops them)'}"
+            )
+        parts += correction_counts(tally.corrected, tally.set_aside, output)
         if self.pages_left_out:
             parts.append(f"{counted(self.pages_left_out, 'page')} left out (--pages takes them)")
         return parts
@@ -107,6 +115,13 @@ class Progress:
     def _rate(self) -> str:
         rate = self.done / max(self._seconds(), 1e-6)
         return f"{rate:,.0f} rows/s" if rate >= 100 else f"{rate:#.3g} rows/s"
+
+
+def correction_counts(holding: int, set_aside: int, output: Path | None) -> list[str]:
+    counts = [f"{counted(holding, 'correction')} kept"] if holding else []
+    if set_aside and output:
+        counts.append(f"{counted(set_aside, 'correction')} set aside in {set_aside_path(output)}")
+    return counts
 
 
 def duration(seconds: float) -> str:

@@ -4,20 +4,19 @@ import itertools
 import logging
 import queue
 import threading
-from collections.abc import Callable
+from collections.abc import Collection
 from concurrent.futures import CancelledError, Future
 from contextlib import ExitStack, nullcontext, suppress
 from typing import Any, NamedTuple
 
-import pyarrow as pa
 import ray
 from ray.exceptions import GetTimeoutError, OutOfMemoryError, RayActorError, RayTaskError
 
 from vlmbatch.errors import RowError, VlmbatchError, describe
 from vlmbatch.results.terminal import counted
-from vlmbatch.rows import Record, Row
-from vlmbatch.run.executors import Capacity, OnText
-from vlmbatch.run.job import Job
+from vlmbatch.rows import Part, Row
+from vlmbatch.run.executors import NO_LISTENER, Capacity, Listener, Resolved, failed_parts
+from vlmbatch.run.plan import Plan
 from vlmbatch.run.ray_cluster import connected, worker_shapes
 from vlmbatch.run.session import Sessions, run_rows
 from vlmbatch.tasks.base import Note
@@ -35,8 +34,14 @@ _LOST = (RayActorError, OutOfMemoryError)
 class _Waiting(NamedTuple):
     number: int
     row: Row
-    future: Future[list[Record]]
+    future: Future[list[Part]]
     deaths: int = 0
+
+
+class _Reply(NamedTuple):
+    parts: list[list[Part]]  # of each row
+    resolved: dict[str, Resolved]
+    notes: list[Note]
 
 
 class Worker:
@@ -49,19 +54,20 @@ class Worker:
     def ping(self) -> None:
         pass
 
-    def open(self, job: Job) -> tuple[Job, list[Note], list[pa.Field]]:
-        """Gives the job with its models resolved, what to log, and the columns."""
-        pipeline = self._sessions.pipeline(job)
+    def run(self, plan: Plan, needed: Collection[str], rows: list[Row]) -> _Reply:
+        pipeline = self._sessions.pipeline(plan, needed)
+        parts = [outcome.parts for outcome in run_rows(pipeline, rows)]
         notes = [(logging.INFO, line) for line in self._lines]
-        notes += [note for stage in pipeline.stages for note in stage.step.task.notes(stage.prepared)]
-        return pipeline.job, notes, pipeline.fields
-
-    def run(self, job: Job, rows: list[Row]) -> list[list[Record]]:
-        return [outcome.records for outcome in run_rows(self._sessions.pipeline(job), rows)]
+        notes += [note for one in pipeline.steps.values() for note in one.task.notes(one.prepared)]
+        return _Reply(parts, pipeline.resolved, notes)
 
 
 class RayExecutor:
-    def __init__(self, address: str, job: Job) -> None:
+    def __init__(self, address: str, plan: Plan, needed: Collection[str]) -> None:
+        job, self.plan, self._needed = plan.job, plan, needed
+        self.resolved: dict[str, Resolved] = {}
+        self._notes: set[Note] = set()
+        self._lock = threading.Lock()
         self._stop = threading.Event()
         self._waiting: queue.PriorityQueue[_Waiting] = queue.PriorityQueue()
         self._numbers = itertools.count()
@@ -71,10 +77,8 @@ class RayExecutor:
             )
             actor: Any = ray.remote(max_restarts=-1, max_concurrency=_LANES + 1)(Worker)  # type: ignore[call-overload]
             self._actors = [actor.options(**shape).remote() for shape in shapes]
-            # One worker resolves what `auto` means, and all follow it.
-            self.job, notes, self.fields = self._open_any(job)
-            self.notes = [*notes, (logging.INFO, f"Running on Ray, with {counted(len(shapes), 'worker')}.")]
-            self.task, self.model = self.job.task, self.job.model
+            self._take_in(self._open_any())
+            log.info(f"Running on Ray, with {counted(len(shapes), 'worker')}.")
             self._chunk = job.model.batch_size or (64 if "num_gpus" in shapes[0] else 16)
             self.capacity = Capacity(*[3 * _LANES * len(shapes) * self._chunk] * 3)
             for actor in self._actors:
@@ -88,21 +92,34 @@ class RayExecutor:
     def close(self) -> None:
         self._stack.close()
 
-    def submit(self, row: Row, on_text: OnText | None, on_loaded: Callable[[], None]) -> Future[list[Record]]:
+    def submit(self, row: Row, listener: Listener = NO_LISTENER) -> Future[list[Part]]:
         waiting = _Waiting(next(self._numbers), row, Future())
         waiting.future.set_running_or_notify_cancel()  # a lane may set its result at any time
         self._waiting.put(waiting)
-        on_loaded()
+        listener.on_loaded()
         return waiting.future
 
-    def _open_any(self, job: Job) -> tuple[Job, list[Note], list[pa.Field]]:
+    def _call(self, actor: Any, rows: list[Row]) -> _Reply:
+        """The first worker to load a model resolves what `auto` means, and all follow it."""
+        plan = self.plan.with_models({name: one.model for name, one in self.resolved.items()})
+        return self._get(actor.run.remote(plan, self._needed, rows))
+
+    def _take_in(self, reply: _Reply) -> None:
+        with self._lock:
+            if reply.resolved.keys() - self.resolved.keys():
+                self.resolved = reply.resolved | self.resolved
+                for note in (one for one in reply.notes if one not in self._notes):
+                    log.log(*note)
+                self._notes.update(reply.notes)
+
+    def _open_any(self) -> _Reply:
         """Loads the model on the first worker that is up."""
         for _ in range(_MAX_DEATHS_AT_LOADING):
             pings = {actor.ping.remote(): actor for actor in self._actors}
             while not (ready := ray.wait(list(pings), timeout=60)[0]):
                 log.info("Waiting for the Ray cluster to have room for a worker.")
             try:
-                return self._get(pings[ready[0]].open.remote(job))
+                return self._call(pings[ready[0]], [])
             except _LOST as error:
                 lost = error
                 self._stop.wait(2)
@@ -140,7 +157,7 @@ class RayExecutor:
         """A worker takes no rows until it has the model, so one that never comes back holds none up."""
         while True:
             try:
-                self._get(actor.open.remote(self.job))
+                self._call(actor, [])
                 return
             except _LOST:
                 self._stop.wait(1)
@@ -164,7 +181,7 @@ class RayExecutor:
 
     def _run_chunk(self, actor: Any, chunk: list[_Waiting]) -> None:
         try:
-            results = self._get(actor.run.remote(self.job, [each.row for each in chunk]))
+            reply = self._call(actor, [each.row for each in chunk])
         except _LOST:
             log.debug("A Ray worker was lost; its rows go to the others.", exc_info=True)
             for each in chunk:
@@ -173,8 +190,9 @@ class RayExecutor:
                 else:
                     cause = f"{_MAX_WORKER_DEATHS} Ray workers in turn died on this row"
                     error = RowError("out_of_memory", f"{cause}, most likely for lack of memory.")
-                    each.future.set_result([each.row.status(error)])
+                    each.future.set_result(failed_parts(self.plan, each.row, error))
             chunk.clear()
             raise
-        for each, records in zip(chunk, results, strict=True):
-            each.future.set_result(records)
+        self._take_in(reply)
+        for each, parts in zip(chunk, reply.parts, strict=True):
+            each.future.set_result(parts)

@@ -6,7 +6,7 @@ import threading
 import time
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from typing import Any, Self, cast
@@ -16,20 +16,17 @@ from vlmbatch.engine.engine import Engine
 from vlmbatch.engine.requests import ResultT
 from vlmbatch.engine.service import Service
 from vlmbatch.errors import RowError, VlmbatchError
-from vlmbatch.media import MediaLoader
-from vlmbatch.media.limits import MemoryBudget
 from vlmbatch.models.prompter import Preprocessor
 from vlmbatch.options import Detail, MediaOptions, ModelOptions
 from vlmbatch.rows import Outcome, Row
-from vlmbatch.run.executors import Capacity
-from vlmbatch.run.job import Job
+from vlmbatch.run.executors import Resolved
+from vlmbatch.run.feeder import Feeder
+from vlmbatch.run.job import Job, Step
 from vlmbatch.run.loop import Run
-from vlmbatch.run.pipeline import Pipeline, Stage
-from vlmbatch.run.workers import DOWNLOADS, WorkerPool
+from vlmbatch.run.pipeline import LoadedStep, Pipeline
+from vlmbatch.run.plan import Plan
 from vlmbatch.tasks.base import Task, Work
-from vlmbatch.tasks.workflow import JobStep
 
-_WINDOW = 4  # times the rows in the engine: how far the others may run ahead of a slow row
 _PREPARED_TASKS = 16
 _EXIT_SECONDS = 2
 
@@ -50,11 +47,8 @@ class Session:
 
         self.service = Service(open_engine)
         self._prepared: OrderedDict[str, object] = OrderedDict()
-        self._pools: dict[int | None, dict[str, WorkerPool]] = {}
-        self._budget = MemoryBudget(self.service.engine.scheduler.plan.decode_bytes)
-        self._loaders: dict[MediaOptions, MediaLoader] = {}
-        self._pipelines: weakref.WeakSet[Pipeline] = weakref.WeakSet()
-        self._lock, self._preparing = threading.Lock(), threading.Lock()
+        self.feeder = Feeder(self.service.engine.scheduler.plan.decode_bytes)
+        self._preparing = threading.Lock()
         self.is_closed = False
         _SESSIONS.add(self)
 
@@ -66,14 +60,8 @@ class Session:
 
     def close(self) -> None:
         self.service.close()
-        with self._lock:
-            self.is_closed = True
-            for pipeline in self._pipelines:
-                pipeline.abort(VlmbatchError("The model is closed."))
-            for loader in self._loaders.values():
-                loader.close()
-            for pool in self.pools():
-                pool.close()
+        self.is_closed = True
+        self.feeder.close()
 
     def describe(self) -> str:
         model = self.options
@@ -81,44 +69,16 @@ class Session:
         adapter = f", adapter {model.adapter}" if model.adapter else ""
         return f"Model: {model.model}{revision}{adapter}, {model.dtype}, {model.detail} detail."
 
-    def pools(self) -> list[WorkerPool]:
-        return [pool for pools in self._pools.values() for pool in pools.values()]
-
-    def stage(self, step: JobStep) -> Stage:
+    def load(self, step: Step) -> LoadedStep:
         """This may block, as a new task can have work to do before its first row."""
         detail = self._auto_detail if step.model.detail == "auto" else step.model.detail
         model = self.prompter if detail == self.options.detail else self.prompter.with_detail(detail)
-        fields = step.fields(step.task.fields(model))
-        step = replace(step, model=self.options.inheriting(detail=detail))
-        return Stage(step, self.service, model, self._prepare(step.task, model, detail), fields)
-
-    def pipeline(self, job: Job, stages: Sequence[Stage]) -> Pipeline:
-        """Gives the local executor of a job, on this session's threads."""
-        media, most_rows = job.media, max(stage.service.engine.scheduler.plan.rows for stage in stages)
-        workers = min(32, max(2, machine.cores())) if media.workers is None else media.workers
-        downloads = media.workers or DOWNLOADS
-        unloaded = 2 * max(workers, downloads)
-        rows = 1 if most_rows == 1 and not workers else _WINDOW * most_rows + unloaded
-        with self._lock:
-            if self.is_closed:
-                raise VlmbatchError("The model is closed.")
-            if media not in self._loaders:
-                self._loaders[media] = MediaLoader(media, self._budget)
-            if media.workers not in self._pools:
-                # Finishing has its own threads, as loaders wait while the engine has enough in hand.
-                sizes = {"load": workers, "fetch": downloads if workers else 0, "finish": workers}
-                self._pools[media.workers] = {name: WorkerPool(name, size) for name, size in sizes.items()}
-            job, capacity = (
-                job.with_steps([stage.step for stage in stages]),
-                Capacity(rows, unloaded, max(1, 2 * workers)),
-            )
-            pipeline = Pipeline(job, list(stages), capacity, self._loaders[media], self._pools[media.workers])
-            self._pipelines.add(pipeline)
-        return pipeline
+        resolved = Resolved(self.options.inheriting(detail=detail), step.task.fields(model))
+        return LoadedStep(step.task, resolved, self.service, model, self._prepare(step.task, model, detail))
 
     def run(self, task: Task, rows: Iterable[Row], media: MediaOptions) -> Generator[Outcome]:
-        job = Job(task, self.options, media)
-        return run_rows(self.pipeline(job, [self.stage(step) for step in job.steps]), rows)
+        plan = Plan(Job((step := Step(task, self.options),), media))
+        return run_rows(Pipeline(plan, {"": self.load(step)}, self.load, self.feeder), rows)
 
     def result(self, steps: Work[ResultT], name: str) -> ResultT:
         """Does work that belongs to no row, and that `name` needs before it can start."""
@@ -155,6 +115,7 @@ class Sessions:
         self._on_load, self._borrowed = on_load, borrowed
         self.loaded: dict[ModelOptions, Session] = {}
         self._lock, self.is_closed = threading.Lock(), False
+        self._feeder = Feeder(machine.memory_limit() // 4)  # for a job that starts without a model
 
     def get(self, options: ModelOptions) -> Session:
         from vlmbatch.models import loading
@@ -174,17 +135,27 @@ class Sessions:
                     self._on_load(self.loaded[options])
             return self.loaded[options]
 
-    def pipeline(self, job: Job) -> Pipeline:
-        steps = [step if self._borrowed else replace(step, model=_model_for(step)) for step in job.steps]
-        sessions = [self.get(step.model) for step in steps]
-        stages = [one.stage(step) for one, step in zip(sessions, steps, strict=True)]
-        for step, stage in zip(steps, stages, strict=True):
-            _check_detail(step.model, [stage])
-        _check_detail(job.model, stages)
-        return sessions[0].pipeline(job, stages)
+    def pipeline(self, plan: Plan, needed: Collection[str] | None = None) -> Pipeline:
+        """Loads the models of the `needed` steps, by default all, and the others when a row needs them."""
+        steps = [step for step in plan.job.steps if needed is None or step.name in needed]
+        loaded = {step.name: self._load(step) for step in steps}
+        if len(steps) == len(plan.job.steps):
+            _check_detail(plan.job.model, list(loaded.values()))
+        feeder = self.get(self._model_of(steps[0])).feeder if steps else self._feeder
+        return Pipeline(plan, loaded, self._load, feeder)
+
+    def _load(self, step: Step) -> LoadedStep:
+        model = self._model_of(step)
+        loaded = self.get(model).load(replace(step, model=model))
+        _check_detail(model, [loaded])
+        return loaded
+
+    def _model_of(self, step: Step) -> ModelOptions:
+        return step.model if self._borrowed else _model_for(step)
 
     def close(self) -> None:
         self.is_closed = True
+        self._feeder.close()
         with self._lock:
             while self.loaded:
                 self.loaded.popitem()[1].close()
@@ -192,15 +163,16 @@ class Sessions:
 
 def run_rows(pipeline: Pipeline, rows: Iterable[Row]) -> Generator[Outcome]:
     """Runs rows without an output. Closing the generator cancels those in flight."""
-    with closing(Run(Job(pipeline.task, pipeline.model, pipeline.job.media))) as run:
-        run.open(None, lambda _: pipeline)
+    job = pipeline.plan.job
+    with closing(Run(Job(job.steps, job.media))) as run:
+        run.open(None, lambda *_: pipeline)
         yield from run.outcomes(rows)
         run.finish()
 
 
-def _check_detail(asked: ModelOptions, stages: list[Stage]) -> None:
+def _check_detail(asked: ModelOptions, steps: list[LoadedStep]) -> None:
     """`low` is true of a model that sees one tile whatever it is told."""
-    if asked.detail != "low" and all(one.step.task.sees_one_tile(one.model) for one in stages):
+    if asked.detail != "low" and all(one.task.sees_one_tile(one.model) for one in steps):
         asked.refuse_unused("detail", why="here, as the model sees each image at one size")
 
 
@@ -213,9 +185,9 @@ def _weights_of(options: ModelOptions) -> dict[str, Any]:
     )
 
 
-def _model_for(step: JobStep) -> ModelOptions:
-    """Gives the model that the step's output recorded, or else says what the default one is for."""
-    options, task = step.model.pinned(step.recorded), step.task
+def _model_for(step: Step) -> ModelOptions:
+    """Says what the default model is for, where the step names none."""
+    options, task = step.model, step.task
     if options.detail == "auto" and task.needs_little_detail:
         options = replace(options, detail="low")
     if options.model:
@@ -232,7 +204,7 @@ def _close_all() -> None:
     for session in (sessions := list(_SESSIONS)):
         session.close()
     until = time.monotonic() + _EXIT_SECONDS
-    for pool in (pool for session in sessions for pool in session.pools()):
+    for pool in (pool for session in sessions for pool in session.feeder.pools()):
         pool.join(until)
 
 

@@ -18,7 +18,7 @@ class WorkerPool:
     """
 
     def __init__(self, name: str, size: int) -> None:
-        self._name, self._size = name, size
+        self._name, self.size = name, size
         self._queue: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._threads: set[threading.Thread] = set()
         self._idle = threading.Semaphore(0)
@@ -28,11 +28,11 @@ class WorkerPool:
 
     def submit(self, work: Callable[[], None]) -> None:
         """`work` must raise nothing. It is dropped if the pool is closed."""
-        if not self._size:
+        if not self.size:
             work()
         elif not self._closed.is_set():
             self._queue.put(work)
-            if len(self._threads) < self._size and not self._idle.acquire(blocking=False):
+            if len(self._threads) < self.size and not self._idle.acquire(blocking=False):
                 self._add_thread()
 
     @contextmanager
@@ -62,7 +62,7 @@ class WorkerPool:
 
     def _add_thread(self) -> None:
         with self._lock:
-            if len(self._threads) < self._size:
+            if len(self._threads) < self.size:
                 self._threads.add(self._start(self._name, self._work))
 
     @staticmethod

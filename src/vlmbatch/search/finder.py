@@ -15,7 +15,8 @@ from vlmbatch.models.encoders import DualEncoder
 from vlmbatch.options import ModelOptions
 from vlmbatch.options.search import SearchOptions
 from vlmbatch.rows import Media, Record, Row
-from vlmbatch.run.job import Job
+from vlmbatch.run.job import Job, Step
+from vlmbatch.run.plan import Plan
 from vlmbatch.run.session import Session, Sessions, run_rows
 from vlmbatch.search.fit import HitTest
 from vlmbatch.search.neighbours import Accepts, best_matches
@@ -86,14 +87,16 @@ class Finder:
 
     def _embedded(self, rows: list[Row], model: ModelOptions) -> Iterator[Record]:
         # An example is one query, even if it is a video or has pages.
-        job = Job(self.job.task, model, replace(self.job.media, segment=None))
-        return (one.records[0] for one in run_rows(self.sessions.pipeline(job), rows))
+        job = Job((Step(self.job.steps[0].task, model),), replace(self.job.media, segment=None), model=model)
+        return (one.records[0] for one in run_rows(self.sessions.pipeline(Plan(job)), rows))
 
     def _vectors(self, given: Vectors | None, session: Session) -> AbstractContextManager[Vectors]:
         if given:
             return nullcontext(given)
         model = self.job.model.pinned(session.options.settings())
-        return kept_vectors(replace(self.job, model=model), self.embed)
+        return kept_vectors(
+            replace(self.job, steps=(Step(self.job.steps[0].task, model),), model=model), self.embed
+        )
 
 
 def _query_vector(name: str, record: Record) -> list[float]:

@@ -6,7 +6,6 @@ import json
 import logging
 import os
 import tempfile
-import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
@@ -19,7 +18,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from vlmbatch import files
+from vlmbatch import cache, files
 from vlmbatch.errors import UsageError, VlmbatchError
 from vlmbatch.models.encoders import DualEncoder
 from vlmbatch.models.prompter import PreparedMedia, Preprocessor
@@ -27,6 +26,7 @@ from vlmbatch.options import OutputOptions
 from vlmbatch.results.formats import is_parquet
 from vlmbatch.run.job import Job
 from vlmbatch.store import ResultFile, journal, open_results
+from vlmbatch.store.migrate import read_journal
 from vlmbatch.tasks.base import Sample, Work
 from vlmbatch.tasks.embed import Embed
 from vlmbatch.tasks.phrases import unit
@@ -37,7 +37,6 @@ _PLACE_COLUMNS = ("id", "source", "start", "end", "page")
 _PARTS, _PART_TYPE = "part_embeddings", "<f2"  # a column that only kept vectors have
 _CLOSE_SECONDS = 1.5
 _ROWS_AT_ONCE = 8192
-_UNUSED_SECONDS = 180 * 24 * 3600  # after which kept vectors are deleted
 
 
 class Batch(NamedTuple):
@@ -79,7 +78,7 @@ class Vectors:
 class EmbedWithParts(Embed):
     """Also keeps the vector of each frame or image, as their mean hides what only some of them show."""
 
-    def columns(self, model: Preprocessor) -> list[pa.Field]:
+    def columns(self, model: Preprocessor | None) -> list[pa.Field]:
         return [*super().columns(model), pa.field(_PARTS, pa.binary())]
 
     def work(self, sample: Sample[PreparedMedia, None], model: Preprocessor) -> Work[None]:
@@ -136,9 +135,9 @@ def kept_vectors(job: Job, embed: Callable[[Job], object]) -> Iterator[Vectors]:
     identity = [
         places,
         {one.name: getattr(job.input, one.name) for one in job.input.declared()},
-        job.settings().values,
+        job.settings().published,
     ]
-    job = replace(job, task=EmbedWithParts())
+    job = replace(job, steps=(replace(job.steps[0], task=EmbedWithParts()),))
     name = hashlib.sha256(json.dumps(identity, default=str).encode()).hexdigest()[:24] + ".parquet"
     with ExitStack() as stack:
         try:
@@ -149,8 +148,8 @@ def kept_vectors(job: Job, embed: Callable[[Job], object]) -> Iterator[Vectors]:
             path = Path(stack.enter_context(tempfile.TemporaryDirectory()), name)
         embed(replace(job, output=OutputOptions(path, prune=True, progress=job.output.progress)))
         # A run without inputs prunes nothing, so the file then has the rows of the one before.
-        inputs = journal.read_notes(journal.path_for(path)).inputs or {}
-        yield Vectors(open_results(path), is_empty=not inputs.get("count"))
+        results = open_results(path)
+        yield Vectors(results, is_empty=not (results.journal and results.journal.notes.present))
 
 
 def _claim(path: Path, stack: ExitStack) -> None:
@@ -162,17 +161,17 @@ def _claim(path: Path, stack: ExitStack) -> None:
     except BlockingIOError:
         log.info("Waiting for another search of the same inputs.")
         fcntl.flock(lock, fcntl.LOCK_EX)
-    for other in path.parent.glob("*.lock"):
-        if other.stat().st_mtime < time.time() - _UNUSED_SECONDS:
-            for stale in path.parent.glob(f"{other.stem}.*"):
-                stale.unlink(missing_ok=True)
+    cache.drop_unused(path.parent)
 
 
 def _drop_damaged(path: Path) -> None:
     """A run refuses an output that has changed, which here holds nobody's work."""
-    notes = journal.read_notes(journal_path := journal.path_for(path))
-    if notes.settings is None or not notes.fields or notes.damaged:
+    known = None
+    with suppress(VlmbatchError), read_journal(path) as kept:
+        if kept.notes.settings and kept.query("PRAGMA quick_check(1)") == [("ok",)]:
+            known = {one["sha256"] for one in kept.notes.outputs}
+    if known is None:
         path.unlink(missing_ok=True)
-        journal_path.unlink(missing_ok=True)
-    elif not path.exists() or files.signature(path)["sha256"] not in {one["sha256"] for one in notes.outputs}:
+        journal.path_for(path).unlink(missing_ok=True)
+    elif not path.exists() or files.signature(path)["sha256"] not in known:
         path.write_bytes(b"")  # which the run fills from the journal, with nothing encoded again

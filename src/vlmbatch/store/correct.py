@@ -1,11 +1,9 @@
 """`vlmbatch correct`: puts people's values in the place of the model's. It applies every line, or none."""
 
 import os
-import time
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -15,14 +13,18 @@ from vlmbatch.errors import UsageError, VlmbatchError
 from vlmbatch.inputs.names import redacted, without_secrets
 from vlmbatch.inputs.values import merge_fields
 from vlmbatch.results import formats
+from vlmbatch.results.kinds import KINDS
 from vlmbatch.results.schema import COLUMNS, ResultSchema
+from vlmbatch.results.steps import CORRECTION_FIELDS, JobColumns, StepColumns
 from vlmbatch.results.values import json_line
-from vlmbatch.rows import Record
-from vlmbatch.store import corrections, journal
+from vlmbatch.rows import Part, Record
+from vlmbatch.store import journal
+from vlmbatch.store.contents import Contents
+from vlmbatch.store.corrections import Change
+from vlmbatch.store.editing import save_corrections
 from vlmbatch.store.edits import PICKING_COLUMNS, EditedLine, EditReader
+from vlmbatch.store.migrate import result_of
 from vlmbatch.store.reader import open_results
-from vlmbatch.store.settings import Settings
-from vlmbatch.store.store import Store
 
 
 class CorrectionCounts(NamedTuple):
@@ -36,19 +38,25 @@ class _RowToCorrect:
 
     id: str
     source: str | None
+    part: Part
     record: Record
-    is_changed: bool = False
+    before: dict[str, Record]  # its corrections
+
+    @property
+    def changed_steps(self) -> list[str]:
+        now = self.part.corrections
+        return [step for step in self.before | now if self.before.get(step) != now.get(step)]
 
 
 class _Corrector:
     """It is shown every row of the output, and then changes those that the lines name."""
 
     def __init__(
-        self, results: Path, reader: EditReader, settings: Record | None, lines: Path, encoding: str | None
+        self, results: Path, reader: EditReader, steps: JobColumns, lines: Path, encoding: str | None
     ):
         if not reader.columns:
             raise VlmbatchError(f"{results} has no caption, label, answers or boxes to correct.")
-        self._results, self._reader, self._settings = results, reader, settings
+        self._results, self._reader, self._steps = results, reader, steps
         self._lines = list(reader.read(lines, encoding, results))
         self._ids = {_as_typed(id) for id, _ in self._lines}
         self._targets: defaultdict[str, list[_RowToCorrect]] = defaultdict(list)
@@ -60,30 +68,33 @@ class _Corrector:
         self._names_every_id &= is_named
         return is_named
 
-    def add(self, id: str, source: str | None, record: Record) -> _RowToCorrect:
-        self._targets[_as_typed(id)].append(target := _RowToCorrect(id, source, record))
-        self._twins[id, source, record.get("page"), record.get("start")].append(target)
+    def add(self, id: str, source: str | None, part: Part) -> _RowToCorrect:
+        target = _RowToCorrect(id, source, part, self._steps.record(part), dict(part.corrections))
+        self._targets[_as_typed(id)].append(target)
+        self._twins[id, source, part.place.get("page"), part.place.get("start")].append(target)
         return target
 
     def apply(self) -> CorrectionCounts:
         for id, line in self._lines:
             is_whole_table = line.is_table and self._names_every_id
             self._apply(id, line, is_sheet=is_whole_table or self._reader.is_exported(line))
-        changed = sum(one.is_changed for targets in self._targets.values() for one in targets)
+        changed = sum(bool(one.changed_steps) for targets in self._targets.values() for one in targets)
         return CorrectionCounts(changed, len(self._lines))
 
     def _apply(self, id: str, line: EditedLine, is_sheet: bool) -> None:
         targets = self._picked(id, line)
-        records = [self._corrected(line, one.record, is_sheet) for one in targets]
-        if is_sheet and any(record == one.record for record, one in zip(records, targets, strict=True)):
+        records = [self._corrected(line, one, is_sheet) for one in targets]
+        if is_sheet and any(
+            record == one.part.corrections for record, one in zip(records, targets, strict=True)
+        ):
             return
         if len(targets) > 1:
             raise VlmbatchError(
                 f"{line.place}: {len(targets)} rows have the id {redacted(id)!r}; "
                 "add its source, start or page to pick one."
             )
-        if records[0] != targets[0].record:
-            targets[0].record, targets[0].is_changed = records[0] | {corrections.TIME: time.time()}, True
+        targets[0].part.corrections = records[0]
+        targets[0].record = self._steps.record(targets[0].part)
 
     def _picked(self, id: str, line: EditedLine) -> list[_RowToCorrect]:
         if line.twin is not None:
@@ -100,31 +111,19 @@ class _Corrector:
             targets = fitting or targets
         return targets
 
-    def _corrected(self, line: EditedLine, record: Record, is_sheet: bool) -> Record:
-        reader = self._reader
+    def _corrected(self, line: EditedLine, target: _RowToCorrect, is_sheet: bool) -> dict[str, Record]:
+        reader, record, now = self._reader, target.record, target.part.corrections
         values, flag = reader.values(line, record, is_sheet), reader.flag(line)
         if not values and flag and not record.get("corrected"):  # marked as right
             values = {name: record[name] for name in reader.columns if record.get(name) is not None}
         if values:
-            if {"label", "labels"} <= {*reader.columns} and "steps" not in (self._settings or {}):
-                values = _with_both_label_columns(values, record)
-            return corrections.corrected(record, values, self._settings)
+            own = {step.name: step.own(values) for step in self._steps.steps}
+            return now | {step: now.get(step, {}) | value for step, value in own.items() if value}
         if flag is False and not is_sheet:
-            return corrections.as_the_model_gave(record)
+            return {}
         if not (flag or reader.names_a_column(line, record)):
             raise VlmbatchError(f"{line.place} has nothing to set; give {' or '.join(reader.columns)}.")
-        return record
-
-
-def _with_both_label_columns(values: Record, record: Record) -> Record:
-    """Keeps `label` one of `labels`, where a line sets only one of the two."""
-    best, labels = record.get("label"), record.get("labels") or []
-    if "labels" in values and "label" not in values:
-        given = values["labels"] or [None]
-        return values if best in given else values | {"label": given[0]}
-    if "label" in values and "labels" not in values and (label := values["label"]) not in labels:
-        return values | {"labels": [] if label is None else [label, *(one for one in labels if one != best)]}
-    return values
+        return now
 
 
 def _as_typed(id: str) -> str:
@@ -145,32 +144,28 @@ def correct_results(results: Path, lines: Path, encoding: str | None = None) -> 
 
 
 def _correct_journal(results: Path, lines: Path, encoding: str | None, is_edited: bool) -> CorrectionCounts:
-    unused = Settings({}, {})
-    with closing(Store(results, lambda recorded: recorded or unused, is_edited=is_edited)) as store:
-        contents, notes = store.contents, store.contents.notes
-        if store.recorded is None:
-            raise VlmbatchError(f"{results} has no rows to correct.")
-        reader = EditReader(notes.fields, contents.result_schema().carried, notes.recorded)
-        corrector = _Corrector(results, reader, notes.recorded, lines, encoding)
-        inputs, positions = notes.inputs if notes.closed else None, contents.index.place_all()
+    counts = [CorrectionCounts(0, 0)]
+
+    def find(opened: journal.Journal) -> list[Change]:
+        contents = Contents(opened)
+        fields = contents.columns.fields(opened.notes.own_fields())
+        reader = EditReader(fields, contents.schema().carried, contents.settings.published)
+        corrector = _Corrector(results, reader, contents.columns, lines, encoding)
+        wanted = (entry for entry in contents if corrector.wants(entry[0].id))
         rows = [
-            (
-                stored,
-                [corrector.add(head.id, head.source, one) for one in contents.packed_body(stored).records],
-            )
-            for _, stored in contents.index.in_order()
-            if corrector.wants((head := stored.head).id)
+            (stored, corrector.add(stored.id, stored.source, part))
+            for stored, parts in wanted
+            for part in parts
         ]
-        counts = corrector.apply()
-        store.declare(store.recorded, corrections.FIELDS if counts.corrected else [])
-        with store.lock, store.writing():
-            for stored, targets in rows:
-                if any(one.is_changed for one in targets):
-                    records = [one.record for one in targets]
-                    body = contents.packed_body(stored)._replace(records=records)
-                    store.put(stored.head._replace(errors=journal.errors_of(records)), body)
-        store.finish(positions, inputs, [] if counts.corrected else notes.last_run)
-        return counts
+        counts.append(corrector.apply())
+        return [
+            Change(stored, one.part, step, one.part.corrections.get(step))
+            for stored, one in rows
+            for step in one.changed_steps
+        ]
+
+    save_corrections(results, find, is_edited)
+    return counts[-1]
 
 
 def _correct_file(path: Path, lines: Path, encoding: str | None) -> CorrectionCounts:
@@ -181,14 +176,21 @@ def _correct_file(path: Path, lines: Path, encoding: str | None) -> CorrectionCo
     ours = [field for field in results.schema if field.name in names[:end] or field.name in COLUMNS]
     carried = [field for field in results.schema if field not in ours]
     reader = EditReader(ours, [field.name for field in carried], results.settings)
-    corrector = _Corrector(path, reader, results.settings, lines, encoding)
+    if recorded := results.settings:
+        own = recorded.get("steps", {"": recorded}).items()
+        steps = JobColumns(StepColumns(name, KINDS[result_of(values, bool(name))]) for name, values in own)
+    else:
+        steps = JobColumns([StepColumns("", KINDS[reader.columns[-1] if reader.columns else "caption"])])
+    corrector = _Corrector(path, reader, steps, lines, encoding)
     targets = {
-        number: corrector.add(row["id"], row.get("source"), {field.name: row[field.name] for field in ours})
+        number: corrector.add(
+            row["id"], row.get("source"), steps.part({field.name: row[field.name] for field in ours})
+        )
         for number, row in enumerate(results.rows())
         if corrector.wants(row["id"])
     }
     counts = corrector.apply()
-    columns = ResultSchema(merge_fields(ours, corrections.FIELDS), carried)
+    columns = ResultSchema(merge_fields(ours, CORRECTION_FIELDS), carried)
 
     def corrected(rows: Iterable[Record]) -> Iterator[Record]:
         for number, row in enumerate(rows):

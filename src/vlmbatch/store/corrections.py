@@ -1,71 +1,301 @@
-"""A correction lives in its record: the new values, `corrected`, and the model's values in `original`."""
+"""A person's corrections, which are kept apart from the model's results and never deleted.
 
+One belongs to a picture and a step. `settle` decides where each holds, whatever has happened to the rows.
+"""
+
+import hashlib
 import json
+import os
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, dataclass, field, replace
+from typing import NamedTuple
 
-import pyarrow as pa
+import numpy as np
 
-from vlmbatch.inputs.values import json_text
-from vlmbatch.rows import Record
+from vlmbatch.media.looks import look_alike, look_now
+from vlmbatch.results.kinds import KINDS
+from vlmbatch.rows import Part, Record, Row
+from vlmbatch.store import identity
+from vlmbatch.store.journal import Journal, StoredInput, dumps
+from vlmbatch.store.settings import Settings
 
-FIELDS = [pa.field("corrected", pa.bool_()), pa.field("original", pa.string())]
-RESULT_COLUMNS = ("caption", "label", "labels", "answers", "data", "boxes")
-TIME = "corrected:at"  # when it was last corrected, which is not published
-_STATUS = ("error", "error_kind")
-
-
-def result_columns(settings: Record | None) -> list[str]:
-    """Names the columns that hold a task's answers, as opposed to facts about them."""
-    return list((settings or {}).get("steps", RESULT_COLUMNS))
-
-
-def corrected(record: Record, values: Record, settings: Record | None) -> Record:
-    """Sets `values`. A failed row is no longer failed once each of its steps has a result."""
-    values = corrections_in(record) | values
-    record = as_the_model_gave(record)
-    steps = (settings or {}).get("steps", ())
-    cleared = [f"{step}_{name}" for step in steps if step in values for name in _STATUS]
-    if all(step in values or _has_result(record, step) for step in steps):
-        cleared += _STATUS
-    values |= {name: None for name in cleared if record.get(name) is not None}
-    original = json_text({name: record.get(name) for name in values})
-    return record | values | {"corrected": True, "original": original}
+_WHERE = ("page", "start", "end")
+_MOST_ROWS = 256  # that are looked at for one correction
 
 
-def corrections_in(record: Record) -> Record:
-    """Returns the values that were set, without the errors that they cleared."""
-    values = {name: record.get(name) for name in _original(record)}
-    return {name: value for name, value in values.items() if value is not None or not name.endswith(_STATUS)}
+class Change(NamedTuple):
+    stored: StoredInput
+    part: Part
+    step: str
+    value: Record | None  # all the columns that a person has set for the step; None withdraws them
 
 
-def as_the_model_gave(record: Record) -> Record:
-    if not record.get("corrected"):
-        return record
-    return record | _original(record) | {"corrected": False, "original": None}
+@dataclass(frozen=True, slots=True)
+class Correction:
+    key: str  # the same in a shard and in the merged output
+    step: str
+    value: Record | None  # the task's columns that were set; None withdraws the corrections before it
+    time: float
+    kind: str  # of the step's result
+    question: str  # what the step asked
+    digest: str | None  # of the cells that it used, where that is known
+    was_skipped: bool
+    where: Record  # the page or the segment
+    # The input that it is on, or was last on:
+    id: str
+    source: str | None
+    stamp: str
+    content: str
+    look: str
+    input: int
+    part: int
+    former: int | None = None  # an absent row of the same picture, which shows it too
+    twins: list[str] = field(default_factory=list)  # copies that the person could see, and did not correct
+    reason: str | None = None  # why it is set aside
+
+    def misfit(self, settings: Settings) -> str | None:
+        """Says why it is no answer of the step as that is now."""
+        if (step := settings.steps.get(self.step)) is None:
+            return "the output no longer has its step"
+        if _question(step.values) != (self.kind, self.question):
+            return "its step now asks something else"
+        if self.value is not None and not KINDS[self.kind].fits(self.value, step.values):
+            return "its step can no longer give this value"
+        return None
+
+    def is_of(self, row: Row | StoredInput, look: str) -> bool:
+        """Tells whether a row has the picture that the person saw. The surest evidence decides."""
+        if self.content and self.content == row.content:
+            return True
+        if (is_alike := look_alike(self.look, look)) is not None:
+            return is_alike
+        is_unchanged = (self.id, self.source) == (row.id, row.source) and self.stamp in ("", row.stamp)
+        return is_unchanged and not (self.content and row.content)
+
+    def is_at(self, part: Part) -> bool:
+        """A video that could not be opened has no times, so that either side may lack them."""
+        where = _where(part)
+        return where == self.where or (part.number == self.part == 0 and not (where and self.where))
+
+    def answers(self, part: Part, has_otherwise: bool) -> bool:
+        """Tells whether the step still puts the same question to the row."""
+        if (result := part.results.get(self.step)) is None:
+            return True
+        is_left_out = result.is_skipped and not (self.was_skipped or has_otherwise)
+        return self.digest in (None, result.digest) and not is_left_out
+
+    def on(self, row: Row | StoredInput) -> "Correction":
+        """Gives it for a row that is known to have its picture."""
+        return replace(self, id=row.id, source=row.source, stamp=row.stamp, content=row.content)
 
 
-def carried_over(earlier: list[Record], records: list[Record], settings: Record | None) -> list[Record]:
-    """Gives new records of an input the corrections of its earlier ones, segment by segment."""
-    edited = {_part(record): record for record in earlier if record.get("corrected") or TIME in record}
-    if edited and len(earlier) == len(records) == 1:  # a video that failed has no `start`
-        edited = {_part(records[0]): earlier[0]}
-    carried = []
-    for record in records:
-        # A shard's record may have been corrected more recently than the merged one.
-        if (old := edited.pop(_part(record), None)) and old.get(TIME, 0) >= record.get(TIME, 0):
-            values = corrections_in(old)
-            record = corrected(record, values, settings) if values else as_the_model_gave(record)
-            record = record | {TIME: old.get(TIME, 0)}
-        carried.append(record)
-    return [*carried, *(record for record in edited.values() if record.get("corrected"))]
+def made_on(
+    settings: Settings, stored: StoredInput, part: Part, step: str, value: Record | None, at: float
+) -> Correction:
+    result = part.results.get(step)
+    digest = result.digest if result else None if step else stored.prompt
+    key = hashlib.sha256(
+        ascii((stored.id, part.number, step, value, at, at or stored.key)).encode()
+    ).hexdigest()
+    asked = *_question(settings.steps[step].values), digest, bool(result and result.is_skipped), _where(part)
+    picture = stored.id, stored.source, stored.stamp, stored.content, part.look
+    return Correction(key[:20], step, value, at, *asked, *picture, stored.key, part.number)
 
 
-def _has_result(record: Record, step: str) -> bool:
-    return record.get(f"{step}_error_kind", True) is None or record.get(step) is not None
+def add(journal: Journal, changes: Iterable[Change]) -> None:
+    """Sets steps' columns for parts, in the place of their earlier corrections. Call it in a transaction."""
+    assert journal.notes.settings is not None
+    earlier, is_present = holding(journal), _Presence(journal)
+    for stored, part, step, value in changes:
+        for old in earlier.get((stored.key, part.number), ()):
+            if old.step == step:
+                mark_replaced(journal, old.key)
+        copies = journal.find("content", f"content = ? LIMIT {_MOST_ROWS}", [stored.content or None])
+        twins = [one.id for one in copies if one.id != stored.id and is_present(one.key)]
+        made = made_on(journal.notes.settings, stored, part, step, value, time.time())
+        insert(journal, _with_look(replace(made, twins=twins)))
 
 
-def _original(record: Record) -> Record:
-    return json.loads(record["original"]) if record.get("corrected") else {}
+def insert(journal: Journal, correction: Correction) -> None:
+    """One that the journal has already is left as it is."""
+    values = correction.key, dumps(asdict(correction))
+    journal.query("INSERT OR IGNORE INTO corrections VALUES (NULL, ?, FALSE, ?)", values)
 
 
-def _part(record: Record) -> tuple[float | None, int | None]:
-    return record.get("start"), record.get("page")
+def mark_replaced(journal: Journal, key: str) -> None:
+    journal.query("UPDATE corrections SET is_replaced = TRUE WHERE key = ?", [key])
+
+
+def read(journal: Journal, are_replaced: bool = False) -> list[Correction]:
+    """Gives the newest first."""
+    bodies = journal.query(
+        "SELECT body FROM corrections WHERE is_replaced = ? ORDER BY number DESC", [are_replaced]
+    )
+    return sorted((Correction(**json.loads(body)) for (body,) in bodies), key=lambda one: -one.time)
+
+
+def holding(journal: Journal) -> dict[tuple[int, int], list[Correction]]:
+    """Gives the corrections of each input's key and part's number, the oldest first."""
+    found = defaultdict(list)
+    for one in reversed(read(journal)):
+        for key in {one.input, one.former or one.input} if one.reason is None else ():
+            found[key, one.part].append(one)
+    return dict(found)
+
+
+def settle(journal: Journal) -> list[Correction]:
+    """Puts each correction on the row that has its picture now, or sets it aside. Returns those that moved."""
+    before = read(journal)
+    after = _Settler(journal).settle(before) if before else {}
+    for one in before:
+        if (new := after[one.key]) != one:
+            journal.query("UPDATE corrections SET body = ? WHERE key = ?", [dumps(asdict(new)), one.key])
+    return [new for one in before if ((new := after[one.key]).input, new.reason) != (one.input, one.reason)]
+
+
+class Candidates:
+    """Finds the corrections that may hold for a row of a run, so that its later steps see them at once."""
+
+    def __init__(self, corrections: Iterable[Correction]) -> None:
+        self._by: dict[object, list[Correction]] = defaultdict(list)
+        for one in corrections:
+            keys = () if one.reason else (one.input, one.former)
+            for key in {*keys, ("id", one.id), ("sizes", identity.sizes_in(one.stamp))}:
+                self._by[key].append(one)
+        self.inputs = {key for key in self._by if isinstance(key, int)}
+
+    def of(self, row: Row, key: int | None) -> list[Correction]:
+        """`key` is that of the stored input with the row's media. Gives the oldest first."""
+        if not self._by:
+            return []
+        own = {one.key: one.on(row) for one in self._by.get(key or 0, ())}
+        alike = [
+            *self._by.get(("id", row.id), ()),
+            *self._by.get(("sizes", identity.sizes_in(row.stamp)), ()),
+        ]
+        others = {
+            one.key: one
+            for one in alike
+            if (one.id == row.id and (one.reason or not key))
+            or (row.id not in (one.id, *one.twins) and identity.has_left(one.id, one.source, one.stamp))
+        }
+        if others and not row.content:
+            row.content = identity.content_in_time(row.media, row.stamp)
+        return sorted((others | own).values(), key=lambda one: (one.key in own, one.time))
+
+
+class _Presence:
+    """Tells whether the last run had a stored input among its own."""
+
+    def __init__(self, journal: Journal) -> None:
+        self._keys = np.sort(journal.order()[: journal.notes.present])
+
+    def __call__(self, key: int) -> bool:
+        at = self._keys.searchsorted(np.uint32(key))
+        return bool(at < len(self._keys) and self._keys[at] == key)
+
+
+class _Settler:
+    def __init__(self, journal: Journal) -> None:
+        assert journal.notes.settings is not None
+        self._journal, self._settings, self._is_present = journal, journal.notes.settings, _Presence(journal)
+        self._taken: set[tuple[int, int, str]] = set()
+        self._parts: dict[int, list[Part]] = {}
+
+    def settle(self, corrections: list[Correction]) -> dict[str, Correction]:
+        """Those whose rows are still there choose first, so that no other takes their place."""
+        found = self._journal.inputs({one.input for one in corrections})
+        owners = {stored.key: stored for stored in found if not stored.is_retired}
+        stays = {one.key for one in corrections if one.input in owners and self._is_present(one.input)}
+        first = sorted(corrections, key=lambda one: one.key not in stays or one.reason is not None)
+        return {one.key: self._placed(one, owners.get(one.input)) for one in first}
+
+    def _placed(self, correction: Correction, owner: StoredInput | None) -> Correction:
+        reason = correction.misfit(self._settings)
+        for stored in () if reason else self._rows(correction, owner):
+            if (part := self._part(correction, stored)) is None:
+                continue
+            step = self._settings.steps[correction.step].values
+            if stored is not owner and not self._has_picture(correction, stored, part):
+                if stored.id == correction.id:
+                    reason = reason or ("its picture has changed" if part.look else "its file cannot be read")
+            elif not correction.answers(part, "otherwise" in step):
+                reason = reason or "a cell or an earlier step that it depends on has changed"
+            elif (place := (stored.key, part.number, correction.step)) in self._taken:
+                reason = reason or "a newer correction holds in its place"
+            else:
+                self._taken.add(place)
+                former = owner.key if owner and stored is not owner else correction.former
+                if owner and stored is not owner and not self._shows(correction, owner):
+                    former = None
+                moved = replace(correction.on(stored), input=stored.key, part=part.number, former=former)
+                return _with_look(replace(moved, look=part.look or correction.look, reason=None))
+        return replace(correction, former=None, reason=reason or "the output no longer has its row")
+
+    def _rows(self, correction: Correction, owner: StoredInput | None) -> Iterator[StoredInput]:
+        """Gives the rows that may have its picture, the likeliest first."""
+        if owner and self._is_present(owner.key):
+            yield owner
+        journal, limit = self._journal, f"AND NOT is_retired LIMIT {_MOST_ROWS}"
+        rows = journal.find("id", f"id = ? {limit}", [correction.id])
+        # Another name may take it only once its own is known to be gone.
+        if journal.notes.is_whole or identity.has_left(correction.id, correction.source, correction.stamp):
+            by_look = "key IN (SELECT input FROM results WHERE look = ?)"
+            rows += journal.find("content", f"content = ? {limit}", [correction.content or None])
+            rows += journal.find("look", f"{by_look} {limit}", [correction.look or None])
+        is_gone = not (owner and self._is_present(owner.key))
+        others = {
+            one
+            for one in rows
+            if one != owner and (one.id == correction.id or (is_gone and one.id not in correction.twins))
+        }
+
+        def unlikeness(stored: StoredInput) -> tuple[object, ...]:
+            names = [os.path.basename(one.source or "") for one in (stored, correction)]
+            same = [self._is_present(stored.key), stored is owner, stored.id == correction.id]
+            same += stored.source == correction.source, stored.stamp == correction.stamp, names[0] == names[1]
+            return *(not one for one in same), stored.key
+
+        yield from sorted([*others, *([owner] if owner and is_gone else [])], key=unlikeness)
+
+    def _part(self, correction: Correction, stored: StoredInput) -> Part | None:
+        if stored.key not in self._parts:
+            if len(self._parts) >= _MOST_ROWS:
+                self._parts.clear()
+            self._parts[stored.key] = self._journal.parts([stored.key]).get(stored.key, [])
+        parts = self._parts[stored.key]
+        likeliest = parts[correction.part : correction.part + 1]
+        return next((part for group in (likeliest, parts) for part in group if correction.is_at(part)), None)
+
+    def _shows(self, correction: Correction, stored: StoredInput) -> bool:
+        part = self._part(correction, stored)
+        return part is not None and correction.answers(part, has_otherwise=True)
+
+    @staticmethod
+    def _has_picture(correction: Correction, stored: StoredInput, part: Part) -> bool:
+        """Where another model decoded it at another size, it is decoded once more as it was then."""
+        if correction.is_of(stored, part.look):
+            return True
+        if not correction.look or look_alike(correction.look, part.look) is False:
+            return False
+        path = identity.unchanged_path(stored.source, stored.stamp)
+        return bool(path) and look_now(path, part.place.get("page"), correction.look) == correction.look
+
+
+def _with_look(correction: Correction) -> Correction:
+    """Rows that failed, and those of older formats, have no look."""
+    if correction.look or "start" in correction.where:
+        return correction
+    path = identity.unchanged_path(correction.source, correction.stamp)
+    return replace(correction, look=look_now(path, correction.where.get("page"))) if path else correction
+
+
+def _question(values: Record) -> tuple[str, str]:
+    question = json.dumps(KINDS[values["result"]].question(values), sort_keys=True)
+    return values["result"], hashlib.sha256(question.encode()).hexdigest()[:16]
+
+
+def _where(part: Part) -> Record:
+    return {name: part.place[name] for name in _WHERE if part.place.get(name) is not None}

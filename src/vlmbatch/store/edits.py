@@ -17,9 +17,9 @@ from vlmbatch.inputs.values import as_text, is_list, is_text, json_text
 from vlmbatch.results import formats
 from vlmbatch.results.values import decoded_array, encoder
 from vlmbatch.rows import Record, find_column
-from vlmbatch.store import corrections
 from vlmbatch.store.reader import open_results
 
+_RESULT_COLUMNS = ("caption", "label", "labels", "answers", "data", "boxes")
 PICKING_COLUMNS = ("source", "start", "page")
 PREFIX = "result_"  # of our column in a sheet, where the user has one of its name
 CUT_MARK = "… [cut: too long for a cell]"
@@ -46,7 +46,7 @@ class EditReader:
     def __init__(self, fields: list[pa.Field], carried: list[str], settings: Record | None) -> None:
         self._types = {field.name: field.type for field in fields}
         self._carried, self._settings = set(carried), settings or {}
-        self.columns = [name for name in corrections.result_columns(settings) if name in self._types]
+        self.columns = [name for name in self._settings.get("steps", _RESULT_COLUMNS) if name in self._types]
 
     def read(self, path: Path, encoding: str | None, results: Path) -> Iterator[tuple[str, EditedLine]]:
         """Gives each line with its id."""
@@ -113,7 +113,7 @@ class EditReader:
     def values(self, line: EditedLine, record: Record, is_sheet: bool) -> Record:
         """Returns the values that the line gives a record. Of a sheet, only those that were changed."""
         # A sheet that was exported before a correction must not undo it.
-        model = record if self.flag(line) else corrections.as_the_model_gave(record)
+        model = record if self.flag(line) else record | json.loads(record.get("original") or "{}")
         values = {}
         for name in self.columns:
             cell = self.cell(line, name)

@@ -80,6 +80,18 @@ def has_changed(path: str, stamp: str, content: str) -> bool | None:
     return file_hash(path) != recorded if recorded else None
 
 
+def has_left(id: str, source: str | None, stamp: str) -> bool:
+    """Tells whether a stored row's media is surely no longer under its name."""
+    if ":" not in stamp:
+        return id.isdigit()  # inline data without an id is known by its position
+    return stamp_of(source or "") != stamp.partition("|")[0]
+
+
+def unchanged_path(source: str | None, stamp: str) -> str:
+    """Returns a stored row's one local file if it has not been touched since, or else nothing."""
+    return source if source and ":" in stamp and stamp_of(source) == stamp else ""
+
+
 def content_in_time(media: Iterable[Media], stamp: str) -> str:
     """Does as `content_of`, but gives up on a read that hangs."""
     found: list[str] = []

@@ -1,110 +1,268 @@
-"""The append-only file beside an output: a line for each finished input, and notes. See docs/outputs.md."""
+"""The SQLite database beside an output: its inputs, their results by part and step, and notes.
+
+It uses a rollback journal and not WAL, which needs shared memory that NFS lacks, and leaves rows in a second
+file. docs/outputs.md has the tables.
+"""
 
 import base64
-import contextlib
 import errno
 import fcntl
 import json
 import os
+import sqlite3
 import struct
-import time
-import zlib
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 
-from vlmbatch import files
-from vlmbatch.errors import VlmbatchError, option_name
-from vlmbatch.inputs.values import merge_fields
-from vlmbatch.results.schema import ResultSchema
+from vlmbatch.errors import VlmbatchError, describe, option_name
+from vlmbatch.results.steps import PLACE
 from vlmbatch.results.values import encoder, is_vector
-from vlmbatch.rows import Record
-from vlmbatch.store.settings import Settings
+from vlmbatch.rows import Part, Record, StepResult
+from vlmbatch.store.settings import Settings, StepSettings
 
-FORMAT = 2
+FORMAT = 3
 SUFFIX = ".journal"
-_BLOCK = 16_384
+PAGE = 512  # inputs that are read at a time
+UNFINISHED = -1  # the version of an input of which only some parts are saved
+NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP)  # some cluster file systems are mounted so
+_BUSY_SECONDS = 900  # the other process may be publishing a large output
 dumps = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
-_loads = json.JSONDecoder().raw_decode
+ResultRow = tuple[int, str, str, str, bool, str | None]  # of the table `results`, after `input`
 
 
-class RowHeader(NamedTuple):
-    """What is known of one input without reading its results."""
+class StoredInput(NamedTuple):
+    """A row of the table `inputs`. An input whose media changes gets a new one."""
 
-    slot: int  # its place in the output; a later line with the same slot replaces it
+    key: int
     id: str
     source: str | None
     scope: str
     stamp: str
-    prompt: str  # a digest of the cells that its prompt uses
-    cells: str  # a digest of all its cells
-    columns: str  # names the schema of its cells
-    errors: str  # for each of its records, the error kind or nothing, joined by commas
-    may_replace: int  # 1 until it is known whether it replaces an older row with its id
-    content: str  # the sizes and hashes of its media, where they are known; format 1 has none
+    prompt: str  # tells apart inputs with the same id and media; see `Plan.prompt`
+    cells: str  # JSON of its cells and its `extra`, if it has any
+    columns: int  # which of `Notes.columns` they have
+    version: int | None  # the `Notes.version` under which it needed no more steps
+    errors: str  # the kinds of its parts' errors, joined by commas
+    content: str  # the sizes and hashes of its media, where they are known
+    may_replace: bool = False  # it is not yet known whether it replaces an older row with its id
+    is_retired: bool = False  # it is replaced, and kept only in case its file turns up under another name
 
 
-class RowBody(NamedTuple):
-    """Values are in their JSON form. A vector may be float32 in base64, and null errors may be left out."""
-
-    records: list[Record]
-    cells: Record
-    extra: str | None
+_TABLES = (
+    "CREATE TABLE notes (name TEXT PRIMARY KEY, value)",
+    f"CREATE TABLE inputs (key INTEGER PRIMARY KEY, {', '.join(StoredInput._fields[1:])})",
+    "CREATE TABLE results (input INTEGER, part INTEGER, step TEXT, look, digest, is_skipped, record,"
+    " PRIMARY KEY (input, part, step)) WITHOUT ROWID",
+    "CREATE TABLE corrections (number INTEGER PRIMARY KEY, key UNIQUE, is_replaced, body)",
+)
+_PUT_INPUT = f"INSERT OR REPLACE INTO inputs VALUES ({', '.join('?' * len(StoredInput._fields))})"
+_INDEXES = {
+    "id": "inputs (id, source, prompt)",
+    "content": "inputs (content, prompt)",
+    "look": "results (look)",
+}
 
 
 @dataclass(slots=True)
-class JournalNotes:
-    """All that a journal says besides its rows."""
+class Notes:
+    """All that a journal says besides its rows. Only the holder of the output's lock changes it."""
 
-    format: int = FORMAT
     settings: Settings | None = None
-    fields: list[pa.Field] = field(default_factory=list)  # the task's columns
-    columns: dict[str, tuple[pa.Schema, bool]] = field(default_factory=dict)  # carried ones, and `extra`
-    outputs: list[Record] = field(default_factory=list)  # signatures of the files that we may replace
+    version: int = 0  # grows whenever finished rows may need other steps
+    fields: dict[str, str] = field(default_factory=dict)  # the schema of each step's columns, and `PLACE`'s
+    columns: list[list[Any]] = field(default_factory=list)  # schemas of cells, and whether each has `extra`
+    next_key: int = 1
+    moves: dict[str, dict[str, int]] = field(default_factory=dict)  # rows found under another input
+    present: int = 0  # how many rows, from the first, the last run had among its inputs
     inputs: Record | None = None  # the count and digest of the last run's inputs, if it reached their end
-    last_run: list[Any] = field(default_factory=list)  # what it saw, if it left nothing to try again
-    moves: Counter[tuple[str, str]] = field(default_factory=Counter)  # rows found under another input
-    closed: bool = False  # nothing has happened since the last of `outputs` was written from it
-    end: int = 0  # where the last sound line ends
-    lines: int = 0  # of rows, the replaced ones included
-    damaged: int = 0  # lines that fail their checksum
+    is_whole: bool = False  # and it left none out
+    last_run: Record | None = None  # what it found, if it left nothing to try again
+    outputs: list[Record] = field(default_factory=list)  # signatures of the files that we may replace
+    is_stale: bool = True  # rows have changed since the last of `outputs` was written
+    last_correction: int = 0  # the newest one that it has
 
-    @property
-    def recorded(self) -> Record | None:
-        return self.settings.values if self.settings else None
+    def own_fields(self) -> dict[str, list[pa.Field]]:
+        return {name: list(read_schema(text)) for name, text in self.fields.items()}
 
-    @property
-    def is_cut_short(self) -> bool:
-        """A journal that lost its end no longer has the signature of the file that was written from it."""
-        return not self.closed and not any("schema" in output for output in self.outputs)
 
-    def says_the_same(self, inputs: Record, last_run: list[Any]) -> bool:
-        """Tells whether the last run ended like this one. Format 1 did not count the failed rows."""
-        return inputs == self.inputs and self.last_run == (last_run[:5] if self.format == 1 else last_run)
+class NotADatabase(Exception):
+    """The file may be a journal of an older format."""
 
-    def take(self, note: Record) -> None:
-        if "settings" in note:
-            self.format, self.settings = note["vlmbatch"], Settings(note["settings"], note["asked"])
-        if "moved" in note:
-            self.moves[tuple(note["moved"])] = note["rows"]
-        if "fields" in note:
-            self.fields = list(read_schema(note["fields"]))
-        if "columns" in note:
-            self.columns[note["columns"]] = read_schema(note["schema"]), note["extra"]
-        if "output" in note:
-            self.outputs.append(note["output"])
-        self.closed = note.get("closed", False)
-        self.inputs, self.last_run = note.get("inputs"), note.get("receipt", [])
 
-    def result_schema(self, names: Iterable[str]) -> ResultSchema:
-        """The columns of an output whose rows have the named schemas."""
-        used = [self.columns[name] for name in names]
-        carried = merge_fields(*(schema for schema, _ in used))
-        return ResultSchema(self.fields, carried, extra=any(extra for _, extra in used))
+class Journal:
+    """One connection. Threads must take turns with it. Without `path`, it is a temporary database."""
+
+    def __init__(self, output: Path, path: Path | None) -> None:
+        self.output, self._failed = output, "read"
+        with self._explained():
+            options = "" if path is None or _has_locks(path.parent) else "?nolock=1"
+            name = f"{path.as_uri()}{options}" if path else ""
+            self._db = sqlite3.connect(
+                name, _BUSY_SECONDS, isolation_level=None, check_same_thread=False, uri=True
+            )
+        try:
+            ((self.format,),) = self.query("PRAGMA user_version")
+            check_format(self.format, path_for(output))
+            self.query("PRAGMA synchronous = EXTRA")
+            self.query("PRAGMA fullfsync = ON")  # on macOS, fsync stops at the drive's own cache
+            self.read_notes()
+        except BaseException:
+            self.close()
+            raise
+
+    def create(self) -> None:
+        self.query("PRAGMA auto_vacuum = FULL")
+        with self.transaction():
+            for statement in (*_TABLES, f"PRAGMA user_version = {FORMAT}"):
+                self.query(statement)
+        self.format = FORMAT
+
+    def close(self) -> None:
+        self._db.close()
+
+    def query(self, statement: str, values: Sequence[Any] = ()) -> list[Any]:
+        """Reads all at once, as a statement that stays open would keep other processes from writing."""
+        with self._explained():
+            return self._db.execute(statement, values).fetchall()
+
+    def define(self, name: str, function: Callable[[Any], Any]) -> None:
+        self._db.create_function(name, 1, function)
+
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        """All of the block's changes are on the disk when it ends, or none. An inner one joins the outer."""
+        if self._db.in_transaction:
+            yield
+            return
+        try:
+            self._failed = "write"
+            self.query("BEGIN IMMEDIATE")
+            yield
+            self.query("COMMIT")
+        finally:
+            if self._db.in_transaction:
+                self.query("ROLLBACK")
+            self._failed = "read"
+
+    def read_notes(self) -> None:
+        with self._explained():
+            values = json.loads((self.format and self._get("notes")) or "{}")
+        if settings := values.get("settings"):
+            steps = {name: StepSettings(**step) for name, step in settings["steps"].items()}
+            values["settings"] = Settings(settings["shared"], steps)
+        self.notes = Notes(**values)
+
+    def write_notes(self) -> None:
+        settings = self.notes.settings and replace(self.notes.settings, defaults={})
+        self._set("notes", dumps(asdict(replace(self.notes, settings=settings))))
+
+    def order(self) -> np.ndarray:
+        """Gives the keys of the output's inputs. Those saved since it was last published come last."""
+        found = self.query("SELECT group_concat(key) FROM inputs WHERE NOT is_retired")[0][0]
+        keys, order = np.fromstring(found or "", np.uint32, sep=","), self._array("order")
+        return np.concatenate([order[np.isin(order, keys)], keys[~np.isin(keys, order)]])
+
+    def positions(self) -> np.ndarray:
+        """Gives the keys of a shard's present inputs, each with its position among those of all shards."""
+        return self._array("positions").reshape(-1, 2)
+
+    def write_order(self, keys: np.ndarray, positions: np.ndarray) -> None:
+        for name, array in (("order", keys), ("positions", positions)):
+            self._set(name, array.astype("<u4").tobytes())
+
+    def inputs(self, keys: Iterable[int]) -> list[StoredInput]:
+        """Gives those that exist, in the order asked for."""
+        query = "SELECT inputs.* FROM json_each(?) AS asked CROSS JOIN inputs ON inputs.key = asked.value"
+        return list(map(StoredInput._make, self.query(query, [dumps(list(keys))])))
+
+    def find(self, index: str, condition: str, values: Sequence[Any]) -> list[StoredInput]:
+        """An index is made when it is first needed, so that a first run does not pay for it."""
+        self.query(f"CREATE INDEX IF NOT EXISTS by_{index} ON {_INDEXES[index]}")
+        return list(map(StoredInput._make, self.query(f"SELECT * FROM inputs WHERE {condition}", values)))
+
+    def parts(self, keys: Iterable[int], as_arrays: bool = False) -> dict[int, list[Part]]:
+        """Values are in their JSON form. `as_arrays` makes vectors numpy's."""
+        query = "SELECT results.* FROM json_each(?) AS asked CROSS JOIN results ON input = asked.value"
+        rows, found = self.query(query, [dumps(list(keys))]), dict[int, list[Part]]()
+        with self._explained():  # one call parses them more quickly than many
+            records = json.loads(f"[{','.join([row[6] or 'null' for row in rows])}]")
+        for (key, number, step, look, digest, is_skipped, _), record in zip(rows, records, strict=True):
+            if not (parts := found.setdefault(key, [])) or parts[-1].number != number:
+                parts.append(Part(number, {}, {}, look, {}))
+            if step == PLACE:
+                parts[-1].place = record
+                continue
+            if record and isinstance(record.get("embedding"), str):
+                vector = np.frombuffer(base64.b64decode(record["embedding"]), "<f4")
+                record["embedding"] = vector if as_arrays else vector.tolist()
+            parts[-1].results[step] = StepResult(record, digest, bool(is_skipped))
+        return found
+
+    def put(
+        self, inputs: Iterable[StoredInput], cleared: Iterable[int], results: Iterable[Sequence[Any]]
+    ) -> None:
+        """Writes inputs and results. The `cleared` inputs first lose those that they had."""
+        with self._explained():
+            self._db.executemany(_PUT_INPUT, inputs)
+            self._db.executemany("DELETE FROM results WHERE input = ?", zip(cleared))
+            self._db.executemany("INSERT OR REPLACE INTO results VALUES (?, ?, ?, ?, ?, ?, ?)", results)
+
+    def drop(self, condition: str, values: Sequence[Any] = ()) -> None:
+        """Deletes inputs, with their results. Their corrections stay."""
+        self.query(f"DELETE FROM results WHERE input IN (SELECT key FROM inputs WHERE {condition})", values)
+        self.query(f"DELETE FROM inputs WHERE {condition}", values)
+
+    def has_rows(self) -> bool:
+        return bool(self.query("SELECT 1 FROM inputs LIMIT 1"))
+
+    def last_correction(self) -> int:
+        return self.query("SELECT max(number) FROM corrections")[0][0] or 0
+
+    def _array(self, name: str) -> np.ndarray:
+        return np.frombuffer(self._get(name) or b"", "<u4")
+
+    def _get(self, name: str) -> Any:
+        return next(
+            (value for (value,) in self.query("SELECT value FROM notes WHERE name = ?", [name])), None
+        )
+
+    def _set(self, name: str, value: str | bytes) -> None:
+        if self._get(name) != value:  # so that a run with nothing to do writes nothing
+            self.query("INSERT OR REPLACE INTO notes VALUES (?, ?)", [name, value])
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except (sqlite3.Error, json.JSONDecodeError) as error:
+            name = getattr(error, "sqlite_errorname", "SQLITE_CORRUPT")
+            if isinstance(error, sqlite3.ProgrammingError):
+                raise
+            if name == "SQLITE_NOTADB":
+                raise NotADatabase from error
+            if name.startswith("SQLITE_CORRUPT"):
+                raise DamagedJournal(self.output) from error
+            cause = (
+                "the disk is full, or a limit or a fault stops it" if name == "SQLITE_IOERR_WRITE" else None
+            )
+            doing = "write" if "READONLY" in name or name == "SQLITE_FULL" else self._failed
+            raise VlmbatchError(
+                f"Cannot {doing} {path_for(self.output)}: {cause or describe(error)}."
+            ) from error
+
+
+class DamagedJournal(VlmbatchError):
+    def __init__(self, output: Path) -> None:
+        super().__init__(
+            f"{path_for(output)} is damaged, or is not a vlmbatch journal. {option_name('overwrite')} starts "
+            f"afresh, and keeps it and {output.name} under other names."
+        )
 
 
 def path_for(output: Path) -> Path:
@@ -112,205 +270,50 @@ def path_for(output: Path) -> Path:
     return real.with_name(real.name + SUFFIX)
 
 
-def header_note(settings: Settings) -> Record:
-    return {"vlmbatch": FORMAT, "settings": settings.values, "asked": settings.asked}
+def check_format(version: int, path: Path) -> None:
+    if version > FORMAT:
+        raise VlmbatchError(f"{path} was written by a newer vlmbatch; upgrade to read it.")
 
 
-def fields_note(fields: Iterable[pa.Field]) -> Record:
-    return {"fields": schema_text(pa.schema(fields))}
-
-
-def columns_note(name: str, schema: pa.Schema, extra: bool) -> Record:
-    return {"columns": name, "schema": schema_text(schema), "extra": extra}
-
-
-def move_note(places: tuple[str, str], rows: int) -> Record:
-    return {"moved": places, "rows": rows}
-
-
-def record_encoder(fields: list[pa.Field]) -> Callable[[Record], Record]:
-    """Turns a task's record into the form that a RowBody holds."""
-    vectors = [field.name for field in fields if is_vector(field.type)]
-    encode = encoder(field for field in fields if field.name not in vectors)
-
-    def pack(record: Record) -> Record:
-        packed = encode(record)
-        if packed["error_kind"] is None:
-            del packed["error"], packed["error_kind"]
-        for name in vectors:
-            if (vector := packed.get(name)) is not None:
-                packed[name] = base64.b64encode(struct.pack(f"<{len(vector)}f", *vector)).decode()
-        return packed
-
-    return pack
-
-
-def schema_text(schema: pa.Schema) -> str:
-    return base64.b64encode(schema.remove_metadata().serialize()).decode()
+def schema_text(fields: Iterable[pa.Field]) -> str:
+    return base64.b64encode(pa.schema(fields).remove_metadata().serialize()).decode()
 
 
 def read_schema(text: str) -> pa.Schema:
     return pa.ipc.read_schema(pa.py_buffer(base64.b64decode(text)))
 
 
-def errors_of(records: list[Record]) -> str:
-    return ",".join([record.get("error_kind") or "" for record in records])
+def cells_text(cells: Record, extra: str | None) -> str:
+    return dumps((cells, extra)) if cells or extra else ""
 
 
-def note_line(note: Record) -> bytes:
-    return _with_checksum(dumps(note).encode())
+def record_encoder(fields: Iterable[pa.Field]) -> Callable[[Record], Record]:
+    """Turns a step's record into its JSON form, but for its vector, which `result_rows` packs."""
+    return encoder(field for field in fields if not is_vector(field.type))
 
 
-def row_line(head: RowHeader, body: RowBody | bytes) -> bytes:
-    raw = body if isinstance(body, bytes) else dumps(body).encode()
-    return _with_checksum(b"%b\t%b" % (dumps(head).encode(), raw))
+def result_rows(part: Part, encoders: dict[str, Callable[[Record], Record]]) -> Iterator[ResultRow]:
+    """`encoders` are for the steps whose records may not be in their JSON form yet."""
+    if part.place:
+        yield part.number, PLACE, part.look, "", False, dumps(encoders.get(PLACE, dict)(part.place))
+    for step, (record, digest, is_skipped) in part.results.items():
+        if record is not None:
+            record = encoders.get(step, dict)(record)
+            if record.get("error_kind", True) is None:
+                del record["error"], record["error_kind"]
+            if (vector := record.get("embedding")) is not None and not isinstance(vector, str):
+                record["embedding"] = base64.b64encode(struct.pack(f"<{len(vector)}f", *vector)).decode()
+        yield part.number, step, part.look, digest, is_skipped, None if record is None else dumps(record)
 
 
-def lines_in_slots(file: BinaryIO, rows: Iterable[tuple[Any, ...]]) -> Iterator[bytes]:
-    """Copies lines without parsing them. Each row is its new slot, its old one, its offset and its length."""
-    block, start, end = b"", 0, 0
-    for slot, old_slot, offset, length in rows:
-        if offset < start or offset + length > end:
-            block = os.pread(file.fileno(), max(length, _BLOCK), offset)
-            start, end = offset, offset + len(block)
-        line = block[offset - start : offset - start + length]
-        if slot != old_slot:
-            content = b"[%d%b" % (slot, line[line.index(b",") : -1])
-            line = b"%08x\t%b\n" % (zlib.crc32(content), content)
-        yield line
-
-
-def _with_checksum(content: bytes) -> bytes:
-    return b"%08x\t%b\n" % (zlib.crc32(content), content)
-
-
-def scan(file: BinaryIO, path: Path, notes: JournalNotes, rows: bool = True) -> Iterator[list[Any]]:
-    """Gives each intact row line's header fields, offset and length. It fills `notes` on the way."""
-    file.seek(0)
-    offset, width = 0, len(RowHeader._fields)
-    for line in file:
-        content = line[9:-1]
-        if line[:9] != b"%08x\t" % zlib.crc32(content) or line[-1] != 10 or not content:
-            notes.closed = False
-            notes.damaged += 1
-        elif not rows and content[:1] == b"[":
-            notes.closed = False
-        else:
-            value = _loads(content.partition(b"\t")[0].decode())[0]
-            notes.end = offset + len(line)
-            if isinstance(value, dict):
-                check_format(value.get("vlmbatch", 0), path)
-                notes.take(value)
-            elif value[7] in notes.columns:
-                notes.closed = False
-                notes.lines += 1
-                if len(value) != width:
-                    value = [*value, ""][:width]
-                value += offset, len(line)
-                yield value
-        if notes.settings is None:
-            raise VlmbatchError(
-                f"{path} is damaged, or is not a vlmbatch journal; {option_name('overwrite')} starts afresh."
-            )
-        offset += len(line)
-
-
-def read_notes(path: Path) -> JournalNotes:
-    """Empty notes, where there is no journal that can be read."""
-    notes = JournalNotes()
+def _has_locks(folder: Path) -> bool:
+    """Asks of the folder, as to close any descriptor of the database would release this process's locks."""
     try:
-        with open(path, "rb") as file:
-            next(scan(file, path, notes, rows=False), None)
-    except (OSError, VlmbatchError):
-        return JournalNotes()
-    return notes
-
-
-def check_format(version: int, path: Path) -> None:
-    if version > FORMAT:
-        raise VlmbatchError(f"{path} was written by a newer vlmbatch; upgrade to read it.")
-
-
-def raw_body(file: BinaryIO, offset: int, length: int) -> bytes:
-    return os.pread(file.fileno(), length - 1, offset).rpartition(b"\t")[2]
-
-
-def read_bodies(file: BinaryIO, places: Iterable[tuple[int, int]]) -> list[list[Any]]:
-    """Parses the bodies at these offsets and lengths in one call, which is quicker than one by one."""
-    return json.loads(b"[%b]" % b",".join([raw_body(file, offset, length) for offset, length in places]))
-
-
-def is_running(path: Path) -> bool:
-    try:
-        with open(path, "rb") as file:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            fcntl.lockf(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        finally:
+            os.close(descriptor)
     except OSError as error:
-        return isinstance(error, BlockingIOError)
-    return False
-
-
-class JournalFile:
-    """The journal, open for writing. Holding it is what keeps a second run away."""
-
-    def __init__(self, output: Path) -> None:
-        self.path = path_for(output)
-        self.file = self._open(output)
-        self.end = 0
-        self._unsynced = False
-
-    def _open(self, output: Path) -> BinaryIO:
-        for _ in range(5):  # `status` takes the lock for an instant
-            file = open(os.open(self.path, os.O_RDWR | os.O_CREAT, 0o666), "rb")  # noqa: SIM115
-            with contextlib.suppress(BlockingIOError, FileNotFoundError):
-                _lock(file)
-                if os.path.samestat(os.fstat(file.fileno()), self.path.stat()):  # else it was just rewritten
-                    return file
-            file.close()
-            time.sleep(0.03)
-        raise VlmbatchError(f"Another run is already writing {output}; `vlmbatch status` shows its progress.")
-
-    def continue_at(self, end: int) -> None:
-        """Cut off a torn last line."""
-        if os.fstat(self.file.fileno()).st_size != end:
-            os.ftruncate(self.file.fileno(), end)
-        self.end = end
-
-    def append(self, line: bytes) -> int:
-        """Returns the line's offset. What a failed write leaves behind, the next one covers."""
-        offset, written = self.end, 0
-        while written < len(line):
-            written += os.pwrite(self.file.fileno(), line[written:], offset + written)
-        self.end += written
-        self._unsynced = True
-        return offset
-
-    def sync(self) -> None:
-        if self._unsynced:
-            self._unsynced = False  # first, as another thread may append meanwhile
-            files.sync(self.file.fileno())
-
-    def rewrite(self, lines: Iterable[bytes]) -> None:
-        with contextlib.ExitStack() as on_failure:
-            with files.replacing(self.path) as draft:
-                # The duplicate keeps the lock, which must be held before the file takes the journal's name.
-                duplicate = on_failure.enter_context(open(os.dup(draft.fileno()), "rb"))
-                _lock(duplicate)
-                draft.writelines(lines)
-                end = draft.tell()
-            on_failure.pop_all()
-        self.file.close()
-        self.file, self.end, self._unsynced = duplicate, end, False
-
-    def close(self) -> None:
-        with self.file:
-            if not self.file.closed and os.fstat(self.file.fileno()).st_size == 0:
-                self.path.unlink(missing_ok=True)
-
-
-def _lock(file: BinaryIO) -> None:
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:
-        # Some cluster file systems are mounted without locks. A run there goes unguarded.
-        if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP):
-            raise
+        return error.errno not in NO_LOCKS
+    return True

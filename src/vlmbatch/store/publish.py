@@ -1,89 +1,172 @@
-"""Writes the result file from the journal, or mostly from its last version where only a few rows are new."""
+"""Writes the result file and the corrections that are set aside, and loses no edit that was made to either."""
 
-from collections.abc import Iterable, Iterator
-from itertools import islice
+import json
+import logging
+import os
+import shlex
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from itertools import chain, count
 from pathlib import Path
-from typing import BinaryIO
 
-import pyarrow as pa
-
+from vlmbatch import files
+from vlmbatch.errors import VlmbatchError, option_name
+from vlmbatch.inputs.names import stamp_of, without_secrets
 from vlmbatch.results import formats
+from vlmbatch.results.kinds import KINDS
+from vlmbatch.results.steps import StepColumns
 from vlmbatch.results.values import json_line
 from vlmbatch.rows import Record
-from vlmbatch.store import journal
-from vlmbatch.store.contents import ROW_FIELDS, JournalContents
+from vlmbatch.store import corrections
+from vlmbatch.store.contents import Contents
+from vlmbatch.store.journal import FORMAT, Journal, schema_text
+from vlmbatch.store.lock import OutputLock
 
-_MOST_RANGES = 1_000
+log = logging.getLogger("vlmbatch")
 
-
-def write_results(
-    contents: JournalContents, file: BinaryIO, parquet: bool, previous: Path | None
-) -> pa.Schema:
-    """`previous` is a file with a row for each slot, as the journal had them when it was opened."""
-    schema = contents.result_schema().schema
-    parts: Iterable[list[Record] | range]
-    if previous and _has_columns(contents, previous, schema, parquet):
-        parts = _changes(contents, as_arrays=parquet)
-    else:
-        parts, previous = contents.chunks(contents.index.fields_in_order(ROW_FIELDS), as_arrays=parquet), None
-    if parquet:
-        about = {"format": journal.FORMAT, "settings": contents.notes.recorded}
-        formats.write_parquet(file, _with_batches(parts, previous), schema, about)
-    else:
-        _write_jsonl(file, parts, previous)
-    return schema
+SET_ASIDE_SUFFIX = ".set-aside.jsonl"
 
 
-def _has_columns(contents: JournalContents, path: Path, schema: pa.Schema, parquet: bool) -> bool:
-    if contents.notes.outputs[-1].get("schema") != journal.schema_text(schema):
-        return False
-    return not parquet or formats.read_footer(path)[0] == schema  # Parquet changes some types
+class Publisher:
+    """For the holder of the output's lock. `is_edited` says that the file may hold edits, to be kept aside."""
+
+    def __init__(self, journal: Journal, is_edited: bool = False) -> None:
+        self._journal, self._path = journal, journal.output
+        self._target = Path(os.path.realpath(self._path))
+        self._known_stamp = None if is_edited else stamp_of(str(self._target))
+        self.moved: dict[str, corrections.Correction] = {}  # those that it put on other rows, or set aside
+
+    def is_current(self) -> bool:
+        """Tells whether the file has just the journal's rows. Raises if replacing it could lose someone's work."""
+        path, notes = self._path, self._journal.notes
+        if not path.exists() or not path.stat().st_size:  # as `mktemp` leaves it
+            return False
+        if written := files.find_signature(path, notes.outputs):
+            return written is notes.outputs[-1] and not notes.is_stale
+        if notes.settings is None:
+            raise VlmbatchError(
+                f"{path} already exists, and has no journal beside it to resume from; "
+                f"name another output, or replace it with {option_name('overwrite')}."
+            )
+        if self._is_torn():
+            return False
+        name = shlex.quote(str(path))
+        raise VlmbatchError(
+            f"{path} has been changed since vlmbatch wrote it. `vlmbatch correct {name} {name}` keeps the "
+            "edited results as corrections. Or move it away to go on from the journal, "
+            f"or start afresh with {option_name('overwrite')}."
+        )
+
+    def publish(self, change: Callable[[], object] = lambda: None) -> None:
+        """Makes a `change` to the journal and writes the file: both, or, if the disk is full, neither."""
+        try:
+            self._publish(change)
+        except BaseException:
+            self._journal.notes.is_stale = True
+            raise
+
+    def has_new_corrections(self) -> bool:
+        return self._journal.last_correction() != self._journal.notes.last_correction
+
+    def release(self, lock: OutputLock) -> None:
+        """A correction that is saved while the lock is held is ours to publish, and a later one its maker's."""
+        while True:
+            with self._journal.transaction():
+                if not self.has_new_corrections():
+                    return lock.release()
+            self.publish()
+
+    def _publish(self, change: Callable[[], object]) -> None:
+        journal, notes = self._journal, self._journal.notes
+        with files.replacing(self._target) as draft, journal.transaction():
+            change()
+            self.moved |= {one.key: one for one in corrections.settle(journal)}
+            contents = Contents(journal)
+            schema = contents.schema()
+            if formats.is_parquet(self._path):
+                about = {"format": FORMAT, "settings": contents.settings.published}
+                formats.write_parquet(draft, contents.chunks(schema, as_arrays=True), schema.schema, about)
+            else:
+                draft.writelines(map(json_line, chain.from_iterable(contents.chunks(schema))))
+            draft.flush()
+            files.sync(draft.fileno())
+            self._write_set_aside()
+            # The journal knows both files before the rename, and so whichever a crash leaves.
+            new = files.signature(files.draft_path(self._target)) | {"schema": schema_text(schema.schema)}
+            notes.outputs = [*self._keep_edits(), new]
+            notes.is_stale, notes.last_correction = False, journal.last_correction()
+            journal.write_notes()
+        self._known_stamp = f"{new['size']}:{new['mtime_ns']}"
+
+    def _is_torn(self) -> bool:
+        """Tells whether the file is only the beginning of ours."""
+        with open(self._path, "rb") as file:
+            if not formats.is_parquet(self._path):
+                contents = Contents(self._journal)
+                lines = map(json_line, chain.from_iterable(contents.chunks(contents.schema())))
+                return all(next(lines, b"").startswith(line) for line in file)
+            with suppress(VlmbatchError):
+                return not formats.read_footer(self._path)
+            return file.read(4) == b"PAR1" and bool(self._journal.notes.outputs)
+
+    def _keep_edits(self) -> list[Record]:
+        """Copies the file aside if someone has changed it meanwhile. Returns its signature, if it exists."""
+        target = self._target
+        if not (stamp := stamp_of(str(target))):
+            return []
+        if ours := files.find_signature(target, self._journal.notes.outputs):
+            return [ours]
+        if stamp != self._known_stamp:
+            shutil.copy2(target, kept := free_name(target, "edited"))
+            command = shlex.join(["vlmbatch", "correct", str(self._path), str(kept)])
+            advice = f"; `{command}` applies its edits" if self._known_stamp is not None else ""
+            log.warning(f"{self._path} was edited, and that version is kept as {kept}{advice}.")
+        return [files.signature(target)]
+
+    def _write_set_aside(self) -> None:
+        """A line leaves the file only when its correction holds again, or a person has replaced it."""
+        journal, path = self._journal, set_aside_path(self._path)
+        if not journal.last_correction():
+            return
+        aside = {one.key: one for one in corrections.read(journal) if one.reason and one.value is not None}
+        settled = {key for (key,) in journal.query("SELECT key FROM corrections")} - aside.keys()
+        before = path.read_bytes().splitlines(keepends=True) if path.exists() else []
+        keys = [_key_in(line) for line in before]
+        lines = [
+            line.rstrip(b"\n") + b"\n" for line, key in zip(before, keys, strict=True) if key not in settled
+        ]
+        listed = set(keys)
+        lines += [json_line(_as_line(one)) for key, one in reversed(aside.items()) if key not in listed]
+        if not lines:
+            path.unlink(missing_ok=True)
+        elif lines != before:
+            with files.replacing(path) as draft:
+                draft.writelines(lines)
 
 
-def _changes(contents: JournalContents, as_arrays: bool) -> Iterator[list[Record] | range]:
-    """Gives the output as new rows and as ranges of the previous file's rows, which never go backwards."""
-    ranges = list(islice(contents.index.slots_in_order(contents.opened_at), _MOST_RANGES + 1))
-    if len(ranges) > _MOST_RANGES:  # as after a shuffle
-        yield from contents.chunks(contents.index.fields_in_order(ROW_FIELDS), as_arrays)
-        return
-    copied = 0
-    for first, last in ranges:
-        if first >= copied and last is not None:
-            yield range(first, copied := last + 1)
-        else:
-            rows = contents.index.fields_of_slots(ROW_FIELDS, first, first if last is None else last)
-            yield from contents.chunks(rows, as_arrays)
+def set_aside_path(output: Path) -> Path:
+    return output.with_name(output.name + SET_ASIDE_SUFFIX)
 
 
-def _write_jsonl(file: BinaryIO, parts: Iterable[list[Record] | range], previous: Path | None) -> None:
-    lines, read = _lines(previous), 0
-    for part in parts:
-        if isinstance(part, range):
-            file.writelines(islice(lines, part.start - read, part.stop - read))
-            read = part.stop
-        else:
-            file.writelines(map(json_line, part))
+def free_name(path: Path, word: str) -> Path:
+    """Gives `NAME.word.ext`, or `NAME.word-2.ext` and so on."""
+    stems: Iterator[str] = (f"{path.stem}.{word}{f'-{number}' if number > 1 else ''}" for number in count(1))
+    return next(name for name in map(path.with_stem, stems) if not os.path.lexists(name))
 
 
-def _lines(path: Path | None) -> Iterator[bytes]:
-    assert path is not None
-    with open(path, "rb") as file:
-        yield from file
+def _as_line(correction: corrections.Correction) -> Record:
+    """Gives it as `correct` reads it."""
+    step = StepColumns(correction.step, KINDS[correction.kind])
+    row = {
+        "id": without_secrets(correction.id),
+        "source": correction.source and without_secrets(correction.source),
+    }
+    why = {"set_aside": correction.reason, "correction": correction.key}
+    return row | correction.where | step.flat(correction.value or {}) | why
 
 
-def _with_batches(
-    parts: Iterable[list[Record] | range], previous: Path | None
-) -> Iterator[list[Record] | pa.RecordBatch]:
-    batches = formats.read_batches(previous) if previous else iter(())
-    batch, start, end = None, 0, 0
-    for part in parts:
-        if not isinstance(part, range):
-            yield part
-            continue
-        while part:
-            while batch is None or end <= part.start:
-                batch = next(batches)
-                start, end = end, end + len(batch)
-            taken = batch.slice(part.start - start, len(part))
-            part = part[len(taken) :]
-            yield taken
+def _key_in(line: bytes) -> object:
+    with suppress(ValueError, TypeError, KeyError):
+        return str(json.loads(line)["correction"])
+    return None

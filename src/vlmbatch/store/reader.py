@@ -8,6 +8,7 @@ import threading
 import weakref
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
@@ -19,13 +20,16 @@ from vlmbatch.errors import VlmbatchError
 from vlmbatch.inputs.manifest import Manifest
 from vlmbatch.inputs.readers import first_bytes, is_parquet
 from vlmbatch.inputs.values import JsonColumns, without_surrogates
+from vlmbatch.media.looks import look_now
 from vlmbatch.options import InputOptions
 from vlmbatch.results import formats
 from vlmbatch.results.values import encoder
 from vlmbatch.rows import Record
 from vlmbatch.store import identity, journal
-from vlmbatch.store.contents import JournalContents, read_journal
-from vlmbatch.store.index import Index
+from vlmbatch.store.contents import Contents
+from vlmbatch.store.journal import PAGE, Journal, Notes
+from vlmbatch.store.lock import is_running
+from vlmbatch.store.migrate import read_journal
 
 log = logging.getLogger("vlmbatch")
 
@@ -77,28 +81,42 @@ class ResultFile:
         It returns None where the journal is missing or cannot tell. Any thread may call it.
         """
         with self._lock:
-            rows = self._index.with_id(id) if self._index else []
-        head = next((one.head for one in rows if one.head.source == source), None)
-        return None if head is None else identity.has_changed(path, head.stamp, head.content)
+            query = "SELECT stamp, content, look FROM known WHERE id = ? AND source = ? LIMIT 1"
+            found = self._known.query(query, [id, source]) if self._known else []
+        for stamp, content, look in found:
+            has_changed = identity.has_changed(path, stamp, content)
+            return has_changed and not (look and look_now(path, None, look) == look)
+        return None
 
     def origins(self) -> Iterator[Origin]:
         """Gives the input that each row came from. Without the journal there is none."""
-        if self._index is None:
+        if (opened := self.journal) is None:
             return
-        last_run = journal.read_notes(journal.path_for(self.path)).inputs or {"count": math.inf}
-        for _, slot, *names in self._index.fields_in_order(("slot", "id", "source", "scope")):
-            yield Origin._make([*names, slot < last_run["count"]])
+        order, present = opened.order(), opened.notes.present if opened.notes.inputs else math.inf
+        for start in range(0, len(order), PAGE):
+            for number, stored in enumerate(opened.inputs(order[start : start + PAGE].tolist()), start):
+                yield Origin(stored.id, stored.source, stored.scope, number < present)
 
     @cached_property
-    def _index(self) -> Index | None:
-        path = journal.path_for(self.path)
+    def journal(self) -> Journal | None:
+        """None where there is none that can be read."""
+        stack = ExitStack()
+        weakref.finalize(self, stack.close)
         try:
-            with open(path, "rb") as file:
-                index = JournalContents(file, path).index
-        except (OSError, VlmbatchError):
+            return stack.enter_context(read_journal(self.path))
+        except VlmbatchError:
             return None
-        weakref.finalize(self, index.close)
-        return index
+
+    @cached_property
+    def _known(self) -> Journal | None:
+        """Copies what tells a changed file to a table of its own, as a reader adds no index to the journal."""
+        if (opened := self.journal) is not None:
+            # A look stands for the whole file only where that has one part.
+            look = "SELECT iif(max(part) = 0, max(look), '') FROM results WHERE input = key"
+            rows = f"SELECT id, source, stamp, content, ({look}) AS look FROM inputs WHERE NOT is_retired"
+            opened.query(f"CREATE TEMP TABLE known AS {rows}")
+            opened.query("CREATE INDEX temp.known_ids ON known (id, source)")
+        return opened
 
 
 def open_results(path: str | os.PathLike[str]) -> ResultFile:
@@ -126,9 +144,10 @@ class _ParquetResults(ResultFile):
 
 class _JsonlResults(ResultFile):
     def __init__(self, path: Path) -> None:
-        self._notes = journal.read_notes(journal.path_for(path))
+        super().__init__(path, None)
+        self._notes = self.journal.notes if self.journal else Notes()
+        self.settings = self._notes.settings.published if self._notes.settings else None
         self._warned = False
-        super().__init__(path, self._notes.recorded)
         next(self._records(), None)
 
     @cached_property
@@ -170,24 +189,25 @@ def read_status(output: Path) -> Record:
     """`state` is running, finished, interrupted or, for a file without its journal, unknown."""
     if output.name.endswith(journal.SUFFIX):
         output = output.with_suffix("")
-    path = journal.path_for(output)
     kinds: Counter[str] = Counter()
-    if path.exists():
-        running = journal.is_running(path)
-        with read_journal(output) as contents:
-            notes = contents.notes
-            kinds[""] = contents.index.total()
-            for errors, count in contents.index.errors():
-                kinds[""] -= count
-                for kind in errors.split(","):
-                    kinds[kind] += count
-        state = "running" if running else "finished" if notes.closed and notes.inputs else "interrupted"
-        settings = notes.recorded
+    corrected = set_aside = 0
+    if journal.path_for(output).exists():
+        running = is_running(output)
+        with read_journal(output) as opened:
+            notes = opened.notes
+            if notes.settings:
+                _, kinds, corrected, set_aside = (contents := Contents(opened)).standing()
+                kinds[""] = contents.count_rows() - kinds.total()
+        state = "running" if running else "finished" if notes.inputs and not notes.is_stale else "interrupted"
+        settings = notes.settings and notes.settings.published
     else:
         results = open_results(output)
         state, settings = "unknown", results.settings
-        columns = [name for name in results.schema.names if name in ("id", "error_kind")]
-        kinds.update(str(row.get("error_kind") or "") for row in results.rows(columns))
+        for row in results.rows(
+            [name for name in results.schema.names if name in ("id", "error_kind", "corrected")]
+        ):
+            kinds[str(row.get("error_kind") or "")] += 1
+            corrected += row.get("corrected") is True
     succeeded = kinds.pop("", 0)
     counts = {"rows": succeeded + kinds.total(), "succeeded": succeeded, "failed": kinds.total()}
     return {
@@ -195,5 +215,7 @@ def read_status(output: Path) -> Record:
         "state": state,
         **counts,
         "errors": dict(kinds.most_common()),
+        "corrected": corrected,
+        "set_aside": set_aside,
         "settings": settings,
     }

@@ -4,18 +4,19 @@ import functools
 import json
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from vlmbatch.inputs.names import stamp_of
 from vlmbatch.options import ModelOptions
 from vlmbatch.options.declare import Options, Setting
+from vlmbatch.results.steps import JobColumns
 from vlmbatch.rows import Record
 from vlmbatch.store.identity import file_hash
 
-_REMARKS = ("truth_column",)  # kept for the report; they change no result
-_RETIRED = ("scores_enums", "style_version")  # older outputs recorded them
+_CHOICE = ("when", "otherwise")  # they choose a step's rows, and change no result
+_REMARKS = ("result", "truth_column", "row_prompts", *_CHOICE)  # recorded, but never a reason to refuse
 # The files of a local model that decide its results, which its training's state and checkpoints do not.
 _MODEL_FILE = re.compile(
     r"(?!\.|\d+_adapters|optimizer|scheduler|train|\w*_results\.)"
@@ -29,113 +30,118 @@ _LEFT_OPEN = {
 
 
 @dataclass(frozen=True, slots=True)
-class Settings:
-    values: Record  # with `auto` and the default model resolved, once a model has run
-    asked: Record  # the model's options as they were given, such as the branch behind a commit
-    defaults: Record = field(default_factory=dict, compare=False)  # for outputs older than a setting
+class StepSettings:
+    values: Record
+    asked: (
+        Record  # what a default or the model may settle, as it was given, such as the branch behind a commit
+    )
+    is_resolved: bool = False  # its model has been loaded, so `values` has no `auto` and no default model
+    files: dict[str, list[str]] = field(default_factory=dict)  # the hash and stamp of a local model's files
 
     @classmethod
-    def of(cls, task: str, model: ModelOptions, *others: Options) -> "Settings":
-        values: Record = {"task": task}
-        defaults: Record = {}
-        for group in (model, *others):
-            values |= group.settings()
-            defaults |= group.default_settings()
-        values, asked = json.loads(json.dumps(values, default=str)), model.settings()
-        if "steps" in values:
-            steps = values["steps"].items()
-            asked["steps"] = {name: {key: step.get(key) for key in _LEFT_OPEN} for name, step in steps}
-        return cls(values, asked, defaults)
-
-    def resolved(self, ran: "Settings") -> "Settings":
-        """Takes the values of `ran`, in which the model has settled what was left open."""
-        return replace(self, values=ran.values)
-
-    def new_steps(self, wanted: "Settings") -> list[str]:
-        return [name for name in wanted.values.get("steps", ()) if name not in self.values.get("steps", ())]
-
-    def with_steps_of(self, wanted: "Settings") -> "Settings":
-        if not (names := self.new_steps(wanted)):
-            return self
-        steps = self.values["steps"] | {name: wanted.values["steps"][name] for name in names}
-        asked = self.asked["steps"] | {name: wanted.asked["steps"][name] for name in names}
-        return replace(self, values=self.values | {"steps": steps}, asked=self.asked | {"steps": asked})
-
-    def with_files(self) -> "Settings":
-        """Records the files of each local model and adapter that has none recorded."""
-        known = self.values.get("files", {})
-        groups = [self.values, *self.values.get("steps", {}).values()]
-        places = {group.get(key) or "" for group in groups for key in ("model", "adapter")}
-        new = places - {*known, *map(os.path.dirname, known)}
-        paths = [path for place in sorted(new) for path in _files_of(place)]
-        if not paths:
-            return self
-        hashes = {path: _hash(path, stamp_of(path)) for path in paths}
-        return replace(self, values=self.values | {"files": known | hashes}).with_stamps()
-
-    def with_stamps(self) -> "Settings":
-        """Notes the sizes and times under which the recorded files need not be read again."""
-        if "files" not in self.values:
-            return self
-        return replace(
-            self, asked=self.asked | {"stamps": {path: stamp_of(path) for path in self.values["files"]}}
+    def of(cls, model: ModelOptions, task: Options, name: str, **remarks: Any) -> "StepSettings":
+        given = {key: value for key, value in remarks.items() if value is not None}
+        values = json.loads(
+            json.dumps({"task": name} | model.settings() | task.settings() | given, default=str)
         )
+        return cls(values, model.settings() | {"max_tokens": getattr(task, "max_tokens", None)})
 
-    def with_files_of(self, recorded: "Settings | None") -> "Settings":
-        """Adds the hashes that the recorded files have now. A folder that is out of reach has not changed."""
-        if recorded is None or "files" not in recorded.values:
-            return self
-        hashes = dict(recorded.values["files"])
-        for path in hashes:
-            stamp = stamp_of(path)
-            if stamp != recorded.asked.get("stamps", {}).get(path) and os.path.isdir(os.path.dirname(path)):
-                hashes[path] = _hash(path, stamp)
-        return replace(self, values=self.values | {"files": hashes})
+    def resolved(self, model: ModelOptions) -> "StepSettings":
+        """Takes the choices of the loaded model, and reads its files if they are local."""
+        values = self.values | model.settings()
+        paths = [path for key in ("model", "adapter") for path in _files_of(values[key] or "")]
+        return StepSettings(values, self.asked, True, {path: _hashed(path, stamp_of(path)) for path in paths})
 
-    def with_remarks(self, values: Record) -> "Settings":
-        return replace(self, values=self.values | {key: values[key] for key in _REMARKS if values.get(key)})
+    def files_now(self) -> dict[str, list[str]]:
+        """Reads those that were touched. A folder that is out of reach has not changed."""
+        return {
+            path: _hashed(path, stamp)
+            if (stamp := stamp_of(path)) != known[1] and os.path.isdir(os.path.dirname(path))
+            else known
+            for path, known in self.files.items()
+        }
 
-    def without_shard(self) -> "Settings":
-        return replace(self, values={key: value for key, value in self.values.items() if key != "shard"})
-
-    def differences(self, wanted: "Settings") -> list[str]:
-        """Where a run that wants `wanted` would not give the results that these settings gave."""
+    def differences(self, wanted: "StepSettings", defaults: Record) -> list[str]:
+        """`defaults` stand in for the settings that came after these were recorded."""
         if self.values["task"] != wanted.values["task"]:
             return _differences("task", self.values["task"], wanted.values["task"])
-        found: list[str] = []
-        for key in self.values | wanted.values:
-            value = wanted.values.get(key)
-            if key == "steps":
-                found += self._step_differences(value or {})
-            elif key == "files":
-                hashes = self.values.get(key, {})
-                changed = [path for path, now in (value or {}).items() if hashes.get(path, now) != now]
-                found += [f"the model's file {path} has changed" for path in changed[:3]]
-            elif not self._allows(key, value):
-                found += _differences(key, self.values.get(key, wanted.defaults.get(key)), value)
-        return found
+        keys = (key for key in self.values | wanted.values if not self._allows(key, wanted))
+        old = defaults | self.values
+        found = [line for key in keys for line in _differences(key, old.get(key), wanted.values.get(key))]
+        changed = [path for path, now in wanted.files.items() if self.files.get(path, now)[0] != now[0]]
+        return [*found, *(f"the model's file {path} has changed" for path in changed[:3])]
 
-    def _step_differences(self, wanted: dict[str, Record]) -> Iterator[str]:
-        """Steps may be added, but not changed or left out."""
-        for name, values in self.values["steps"].items():
-            if name not in wanted:
-                yield f"the step {name} is now left out"
-                continue
-            step = Settings(values, self.asked["steps"][name])
-            yield from (f"in the step {name}, {one}" for one in step.differences(Settings(wanted[name], {})))
-
-    def _allows(self, key: str, value: Any) -> bool:
-        if key in (*_REMARKS, *_RETIRED) or (key in _LEFT_OPEN and value == _LEFT_OPEN[key]):
+    def _allows(self, key: str, wanted: "StepSettings") -> bool:
+        value = wanted.values.get(key)
+        if key in _REMARKS or (key in _LEFT_OPEN and value == _LEFT_OPEN[key]):
             return True
+        if key == "max_tokens":  # its default depends on the release, and on the manifest's columns
+            return self.asked.get(key, 0) is None and wanted.asked.get(key) is None
         if key == "top_p" and not self.values.get("temperature"):  # nothing was sampled
             return True
-        if key == "revision" and len(value or "") >= 7 and (self.values.get(key) or "").startswith(value):
+        if key == "revision" and value and len(value) >= 7 and (self.values.get(key) or "").startswith(value):
             return True
         return key in self.asked and value == self.asked[key]
 
 
-# Gives a run's settings from those that its output recorded, which are None for a new output.
-Wanted = Callable[[Settings | None], Settings]
+@dataclass(frozen=True, slots=True)
+class Settings:
+    shared: Record  # how inputs are cut into parts, and which shard of them is taken
+    steps: dict[str, StepSettings]
+    defaults: dict[str, Record] = field(default_factory=dict, compare=False)  # of each step's options
+
+    @property
+    def columns(self) -> JobColumns:
+        return JobColumns.of({name: step.values for name, step in self.steps.items()})
+
+    @property
+    def published(self) -> Record:
+        """The form that `status` and a Parquet file give. A plain command's step is spelled out at the top."""
+        steps = {name: step.values for name, step in self.steps.items()}
+        hashes = {path: known[0] for step in self.steps.values() for path, known in step.files.items()}
+        top = steps.get("", {"task": "run", "steps": steps})
+        return top | self.shared | ({"files": hashes} if hashes else {})
+
+    @property
+    def outline(self) -> list[Any]:
+        """While this stays the same, so do the steps that a finished row needs."""
+        return [
+            (name, *map(step.values.get, _CHOICE), step.is_resolved or step.values)
+            for name, step in self.steps.items()
+        ]
+
+    def differences(self, wanted: "Settings", redo: Collection[str] = ()) -> Iterator[tuple[str, str]]:
+        """Says where `wanted` would not give the results that these gave, each time with the step's name."""
+        tasks = self.published["task"], wanted.published["task"]
+        if tasks[0] != tasks[1]:
+            yield "", _differences("task", *tasks)[0]
+            return
+        for name, step in self.steps.items():
+            if name in redo or not (step.is_resolved or name not in wanted.steps):
+                continue
+            if name not in wanted.steps:
+                yield name, f"the step {name} is now left out"
+                continue
+            for line in step.differences(wanted.steps[name], wanted.defaults.get(name, {})):
+                yield name, f"in the step {name}, {line}" if name else line
+        yield from (("", line) for line in _differences("", self.shared, wanted.shared))
+
+    def with_files_of(self, recorded: "Settings") -> "Settings":
+        """Adds the hashes that the recorded files have now."""
+        known = {name: step.files_now() for name, step in recorded.steps.items()}
+        return replace(self, steps={n: replace(s, files=known.get(n, {})) for n, s in self.steps.items()})
+
+    def continued(self, wanted: "Settings", redo: Collection[str] = ()) -> "Settings":
+        """Gives the wanted steps, with what was recorded of those that keep their results."""
+        steps = dict(wanted.steps)
+        for name, new in wanted.steps.items():
+            if (old := self.steps.get(name)) and old.is_resolved and name not in redo:
+                values = {
+                    key: value for key, value in old.values.items() if key not in _CHOICE or key in new.values
+                }
+                remarks = {key: new.values[key] for key in ("truth_column", *_CHOICE) if key in new.values}
+                steps[name] = replace(old, values=values | remarks, files=new.files)
+        return Settings(self.shared, steps)
 
 
 def _files_of(place: str) -> list[str]:
@@ -147,8 +153,8 @@ def _files_of(place: str) -> list[str]:
 
 
 @functools.lru_cache(maxsize=256)
-def _hash(path: str, stamp: str) -> str:
-    return file_hash(path)
+def _hashed(path: str, stamp: str) -> list[str]:
+    return [file_hash(path), stamp]
 
 
 def _differences(key: str, old: Any, new: Any) -> list[str]:

@@ -2,251 +2,345 @@
 
 import logging
 import os
-import shlex
-import shutil
-import sqlite3
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
-from itertools import count
+from array import array
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, BinaryIO
 
+import numpy as np
 import pyarrow as pa
 
-from vlmbatch import files
-from vlmbatch.errors import VlmbatchError, describe, option_name
-from vlmbatch.inputs.names import stamp_of
+from vlmbatch.errors import UsageError, VlmbatchError, describe, option_name
 from vlmbatch.inputs.values import merge_fields
 from vlmbatch.results import formats
 from vlmbatch.rows import Record
-from vlmbatch.store import journal
-from vlmbatch.store.contents import JournalContents
-from vlmbatch.store.journal import JournalFile, RowBody, RowHeader
-from vlmbatch.store.publish import write_results
-from vlmbatch.store.settings import Settings, Wanted
+from vlmbatch.store.index import Index
+from vlmbatch.store.journal import (
+    DamagedJournal,
+    Journal,
+    Notes,
+    ResultRow,
+    StoredInput,
+    path_for,
+    read_schema,
+    record_encoder,
+    schema_text,
+)
+from vlmbatch.store.lock import OutputLock
+from vlmbatch.store.migrate import open_journal, read_journal
+from vlmbatch.store.publish import Publisher, free_name
+from vlmbatch.store.settings import Settings, StepSettings
 
 log = logging.getLogger("vlmbatch")
 
-SYNC_SECONDS = 0.1
+COMMIT_SECONDS = 0.1
 PUBLISH_SECONDS = 10.0
-_PUBLISH_SHARE = 0.02  # of the run's time, as the file grows
-_FEW_ROWS = 500
+_COMMIT_SHARE, _PUBLISH_SHARE = 0.2, 0.02  # of the run's time, on a slow disk and as the file grows
+
+
+@dataclass(slots=True)
+class Slot:
+    """An input's place in the output."""
+
+    number: int  # among this run's inputs
+    key: int | None  # of its stored input; None until it has one with the media that it has now
+    outdated: StoredInput | None  # stands there until then
+    may_replace: bool
+
+
+@dataclass(slots=True)
+class _Unwritten:
+    inputs: dict[int, StoredInput] = field(default_factory=dict)
+    results: dict[int, list[ResultRow]] = field(default_factory=dict)
+    cleared: set[int] = field(default_factory=set)
+
+
+def settings_to_continue(journal: Journal, wanted: Settings, redo: Collection[str]) -> Settings | None:
+    """Raises if the output's rows are not what `wanted` would give. Returns None where it starts afresh."""
+    recorded, path = journal.notes.settings, journal.output
+    for name in sorted({*redo} - {*wanted.steps, *(recorded.steps if recorded else ())}):
+        raise UsageError(
+            f"{option_name('redo')} names no step {name!r}; the job has {', '.join(wanted.steps)}."
+        )
+    if recorded is None or not journal.has_rows():
+        return None
+    wanted = wanted.with_files_of(recorded)
+    differences = list(recorded.differences(wanted, redo))
+    is_removed = not (journal.notes.is_stale or path.exists())
+    if differences and is_removed:
+        return None
+    if differences:
+        advice = f"Name another output, or start afresh with {option_name('overwrite')}"
+        if all(names := list(dict.fromkeys(name for name, _ in differences))):
+            flags = " ".join(option_name("redo", name) for name in [*redo, *names])
+            advice = f"`{flags}` drops just those results, and keeps the other steps'"
+        said = "; ".join(line for _, line in differences)
+        raise VlmbatchError(f"{path} was made with other settings: {said}. {advice}.")
+    if is_removed:
+        log.info(
+            f"{path} is missing, so it is rebuilt from its journal; {option_name('overwrite')} starts afresh."
+        )
+    return recorded.continued(wanted, redo)
+
+
+def check_output(path: Path, wanted: Settings, overwrite: bool, redo: Collection[str]) -> None:
+    """Raises what opening it would, and changes nothing."""
+    formats.check_name(path)
+    if not overwrite:
+        with read_journal(path) if path_for(path).exists() else closing(Journal(path, None)) as journal:
+            Publisher(journal).is_current()
+            settings_to_continue(journal, wanted, redo)
 
 
 class Store:
-    """Nothing is written before the first row, or `finish`. Hold `lock` to use `contents`, or to `put`."""
+    """Nothing is changed before the first row is put, or `finish`. Hold `lock` to use it from several threads."""
 
-    def __init__(self, path: Path, wanted: Wanted, overwrite: bool = False, is_edited: bool = False) -> None:
-        """`is_edited` says that the file may have been edited, and is then to be kept under another name."""
+    def __init__(
+        self, path: Path, wanted: Settings, overwrite: bool = False, redo: Collection[str] = ()
+    ) -> None:
         formats.check_name(path)
-        self.path = path
-        self.lock = threading.RLock()
-        self._target = Path(os.path.realpath(path))
-        self._started = self._needs_compacting = False
-        self._stop = threading.Event()
-        self._publisher = threading.Thread(target=self._publish_regularly, name="journal", daemon=True)
+        self.path, self.redo, self.lock = path, frozenset(redo), threading.RLock()
+        with writing(path), ExitStack() as stack:
+            Path(os.path.realpath(path)).parent.mkdir(parents=True, exist_ok=True)
+            self._output_lock = OutputLock(path)
+            stack.callback(self._output_lock.release)
+            self.journal = _open_or_replace(path) if overwrite else open_journal(path)
+            stack.callback(_close, self.journal)
+            self.publisher = Publisher(self.journal)
+            self.is_current = not overwrite and self.publisher.is_current()
+            continued = None if overwrite else settings_to_continue(self.journal, wanted, redo)
+            self._is_afresh = continued is None
+            self.notes = self._new_notes(continued or wanted)
+            self.index = Index(self.journal, self._is_afresh)
+            self._stack = stack.pop_all()
+        self.corrections_at_start = self.journal.last_correction()
+        self.most_present: int | None = None  # where the last inputs that were placed count as absent
+        self.encoders: dict[str, Callable[[Record], Record]] = {}  # for the steps' new records
+        self._positions = array("I")  # of a shard's inputs
+        self._unwritten, self._commit_due = _Unwritten(), 0.0
         self._failure: Exception | None = None
-        self._fields: list[pa.Field] = []
-        with self.writing():
-            self._target.parent.mkdir(parents=True, exist_ok=True)
-            self._journal = JournalFile(path)
-            try:
-                self.contents = JournalContents(self._journal.file, None if overwrite else self._journal.path)
-                self._known_stamp = None if is_edited else stamp_of(str(self._target))
-                is_current = not (overwrite or is_edited) and self.contents.matches_file(path)
-                self._stale = not is_current
-                self.wanted = wanted(self.contents.notes.settings)
-                self.recorded = self._check_settings(self.wanted)
-                if self.recorded is None:
-                    self.wanted = wanted(None)
-            except BaseException:
-                self._journal.close()
-                raise
-        self._settings = self.recorded or self.wanted
-        # While this is above zero, the file can be published from its last version and the rows put since.
-        self._puts_left = _FEW_ROWS if is_current and self.contents.index.has_row_numbers else 0
+        self._stop = threading.Event()
+        self._thread = threading.Thread(target=self._save_regularly, name="journal", daemon=True)
+        self._thread.start()
 
-    def _check_settings(self, wanted: Settings) -> Settings | None:
-        """The settings to go on with; None to start afresh."""
-        notes = self.contents.notes
-        differences = notes.settings.differences(wanted) if notes.settings else []
-        removed = notes.closed and not self.path.exists()
-        if not notes.lines or (differences and removed):
-            if notes.settings is not None and (differences or not notes.closed):
-                self.contents.index.close()
-                self.contents, self._stale = JournalContents(self._journal.file), True
-            return None
-        if differences:
-            raise VlmbatchError(
-                f"{self.path} was made with other settings: {'; '.join(differences)}. "
-                f"Name another output, or start afresh with {option_name('overwrite')}."
+    @property
+    def settings(self) -> Settings:
+        assert self.notes.settings is not None
+        return self.notes.settings
+
+    @property
+    def is_started(self) -> bool:
+        return self.journal.notes is self.notes
+
+    @property
+    def has_same_steps(self) -> bool:
+        """Whether the journal has nothing to learn from this run's settings."""
+        return not (self._is_afresh or self.redo) and self.notes.settings == self.journal.notes.settings
+
+    def declare(self, step: str, fields: Iterable[pa.Field], resolved: StepSettings | None = None) -> None:
+        """Takes a step's columns, and its settings once its model is loaded."""
+        is_new = step in self.settings.steps and not self.settings.steps[step].is_resolved
+        known = () if is_new or step not in self.notes.fields else read_schema(self.notes.fields[step])
+        self.notes.fields[step] = schema_text(merged := merge_fields(known, fields))
+        self.encoders[step] = record_encoder(merged)
+        if is_new and resolved:
+            self.notes.settings = replace(self.settings, steps=self.settings.steps | {step: resolved})
+
+    def columns_number(self, schema: str, has_extra: bool) -> int:
+        if (columns := [schema, has_extra]) not in self.notes.columns:
+            self.notes.columns.append(columns)
+        return self.notes.columns.index(columns)
+
+    def place(self, position: int, stored: StoredInput | None, is_same: bool, may_replace: bool) -> Slot:
+        self.keep(position, stored.key if stored else 0)
+        key, outdated = (stored.key, None) if stored and is_same else (None, stored)
+        return Slot(len(self.index.keys) - 1, key, outdated, may_replace)
+
+    def keep(self, position: int, key: int) -> None:
+        """Gives a stored input the next place, as it is."""
+        self.index.keys.append(key)
+        if "shard" in self.settings.shared:
+            self._positions.append(position)
+
+    def put(
+        self, slot: Slot, fields: Sequence[object], results: list[ResultRow] | None, is_all: bool = True
+    ) -> StoredInput:
+        """`fields` are an input's, from `id` to `content`. `results` None leaves its own as they are."""
+        if self._failure is not None:
+            raise self._failure
+        unwritten = self._unwritten
+        if slot.key is None:
+            self.index.keys[slot.number] = slot.key = self.notes.next_key
+            self.notes.next_key += 1
+            if slot.outdated:
+                unwritten.inputs[slot.outdated.key] = slot.outdated._replace(is_retired=True)
+        elif results is not None and is_all:
+            unwritten.cleared.add(slot.key)
+            unwritten.results.pop(slot.key, None)
+        unwritten.inputs[slot.key] = stored = StoredInput._make((slot.key, *fields, slot.may_replace, False))
+        if results is not None:
+            unwritten.results.setdefault(slot.key, []).extend(results)
+        if time.monotonic() >= self._commit_due:
+            self.commit()
+        return stored
+
+    def amend(self, stored: StoredInput) -> None:
+        """Like `drop`, it is for the block of `finishing`."""
+        self.journal.put([stored], [], [])
+
+    def drop(self, key: int) -> None:
+        """Removes an unclaimed input."""
+        self.journal.drop("key = ?", [key])
+        self.index.release(key)
+        self.notes.is_stale = True
+
+    def commit(self) -> None:
+        """Writes the rows that were put."""
+        unwritten, started = self._unwritten, time.monotonic()
+        if not unwritten.inputs:
+            return
+        with self._changing():
+            results = ((key, *row) for key, rows in unwritten.results.items() for row in rows)
+            self.journal.put(unwritten.inputs.values(), unwritten.cleared, results)
+            self.notes.is_stale, self.notes.inputs, self.notes.is_whole, self.notes.last_run = (
+                True,
+                None,
+                False,
+                None,
             )
-        if removed:
-            advice = f"{option_name('overwrite')} starts afresh"
-            log.info(f"{self.path} is missing, so it is rebuilt from its journal; {advice}.")
-        assert notes.settings is not None
-        settings = notes.settings.with_remarks(wanted.values).with_stamps()
-        self._stale |= settings != notes.settings
-        return settings
+        self._unwritten, ended = _Unwritten(), time.monotonic()
+        self._commit_due = ended + (COMMIT_SECONDS and max(COMMIT_SECONDS, (ended - started) / _COMMIT_SHARE))
 
     @contextmanager
-    def writing(self) -> Iterator[None]:
-        try:
-            yield
-        except (OSError, sqlite3.Error) as error:
-            raise self.cannot_write(error) from error
+    def finishing(self, inputs: Record, is_whole: bool) -> Iterator[None]:
+        """Brings the file up to date after all `inputs`. Within the block, absent ones may be dropped."""
+        self._stop_thread()
+        with self.lock, writing(self.path):
+            self.commit()
+            is_changed = not (self.is_current and (self.has_same_steps or self._stays_empty()))
+            is_changed |= not self.is_started and self.notes.fields != self.journal.notes.fields
+            with self._changing():
+                is_changed |= self.notes.is_whole != is_whole and bool(self.corrections_at_start)
+                self.notes.inputs, self.notes.is_whole = inputs, is_whole
+                yield
+                self.notes.is_stale |= self._write_order() or is_changed
+            self._publish_if_stale()
 
-    def cannot_write(self, error: Exception) -> VlmbatchError:
-        cause = getattr(error, "strerror", None) or describe(error)
-        if isinstance(error, sqlite3.Error):
-            return VlmbatchError(f"Cannot keep the index of {self.path} in the folder of $TMPDIR: {cause}.")
-        return VlmbatchError(f"Cannot write {self.path}: {cause}.")
+    def suspend(self) -> None:
+        """Publishes the file for a run that stops early."""
+        self._stop_thread()
+        with self.lock, writing(self.path):
+            self.commit()
+            if self.is_started:
+                self._publish_if_stale()
 
-    def declare(self, settings: Settings, fields: list[pa.Field], is_loaded: bool = False) -> None:
-        """Takes the task's settings and columns. `is_loaded` says that its models have just been read."""
-        settings = self.recorded.with_steps_of(settings) if self.recorded else settings
-        with self.lock, self.writing():
-            self._settings, self._fields = settings.with_files() if is_loaded else settings, fields
-            if self._started:
-                self._note_declared()
-
-    def declare_columns(self, name: str, schema: pa.Schema, extra: bool) -> None:
-        if name not in self.contents.notes.columns:
-            self._start()
-            self._note(journal.columns_note(name, schema, extra))
-
-    def put(self, head: RowHeader, body: RowBody | bytes) -> None:
-        if self._failure is not None:
-            raise self.cannot_write(self._failure) from self._failure
-        self._start()
-        # Counted first: if an interruption keeps the row from the index, `finish` sees that they differ.
-        self._stale = True
-        self._puts_left -= 1
-        self.contents.notes.lines += 1
-        line = journal.row_line(head, body)
-        self.contents.index.store(head, self._journal.append(line), len(line))
-
-    def count_move(self, old: str, new: str) -> None:
-        """Counts a row that was found under another input. The count must outlast a crash."""
-        if old != new:
-            moves = self.contents.notes.moves
-            moves[old, new] += 1
-            if (rows := moves[old, new]) <= 100 or rows % 100 == 0:
-                self._start()
-                self._note(journal.move_note((old, new), rows))
-
-    def forget_moves(self) -> None:
-        self._needs_compacting |= bool(self.contents.notes.moves)
-        self.contents.notes.moves.clear()
-
-    def finish(self, seen: int, inputs: Record | None, last_run: list[Any]) -> None:
-        """Bring the file up to date after `seen` inputs. `inputs` describes them, if that was all."""
-        self._stop_publisher()
-        notes, index = self.contents.notes, self.contents.index
-        with self.lock, self.writing():
-            in_place = index.is_in_place(seen) and not index.is_amended and not self._needs_compacting
-            if not (total := index.total()) and inputs is None:
-                return
-            if self._stale or not in_place:
-                self._publish()
-            elif notes.closed and (inputs is None or notes.says_the_same(inputs, last_run)):
-                return
-            self._start()
-            if not in_place or notes.damaged or notes.lines != total:
-                self._journal.rewrite(self.contents.compacted(seen))
-            self._note({"closed": True, "inputs": inputs, "receipt": last_run})
-            self._journal.sync()
+    def note_last_run(self, last_run: Record | None) -> None:
+        with self.lock, self._changing():
+            self.notes.last_run = last_run
 
     def close(self) -> None:
-        self._stop_publisher()
-        with self.lock:
-            self.contents.index.close()
-            self._journal.close()
+        self._stop_thread()
+        with self.lock, self._stack, suppress(VlmbatchError), writing(self.path):
+            if self.is_started or self.is_current:
+                self.publisher.release(self._output_lock)
 
-    def _start(self) -> None:
-        if self._started:
-            return
-        notes = self.contents.notes
-        if notes.settings is None:
-            opening = [journal.header_note(self._settings)]
-            if self._target.exists():
-                opening.append({"output": files.signature(self._target)})
-            self._journal.rewrite(map(journal.note_line, opening))
-            self.contents.file, notes.end = self._journal.file, self._journal.end
-            for note in opening:
-                notes.take(note)
-        self._journal.continue_at(notes.end)
-        self._note_declared()
-        self._started = True
-        if not self._stop.is_set():
-            self._publisher.start()
+    def _new_notes(self, settings: Settings) -> Notes:
+        """Gives the notes that take the journal's place at the first change."""
+        old = self.journal.notes
+        if self._is_afresh or old.settings is None:
+            kept = {"next_key": old.next_key, "outputs": old.outputs, "last_correction": old.last_correction}
+            return Notes(settings, is_stale=old.is_stale, **kept)  # type: ignore[arg-type]
+        gone = {*self.redo, *old.settings.steps.keys() - settings.steps.keys()}
+        fields = {name: text for name, text in old.fields.items() if name not in gone}
+        version = old.version + bool(self.redo or old.settings.outline != settings.outline)
+        return replace(old, settings=settings, version=version, fields=fields, columns=list(old.columns))
 
-    def _note_declared(self) -> None:
-        notes = self.contents.notes
-        if self._settings != notes.settings or notes.format != journal.FORMAT:
-            self._note(journal.header_note(self._settings))
-        if (fields := merge_fields(notes.fields, self._fields)) != notes.fields:
-            self._note(journal.fields_note(fields))
+    def _stays_empty(self) -> bool:
+        return self.notes.settings == self.journal.notes.settings and not self.journal.has_rows()
 
-    def _note(self, note: Record) -> None:
-        self._journal.append(journal.note_line(note))
-        self.contents.notes.take(note)
+    @contextmanager
+    def _changing(self) -> Iterator[None]:
+        """A transaction that ends with the notes. The first one drops what `--overwrite` or `--redo` does."""
+        journal, before = self.journal, self.journal.notes
+        try:
+            with journal.transaction():
+                if not self.is_started:
+                    if self._is_afresh:
+                        journal.drop("TRUE")
+                    for step in self.redo:
+                        journal.query("DELETE FROM results WHERE step = ?", [step])
+                    self.notes.outputs, self.notes.last_correction = before.outputs, before.last_correction
+                    journal.notes = self.notes
+                yield
+                journal.write_notes()
+        except BaseException:
+            journal.notes = before
+            raise
 
-    def _publish(self) -> None:
-        self._start()
-        with files.replacing(self._target) as draft:
-            schema = self._write(draft)
-            draft.flush()
-            # Before the rename, so that the journal knows whichever file a crash leaves.
-            signature = files.signature(files.draft_path(self._target))
-            self._note({"output": signature | {"schema": journal.schema_text(schema)}})
-            self._journal.sync()
-            self._keep_edits()
-        self._stale, self._known_stamp = False, f"{signature['size']}:{signature['mtime_ns']}"
+    def _write_order(self) -> bool:
+        """Returns whether it has changed."""
+        keys, positions = np.array(self.index.keys, np.uint32), np.array(self._positions, np.uint32)
+        order = np.concatenate([keys[keys > 0], self.index.absent()])
+        pairs = np.stack([keys, positions], 1)[keys > 0] if len(positions) else positions
+        present, self.notes.present = self.notes.present, int(np.count_nonzero(keys[: self.most_present]))
+        is_moved = not np.array_equal(order, self.index.old_order)
+        self.journal.write_order(order, pairs)
+        return is_moved or (present != self.notes.present and bool(self.corrections_at_start))
 
-    def _write(self, draft: BinaryIO) -> pa.Schema:
-        parquet, is_few, self._puts_left = formats.is_parquet(self.path), self._puts_left > 0, 0
-        if is_few and self._is_untouched():
-            schema = write_results(self.contents, draft, parquet, self._target)
-            if self._is_untouched():
-                return schema
-            draft.seek(0)
-            draft.truncate()
-        return write_results(self.contents, draft, parquet, None)
+    def _publish_if_stale(self) -> None:
+        if self.is_started and self.notes.is_stale:
+            self.publisher.publish(self._write_order)
+        elif (self.is_started or self.is_current) and self.publisher.has_new_corrections():
+            self.publisher.publish()
 
-    def _is_untouched(self) -> bool:
-        return stamp_of(str(self._target)) == self._known_stamp
-
-    def _keep_edits(self) -> None:
-        """Copies the file aside if someone has changed it since it was opened or last published."""
-        target = self._target
-        stamp = stamp_of(str(target))
-        if stamp in ("", self._known_stamp) or files.find_signature(target, self.contents.notes.outputs):
-            return
-        names = (f"{target.stem}.edited{f'-{number}' if number > 1 else ''}" for number in count(1))
-        kept = next(path for path in map(target.with_stem, names) if not os.path.lexists(path))
-        shutil.copy2(target, kept)
-        command = shlex.join(["vlmbatch", "correct", str(self.path), str(kept)])
-        advice = f"; `{command}` applies its edits" if self._known_stamp is not None else ""
-        log.warning(f"{self.path} was edited, and that version is kept as {kept}{advice}.")
-
-    def _publish_regularly(self) -> None:
-        """Syncs and publishes on a thread of its own, as the next row may be hours away."""
+    def _save_regularly(self) -> None:
+        """Commits and publishes on a thread of its own, as the next row may be hours away."""
         due = time.monotonic() + PUBLISH_SECONDS
         try:
-            while not self._stop.wait(SYNC_SECONDS):
-                self._journal.sync()
-                if self._stale and (started := time.monotonic()) >= due:
-                    with self.lock:
-                        self._publish()
-                    ended = time.monotonic()
-                    due = ended + max(PUBLISH_SECONDS, (ended - started) / _PUBLISH_SHARE)
+            while not self._stop.wait(COMMIT_SECONDS or 0.002):
+                with self.lock, writing(self.path):
+                    if (started := time.monotonic()) >= min(due, self._commit_due):
+                        self.commit()
+                    if started >= due:
+                        self._publish_if_stale()
+                        ended = time.monotonic()
+                        due = ended + max(PUBLISH_SECONDS, (ended - started) / _PUBLISH_SHARE)
         except Exception as error:
             self._failure = error
 
-    def _stop_publisher(self) -> None:
+    def _stop_thread(self) -> None:
         self._stop.set()
-        if self._publisher.is_alive() and self._publisher is not threading.current_thread():
-            self._publisher.join()
+        if self._thread is not threading.current_thread():
+            self._thread.join()
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise VlmbatchError(f"Cannot write {path}: {error.strerror or describe(error)}.") from error
+
+
+def _open_or_replace(path: Path) -> Journal:
+    """A damaged journal, and its output, may hold corrections that nothing else has."""
+    with suppress(DamagedJournal), ExitStack() as stack:
+        stack.callback((journal := open_journal(path)).close)
+        if journal.query("PRAGMA quick_check(1)") == [("ok",)]:
+            stack.pop_all()
+            return journal
+    kept = free_name(Path(os.path.realpath(path)), "damaged")
+    path_for(path).rename(path_for(kept))
+    if path.exists():
+        Path(os.path.realpath(path)).rename(kept)
+    log.warning(f"The journal of {path} is damaged. It is kept as {path_for(kept)}, beside the old output.")
+    return open_journal(path)
+
+
+def _close(journal: Journal) -> None:
+    journal.close()
+    if journal.notes.settings is None:
+        path_for(journal.output).unlink(missing_ok=True)

@@ -21,7 +21,9 @@ from vlmbatch.models.prompter import PreparedMedia, Preprocessor, Prompter
 from vlmbatch.options.declare import Options
 from vlmbatch.options.run import Purpose
 from vlmbatch.options.tasks import GenerationOptions
+from vlmbatch.results.kinds import Kind
 from vlmbatch.rows import Record, Row
+from vlmbatch.tasks.templates import check_names, require_column
 
 ModelT = TypeVar("ModelT", bound=Preprocessor)
 MediaT = TypeVar("MediaT")
@@ -57,6 +59,7 @@ class Task(Options, ABC, Generic[ModelT, MediaT, PreparedT]):
 
     name: ClassVar[str]
     embeddings: bool = False
+    text_column: str | None = None
     truth_column: str | None = None
     folders_written: tuple[Path, ...] = ()
 
@@ -78,8 +81,18 @@ class Task(Options, ABC, Generic[ModelT, MediaT, PreparedT]):
         """Says which kind of model does the task best with its options, for a run that names none."""
         return "generative"
 
+    @property
+    def template(self) -> str:
+        """All its texts in which `{name}` stands for a column."""
+        return getattr(self, "prompt", None) or ""
+
     @abstractmethod
-    def columns(self, model: ModelT) -> list[pa.Field]: ...
+    def kind(self, is_named: bool) -> Kind:
+        """Gives its kind of result, as a job's step if `is_named`, and else as a plain command."""
+
+    @abstractmethod
+    def columns(self, model: ModelT | None) -> list[pa.Field]:
+        """Without a model, it gives those that it has with any."""
 
     @abstractmethod
     def work(self, sample: Sample[MediaT, PreparedT], model: ModelT) -> Work[None]:
@@ -90,11 +103,6 @@ class Task(Options, ABC, Generic[ModelT, MediaT, PreparedT]):
         return {}
 
     @property
-    def checks_records(self) -> bool:
-        """Whether `is_finished` is worth reading each stored row for."""
-        return type(self).is_finished is not Task.is_finished
-
-    @property
     def depends_on_id(self) -> bool:
         """Whether a renamed file must run again, as its id seeds the sampling or names a file to write."""
         return bool(self.folders_written or self.settings().get("temperature"))
@@ -103,16 +111,10 @@ class Task(Options, ABC, Generic[ModelT, MediaT, PreparedT]):
         """Gives the task as an output records it for inputs with these columns."""
         return self
 
-    def continuing(self, recorded: Record | None) -> Task:
-        """Gives the task that runs into an output with these settings. They are None for a new output."""
-        return self
-
-    def is_finished(self, row: Row, records: list[Record]) -> bool:
-        """Tells whether a row's stored records are all there is to do. If not, it runs again with them."""
-        return True
-
     def check_columns(self, names: Iterable[str]) -> None:
         """Raises a UsageError if a column that was asked for is not among `names`."""
+        require_column(self.text_column, names := list(names))
+        check_names(self.template, names)
 
     def prepare(self, model: ModelT) -> Work[PreparedT]:
         """Does the work that is needed once for a model, before any row."""
@@ -130,8 +132,10 @@ class Task(Options, ABC, Generic[ModelT, MediaT, PreparedT]):
         """The decoded pixels are dropped afterwards, unless the result keeps them."""
         return cast(MediaT, model.preprocess(media))
 
-    def fields(self, model: ModelT) -> list[pa.Field]:
+    def fields(self, model: ModelT | None) -> list[pa.Field]:
         """Gives all of the task's columns, or raises a UsageError if the model cannot run it."""
+        if model is None:
+            return [*self.columns(None), *([embedding_field(-1)] if self.embeddings else [])]
         name = f"This model ({model.model_type})"
         if not isinstance(model, self.capabilities):
             needed = " or ".join(one.kind for one in self.capabilities)
@@ -208,6 +212,7 @@ def visuals_of(media: Iterable[PreparedMedia]) -> tuple[Visual, ...]:
 
 
 def embedding_field(width: int) -> pa.Field:
+    """A width of -1 is one that is not known yet."""
     return pa.field("embedding", pa.list_(pa.float32(), width))
 
 

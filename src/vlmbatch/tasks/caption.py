@@ -1,8 +1,7 @@
 """One text for each row."""
 
 import copy
-from collections.abc import Collection, Iterable
-from dataclasses import replace
+from collections.abc import Collection
 from typing import Any
 
 import pyarrow as pa
@@ -10,11 +9,12 @@ import pyarrow as pa
 from vlmbatch.errors import UsageError, option_name
 from vlmbatch.models.prompter import PreparedMedia, Prompter
 from vlmbatch.options.tasks import CaptionOptions
+from vlmbatch.results.kinds import KINDS, Kind
 from vlmbatch.rows import Record, Row, find_column
 from vlmbatch.tasks.base import GeneratingTask, Sample, Work
 from vlmbatch.tasks.sentences import bare, with_full_stop
 from vlmbatch.tasks.styles import STYLES
-from vlmbatch.tasks.templates import cell_text, check_names, message, named_cells
+from vlmbatch.tasks.templates import cell_text, message, named_cells
 from vlmbatch.tasks.visible import only_visible, things_in
 from vlmbatch.tasks.yes_no import YesNoScorer, branches_of, log_odds, presence_question, yes_no_scorer
 
@@ -50,24 +50,16 @@ class Caption(CaptionOptions, GeneratingTask[Prompter, PreparedMedia, YesNoScore
         task._has_row_prompts = self._reads_column and find_column(names, "prompt") is not None
         return task
 
-    def continuing(self, recorded: Record | None) -> "Caption":
-        task = copy.copy(self)
-        if recorded is not None:
-            task._has_row_prompts = recorded.get("row_prompts", False)
-            if recorded.get("style") == self._style_name == "tags" and recorded.get("max_tokens") == 64:
-                task._style = replace(self._style, max_tokens=64)  # the default of format 1
-        return task
-
-    def check_columns(self, names: Iterable[str]) -> None:
-        check_names(self.prompt or "", names)
+    def kind(self, is_named: bool) -> Kind:
+        return KINDS["caption"]
 
     def used_cells(self, row: Row) -> dict[str, Any]:
         if own := self._row_prompt(row):
             return {"prompt": own}
         return named_cells(self.prompt, row) if self.prompt else {}
 
-    def columns(self, model: Prompter) -> list[pa.Field]:
-        if (known := model.caption_prompts) and self._style.length not in known:
+    def columns(self, model: Prompter | None) -> list[pa.Field]:
+        if model and (known := model.caption_prompts) and self._style.length not in known:
             styles = ", ".join(name for name, one in STYLES.items() if one.length in known)
             raise UsageError(
                 f"This model ({model.model_type}) knows only fixed tasks, and has none for "

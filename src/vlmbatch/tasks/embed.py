@@ -1,6 +1,5 @@
 """One vector of length 1 for each row."""
 
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -12,9 +11,10 @@ from vlmbatch.models.encoders import DualEncoder
 from vlmbatch.models.prompter import PreparedMedia, Preprocessor, Prompter
 from vlmbatch.options.run import Purpose
 from vlmbatch.options.tasks import EmbedOptions
+from vlmbatch.results.kinds import KINDS, Kind
 from vlmbatch.rows import Row
 from vlmbatch.tasks.base import Sample, Task, Work, embedding_field, unit_vector
-from vlmbatch.tasks.templates import cell_text, check_names, message, named_cells, require_column
+from vlmbatch.tasks.templates import cell_text, message, named_cells
 from vlmbatch.tasks.vectors import text_vectors
 
 # The last state is about the next word, so it sums up the row only if that word is meant to.
@@ -36,15 +36,16 @@ class Embed(EmbedOptions, Task[Preprocessor, PreparedMedia, None]):
     def default_model(self, on_gpu: bool) -> Purpose:
         return "dual_encoder" if self.pool == "vision" else "generative"
 
-    def check_columns(self, names: Iterable[str]) -> None:
-        require_column(self.text_column, names := list(names))
-        check_names(self.prompt or "", names)
+    def kind(self, is_named: bool) -> Kind:
+        return KINDS["embedding"]
 
     def used_cells(self, row: Row) -> dict[str, Any]:
         text = {self.text_column or "text": text} if (text := self._text(row)) else {}
         return named_cells(self.prompt or "", row) | text
 
-    def columns(self, model: Preprocessor) -> list[pa.Field]:
+    def columns(self, model: Preprocessor | None) -> list[pa.Field]:
+        if model is None:
+            return [] if self.embeddings else [embedding_field(-1)]
         if self.pool == "vision":
             if self.reads_text and not isinstance(model, DualEncoder):
                 pools = " or ".join(option_name("pool", pool) for pool in ("mean", "last"))

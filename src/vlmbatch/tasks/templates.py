@@ -37,7 +37,7 @@ def named_cells(template: str, row: Row) -> dict[str, Any]:
 
 def stand_in_cells(template: str, value: str) -> dict[str, Any]:
     """One value for every cell that a template may name."""
-    return dict.fromkeys(_column_names(template), value)
+    return dict.fromkeys(column_names(template), value)
 
 
 def images_named(template: str) -> int:
@@ -48,7 +48,7 @@ def images_named(template: str) -> int:
 def check_names(template: str, columns: Iterable[str]) -> None:
     """Refuses a template that names a column which the input lacks."""
     columns = list(columns)
-    for name in _column_names(template):
+    for name in column_names(template):
         if find_column(columns, name) is None:
             raise UsageError(
                 f"The prompt names {{{name}}}, but the input has no such column; {_listed(columns)}. "
@@ -101,7 +101,7 @@ def _names(template: str) -> list[str]:
     return [name for name in _BRACES.findall(template) if name]
 
 
-def _column_names(template: str) -> list[str]:
+def column_names(template: str) -> list[str]:
     return [name for name in _names(template) if _LIKE_A_NAME.fullmatch(name) and not _IMAGE.fullmatch(name)]
 
 

@@ -13,6 +13,7 @@ from vlmbatch.errors import RowError, UsageError
 from vlmbatch.models.prompter import PreparedMedia, Prompter
 from vlmbatch.options.run import Purpose
 from vlmbatch.options.tasks import AskOptions
+from vlmbatch.results.kinds import KINDS, Kind
 from vlmbatch.rows import Row, column_key
 from vlmbatch.tasks.ask.asker import Asker
 from vlmbatch.tasks.ask.confidence import FieldName, confidence_type
@@ -21,7 +22,7 @@ from vlmbatch.tasks.ask.text import answer_in_words
 from vlmbatch.tasks.ask.typed import LEFT_OUT, CutOff, field_values
 from vlmbatch.tasks.base import GeneratingTask, Sample, Work
 from vlmbatch.tasks.lists import read_questions
-from vlmbatch.tasks.templates import cell_items, cell_text, check_names, named_cells
+from vlmbatch.tasks.templates import cell_items, cell_text, named_cells
 from vlmbatch.tasks.yes_no import YesNoScorer, yes_no_scorer
 
 _ANSWERS = pa.list_(pa.struct([(name, pa.string()) for name in ("question", "answer", "finish_reason")]))
@@ -50,17 +51,24 @@ class Ask(AskOptions, GeneratingTask[Prompter, PreparedMedia, YesNoScorer]):
     def default_model(self, on_gpu: bool) -> Purpose:
         return "answering"
 
+    @property
+    def template(self) -> str:
+        return "\n".join(self._questions)
+
+    def kind(self, is_named: bool) -> Kind:
+        is_lone = is_named and len(self._questions) == 1
+        return KINDS["data" if self._schema else "answer" if is_lone else "answers"]
+
     def check_columns(self, names: Iterable[str]) -> None:
-        names = list(names)
-        check_names("\n".join(self._questions), names)
+        super().check_columns(names := list(names))
         if not (self._questions or self._schema or {"question", "questions"} & set(map(column_key, names))):
             raise UsageError("Say what to ask: give -q QUESTION, or a manifest with a `question` column.")
 
     def used_cells(self, row: Row) -> dict[str, Any]:
         own = self._row_questions(row)
-        return {"questions": own} if own else named_cells("\n".join(self._questions), row)
+        return {"questions": own} if own else named_cells(self.template, row)
 
-    def columns(self, model: Prompter) -> list[pa.Field]:
+    def columns(self, model: Prompter | None) -> list[pa.Field]:
         types = {"answers": _ANSWERS}
         if self._schema:
             value_type = self._schema.value_type

@@ -2,7 +2,6 @@
 
 import functools
 import hashlib
-from collections.abc import Iterable
 from contextlib import closing
 from logging import INFO, WARNING
 from typing import Any
@@ -17,6 +16,7 @@ from vlmbatch.models.prompter import PreparedMedia, Preprocessor, Prompter
 from vlmbatch.options import MediaOptions
 from vlmbatch.options.run import Purpose
 from vlmbatch.options.tasks import ClassifyOptions
+from vlmbatch.results.kinds import KINDS, Kind
 from vlmbatch.results.terminal import counted
 from vlmbatch.rows import Row
 from vlmbatch.tasks.accuracy import label_key
@@ -26,7 +26,7 @@ from vlmbatch.tasks.classify.examples import read_examples
 from vlmbatch.tasks.classify.likelihood import RowContent
 from vlmbatch.tasks.classify.precision import find_promise, rows_to_learn_from
 from vlmbatch.tasks.labels import OTHER_LABEL, Label, as_labels
-from vlmbatch.tasks.templates import cell_text, check_names, named_cells, require_column
+from vlmbatch.tasks.templates import cell_text, named_cells
 
 LabelModel = Prompter | DualEncoder
 _SCORES = pa.list_(pa.struct([("label", pa.string()), ("score", pa.float64())]))
@@ -72,15 +72,14 @@ class Classify(ClassifyOptions, Task[LabelModel, PreparedMedia, Classifier]):
     def default_model(self, on_gpu: bool) -> Purpose:
         return "dual_encoder" if DualEncoder in self.capabilities else "answering"
 
-    def check_columns(self, names: Iterable[str]) -> None:
-        require_column(self.text_column, names := list(names))
-        check_names(self.prompt or "", names)
+    def kind(self, is_named: bool) -> Kind:
+        return KINDS["labels" if self.multi_label else "label"]
 
     def used_cells(self, row: Row) -> dict[str, Any]:
         text = {self.text_column: row.cell(self.text_column)} if self.text_column else {}
         return named_cells(self.prompt or "", row) | text
 
-    def columns(self, model: LabelModel) -> list[pa.Field]:
+    def columns(self, model: LabelModel | None) -> list[pa.Field]:
         best = [pa.field("label", pa.string()), pa.field("score", pa.float64())]
         several = [pa.field("labels", pa.list_(pa.string()))] if self.multi_label else []
         return [*best, pa.field("scores", _SCORES), *several]

@@ -14,6 +14,7 @@ from vlmbatch.models.grounding import Convention
 from vlmbatch.models.prompter import PreparedMedia, Preprocessor, Prompter
 from vlmbatch.options.run import Purpose
 from vlmbatch.options.tasks import LocalizeOptions
+from vlmbatch.results.kinds import KINDS, Kind
 from vlmbatch.rows import Record, Row, column_key
 from vlmbatch.tasks.base import GeneratingTask, Sample, Work
 from vlmbatch.tasks.localize.detections import Detection, Detections
@@ -21,7 +22,7 @@ from vlmbatch.tasks.localize.detector import DetectorBoxes
 from vlmbatch.tasks.localize.drawing import Canvas, DrawingFolder
 from vlmbatch.tasks.localize.native import NativeBoxes
 from vlmbatch.tasks.localize.relevance import ByAttention, ByCrops, Relevance, RelevanceInput
-from vlmbatch.tasks.templates import cell_items, cell_text, check_names, message, named_cells
+from vlmbatch.tasks.templates import cell_items, cell_text, message, named_cells
 
 BoxModel = Prompter | Detector
 BoxFinder = DetectorBoxes | Relevance | None  # None where the model only writes its own boxes
@@ -77,27 +78,36 @@ class Localize(LocalizeOptions, GeneratingTask[BoxModel, list[_PreparedFrame], B
     def sees_one_tile(self, model: BoxModel) -> bool:
         return self._convention(model) is None
 
+    @property
+    def template(self) -> str:
+        return "\n".join(self.queries)
+
+    def kind(self, is_named: bool) -> Kind:
+        return KINDS["boxes"]
+
     def used_cells(self, row: Row) -> dict[str, Any]:
         if own := self._row_phrases(row):
             return {"query": own}
-        return named_cells("\n".join(self.queries), row)
+        return named_cells(self.template, row)
 
     def check_columns(self, names: Iterable[str]) -> None:
-        names = list(names)
-        check_names("\n".join(self.queries), names)
+        super().check_columns(names := list(names))
         if not self.queries and not any(column_key(name) in _QUERY_COLUMNS for name in names):
             raise UsageError("Say what to look for: give -q PHRASE, or a manifest with a `query` column.")
 
-    def columns(self, model: BoxModel) -> list[pa.Field]:
+    def columns(self, model: BoxModel | None) -> list[pa.Field]:
         sizes = [pa.field(name, pa.int64()) for name in ("width", "height")]
-        if self._convention(model):
+        if model and self._convention(model):
             return [
                 pa.field("boxes", pa.list_(_BOX)),
                 *sizes,
                 pa.field("raw", pa.string()),
                 *self.generation_columns(),
             ]
-        self.refuse_unused(*_FOR_WRITING, why=f"here, as {model.model_type} does not write its boxes as text")
+        if model:
+            self.refuse_unused(
+                *_FOR_WRITING, why=f"here, as {model.model_type} does not write its boxes as text"
+            )
         return [pa.field("boxes", pa.list_(_BOX)), *sizes]
 
     def prepare(self, model: BoxModel) -> Work[BoxFinder]:

@@ -1,0 +1,164 @@
+"""The kinds of result. A task names its kind, and all that shows, exports or corrects results asks that."""
+
+import json
+from collections.abc import Iterator
+from typing import Any, ClassVar
+
+from vlmbatch.rows import Record
+
+KINDS: dict[str, "Kind"] = {}  # by their main columns
+_GENERATED = ("finish_reason", "prompt_tokens", "output_tokens", "logprobs")
+
+
+class Kind:
+    """Records have the task's own column names, and `settings` are those that its step recorded."""
+
+    main: ClassVar[str]  # the column with the result itself
+    details: ClassVar[tuple[str, ...]] = ()  # the other columns that it may have
+
+    def __init_subclass__(cls) -> None:
+        KINDS[cls.main] = cls()
+
+    def lines(self, record: Record) -> Iterator[str]:
+        """Gives the result in words, for a terminal."""
+        yield json.dumps(record[self.main], ensure_ascii=False)
+
+    def completed(self, record: Record) -> Record:
+        """Adds the columns that follow from the task's own."""
+        return record
+
+    def corrected(self, record: Record, value: Record) -> Record:
+        """Gives the record with the columns that a person set. It is empty where the model gave nothing."""
+        return record | value
+
+    def question(self, settings: Record) -> Any:
+        """Gives what a result answers. A correction does not outlive a change in it."""
+        return settings.get("prompt")
+
+    def fits(self, value: Record, settings: Record) -> bool:
+        """Tells whether a step with these settings could give the columns that a person set."""
+        return True
+
+
+class CaptionKind(Kind):
+    main, details = "caption", _GENERATED
+
+    def lines(self, record: Record) -> Iterator[str]:
+        yield _ended(record["caption"], record)
+
+    def question(self, settings: Record) -> Any:
+        return settings.get("prompt"), settings.get("style") == "tags"
+
+
+class LabelKind(Kind):
+    main = "label"
+    details: ClassVar[tuple[str, ...]] = ("score", "scores")
+
+    def lines(self, record: Record) -> Iterator[str]:
+        yield "no label" if record["label"] is None else _scored(record["label"], record.get("score"))
+
+    def fits(self, value: Record, settings: Record) -> bool:
+        known = {*(settings.get("labels") or ()), settings.get("other"), None}
+        return bool(settings.get("examples")) or known >= {value.get("label"), *(value.get("labels") or ())}
+
+
+class LabelsKind(LabelKind):
+    main, details = "labels", ("label", "score", "scores")
+
+    def lines(self, record: Record) -> Iterator[str]:
+        yield ", ".join(record["labels"] or ["no label"])
+
+    def corrected(self, record: Record, value: Record) -> Record:
+        """Keeps `label` one of `labels`, where only one of the two was set."""
+        best, labels = record.get("label"), record.get("labels") or []
+        if "label" not in value and best not in (given := value.get("labels", labels) or [None]):
+            return record | value | {"label": given[0]}
+        if "labels" not in value and (label := value.get("label", best)) not in labels:
+            labels = [] if label is None else [label, *(one for one in labels if one != best)]
+            return record | value | {"labels": labels}
+        return record | value
+
+
+class AnswersKind(Kind):
+    main, details = "answers", _GENERATED
+
+    def lines(self, record: Record) -> Iterator[str]:
+        yield from (f"{one['question']} {_ended(one['answer'], one)}" for one in record["answers"] or ())
+
+    def corrected(self, record: Record, value: Record) -> Record:
+        """The questions that a correction leaves out keep the model's answers."""
+        given, before = value["answers"] or [], record.get("answers") or []
+        if not given or len(given) >= len(before):
+            return record | value
+        mine = {one["question"]: one for one in given}
+        return record | {"answers": [mine.get(one["question"], one) for one in before]}
+
+    def fits(self, value: Record, settings: Record) -> bool:
+        asked = settings.get("questions") or []
+        is_fixed = asked and not any("{" in question for question in asked)
+        return not is_fixed or all(one["question"] in asked for one in value["answers"] or ())
+
+
+class AnswerKind(Kind):
+    """The answer of a step with one question, as plain text."""
+
+    main, details = "answer", ("answers", *_GENERATED)
+
+    def lines(self, record: Record) -> Iterator[str]:
+        return KINDS["answers"].lines(record)
+
+    def completed(self, record: Record) -> Record:
+        return record | {"answer": record["answers"][0]["answer"]} if record.get("answers") else record
+
+    def corrected(self, record: Record, value: Record) -> Record:
+        (model, *_) = record.get("answers") or [{"question": "", "finish_reason": None}]
+        return record | value | {"answers": [model | value]}
+
+    def question(self, settings: Record) -> Any:
+        return settings.get("questions")
+
+
+class DataKind(Kind):
+    main, details = "data", ("answers", "confidence", "raw", *_GENERATED)
+
+    def corrected(self, record: Record, value: Record) -> Record:
+        """The fields that a correction leaves out keep the model's values."""
+        if isinstance(value.get("data"), dict) and isinstance(record.get("data"), dict):
+            return record | value | {"data": record["data"] | value["data"]}
+        return record | value
+
+    def question(self, settings: Record) -> Any:
+        return settings.get("questions"), settings.get("schema")
+
+
+class BoxesKind(Kind):
+    main, details = "boxes", ("width", "height", "raw", *_GENERATED)
+
+    def lines(self, record: Record) -> Iterator[str]:
+        yield from map(_box, record["boxes"]) if record["boxes"] else ["nothing found"]
+
+    def question(self, settings: Record) -> Any:
+        return sorted(settings.get("queries") or ())
+
+
+class VectorKind(Kind):
+    main = "embedding"
+
+    def lines(self, record: Record) -> Iterator[str]:
+        vector = record["embedding"]
+        yield f"[{', '.join(f'{value:.3f}' for value in vector[:4])}, ...] ({len(vector)} numbers)"
+
+
+def _ended(text: str | None, record: Record) -> str:
+    marks: dict[Any, str] = {"length": " [cut off]", "repetition": " [looped]"}
+    return (text or "") + marks.get(record.get("finish_reason"), "")
+
+
+def _scored(text: str, score: float | None) -> str:
+    return text if score is None else f"{text} ({score:.0%})"
+
+
+def _box(box: Record) -> str:
+    corners = "({x1:.0f}, {y1:.0f}) to ({x2:.0f}, {y2:.0f})".format(**box)
+    time = "" if box.get("time") is None else f" at {box['time']:g} s"
+    return f"{_scored(box['label'], box.get('score'))} {corners}{time}"

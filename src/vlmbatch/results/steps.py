@@ -1,0 +1,159 @@
+"""From the steps' results to one flat row, and back. Only this module spells `NAME_column`."""
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import pyarrow as pa
+
+from vlmbatch.errors import TRANSIENT_ERRORS, UsageError
+from vlmbatch.inputs.values import json_text
+from vlmbatch.results.kinds import KINDS, Kind
+from vlmbatch.results.schema import COLUMNS, OPTIONAL_COLUMNS
+from vlmbatch.rows import Part, Record, StepResult
+
+PLACE_COLUMNS = ("start", "end", "frame_times", "page", "pages_left_out")  # which all steps share
+PLACE = "source"  # stands for a step where they are kept beside steps' columns, as no step has this name
+STATUS = ("error", "error_kind")
+CORRECTION_FIELDS = [pa.field("corrected", pa.bool_()), pa.field("original", pa.string())]
+_SUCCESS: Record = dict.fromkeys(STATUS)
+_RESERVED = ("id", "source", *STATUS, "extra", "corrected", "original", *PLACE_COLUMNS)
+
+
+@dataclass(frozen=True)
+class StepColumns:
+    """The one step of a plain command has no name, and its columns keep their own."""
+
+    name: str
+    kind: Kind
+    otherwise: str | None = None  # the step whose result it takes where it is skipped
+
+    @property
+    def own_names(self) -> tuple[str, ...]:
+        """The columns that it may have, by the task's names for them."""
+        return tuple(dict.fromkeys((self.kind.main, *self.kind.details, "embedding", *STATUS)))
+
+    def column(self, own: str) -> str:
+        """Gives the published name of one of the task's columns."""
+        if not self.name:
+            return own
+        return self.name if own == self.kind.main else f"{self.name}_{own}"
+
+    def flat(self, record: Record) -> Record:
+        return {self.column(own): value for own, value in record.items()}
+
+    def own(self, flat: Record) -> Record:
+        """Takes its columns out of a published row, in their order there."""
+        names = {self.column(own): own for own in self.own_names}
+        return {names[name]: value for name, value in flat.items() if name in names}
+
+    def fields(self, own: Sequence[pa.Field]) -> list[pa.Field]:
+        if not self.name:
+            return list(own)
+        # A main column that the task lacks is a text that its kind adds.
+        fields = {name: pa.field(name, pa.string()) for name in [self.kind.main]} | {f.name: f for f in own}
+        fields |= {name: pa.field(name, pa.string()) for name in STATUS}
+        return [field.with_name(self.column(name)) for name, field in fields.items()]
+
+
+class JobColumns:
+    """The steps of one output."""
+
+    def __init__(self, steps: Iterable[StepColumns]) -> None:
+        self.steps = list(steps)
+        self._is_plain = [step.name for step in self.steps] == [""]
+
+    @classmethod
+    def of(cls, settings: Mapping[str, Record]) -> "JobColumns":
+        """`settings` are the recorded ones, by step."""
+        return cls(
+            StepColumns(name, KINDS[own["result"]], own.get("otherwise")) for name, own in settings.items()
+        )
+
+    def check_names(self) -> None:
+        owners = dict.fromkeys(_RESERVED, "every table")
+        for step in self.steps if not self._is_plain else ():
+            own = {*COLUMNS, *OPTIONAL_COLUMNS, *step.own_names} - {*PLACE_COLUMNS}
+            names = set(map(step.column, own))
+            for name in sorted(names & owners.keys()):
+                raise UsageError(
+                    f"The step {step.name!r} needs another name, as {owners[name]} has a column {name}."
+                )
+            owners |= dict.fromkeys(names, f"the step {step.name!r}")
+
+    def fields(self, own: Mapping[str, Sequence[pa.Field]]) -> list[pa.Field]:
+        """Gives the published columns from each step's own, and from those of `PLACE`."""
+        steps = (field for step in self.steps if step.name in own for field in step.fields(own[step.name]))
+        return [*steps, *own.get(PLACE, ())]
+
+    def shown(self, part: Part) -> dict[str, Record]:
+        """Gives each step's columns as users see them.
+
+        A corrected step also has `corrected`, and the model's values in `original`.
+        """
+        shown: dict[str, Record] = {}
+        for step in self.steps:
+            result, record = part.results.get(step.name), {}
+            if result and not result.is_skipped:
+                record = step.kind.completed(result.record or {})
+            elif result and step.otherwise:
+                record = shown[step.otherwise]
+            if (value := part.corrections.get(step.name)) is not None:
+                model = record | record.get("original", {})
+                original = {
+                    name: model.get(name) for name in (*value, *(STATUS if model.get("error") else ()))
+                }
+                record = step.kind.corrected(record, value) | _SUCCESS
+                record |= {"corrected": True, "original": original}
+            shown[step.name] = record
+        return shown
+
+    def record(self, part: Part) -> Record:
+        """Gives a part's columns as they are published. One that it lacks is null."""
+        if self._is_plain and not part.corrections:  # as most rows are, so it is quick
+            result = part.results.get("")
+            return _SUCCESS | ((result and result.record) or {}) | part.place
+        shown, flat, original = self.shown(part), dict(part.place), Record()
+        for step in self.steps:
+            own = dict(shown[step.name])
+            if own.pop("corrected", False):
+                original |= step.flat(own.pop("original"))
+            flat |= step.flat(own)
+        flat |= self._status(part, shown)
+        if original:
+            model = self.record(replace(part, corrections={}))
+            original |= {name: model[name] for name in STATUS if model["error"] and not flat["error"]}
+            flat |= {"corrected": True, "original": json_text(original)}
+        return flat
+
+    def part(self, flat: Record, number: int = 0) -> Part:
+        """Takes a published row apart again. Its results have no digests."""
+        original = json.loads(flat["original"]) if flat.get("corrected") is True else {}
+        part = Part(number, {name: flat[name] for name in PLACE_COLUMNS if flat.get(name) is not None})
+        for step in self.steps:
+            record = step.own(flat | original)
+            if any(value is not None for value in record.values()):
+                part.results[step.name] = StepResult(record, "")
+            if set_columns := [own for own in step.own(original) if own not in STATUS]:
+                part.corrections[step.name] = {own: flat.get(step.column(own)) for own in set_columns}
+        if not part.results and (model := flat | original).get("error_kind"):
+            part.place |= {name: model[name] for name in STATUS}
+        return part
+
+    def error_kinds(self, parts: Iterable[Part]) -> str:
+        """Joins the kinds of the errors that the model left, corrected or not."""
+        records = (self.record(replace(part, corrections={}) if part.corrections else part) for part in parts)
+        return ",".join([record["error_kind"] for record in records if record["error_kind"]])
+
+    def _status(self, part: Part, shown: dict[str, Record]) -> Record:
+        """A row has failed if any step has. It is tried again if any step would be."""
+        if "error" in part.place and not {*part.corrections, *part.results} >= shown.keys():
+            return {name: part.place[name] for name in STATUS}
+        failed = {name: record for name, record in shown.items() if record.get("error_kind")}
+        if not failed:
+            return _SUCCESS
+        name, worst = max(failed.items(), key=lambda pair: pair[1]["error_kind"] in TRANSIENT_ERRORS)
+        ran = [record for record in shown.values() if record]
+        is_common = all(record.get("error") == worst["error"] for record in ran)
+        error = worst["error"] if is_common else f"Step {name}: {worst['error']}"
+        return {"error": error, "error_kind": worst["error_kind"]}

@@ -1,0 +1,85 @@
+"""The media of one part of a row: a whole input, a segment of its video, or a page."""
+
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+from vlmbatch.media import MediaLoader
+from vlmbatch.media.decoded import Clip, Picture, Size, Sound, Span
+from vlmbatch.media.looks import look_of
+from vlmbatch.models.prompter import Preprocessor
+from vlmbatch.rows import Part, Record, Row
+from vlmbatch.run.job import Job
+from vlmbatch.tasks.base import Task
+
+Decoded = Picture | Clip | Sound
+
+
+class Extent(NamedTuple):
+    """Which piece of its input a part is."""
+
+    span: Span | None = None
+    page: int | None = None
+
+    @property
+    def columns(self) -> Record:
+        return dict(zip(("start", "end"), self.span or (), strict=False)) | (
+            {"page": self.page} if self.page else {}
+        )
+
+
+def extents_of(row: Row, job: Job, loader: MediaLoader) -> list[Extent]:
+    video = next((media for media in row.media if media.kind == "video"), None)
+    if video and job.media.segment:
+        return [Extent(span) for span in loader.segments(video)]
+    if job.input.pages and row.media and (count := loader.page_count(row.media[0])):
+        return [Extent(page=page) for page in range(1, count + 1)]
+    return [Extent()]
+
+
+class PartMedia:
+    """Decodes once for each size that is needed, and preprocesses once for each model.
+
+    It notes in the part what the decoder finds, such as its frames' times and its look.
+    """
+
+    def __init__(self, load: Callable[..., Decoded], row: Row, part: Part, extent: Extent) -> None:
+        self._load, self._media, self._part, self._extent = load, row.media, part, extent
+        self._original: dict[int, Size] = {}
+        self._kept: dict[Hashable, Any] = {}
+
+    def preprocessed(self, task: Task, model: Preprocessor) -> list[Any]:
+        min_size = functools.partial(task.min_size, model)
+        decoded = [self._decode(index, min_size) for index in range(len(self._media))]
+        self._part.look = self._part.look or look_of(decoded)
+        return [self._preprocess(task, model, media) for media, _ in decoded]
+
+    def clear(self) -> None:
+        self._kept.clear()
+
+    def _preprocess(self, task: Task, model: Preprocessor, decoded: Decoded) -> Any:
+        if type(task).preprocess is not Task.preprocess:
+            return task.preprocess(model, decoded)
+        if (key := (model, id(decoded))) not in self._kept:
+            self._kept[key] = task.preprocess(model, decoded)
+        return self._kept[key]
+
+    def _decode(self, index: int, min_size: Callable[[int, int], Size]) -> tuple[Decoded, Size | None]:
+        def noted(width: int, height: int) -> Size:
+            self._original[index] = width, height
+            return min_size(width, height)
+
+        def size() -> Size | None:
+            return min_size(*self._original[index]) if index in self._original else None
+
+        if (index, size()) not in self._kept:
+            media, (span, page), place = self._media[index], self._extent, self._part.place
+            decoded = self._load(
+                media, noted, span if media.kind == "video" else None, None if index else page
+            )
+            self._kept[index, size()] = decoded
+            if isinstance(decoded, Clip) and "frame_times" not in place:
+                place.update(start=decoded.start, end=decoded.end, frame_times=decoded.times)
+            elif isinstance(decoded, Picture) and decoded.pages > 1 and not page:
+                place["pages_left_out"] = decoded.pages - 1
+        return self._kept[index, size()], size()

@@ -1,0 +1,232 @@
+"""A job as it will run: its steps in order, what each needs of the others, and the models that they use."""
+
+import hashlib
+import json
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from vlmbatch.conditions import Condition
+from vlmbatch.errors import RowError, UsageError
+from vlmbatch.options import ModelOptions
+from vlmbatch.results.steps import JobColumns
+from vlmbatch.rows import Part, Record, Row, StepResult, find_column
+from vlmbatch.run.job import Job, Step
+from vlmbatch.store.settings import Settings
+from vlmbatch.tasks.templates import column_names
+
+_ROW_COLUMNS = ("id", "source", "page", "start", "end")  # which a condition may use besides the manifest's
+_sorted_json = json.JSONEncoder(sort_keys=True, default=str).encode
+
+
+class Due(NamedTuple):
+    """A step that can run now."""
+
+    step: Step
+    row: Row  # with the earlier results that its prompt names among its cells
+    digest: str
+
+
+class _Earlier(NamedTuple):
+    """A column of an earlier step."""
+
+    step: str
+    own: str  # its task's name for it
+
+
+class _Needs(NamedTuple):
+    condition: Condition | None
+    tested: dict[str, _Earlier]  # the earlier columns in its condition
+    named: dict[str, _Earlier]  # and in its prompt
+    steps: frozenset[str]
+
+
+class Plan:
+    """It is made once for a run, and never changes.
+
+    `names` are the input's columns, as far as they are known. `recorded` is what its output goes on with.
+    """
+
+    def __init__(self, job: Job, names: Collection[str] = (), recorded: Settings | None = None) -> None:
+        known = (
+            {name: step.values for name, step in recorded.steps.items() if step.is_resolved}
+            if recorded
+            else {}
+        )
+        steps = tuple(replace(step, model=step.model.pinned(known.get(step.name, {}))) for step in job.steps)
+        self.job, self._names = replace(job, steps=steps), names
+        self.columns = JobColumns(step.columns for step in steps)
+        self.columns.check_names()
+        self._needs: dict[str, _Needs] = {}
+        for number, step in enumerate(steps):
+            try:
+                self._needs[step.name] = _needs_of(step, steps[:number], names)
+            except UsageError as error:
+                raise UsageError(f"Step {step.name}: {error}") from error
+        self.has_rounds = any(needs.steps for needs in self._needs.values())
+        self.steps_by_id = [step.name for step in steps if step.task.depends_on_id]
+
+    def with_models(self, models: Mapping[str, ModelOptions]) -> "Plan":
+        steps = tuple(replace(step, model=models.get(step.name, step.model)) for step in self.job.steps)
+        return Plan(replace(self.job, steps=steps), self._names)
+
+    def check_columns(self, names: Collection[str]) -> list[str]:
+        """Refuses a step that uses a column which the input lacks. Returns what the user should be warned of."""
+        warnings = []
+        for number, step in enumerate(self.job.steps):
+            needs, earlier = self._needs[step.name], _columns_of(self.job.steps[:number])
+            try:
+                step.task.check_columns(
+                    [*names, *(name for name in _named(step) if _head(name) in needs.named)]
+                )
+                for name in needs.condition.names if needs.condition else ():
+                    if not (name in needs.tested or name.lower() in _ROW_COLUMNS or _in_input(name, names)):
+                        listed = ", ".join([*earlier, *names, "id", "source"])
+                        raise UsageError(
+                            f"`when` names {name}, which is no column of the input or of an earlier step; "
+                            f"there are {listed}. Text goes in single quotes."
+                        )
+            except UsageError as error:
+                raise UsageError(f"Step {step.name}: {error}" if step.name else str(error)) from error
+            warnings += [
+                f"In the step {step.name}, {{{name}}} is the input's column. To use the step's, rename that step."
+                for name in _named(step)
+                if find_column(earlier, name) and find_column(names, name)
+            ]
+        return warnings
+
+    def needed_for(self, row: Row | None) -> set[str]:
+        """Names the steps that are sure to run, for this row or else for any new one."""
+        if row is None or row.error:
+            return {name for name, needs in self._needs.items() if not (needs.condition or needs.steps)}
+        return {one.step.name for part in row.earlier or [Part()] for one in self.due(row, part)}
+
+    def prompt(self, row: Row) -> str:
+        """A plain command's input is known by its prompt too, as a manifest may ask several things of one photo."""
+        step = self.job.steps[0]
+        return "" if step.name or row.error else _digest(step.task.used_cells(row))
+
+    def due(self, row: Row, part: Part) -> list[Due]:
+        """Gives the steps whose results are stale and that can run now.
+
+        On the way it skips the steps that need not run, and applies the corrections that hold.
+        """
+        due, waiting = [], set[str]()
+        for step in self.job.steps:
+            needs, name = self._needs[step.name], step.name
+            if not needs.steps.isdisjoint(waiting):
+                waiting.add(name)
+                continue
+            try:
+                asked, runs = self._asked(needs, row, part) if needs.condition or needs.steps else (row, True)
+            except RowError as error:
+                part.results[name] = StepResult(row.status(error), "failed")
+                continue
+            digest, old = _digest(step.task.used_cells(asked)), part.results.pop(name, None)
+            record = old.record if old and old.digest == digest else None
+            if record is None and runs:
+                due.append(Due(step, asked, digest))
+                waiting.add(name)
+            else:
+                part.results[name] = StepResult(record, digest, not runs)
+            if row.corrections:
+                _apply_corrections(row, part, step, digest)
+        return due
+
+    def _asked(self, needs: _Needs, row: Row, part: Part) -> tuple[Row, bool]:
+        """Gives the row as the step sees it, and whether it runs. Without a result that it names, it does not."""
+        shown = self.columns.shown(part)
+        named = {
+            name: shown[step].get(own)
+            for name, (step, own) in needs.named.items()
+            if not row.has_column(name)
+        }
+        asked = replace(row, cells=row.cells | {name: _in_words(value) for name, value in named.items()})
+        if any(value in (None, "", []) for value in named.values()):
+            return asked, False
+        if needs.condition is None:
+            return asked, True
+
+        def value(name: str) -> Any:
+            if name in needs.tested:
+                return shown[needs.tested[name].step].get(needs.tested[name].own)
+            own = {"id": row.id, "source": row.source} | part.place
+            if name.lower() in _ROW_COLUMNS and name.lower() in own:
+                return own[name.lower()]
+            return row.cell(name if row.has_column(name) else name.removeprefix("input_"))
+
+        return asked, needs.condition.holds(list(map(value, needs.condition.names)))
+
+
+def _needs_of(step: Step, before: tuple[Step, ...], names: Collection[str]) -> _Needs:
+    earlier, condition = _columns_of(before), None if step.when is None else Condition(step.when)
+
+    def among_earlier(wanted: list[str]) -> dict[str, _Earlier]:
+        return {name: earlier[found] for name in wanted if (found := find_column(earlier, name))}
+
+    tested = among_earlier(condition.names if condition else [])
+    named = among_earlier([head for head in map(_head, _named(step)) if not find_column(names, head)])
+    steps = {one.step for one in (*tested.values(), *named.values())}
+    if step.otherwise is not None:
+        _check_otherwise(step, before, is_conditional=bool(condition or named))
+        steps.add(step.otherwise)
+    return _Needs(condition, tested, named, frozenset(steps))
+
+
+def _check_otherwise(step: Step, before: tuple[Step, ...], is_conditional: bool) -> None:
+    if not is_conditional:
+        raise UsageError("`otherwise` has no effect without `when`.")
+    if (other := next((one for one in before if one.name == step.otherwise), None)) is None:
+        listed = f"; there are {', '.join(one.name for one in before)}" if before else ""
+        raise UsageError(f"`otherwise` must name an earlier step, not {step.otherwise!r}{listed}.")
+    own, theirs = (one.columns.fields(one.task.fields(None))[0].type for one in (step, other))
+    if step.columns.kind.main == "embedding":
+        raise UsageError("`otherwise` would mix two steps' vectors, which cannot be compared.")
+    if own != theirs:
+        kinds = f"{other.columns.kind.main}, and this one {step.columns.kind.main}"
+        raise UsageError(f"`otherwise` needs results of one type, but {other.name} gives {kinds} of another.")
+
+
+def _columns_of(steps: tuple[Step, ...]) -> dict[str, _Earlier]:
+    own = ((step.columns, name) for step in steps for name in step.columns.own_names)
+    return {
+        step.column(name): _Earlier(step.name, name)
+        for step, name in own
+        if name not in ("embedding", "logprobs")
+    }
+
+
+def _named(step: Step) -> list[str]:
+    return [*column_names(step.task.template), *filter(None, [step.task.text_column])]
+
+
+def _head(name: str) -> str:
+    """`{data.colour}` is a field of the column `data`."""
+    return name.partition(".")[0]
+
+
+def _in_input(name: str, names: Collection[str]) -> bool:
+    return bool(find_column(names, name) or find_column(names, name.removeprefix("input_")))
+
+
+def _in_words(value: Any) -> Any:
+    return (
+        ", ".join(value) if isinstance(value, list) and all(isinstance(one, str) for one in value) else value
+    )
+
+
+def _apply_corrections(row: Row, part: Part, step: Step, digest: str) -> None:
+    part.corrections.pop(step.name, None)
+    for one in reversed(row.corrections):
+        is_here = one.step == step.name and one.is_at(part) and one.digest in (None, digest)
+        if is_here and one.answers(part, bool(step.otherwise)) and one.is_of(row, part.look):
+            if one.value is not None:
+                part.corrections[step.name] = one.value
+            return
+
+
+def _digest(cells: Record) -> str:
+    """Never change it: stored results are known by it."""
+    if not cells:
+        return ""
+    return hashlib.blake2b(_sorted_json(cells).encode("utf-8", "surrogatepass"), digest_size=8).hexdigest()

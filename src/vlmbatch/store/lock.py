@@ -1,0 +1,59 @@
+"""The lock that keeps a second run from an output. SQLite's own last only for a transaction."""
+
+import fcntl
+import os
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from vlmbatch.errors import VlmbatchError
+from vlmbatch.store.journal import NO_LOCKS
+
+
+class OutputBusy(VlmbatchError):
+    def __init__(self, output: Path) -> None:
+        super().__init__(f"Another run is already writing {output}; `vlmbatch status` shows its progress.")
+
+
+class OutputLock:
+    """A hidden file of its own, as on NFS and macOS a `flock` of the journal would shut SQLite out."""
+
+    def __init__(self, output: Path) -> None:
+        self._path = _path_for(output)
+        for _ in range(5):  # `is_running` takes it for an instant
+            self._file = open(os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666), "rb")  # noqa: SIM115
+            with suppress(BlockingIOError, FileNotFoundError):
+                take(self._file.fileno())
+                if os.path.samestat(os.fstat(self._file.fileno()), self._path.stat()):  # else just released
+                    return
+            self._file.close()
+            time.sleep(0.03)
+        raise OutputBusy(output)
+
+    def release(self) -> None:
+        if not self._file.closed:
+            with self._file, suppress(OSError):
+                self._path.unlink()
+
+
+def take(descriptor: int) -> None:
+    """Raises BlockingIOError if another process has the file. Where there are no locks, all go unguarded."""
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        if error.errno not in NO_LOCKS:
+            raise
+
+
+def is_running(output: Path) -> bool:
+    try:
+        with open(_path_for(output), "rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
+
+
+def _path_for(output: Path) -> Path:
+    real = Path(os.path.realpath(output))
+    return real.with_name(f".{real.name}.lock")
