@@ -1,4 +1,4 @@
-"""A condition on a row's columns: an SQL expression, as SQLite reads it. Cells are bound, never written in."""
+"""A condition on a row's columns: an SQL expression, as SQLite reads it. Cells never become SQL."""
 
 import re
 import sqlite3

@@ -273,7 +273,9 @@ def test_only_the_changed_cell_of_an_exported_sheet_counts(
     expected[position] |= {column: "Typed in the sheet.", "corrected": True}
     for row, wanted in zip(results(name), expected, strict=True):
         assert bool(row.pop("corrected")) == bool(wanted.pop("corrected", None))
-        assert row | {"original": None} == wanted | {"original": None}
+        assert row | {"original": None} == brought_up_to_date(wanted | {"original": row["original"]}) | {
+            "original": None
+        }
 
 
 @pytest.mark.real_model

@@ -12,7 +12,7 @@ from vlmbatch.store.store import Store
 
 
 class RunColumns:
-    """`fields` are the published ones, and another list takes its place when they change. It tells `store`."""
+    """`fields` are the published ones, in a new list whenever they change. It also tells `store`."""
 
     def __init__(self, plan: Plan, store: Store | None) -> None:
         self._plan, self._store, self._own = plan, store, dict[str, list[pa.Field]]()

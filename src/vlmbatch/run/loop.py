@@ -67,7 +67,7 @@ class Run:
     ) -> None:
         """Opens the output, if there is one, and plans the run.
 
-        `dataset` is None where the rows are Python objects. `names` are then those of their columns, if known.
+        `dataset` is None where the rows are Python objects. `names` are then their columns, if known.
         """
         if dataset is not None:
             self.job.check_paths(dataset)

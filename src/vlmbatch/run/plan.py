@@ -71,7 +71,7 @@ class Plan:
         return Plan(replace(self.job, steps=steps), self._names)
 
     def check_columns(self, names: Collection[str]) -> list[str]:
-        """Refuses a step that uses a column which the input lacks. Returns what the user should be warned of."""
+        """Refuses a step that uses a column which the input lacks. Returns any warnings."""
         warnings = []
         for number, step in enumerate(self.job.steps):
             needs, earlier = self._needs[step.name], _columns_of(self.job.steps[:number])
@@ -89,7 +89,7 @@ class Plan:
             except UsageError as error:
                 raise UsageError(f"Step {step.name}: {error}" if step.name else str(error)) from error
             warnings += [
-                f"In the step {step.name}, {{{name}}} is the input's column. To use the step's, rename that step."
+                f"In the step {step.name}, {{{name}}} is the input's column; to use the step, rename it."
                 for name in _named(step)
                 if find_column(earlier, name) and find_column(names, name)
             ]
@@ -102,7 +102,7 @@ class Plan:
         return {one.step.name for part in row.earlier or [Part()] for one in self.due(row, part)}
 
     def prompt(self, row: Row) -> str:
-        """A plain command's input is known by its prompt too, as a manifest may ask several things of one photo."""
+        """A plain command knows an input by its prompt too, as a manifest may ask a photo many things."""
         step = self.job.steps[0]
         return "" if step.name or row.error else _digest(step.task.used_cells(row))
 
@@ -134,7 +134,7 @@ class Plan:
         return due
 
     def _asked(self, needs: _Needs, row: Row, part: Part) -> tuple[Row, bool]:
-        """Gives the row as the step sees it, and whether it runs. Without a result that it names, it does not."""
+        """Gives the row as the step sees it, and whether it runs. It cannot without the results it names."""
         shown = self.columns.shown(part)
         named = {
             name: shown[step].get(own)

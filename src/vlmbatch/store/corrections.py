@@ -71,8 +71,10 @@ class Correction:
             return True
         if (is_alike := look_alike(self.look, look)) is not None:
             return is_alike
-        is_unchanged = (self.id, self.source) == (row.id, row.source) and self.stamp in ("", row.stamp)
-        return is_unchanged and not (self.content and row.content)
+        if self.id != row.id or (self.content and row.content):
+            return False
+        # A file that was missing may have come, or still be missing in a folder that has moved.
+        return self.stamp in ("", row.stamp) if self.source == row.source else not (self.stamp or row.stamp)
 
     def is_at(self, part: Part) -> bool:
         """A video that could not be opened has no times, so that either side may lack them."""
@@ -146,7 +148,7 @@ def holding(journal: Journal) -> dict[tuple[int, int], list[Correction]]:
 
 
 def settle(journal: Journal) -> list[Correction]:
-    """Puts each correction on the row that has its picture now, or sets it aside. Returns those that moved."""
+    """Puts each on the row that has its picture now, or sets it aside. Returns those that moved."""
     before = read(journal)
     after = _Settler(journal).settle(before) if before else {}
     for one in before:

@@ -122,7 +122,7 @@ def _problems(parts: list[_ShardOutput], common: Settings) -> Iterator[str]:
             yield f"from shard {first.number} to shard {part.number}, {', '.join(differences)}"
             break
         if [one[:3] for one in part.settings.outline] != [one[:3] for one in common.outline]:
-            yield f"shards {first.number} and {part.number} differ in their steps, or in a `when` or `otherwise`"
+            yield f"shards {first.number} and {part.number} differ in their steps or conditions"
             break
 
 

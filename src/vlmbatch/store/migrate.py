@@ -56,7 +56,7 @@ def read_journal(output: Path) -> Iterator[Journal]:
 
 
 def open_journal(output: Path) -> Journal:
-    """Opens or makes the journal for the holder of the lock. An old one is replaced only by a whole new one."""
+    """Opens or makes the journal for the holder of the lock. An old one gives way to a whole new one."""
     path = journal.path_for(output)
     try:
         opened = Journal(output, path)

@@ -1,4 +1,4 @@
-"""Writes the result file and the corrections that are set aside, and loses no edit that was made to either."""
+"""Writes the result file and the corrections that are set aside, and loses no edit to either."""
 
 import json
 import logging
@@ -29,7 +29,7 @@ SET_ASIDE_SUFFIX = ".set-aside.jsonl"
 
 
 class Publisher:
-    """For the holder of the output's lock. `is_edited` says that the file may hold edits, to be kept aside."""
+    """For the holder of the output's lock. With `is_edited`, the file is first kept aside."""
 
     def __init__(self, journal: Journal, is_edited: bool = False) -> None:
         self._journal, self._path = journal, journal.output
@@ -38,7 +38,7 @@ class Publisher:
         self.moved: dict[str, corrections.Correction] = {}  # those that it put on other rows, or set aside
 
     def is_current(self) -> bool:
-        """Tells whether the file has just the journal's rows. Raises if replacing it could lose someone's work."""
+        """Tells whether the file has just the journal's rows. Raises if it may hold someone's work."""
         path, notes = self._path, self._journal.notes
         if not path.exists() or not path.stat().st_size:  # as `mktemp` leaves it
             return False
@@ -59,7 +59,7 @@ class Publisher:
         )
 
     def publish(self, change: Callable[[], object] = lambda: None) -> None:
-        """Makes a `change` to the journal and writes the file: both, or, if the disk is full, neither."""
+        """Makes a `change` to the journal and writes the file: both, or on a full disk neither."""
         try:
             self._publish(change)
         except BaseException:
@@ -70,7 +70,7 @@ class Publisher:
         return self._journal.last_correction() != self._journal.notes.last_correction
 
     def release(self, lock: OutputLock) -> None:
-        """A correction that is saved while the lock is held is ours to publish, and a later one its maker's."""
+        """Releases the lock. A correction that is saved while the lock is held is ours to publish."""
         while True:
             with self._journal.transaction():
                 if not self.has_new_corrections():

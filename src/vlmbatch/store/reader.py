@@ -109,7 +109,7 @@ class ResultFile:
 
     @cached_property
     def _known(self) -> Journal | None:
-        """Copies what tells a changed file to a table of its own, as a reader adds no index to the journal."""
+        """Copies what tells a changed file to a temporary table, as a reader adds no index."""
         if (opened := self.journal) is not None:
             # A look stands for the whole file only where that has one part.
             look = "SELECT iif(max(part) = 0, max(look), '') FROM results WHERE input = key"

@@ -138,7 +138,7 @@ class Output:
         return found
 
     def read_content(self, found: Lookup, outcome: Outcome) -> bool:
-        """Hashes the files of a row that has just run. Returns False if they changed since they were listed."""
+        """Hashes the files of a row that has just run. Returns False if they changed meanwhile."""
         row, slot = found.row, found.slot
         kinds = {record["error_kind"] for record in outcome.records}
         if row.error is None and not _UNREAD.isdisjoint(kinds):

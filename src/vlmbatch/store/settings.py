@@ -96,7 +96,7 @@ class Settings:
 
     @property
     def published(self) -> Record:
-        """The form that `status` and a Parquet file give. A plain command's step is spelled out at the top."""
+        """The form that `status` and a Parquet file give. A plain command's step stands at the top."""
         steps = {name: step.values for name, step in self.steps.items()}
         hashes = {path: known[0] for step in self.steps.values() for path, known in step.files.items()}
         top = steps.get("", {"task": "run", "steps": steps})

@@ -96,7 +96,7 @@ def check_output(path: Path, wanted: Settings, overwrite: bool, redo: Collection
 
 
 class Store:
-    """Nothing is changed before the first row is put, or `finish`. Hold `lock` to use it from several threads."""
+    """Nothing is changed before the first row is put, or `finish`. Threads take turns by `lock`."""
 
     def __init__(
         self, path: Path, wanted: Settings, overwrite: bool = False, redo: Collection[str] = ()
