@@ -8,10 +8,11 @@ import tracemalloc
 import zipfile
 import zlib
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 import pytest
 
+from vlmbatch.errors import RowError
 from vlmbatch.media import MediaLoader, limits
 from vlmbatch.media.download import Downloader
 from vlmbatch.options import MediaOptions
@@ -124,15 +125,27 @@ def test_downloads_run_side_by_side(server, red_png):
         assert [p.width for p in pool.map(loader.load, [Media("image", server.url)] * 4)] == [6] * 4
 
 
-def test_a_video_is_downloaded_once_for_its_segments(server, make_video, numbers, tmp_path):
-    server.replies = [(200, make_video(tmp_path / "a.mp4", 90).read_bytes())]
-    media = Media("video", server.url)
-    with closing(MediaLoader(MediaOptions(segment=1, frames=1))) as loader, ThreadPoolExecutor(3) as pool:
-        clips = pool.map(lambda span: loader.load(media, span=span), loader.segments(media))
-        assert [numbers(clip) for clip in clips] == [[15], [45], [75]]
-        assert len(server.requests) == 1
+def test_a_download_is_kept_until_its_last_holder_leaves(server, red_png):
+    server.replies = [(200, red_png)]
+    media = Media("image", server.url)
+    with closing(MediaLoader(MediaOptions())) as loader, ExitStack() as first, ExitStack() as second:
+        for holder in (first, second):
+            holder.enter_context(loader.holding(media))
+        for holder, requests in ((first, 1), (second, 2)):
+            holder.close()
+            assert loader.load(media).width == 6 and len(server.requests) == requests
+
+
+def test_a_maintenance_page_that_is_held_is_tried_again(server):
+    server.replies = [(200, b"<html>Back soon</html>")]
+    media = Media("image", server.url)
+    with (
+        closing(MediaLoader(MediaOptions())) as loader,
+        loader.holding(media),
+        pytest.raises(RowError) as caught,
+    ):
         loader.load(media)
-        assert len(server.requests) == 2  # it was dropped after its last segment
+    assert caught.value.kind == "fetch"
 
 
 @pytest.mark.parametrize("bits", [15, -15], ids=["zlib", "raw"])

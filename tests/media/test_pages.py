@@ -96,11 +96,3 @@ def test_bad_documents(loader, failure, document, monkeypatch):
     for format in ("PDF", "TIFF"):
         with pytest.raises(RowError, match="limit of 2 pages"):
             loader.page_count(Media("image", data=document(format)))
-
-
-def test_a_url_is_downloaded_once_for_its_pages(loader, document, server, red_png):
-    server.replies = [(200, document("PDF")), (200, red_png)]
-    media = Media("image", server.url)
-    assert_colours([loader.load(media, page=n + 1) for n in range(loader.page_count(media))], COLOURS)
-    assert loader.page_count(media) is None and loader.load(media).width == 6
-    assert len(server.requests) == 2

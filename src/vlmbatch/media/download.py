@@ -1,8 +1,6 @@
 """Download a URL within limits of time and size, and retry where that may help."""
 
-import io
 import itertools
-import os
 import random
 import re
 import tempfile
@@ -10,11 +8,12 @@ import threading
 import time
 import urllib.parse
 import zlib
+from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
-from contextlib import closing
+from contextlib import closing, contextmanager
 from email.utils import mktime_tz, parsedate_tz
-from typing import IO, Any
+from typing import IO, Any, cast
 
 import httpx
 
@@ -22,9 +21,9 @@ import vlmbatch
 from vlmbatch.errors import RowError, describe
 from vlmbatch.inputs.names import redacted, scheme_of
 from vlmbatch.media import limits, transport
+from vlmbatch.media.views import View
 
 _CHUNK = 2**20
-_MAX_KEPT = 64  # a bound for videos whose segments are never all asked for
 _BINARY = re.compile(rb"%PDF|[\0-\x08]")
 _ZLIB_METHODS = bytes(range(0x08, 0x80, 0x10))
 _WITH_HOSTS = ("ftp", "sftp", "ssh", "smb", "hdfs", "webhdfs", "webdav")  # where others name a bucket
@@ -41,31 +40,30 @@ class _TransientError(Exception):
 
 
 class Download(tempfile.SpooledTemporaryFile[bytes]):
-    """A downloaded file, which is gone once closed."""
+    """A downloaded file, which is gone once closed. Closing it ends an attempt at the next write."""
 
     is_known_whole = False  # the server said where it would end, so a broken connection would have shown
 
-    def is_doubtful(self) -> bool:
-        """Tell whether it may have been cut short, or be a server's message rather than the media."""
-        self.seek(0)
-        return not self.is_known_whole or not _BINARY.search(self.read(1024))
-
-
-class _Buffer:
-    """Holds the bytes of one attempt. Closing its file ends the attempt at the next write."""
-
     def __init__(self, limit: int) -> None:
-        self.file = Download(_IN_MEMORY)
-        self.limit = limit
-        self.size = 0
+        super().__init__(_IN_MEMORY)
+        self.limit, self.size = limit, 0
+        self.identity, self._lock = object(), threading.Lock()
 
-    def write(self, chunk: bytes) -> None:
+    def append(self, chunk: bytes) -> None:
         self.size += len(chunk)
         limits.check_bytes(self.size, self.limit)
         try:
-            self.file.write(chunk)
+            self.write(chunk)
         except OSError as error:
             raise RowError("fetch", f"it cannot be saved to a temporary file ({error.strerror})") from error
+
+    def view(self) -> IO[bytes]:
+        """Give one of several threads a position of its own."""
+        return cast(IO[bytes], View(self, self._lock))
+
+    def is_doubtful(self) -> bool:
+        """Tell whether it may have been cut short, or be a server's message rather than the media."""
+        return not self.is_known_whole or not _BINARY.search(self.view().read(1024))
 
 
 class Downloader:
@@ -74,13 +72,36 @@ class Downloader:
         self._closed = threading.Event()
         self._lock = threading.Lock()
         self._connections = transport.Connections()
-        self._kept: dict[str, tuple[_SharedFile, int]] = {}  # by URL, with the uses left
+        self._held: dict[str, Download] = {}  # by URL
+        self._holders: Counter[str] = Counter()
 
     def fetch(self, url: str, limit: int) -> IO[bytes]:
         """Return the content in a temporary file that is gone once closed."""
+        held = self._held.get(url)
+        return held.view() if held else self._download(url, limit)
+
+    @contextmanager
+    def holding(self, url: str, limit: int) -> Iterator[None]:
+        """Let every `fetch` within the block read the same download."""
         with self._lock:
-            if url in self._kept:
-                return io.BufferedReader(_SharedFile(self._kept[url][0]))
+            self._holders[url] += 1
+        try:
+            if url not in self._held:
+                download = self._download(url, limit)
+                if self._held.setdefault(url, download) is not download:  # another row was quicker
+                    download.close()
+            yield
+        finally:
+            with self._lock:
+                self._holders -= Counter([url])
+                if url not in self._holders and url in self._held:
+                    self._held.pop(url).close()
+
+    def close(self) -> None:
+        self._closed.set()
+        self._connections.close()
+
+    def _download(self, url: str, limit: int) -> Download:
         copy = self._copy_http if is_http(url) else self._copy_chain
         attempt = 1
         while True:
@@ -95,39 +116,16 @@ class Downloader:
                 self._closed.wait(max(backoff, error.retry_after))
             attempt += 1
 
-    def keep(self, url: str, file: IO[bytes], uses: int) -> None:
-        """Hold on to a download until `release` has been called `uses` times."""
-        with self._lock:
-            shared, left = self._kept.get(url) or (_SharedFile(file), 0)
-            self._kept[url] = shared, left + uses
-            if len(self._kept) > _MAX_KEPT:
-                self._kept.pop(next(iter(self._kept)))[0].close()
-
-    def release(self, url: str, uses: int = 1) -> None:
-        with self._lock:
-            shared, left = self._kept.pop(url, (None, 0))
-            if shared and left > uses:
-                self._kept[url] = shared, left - uses
-            elif shared:
-                shared.close()
-
-    def close(self) -> None:
-        self._closed.set()
-        with self._lock:
-            while self._kept:
-                self._kept.popitem()[1][0].close()
-        self._connections.close()
-
-    def _attempt(self, copy: Callable[[str, _Buffer], None], url: str, limit: int) -> IO[bytes]:
+    def _attempt(self, copy: Callable[[str, Download], None], url: str, limit: int) -> Download:
         # Socket timeouts start again with each byte, and do not cover name lookup or fsspec.
         # Only watching from another thread puts a bound on all of them.
         self._require_open()
-        buffer, started = _Buffer(limit), time.monotonic()
+        download, started = Download(limit), time.monotonic()
         outcome: Future[None] = Future()
 
         def work() -> None:
             try:
-                copy(url, buffer)
+                copy(url, download)
                 outcome.set_result(None)
             except Exception as error:
                 outcome.set_exception(error)
@@ -137,32 +135,32 @@ class Downloader:
             while not wait([outcome], timeout=0.1).done:
                 self._require_open()
                 elapsed = time.monotonic() - started
-                if elapsed > limits.DOWNLOAD_SECONDS + buffer.size / limits.SLOWEST_RATE:
+                if elapsed > limits.DOWNLOAD_SECONDS + download.size / limits.SLOWEST_RATE:
                     raise RowError(
-                        "fetch", f"the download is too slow ({buffer.size:,} bytes in {elapsed:.0f} s)"
+                        "fetch", f"the download is too slow ({download.size:,} bytes in {elapsed:.0f} s)"
                     )
             outcome.result()
-            buffer.file.seek(0)
+            download.seek(0)
         except BaseException as error:
-            buffer.file.close()
+            download.close()
             if isinstance(error, RowError | _TransientError) or not isinstance(error, Exception):
                 raise
             raise RowError("fetch", _failure(error, url)) from None
-        return buffer.file
+        return download
 
     def _require_open(self) -> None:
         if self._closed.is_set():
             raise RowError("fetch", "the download was cancelled")
 
-    def _copy_http(self, url: str, buffer: _Buffer) -> None:
+    def _copy_http(self, url: str, download: Download) -> None:
         try:
             with closing(self._follow(url)) as response:
                 _check_status(response)
                 length = response.headers.get("content-length", "")
-                limits.check_bytes(int(length) if length.isdecimal() else 0, buffer.limit)
+                limits.check_bytes(int(length) if length.isdecimal() else 0, download.limit)
                 for chunk in _body(response):
-                    buffer.write(chunk)
-                buffer.file.is_known_whole = bool(length) or "transfer-encoding" in response.headers
+                    download.append(chunk)
+                download.is_known_whole = bool(length) or "transfer-encoding" in response.headers
         except (httpx.InvalidURL, httpx.UnsupportedProtocol):
             raise RowError("fetch", "it is not a valid URL") from None
         except httpx.TimeoutException:
@@ -170,7 +168,7 @@ class Downloader:
         except httpx.TransportError as error:
             raise _TransientError(_failure(error, url)) from None
 
-    def _copy_chain(self, url: str, buffer: _Buffer) -> None:
+    def _copy_chain(self, url: str, download: Download) -> None:
         """Hold each link of an fsspec URL, such as `zip://a.jpg::https://host/a.zip`, to the same rules."""
         links, settings = url.split("::"), {}
         for place, link in enumerate(links):
@@ -180,7 +178,7 @@ class Downloader:
                     settings[response.url.scheme] = {"allow_redirects": False}
             elif scheme_of(link) in _WITH_HOSTS and (host := urllib.parse.urlsplit(link).hostname):
                 transport.allowed(host, transport.look_up_if_known(host))
-        _copy_fsspec("::".join(links), settings, buffer)
+        _copy_fsspec("::".join(links), settings, download)
 
     def _follow(self, url: str) -> httpx.Response:
         # httpx can follow redirects itself, but it reads each one's body, however large, into memory.
@@ -251,7 +249,7 @@ def _body(response: httpx.Response) -> Iterator[bytes]:
         raise _TransientError("the download was cut short")
 
 
-def _copy_fsspec(url: str, settings: dict[str, Any], buffer: _Buffer) -> None:
+def _copy_fsspec(url: str, settings: dict[str, Any], download: Download) -> None:
     scheme = scheme_of(url)
     try:
         import fsspec
@@ -267,32 +265,11 @@ def _copy_fsspec(url: str, settings: dict[str, Any], buffer: _Buffer) -> None:
     try:
         with filesystem.open(path, "rb") as file:
             size = getattr(file, "size", None)
-            limits.check_bytes(size if isinstance(size, int) else 0, buffer.limit)
+            limits.check_bytes(size if isinstance(size, int) else 0, download.limit)
             while chunk := file.read(_CHUNK):
-                buffer.write(chunk)
-            buffer.file.is_known_whole = buffer.size == size
+                download.append(chunk)
+            download.is_known_whole = download.size == size
     except FileNotFoundError:
         raise RowError("not_found", "there is no such object") from None
     except (ConnectionError, TimeoutError) as error:
         raise _TransientError(_failure(error, url)) from None
-
-
-class _SharedFile(io.FileIO):
-    """A reader with a position of its own on an open file, which may have no name any more."""
-
-    # FileIO's own would use the position that all the copies of a descriptor share.
-    read, readall, tell = io.RawIOBase.read, io.RawIOBase.readall, io.RawIOBase.tell  # type: ignore[assignment]
-
-    def __init__(self, file: IO[bytes]) -> None:
-        super().__init__(os.dup(file.fileno()))
-        file.flush()
-        self._position = 0
-
-    def readinto(self, buffer: Any) -> int:
-        count = os.preadv(self.fileno(), [buffer], self._position)
-        self._position += count
-        return count
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, os.fstat(self.fileno()).st_size)[whence]
-        return self._position

@@ -240,13 +240,10 @@ def _raised_pixel_limit(image: Image.Image) -> Iterator[None]:
             Image.MAX_IMAGE_PIXELS = before
 
 
-def decode_file(file: IO[bytes], min_size: MinSize | None, budget: MemoryBudget, index: int = 0) -> Picture:
+def decode_file(file: IO[bytes], min_size: MinSize | None, budget: MemoryBudget) -> Picture:
     """Decode with Pillow, or else as an irregular file. If that fails too, Pillow's reason is given."""
     try:
         if image := open_image(file):
-            if index:
-                image.seek(index)
-                limits.check_pixels(*image.size)
             if _pillow_misreads(image):
                 raise RowError(
                     "decode", "it is a TIFF that is damaged or cut short"
@@ -258,7 +255,7 @@ def decode_file(file: IO[bytes], min_size: MinSize | None, budget: MemoryBudget,
         from vlmbatch.media.irregular import decode_irregular
 
         try:
-            picture = decode_irregular(file, index, min_size, budget)
+            picture = decode_irregular(file, min_size, budget)
         except (RowError, MemoryError, ImportError):
             raise
         except Exception:

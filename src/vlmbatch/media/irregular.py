@@ -28,12 +28,12 @@ logging.getLogger("tifffile").addHandler(logging.NullHandler())  # its complaint
 
 
 def decode_irregular(
-    file: IO[bytes], index: int, min_size: MinSize | None, budget: limits.MemoryBudget
+    file: IO[bytes], min_size: MinSize | None, budget: limits.MemoryBudget
 ) -> Picture | None:
-    """Return None if the file is beyond help. `index` picks one of a TIFF's images."""
+    """Return None if the file is beyond help."""
     head = images.head_of(file)
     if images.format_of(file) == "tiff":
-        return _decode_tiff(file, index, min_size, budget)
+        return _decode_tiff(file, min_size, budget)
     if head.startswith(b"\xff\xd8"):
         image = _jpeg_with_end(file.read(), budget)
     elif head[4:8] == b"ftyp" and b"avif" in head[:64]:
@@ -93,13 +93,11 @@ def _without_exif(file: IO[bytes]) -> IO[bytes]:
     return io.BytesIO(data[:start] + data[start:end].replace(b"Exif", b"skip") + data[end:])
 
 
-def _decode_tiff(
-    file: IO[bytes], index: int, min_size: MinSize | None, budget: limits.MemoryBudget
-) -> Picture:
+def _decode_tiff(file: IO[bytes], min_size: MinSize | None, budget: limits.MemoryBudget) -> Picture:
     import tifffile
 
     with tifffile.TiffFile(file, name="image") as tiff:
-        page = tiff.pages[index].aspage()
+        page = tiff.pages.first
         limits.check_pixels(page.imagewidth, page.imagelength)
         limits.check_whole(
             tiff.filehandle.size, max(map(sum, zip(page.dataoffsets, page.databytecounts, strict=True)))

@@ -60,7 +60,7 @@ def check_whole(size: int, declared: int) -> None:
 
 class MemoryBudget:
     def __init__(self, total: int | None) -> None:
-        self._total = total
+        self.total = total
         self._used = 0
         self._unreturned = 0  # freed by decodes, and perhaps still kept by the allocator for their threads
         self._freed = threading.Condition()
@@ -69,7 +69,7 @@ class MemoryBudget:
     @contextmanager
     def reserve(self, size: int) -> Iterator[None]:
         """Wait until `size` bytes are free, and hold them. Reservations must not nest."""
-        total = self._total
+        total = self.total
         if total is None:
             yield
             return

@@ -8,26 +8,30 @@ import os
 import stat
 import threading
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
-from typing import IO, TYPE_CHECKING, Any
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import replace
+from typing import IO, TYPE_CHECKING, Any, cast
 
 from vlmbatch.errors import RowError
 from vlmbatch.files import path_below
-from vlmbatch.inputs.names import data_url_bytes, file_url_path, printable_location, redacted, scheme_of
+from vlmbatch.inputs.names import (
+    BUCKET_SCHEMES,
+    data_url_bytes,
+    file_url_path,
+    printable_location,
+    redacted,
+    scheme_of,
+)
 from vlmbatch.media import limits, sampling
 from vlmbatch.media.decoded import Clip, MinSize, Picture, Sound, Span
+from vlmbatch.media.readers import Readers
 from vlmbatch.options import MediaOptions
 from vlmbatch.rows import Media
 
 if TYPE_CHECKING:
-    from vlmbatch.media.animation import Animation
-    from vlmbatch.media.download import Downloader
-    from vlmbatch.media.video import Video
+    from vlmbatch.media.download import Download, Downloader
 
-# Many of fsspec's other protocols (local, zip, tar, git, reference, the caches) read this machine's files.
-_STORES = frozenset(("s3", "s3a", "gs", "gcs", "az", "abfs", "abfss", "adl", "oss", "hf", "memory"))
 _MAX_VERSIONS = 4096  # far more files than a run has in flight
-_ANY_NUMBER = 2**40  # of loads
 _NO_SUCH_FILE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG)
 
 
@@ -43,6 +47,7 @@ class MediaLoader:
         self._allowed = [os.path.realpath(os.path.expanduser(path)) for path in options.allow_paths]
         self._lock = threading.Lock()
         self._downloader: Downloader | None = None
+        self._readers = Readers(self._budget)
         self._versions: dict[str | None, _Version] = {}  # of the files that were split into parts
 
     def load(
@@ -56,57 +61,51 @@ class MediaLoader:
         with _as_row_error(media):
             if _is_pixels(media):
                 return self._load_pixels(media, min_size)
-            try:
-                with self._reading(media, is_part=span is not None or page is not None) as file:
-                    return self._decode(media, file, min_size, span, 1 if page is None else page)
-            finally:
-                if self._downloader and media.location:
-                    self._downloader.release(media.location)
+            with self._reading(media, is_part=span is not None or page is not None) as file:
+                return self._decode(media, file, min_size, span, page)
 
     def segments(self, media: Media) -> list[Span]:
-        """List the spans that `options.segment` gives. A download is kept until each has been loaded."""
-        with _as_row_error(media):
-            if _is_pixels(media):
-                return [(0.0, 0.0)]
-            with self._reading(media) as file:
-                spans = [(0.0, 0.0)]
-                if video := self._open_video(file):
-                    with closing(video):
-                        spans = sampling.segments(video.duration, self._options.segment)
-                self._keep(media, file, len(spans))
-                return spans
+        """List the spans that `options.segment` gives. For a download, see `holding`."""
+        if _is_pixels(media):
+            return [(0.0, 0.0)]
+        from vlmbatch.media.formats import open_video
+
+        with _as_row_error(media), self._reading(media) as file:
+            self._pin_version(media, file)
+            with self._readers.borrow(media.location, file, open_video) as video:
+                return sampling.segments(video.duration if video else 0.0, self._options.segment)
 
     def page_count(self, media: Media) -> int | None:
-        """Count the pages of a PDF or TIFF, or return None. A download is kept until each has been loaded."""
+        """Count the pages of a PDF or TIFF, or return None. For a download, see `holding`."""
         if media.kind != "image" or _is_pixels(media):
             return None
-        with _as_row_error(media), self._reading(media) as file:
-            from vlmbatch.media.formats import count_pages
+        from vlmbatch.media.formats import open_document
 
-            count = count_pages(file)
-            self._keep(media, file, count or 1)
-            return count
+        with _as_row_error(media), self._reading(media) as file:
+            self._pin_version(media, file)
+            with self._readers.borrow(media.location, file, open_document) as document:
+                return document.count if document else None
 
     @contextmanager
     def holding(self, media: Media) -> Iterator[None]:
-        """Download it once for all the loads within the block."""
-        if not (media.location and is_remote(media)):
+        """Download it once for all the calls within the block, and free what they kept at its end."""
+        with ExitStack() as stack:
+            if media.location:
+                stack.callback(self._readers.drop, media.location)
+            if media.location and is_remote(media):
+                with _as_row_error(media):
+                    stack.enter_context(
+                        self._downloader_for(media.location).holding(media.location, _byte_limit(media))
+                    )
             yield
-            return
-        with _as_row_error(media), self.open(media) as file:
-            self._keep(media, file, _ANY_NUMBER)
-        try:
-            yield
-        finally:
-            if self._downloader:
-                self._downloader.release(media.location, _ANY_NUMBER)
 
     def check(self, media: Media) -> None:
         """Raise what `load` would. Only decoding shows damage, so this decodes, at the smallest size."""
         self.load(media, lambda width, height: (1, 1))
 
     def close(self) -> None:
-        """Cancel downloads, and drop those that were kept."""
+        """Cancel downloads, and free what was kept."""
+        self._readers.close()
         with self._lock:
             if self._downloader:
                 self._downloader.close()
@@ -124,31 +123,26 @@ class MediaLoader:
                 return self._open_path(file_url_path(media.location))
             case "data":
                 return io.BytesIO(data_url_bytes(media.location))
-        limit = limits.IMAGE_BYTES if media.kind == "image" else limits.RECORDING_BYTES
-        return self._open_url(media.location, limit)
+        return self._downloader_for(media.location).fetch(media.location, _byte_limit(media))
 
     @contextmanager
     def _reading(self, media: Media, is_part: bool = False) -> Iterator[IO[bytes]]:
         """Open it, and blame the disk or the server rather than the content where they may be at fault."""
         with self.open(media) as file:
-            if isinstance(file, _LocalFile):
-                with file.watched(
-                    self._versions.get(media.location) if is_part else None, media.kind == "image"
-                ):
-                    yield file
-                return
+            version = self._versions.get(media.location) if is_part else None
+            watched = file.watched(version, media.kind) if isinstance(file, _LocalFile) else nullcontext()
             try:
-                yield file
+                with watched:
+                    yield file
             except Exception as error:
                 cause = limits.row_error(error)
-                if cause.kind == "decode" and is_remote(media):
-                    from vlmbatch.media.download import Download
-
-                    if isinstance(file, Download) and file.is_doubtful():
-                        raise RowError("fetch", cause.message) from error
+                if cause.kind == "fetch":  # a reader may have kept what it misread
+                    self._readers.drop(media.location)
+                if cause.kind == "decode" and is_remote(media) and cast("Download", file).is_doubtful():
+                    raise RowError("fetch", cause.message) from error
                 raise
 
-    def _keep(self, media: Media, file: IO[bytes], parts: int) -> None:
+    def _pin_version(self, media: Media, file: IO[bytes]) -> None:
         """See to it that all the segments or pages of a file come from one version of it."""
         if isinstance(file, _LocalFile):
             with self._lock:
@@ -156,8 +150,6 @@ class MediaLoader:
                 self._versions[media.location] = file.version
                 if len(self._versions) > _MAX_VERSIONS:
                     del self._versions[next(iter(self._versions))]
-        elif self._downloader and media.location and is_remote(media):
-            self._downloader.keep(media.location, file, parts)
 
     def _open_path(self, path: str) -> IO[bytes]:
         try:
@@ -185,18 +177,18 @@ class MediaLoader:
             raise RowError("not_allowed", "it is outside the folders given by --allow-path")
         return real
 
-    def _open_url(self, url: str, limit: int) -> IO[bytes]:
+    def _downloader_for(self, url: str) -> Downloader:
         if self._options.no_remote:
             raise RowError("not_allowed", "--no-remote forbids downloads")
         from vlmbatch.media.download import Downloader, is_http
 
-        if self._allowed and not is_http(url) and (scheme_of(url) not in _STORES or "::" in url):
+        if self._allowed and not is_http(url) and (scheme_of(url) not in BUCKET_SCHEMES or "::" in url):
             raise RowError(
                 "not_allowed", "with --allow-path, a URL must be http(s) or a plain object store's"
             )
         with self._lock:
-            downloader = self._downloader = self._downloader or Downloader(self._options.user_agent)
-        return downloader.fetch(url, limit)
+            self._downloader = self._downloader or Downloader(self._options.user_agent)
+            return self._downloader
 
     def _load_pixels(self, media: Media, min_size: MinSize | None) -> Picture | Clip:
         from vlmbatch.media.images import decode_inline
@@ -207,51 +199,34 @@ class MediaLoader:
         return Clip.still(picture) if media.kind == "video" else picture
 
     def _decode(
-        self, media: Media, file: IO[bytes], min_size: MinSize | None, span: Span | None, page: int
+        self, media: Media, file: IO[bytes], min_size: MinSize | None, span: Span | None, page: int | None
     ) -> Picture | Clip | Sound:
-        from vlmbatch.media import images
+        from vlmbatch.media import formats, images
 
         if media.kind == "audio":
             from vlmbatch.media.audio import decode_audio
 
             return decode_audio(file, self._budget)
         if media.kind == "image" and images.format_of(file) != "video":
-            return self._decode_still(file, min_size, page)
-        if (video := self._open_video(file)) is None:
-            sampling.clamp(span, 0.0)
-            return Clip.still(self._decode_still(file, min_size, page))
-        with closing(video):
-            return video.sample(sampling.clamp(span, video.duration), self._options, min_size)
+            return self._decode_page(media, file, min_size, page)
+        start = span[0] if span else 0.0
+        with self._readers.borrow(media.location, file, formats.open_video, start, bool(span)) as video:
+            span = sampling.clamp(span, video.duration if video else 0.0)
+            if video:
+                return video.sample(span, self._options, min_size)
+        return Clip.still(self._decode_page(media, file, min_size, page))
 
-    def _decode_still(self, file: IO[bytes], min_size: MinSize | None, page: int) -> Picture:
-        from vlmbatch.media import images
+    def _decode_page(
+        self, media: Media, file: IO[bytes], min_size: MinSize | None, page: int | None
+    ) -> Picture:
+        from vlmbatch.media import formats
 
-        if images.format_of(file):
-            from vlmbatch.media.formats import decode_page
-
-            return decode_page(file, page, min_size, self._budget)
-        limits.check_page(page, 1)
-        return images.decode_file(file, min_size, self._budget)
-
-    def _open_video(self, file: IO[bytes]) -> Animation | Video | None:
-        """Return None for a still image."""
-        from vlmbatch.media import animation, images
-
-        if images.format_of(file) not in (None, "video"):
-            return None
-        if images.head_of(file).startswith(b"\x89PNG"):
-            from vlmbatch.media.irregular import strip_png
-
-            file = strip_png(file)[0]
-        try:
-            image = images.open_image(file)
-        except RowError:
-            return None  # it may be irregular, and otherwise fails as a still
-        if image is not None:
-            return animation.Animation(file, image, self._budget) if animation.is_animated(image) else None
-        from vlmbatch.media.video import Video
-
-        return Video(file, self._budget)
+        number = 1 if page is None else page
+        with self._readers.borrow(media.location, file, formats.open_document, keep=bool(page)) as document:
+            limits.check_page(number, document.count if document else 1)
+            if document:
+                return replace(document.decode(number, min_size), pages=document.count)
+        return formats.decode_still(file, min_size, self._budget)
 
 
 _Version = tuple[int, int]  # a file's size and modification time
@@ -263,6 +238,9 @@ class _LocalFile(io.BufferedReader):
     def __init__(self, raw: io.FileIO) -> None:
         super().__init__(raw)
         self.version = self._current_version()
+        # A copy that keeps the size and the time has another inode or time of change.
+        status = os.fstat(self.fileno())
+        self.identity = self.version, status.st_ino, status.st_ctime_ns
         self._failure: OSError | None = None
 
     def read(self, size: int | None = -1) -> bytes:
@@ -280,12 +258,12 @@ class _LocalFile(io.BufferedReader):
             raise
 
     @contextmanager
-    def watched(self, version: _Version | None, is_image: bool) -> Iterator[None]:
+    def watched(self, version: _Version | None, kind: str) -> Iterator[None]:
         """Fail if a read fails within the block, or the file differs from `version` or changes meanwhile."""
         try:
             yield
         except Exception as error:
-            if is_image and limits.row_error(error).kind == "decode":
+            if kind == "image" and limits.row_error(error).kind == "decode":
                 self._read_through()
             raise
         finally:
@@ -309,6 +287,10 @@ class _LocalFile(io.BufferedReader):
 def is_remote(media: Media) -> bool:
     """Tell whether loading it means a download."""
     return media.data is None and scheme_of(media.location or "") not in ("", "file", "data")
+
+
+def _byte_limit(media: Media) -> int:
+    return limits.IMAGE_BYTES if media.kind == "image" else limits.RECORDING_BYTES
 
 
 def _is_pixels(media: Media) -> bool:

@@ -15,6 +15,7 @@ from vlmbatch.media.containers import open_container, require_whole
 from vlmbatch.media.decoded import Clip, MinSize, Picture, Size, Span
 from vlmbatch.media.images import stored_min_size, to_srgb, turn_upright, turned_size
 from vlmbatch.media.limits import MemoryBudget
+from vlmbatch.media.readers import FINISHED
 from vlmbatch.media.sampling import TICK
 from vlmbatch.options import MediaOptions
 
@@ -36,6 +37,8 @@ _FAR_FUTURE = 10**7  # seconds
 
 
 class Video:
+    position = 0.0
+
     def __init__(self, file: IO[bytes], budget: MemoryBudget) -> None:
         self._reader = reader = FrameReader(file, budget)
         self._budget = budget
@@ -43,18 +46,21 @@ class Video:
         self._orientation = _orientation(reader.first)
         aspect = reader.stream.sample_aspect_ratio or 1
         self._size = max(1, round(reader.first.width * aspect)), reader.first.height  # in square pixels
-        self.duration = reader.duration
+        self.duration, self.cost = reader.duration, reader.cost
 
     def sample(self, span: Span, options: MediaOptions, min_size: MinSize | None) -> Clip:
+        self.position = FINISHED  # unless it succeeds
         limits.check_pixels(*self._size)
         size = _shrunk(self._size, stored_min_size(self._size, self._orientation, min_size))
         wanted = sampling.sample_times(span, options)
-        with self._budget.reserve(self._reader.cost + 4 * size[0] * size[1] * (len(wanted) + 2)):
+        with self._budget.reserve(self.cost + 4 * size[0] * size[1] * (len(wanted) + 2)):
             pictures = self._pictures(wanted, span, size, {})
             if len(pictures) < len(wanted) and not options.fps and (times := self._reader.frame_times(span)):
                 # Some sample times fell on one frame, so frames are few or uneven: choose among them all.
                 chosen = [times[index] for index in sampling.choose(times, span, options)]
                 pictures = self._pictures(chosen, span, size, pictures)
+        if span[1] < self.duration:
+            self.position = span[1]
         times = sorted(pictures)
         return Clip([pictures[time] for time in times], times, *span, self.duration, self._reader.fps)
 
