@@ -189,7 +189,7 @@ def test_a_full_disk_is_named_in_one_line_and_a_repeat_goes_on(
         if output:
             patch.setattr(copies, "open", full, raising=False)
         else:
-            patch.setattr(log.ExportLog, "_fill", full)
+            patch.setattr(log.ExportLog, "_commit", full)
         write(tmp_path, format, output, "ant", **options)
     assert caught.match(rf"^Cannot write {tmp_path}/{output or '0.'}\S*: the disk at /\S* is full \(.*\)\.$")
     assert not list(tmp_path.rglob("*.tmp"))

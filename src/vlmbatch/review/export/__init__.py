@@ -16,7 +16,7 @@ from vlmbatch.review.export import (
     xmp,
 )
 from vlmbatch.review.export.destination import ExportFolder
-from vlmbatch.review.export.job import ExportJob
+from vlmbatch.review.export.job import ExportJob, val_fraction
 from vlmbatch.review.export.log import LOG_NAME
 from vlmbatch.review.export.names import apple_library
 from vlmbatch.review.results import ReviewResults
@@ -83,7 +83,7 @@ def _check_options(format: str, options: ExportOptions) -> None:
     if format == "srt" and options.output:
         options.refuse_unused("moved_to", why="with --output, as no video is looked for")
     options.refuse_without("class_map", "encoding")
-    if not (options.val_fraction or (format == "yolo" and options.val_fraction is None)):
+    if not val_fraction(format, options):
         options.refuse_unused("seed", why="without a --val-fraction above 0")
     if not 0 <= (options.val_fraction or 0) < 1:
         raise UsageError("--val-fraction must be at least 0 and below 1.")

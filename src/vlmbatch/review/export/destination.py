@@ -210,8 +210,8 @@ class ExportFolder(ExportLog):
                 if not (full.is_symlink() and full.is_file()):
                     continue
                 path, link = os.path.relpath(full, self._root), digest_of(full)
-                facts = {name: value for name, value in self.entry(path).items() if name != "path"}
-                is_in_old_log = self.entry(path) and not facts and extension(path) in KINDS
+                facts = self.entry(path)
+                is_in_old_log = len(facts) == 1 and extension(path) in KINDS
                 if not (link in logged or is_in_old_log):
                     continue
                 with self._draft(full) as draft:

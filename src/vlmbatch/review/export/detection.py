@@ -7,11 +7,14 @@ import unicodedata
 from collections.abc import Iterable
 from pathlib import Path
 
+import yaml
+
 from vlmbatch.errors import UsageError
 from vlmbatch.results.terminal import counted
 from vlmbatch.review.export.destination import ExportFolder
 from vlmbatch.review.export.images import (
     TrainingImage,
+    corners_within,
     images_and_file,
     images_of,
     one_class_each,
@@ -19,16 +22,15 @@ from vlmbatch.review.export.images import (
 )
 from vlmbatch.review.export.job import ExportJob
 from vlmbatch.review.export.sidecar import captioned
-from vlmbatch.review.export.splits import Split
+from vlmbatch.review.export.splits import file_of, held_out
 from vlmbatch.review.results import ResultStep
-from vlmbatch.review.rows import manifest_of, texts_of
+from vlmbatch.review.rows import texts_of
 from vlmbatch.rows import Record
 from vlmbatch.tasks.lists import read_list
 from vlmbatch.tasks.templates import cell_items
 
 _CLASS_MAP = "class-map.json"
 _YOLO_FOLDERS = ("images/train", "images/val", "labels/train", "labels/val")
-_YOLO_VAL_FRACTION = 0.2
 _Corners = tuple[float, float, float, float]
 _ClassBox = tuple[int, _Corners, float | None]  # class, corners and score
 
@@ -80,7 +82,7 @@ def write_coco(job: ExportJob) -> str:
     images, classes = (
         _gather(job, step, root) if step.kind == "boxes" else ([*captioned(job, step, read)], None)
     )
-    split = _split(job, images, job.options.val_fraction or 0)
+    validation = held_out(job, ((image.row, ()) for image in images))
     train, val = (f"{os.path.splitext(name)[0]}-{part}.json" for part in ("train", "val"))
     about = {"info": {"description": f"Model-labelled by {step.settings.get('model') or 'vlmbatch'}"}}
     documents: dict[str, Record] = {
@@ -92,7 +94,7 @@ def write_coco(job: ExportJob) -> str:
         if classes:
             classes.save(folder, root)
         for number, image in enumerate(place_images(job, folder, images, TrainingImage.stem), 1):
-            document = documents.get(name) or documents[val if split.is_held_out(image.row) else train]
+            document = documents.get(name) or documents[val if file_of(image.row) in validation else train]
             entry = {"id": number, "file_name": image.path, "width": image.size[0], "height": image.size[1]}
             time = {} if image.time is None else {"time": image.time}
             document["images"].append(entry | {"row_id": image.row["id"]} | time)
@@ -104,17 +106,11 @@ def write_coco(job: ExportJob) -> str:
             if classes:
                 names = enumerate(classes.names, 1)
                 document["categories"] = [{"id": id, "name": one, "supercategory": one} for id, one in names]
-            with folder.create(each) as file:
-                file.write(
-                    json.dumps(document).encode()
-                )  # ASCII, as pycocotools reads in the locale's encoding
+            with folder.create(each) as file:  # in ASCII, as pycocotools reads in the locale's encoding
+                file.write(json.dumps(document).encode())
         folder.retire(*{name, train, val} - documents.keys())
     files = " and ".join(os.path.normpath(root / each) for each in documents)
     return f"{counted(count, 'annotation')} in {files}, and {counted(number, 'image')} in {root}"
-
-
-def _split(job: ExportJob, images: list[TrainingImage], fraction: float) -> Split:
-    return Split(((image.row, ()) for image in images), fraction, job.options.seed)
 
 
 def _instance(box: _ClassBox) -> Record:
@@ -131,11 +127,11 @@ def write_yolo(job: ExportJob) -> str:
     if step is None or step.kind != "boxes":
         raise UsageError(f"{job.results.path} has no boxes; this format needs the results of `localize`.")
     images, classes = _gather(job, step, root)
-    split = _split(job, images, _YOLO_VAL_FRACTION if options.val_fraction is None else options.val_fraction)
+    validation = held_out(job, ((image.row, ()) for image in images))
     counts, boxes = {"train": 0, "val": 0}, 0
 
     def stem(image: TrainingImage) -> str:
-        return f"images/{'val' if split.is_held_out(image.row) else 'train'}/{image.stem(flat=True)}"
+        return f"images/{'val' if file_of(image.row) in validation else 'train'}/{image.stem(flat=True)}"
 
     with ExportFolder(job, root, "data.yaml", _CLASS_MAP) as folder:
         classes.save(folder, root)
@@ -154,7 +150,10 @@ def write_yolo(job: ExportJob) -> str:
             folder.write(label_file, content, may_be_empty=True)
             counts[image.path.split("/")[1]] += 1
             boxes += len(lines)
-        folder.write("data.yaml", _data_yaml(classes, "val" if counts["val"] else "train").encode())
+        # Without a `path`, the folders are found beside the file, so the export can be moved.
+        about = {"train": "images/train", "val": "images/val" if counts["val"] else "images/train"}
+        names = {"nc": len(classes.names), "names": dict(enumerate(classes.names))}
+        folder.write("data.yaml", yaml.safe_dump(about | names, sort_keys=False, allow_unicode=True).encode())
     return (
         f"{counted(sum(counts.values()), 'image')} "
         f"({counts['train']:,} train, {counts['val']:,} val) with "
@@ -166,18 +165,6 @@ def _label_file(image: str) -> str:
     return f"labels/{os.path.splitext(image)[0].removeprefix('images/')}.txt"
 
 
-def _data_yaml(classes: _ClassIds, validation: str) -> str:
-    """Without a `path`, the folders are found beside the file, so the export can be moved."""
-    names = "".join(f"\n  {number}: {_quoted(name)}" for number, name in enumerate(classes.names))
-    return (
-        f"train: images/train\nval: images/{validation}\nnc: {len(classes.names)}\nnames:{names or ' {}'}\n"
-    )
-
-
-def _quoted(text: str) -> str:
-    return '"' + "".join(c if c.isprintable() and c not in '"\\' else f"\\U{ord(c):08x}" for c in text) + '"'
-
-
 def _gather(job: ExportJob, step: ResultStep, root: Path) -> tuple[list[TrainingImage], _ClassIds]:
     """Merges the rows about each image. An image is left out if one of them failed."""
     class_map = job.options.class_map or (root / _CLASS_MAP if (root / _CLASS_MAP).is_file() else None)
@@ -187,9 +174,8 @@ def _gather(job: ExportJob, step: ResultStep, root: Path) -> tuple[list[Training
     query = job.results.find_column("query") or job.results.find_column("queries") or ""
     images: dict[tuple[object, float | None], TrainingImage] = {}
     failed = set()
-    for number, row in enumerate(map(step.view, job.rows([step]))):
-        source = row.get("source")
-        file = (source, row.page) if source and not manifest_of(source) else number
+    for row in map(step.view, job.rows([step])):
+        file = file_of(row), row.page
         phrases.update(texts_of(cell_items(row.get(query))), (box["label"] for box in row.get("boxes") or ()))
         if not (job.has_succeeded(row) and job.is_finished(row)):  # missing boxes would pass for background
             failed.add((file, row.get("start") or 0))
@@ -210,8 +196,7 @@ def _boxes(job: ExportJob, image: TrainingImage, classes: _ClassIds) -> list[_Cl
     """Returns the distinct boxes, clipped to the image."""
     found: dict[tuple[int, _Corners], float | None] = {}
     for box in one_class_each(job, image):
-        x1, x2 = sorted(min(max(box[name], 0), image.size[0]) for name in ("x1", "x2"))
-        y1, y2 = sorted(min(max(box[name], 0), image.size[1]) for name in ("y1", "y2"))
+        x1, y1, x2, y2 = corners_within(box, image.size)
         if x1 < x2 and y1 < y2:
             found.setdefault((classes.id_of(box["label"]), (x1, y1, x2, y2)), box.get("score"))
         else:

@@ -1,7 +1,7 @@
 """One folder for each label, with links to the files that got it. With a split, it is a training set."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from vlmbatch.errors import RowError
 from vlmbatch.inputs.names import KINDS, extension
@@ -10,9 +10,9 @@ from vlmbatch.results.terminal import counted
 from vlmbatch.review.export.destination import ExportFolder
 from vlmbatch.review.export.job import ExportJob
 from vlmbatch.review.export.names import safe_name, stem_of
-from vlmbatch.review.export.splits import Split
+from vlmbatch.review.export.splits import file_of, held_out
 from vlmbatch.review.export.truth import true_labels
-from vlmbatch.review.rows import ReviewRow, manifest_of, texts_of
+from vlmbatch.review.rows import ReviewRow, texts_of
 from vlmbatch.rows import Media
 
 _NO_LABEL = "_unlabelled"
@@ -38,7 +38,7 @@ def write(job: ExportJob) -> str:
             if not (source := row.get("source")):
                 job.skip("the row names no file", row["id"])
                 continue
-            key = (source, row["id"]) if manifest_of(source) else source
+            key = file_of(row)
             if labels := [label for label in names or [""] if (key, label) not in seen]:
                 seen.update((key, label) for label in labels)
                 small = row.with_columns({"id": row["id"], "source": source, "end": row.get("end")})
@@ -57,12 +57,9 @@ def write(job: ExportJob) -> str:
             file.seek(0)
             return ending, item[0].path or file.read()
 
-    items: Iterable[tuple[ReviewRow, _LabelledRow]] = labelled()
-    split = None
-    if options.val_fraction:
-        items = list(items)
-        split = Split((item for _, item in items), options.val_fraction, options.seed)
-    parts = ("train", "val") if split else ("",)
+    items = list(labelled()) if job.val_fraction else labelled()
+    validation = held_out(job, (item for _, item in items))
+    parts = ("train", "val") if job.val_fraction else ("",)
     with ExportFolder(job, job.output) as folder:
         folder.make_folders(*parts)
         for (row, labels), file in job.originals.map(original, items):
@@ -76,7 +73,7 @@ def write(job: ExportJob) -> str:
                     folder.subfolder(os.path.join(part, name), f"{part}\0{label}" if part else label)
                     for part in parts
                 ]
-                parent = parents[bool(split and split.is_held_out(row))]
+                parent = parents[file_of(row) in validation]
                 if folder.place(row, f"{parent}/{stem_of(row['id'], flat=True)}", *file, key=label):
                     used.add(parent)
                     written += 1

@@ -19,7 +19,7 @@ from vlmbatch.results.values import json_line
 from vlmbatch.review.export.destination import ExportFolder
 from vlmbatch.review.export.images import TrainingImage, images_of, one_class_each, place_images
 from vlmbatch.review.export.job import ExportJob
-from vlmbatch.review.export.splits import Split
+from vlmbatch.review.export.splits import file_of, held_out
 from vlmbatch.review.export.truth import TrueLabels, true_labels
 from vlmbatch.review.results import ValueReader, field_reader
 from vlmbatch.review.rows import ReviewRow
@@ -61,20 +61,17 @@ class _Metadata:
 
 
 def write(job: ExportJob) -> str:
-    results, root, options = job.results, job.output, job.options
+    results, root = job.results, job.output
     truth = true_labels(job)
     columns, step = _columns(job, truth), results.step("boxes")
-    rows, split = _rows(job, truth), None
-    if options.val_fraction:
-        is_job = len(results.steps) > 1  # whose row is of use though a step failed
-        usable = (
-            row for row in results.rows(["id", "source", "error"]) if is_job or row.get("error") is None
-        )
-        split = Split(((row, ()) for row in usable), options.val_fraction, options.seed)
-    parts = (_TRAIN, _VALIDATION) if split else ("",)
+    rows = _rows(job, truth)
+    is_job = len(results.steps) > 1  # whose row is of use though a step failed
+    usable = (row for row in results.rows(["id", "source", "error"]) if is_job or row.get("error") is None)
+    validation = held_out(job, ((row, ()) for row in usable))
+    parts = (_TRAIN, _VALIDATION) if job.val_fraction else ("",)
 
     def stem(image: TrainingImage) -> str:
-        part = _VALIDATION if split and split.is_held_out(image.row) else parts[0]
+        part = parts[file_of(image.row) in validation]
         return part + _SPLIT_WORD.sub(lambda match: match[0].capitalize(), image.stem())
 
     images = (image for row in rows for image in images_of(row, step.column if step else None))
@@ -88,21 +85,19 @@ def write(job: ExportJob) -> str:
             part = next((part for part in parts if image.path.startswith(part)), parts[0])
             record = {"file_name": os.path.relpath(image.path, part or ".")}
             metadata[part].add(record | {name: read(row) for name, read in columns.items()})
-        name = _save(folder, {part: each for part, each in metadata.items() if each.count or not split})
+        name = _save(folder, {part: each for part, each in metadata.items() if each.count or not part})
     counts = [each.count for each in metadata.values()]
-    shares = " ({:,} train, {:,} validation)".format(*counts) if split else ""
+    shares = " ({:,} train, {:,} validation)".format(*counts) if job.val_fraction else ""
     return f"{counted(sum(counts), 'image')}{shares} and {name} in {root}"
 
 
 def _save(folder: ExportFolder, metadata: dict[str, _Metadata]) -> str:
     """`datasets` refuses splits whose types differ, as when a column is empty in one. Parquet states them."""
-    name = (
-        _PARQUET if len(metadata) > 1 and len({each.schema() for each in metadata.values()}) > 1 else _JSONL
-    )
-    lines = io.BytesIO()
-    for each in metadata.values() if name == _PARQUET else ():
+    is_alike = len(metadata) < 2 or len({each.schema() for each in metadata.values()}) == 1
+    name, lines, start = _JSONL if is_alike else _PARQUET, io.BytesIO(), 0
+    for each in () if is_alike else metadata.values():
         each.save(lines)
-    table, start = _parsed(lines.getvalue()) if name == _PARQUET else None, 0
+    table = None if is_alike else _parsed(lines.getvalue())
     for part, each in metadata.items():
         with folder.create(part + name) as file:
             if table is None:
@@ -146,9 +141,8 @@ def _columns(job: ExportJob, truth: TrueLabels | None) -> dict[str, ValueReader]
     chosen: dict[str, ValueReader] = {}
     for name in job.columns:
         column, fields = (name, []) if name in readers else results.find_field(name)
-        chosen[".".join((column, *fields))] = (not fields and readers.get(column)) or field_reader(
-            column, fields
-        )
+        is_whole = column in readers and not fields
+        chosen[".".join((column, *fields))] = readers[column] if is_whole else field_reader(column, fields)
     readers = chosen or readers
     return {_loadable(name, readers): read for name, read in readers.items()}
 

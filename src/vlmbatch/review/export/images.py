@@ -94,6 +94,12 @@ def one_class_each(job: ExportJob, image: TrainingImage, boxes: list[Record] | N
     return [boxes[index] for index in sorted(kept)]
 
 
+def corners_within(box: Record, size: tuple[int, int]) -> tuple[float, float, float, float]:
+    x1, x2 = sorted(min(max(box[name], 0), size[0]) for name in ("x1", "x2"))
+    y1, y2 = sorted(min(max(box[name], 0), size[1]) for name in ("y1", "y2"))
+    return x1, y1, x2, y2
+
+
 def _iou(one: Record, other: Record) -> float:
     width = min(one["x2"], other["x2"]) - max(one["x1"], other["x1"])
     height = min(one["y2"], other["y2"]) - max(one["y1"], other["y1"])

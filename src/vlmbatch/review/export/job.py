@@ -20,11 +20,16 @@ _CONTROL = re.compile(r"(?!\s)[\x00-\x1f\x7f-\x9f]")
 _Spared = Callable[[ReviewRow], bool] | None
 
 
+def val_fraction(format: str, options: ExportOptions) -> float:
+    return 0.2 if format == "yolo" and options.val_fraction is None else options.val_fraction or 0
+
+
 class ExportJob:
     def __init__(self, results: ReviewResults, format: str, options: ExportOptions) -> None:
         self.results = results
         self.format = format
         self.options = options
+        self.val_fraction = val_fraction(format, options)
         self.is_for_training = format in _FOR_TRAINING or bool(options.val_fraction)
         self.originals = Originals(results, options.no_remote)
         self.output = options.output or results.path.with_name(f"{results.path.stem}-{format}")

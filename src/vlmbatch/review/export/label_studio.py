@@ -8,10 +8,12 @@ from urllib.parse import quote
 from lxml import etree
 
 from vlmbatch.errors import UsageError
+from vlmbatch.inputs.values import without_surrogates
 from vlmbatch.results.terminal import counted
 from vlmbatch.review.export.destination import ExportFolder
 from vlmbatch.review.export.images import (
     TrainingImage,
+    corners_within,
     images_and_file,
     images_of,
     one_class_each,
@@ -96,11 +98,13 @@ def write(job: ExportJob) -> str:
             file.write(b"[")
             for written, image in enumerate(place_images(job, folder, images, TrainingImage.stem), 1):
                 url = "/data/local-files/?d=" + quote(f"{root.name}/{image.path}")
-                data = {column: _plain(image.row[column]) for column in own_columns}
-                data = {f"input_{key}" if key == "image" else key: value for key, value in data.items()}
-                data = {"image": url, "row_id": image.row["id"]} | data
+                data = {"image": url, "row_id": image.row["id"]}
+                data |= {"input_image" if name == "image" else name: image.row[name] for name in own_columns}
                 task = {"data": data, "predictions": [_prediction(job, image, steps, config)]}
-                file.write((b",\n" if written > 1 else b"\n") + json.dumps(task).encode())
+                file.write(
+                    (b",\n" if written > 1 else b"\n")
+                    + json.dumps(without_surrogates(task, finite=True)).encode()
+                )
             file.write(b"\n]\n")
         with folder.create(config_name) as file:
             file.write(config.to_bytes())
@@ -149,8 +153,9 @@ def _results(
 
 def _rectangle(box: Record, size: tuple[int, int]) -> Record:
     """Label Studio measures a box in percent of the image."""
-    x1, x2 = sorted(min(max(100 * box[name] / size[0], 0), 100) for name in ("x1", "x2"))
-    y1, y2 = sorted(min(max(100 * box[name] / size[1], 0), 100) for name in ("y1", "y2"))
+    x1, y1, x2, y2 = (
+        100 * edge / length for edge, length in zip(corners_within(box, size), size * 2, strict=True)
+    )
     value = {"x": x1, "y": y1, "width": x2 - x1, "height": y2 - y1, "rotation": 0}
     return {
         "type": "rectanglelabels",
@@ -168,8 +173,3 @@ def _literal(text: str) -> str:
 
 def _labels(value: object) -> list[str]:
     return [xml_text(text) for text in texts_of(value)]
-
-
-def _plain(value: object) -> object:
-    """JSON has no NaN."""
-    return json.loads(json.dumps(value), parse_constant=lambda _: None)

@@ -63,7 +63,7 @@ class ExportLog(contextlib.AbstractContextManager):
     def entry(self, path: str | Path) -> Record:
         return self._entries.get(self._key(path), {})
 
-    def record(self, path: str | Path, **facts: object) -> None:
+    def record(self, path: str | Path, /, **facts: object) -> None:
         entry = {"path": self._key(path)} | facts
         if entry == self.entry(path) or not self._is_writable:
             return
@@ -86,16 +86,11 @@ class ExportLog(contextlib.AbstractContextManager):
         """Writes a small file, unless that would replace hand work."""
         target, digest = self._target(path, facts), hashlib.sha256(content).hexdigest()
         if self._may_write(path, target, digest, facts):
-            with self._draft(target) as draft:
-                self._fill(draft, content, path, target)
-                self._commit(draft, path, target, facts | {"digest": digest})
+            self._save(path, target, content, facts | {"digest": digest})
 
     def replace(self, path: str | Path, content: bytes, **facts: object) -> None:
         """Writes a file that has taken in the hand work of the one before. The caller holds its lock."""
-        target = Path(os.path.realpath(self._root / path))
-        with self._draft(target, is_locked=True) as draft:
-            self._fill(draft, content, path, target, is_durable=target.exists())
-            self._commit(draft, path, target, facts)
+        self._save(path, Path(os.path.realpath(self._root / path)), content, facts, is_merged=True)
 
     @contextlib.contextmanager
     def create(self, path: str | Path) -> Iterator[IO[bytes]]:
@@ -161,8 +156,7 @@ class ExportLog(contextlib.AbstractContextManager):
             self._entries[entry["path"]] = entry
 
     def _announce(self, path: str | Path, facts: Record) -> None:
-        earlier = {name: value for name, value in self.entry(path).items() if name != "path"}
-        self.record(path, **earlier | {"pending": facts})
+        self.record(path, **self.entry(path) | {"pending": facts})
 
     def _target(self, path: str | Path, facts: Record) -> Path:
         """A text file that is a link stays one, if it leads to a file of its kind that is its alone."""
@@ -212,15 +206,17 @@ class ExportLog(contextlib.AbstractContextManager):
                 with contextlib.suppress(OSError):
                     draft.unlink()
 
-    def _fill(
-        self, draft: Path, content: bytes, path: str | Path, target: Path, is_durable: bool = False
+    def _save(
+        self, path: str | Path, target: Path, content: bytes, facts: Record, is_merged: bool = False
     ) -> None:
-        with open(draft, "xb") as file:
-            self._keep_access(draft, path, target)
-            file.write(content)
-            if is_durable:  # slow, but safe from a power cut
-                file.flush()
-                sync(file.fileno())
+        with self._draft(target, is_locked=is_merged) as draft:
+            with open(draft, "xb") as file:
+                self._keep_access(draft, path, target)
+                file.write(content)
+                if is_merged and target.exists():  # slow, but the hand work in it is safe from a power cut
+                    file.flush()
+                    sync(file.fileno())
+            self._commit(draft, path, target, facts)
 
     def _keep_access(self, draft: Path, path: str | Path, target: Path) -> None:
         """Gives a draft the mode and owner of the file that it replaces."""

@@ -4,33 +4,29 @@ import hashlib
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
+from vlmbatch.review.export.job import ExportJob
 from vlmbatch.review.rows import ReviewRow, manifest_of
 
 
-class Split:
-    """Splits by a hash of the id, so that new rows move no old one. A file's rows stay together."""
+def held_out(job: ExportJob, rows: Iterable[tuple[ReviewRow, Sequence[str]]]) -> set[object]:
+    """Chooses files by a hash of the id, so that new rows move no old one. `file_of` gives a row's.
 
-    def __init__(
-        self, rows: Iterable[tuple[ReviewRow, Sequence[str]]], fraction: float, seed: int | None
-    ) -> None:
-        """Each row comes with the classes that must occur in both parts, if any."""
-        self._draws: dict[object, float] = {}
-        classes: dict[str, set[object]] = defaultdict(set)
-        for row, names in rows:
-            digest = hashlib.sha256(f"{seed or 0} {row.stored_id}".encode()).digest()
-            self._draws.setdefault(_file_of(row), int.from_bytes(digest[:6]) / 2**48)
-            for name in names or [""]:
-                classes[name].add(_file_of(row))
-        self._held_out = {file for file, draw in self._draws.items() if draw < fraction}
-        for files in classes.values() if fraction else ():
-            self._held_out.add(min(files, key=self._draws.__getitem__))
-        for files in classes.values():  # training comes first, where a class has only one file
-            self._held_out.discard(max(files, key=self._draws.__getitem__))
-
-    def is_held_out(self, row: ReviewRow) -> bool:
-        return _file_of(row) in self._held_out
+    Each row comes with the classes that must occur in both parts, if any.
+    """
+    draws: dict[object, float] = {}
+    classes: dict[str, set[object]] = defaultdict(set)
+    for row, names in rows if job.val_fraction else ():
+        digest = hashlib.sha256(f"{job.options.seed or 0} {row.stored_id}".encode()).digest()
+        draws.setdefault(file_of(row), int.from_bytes(digest[:6]) / 2**48)
+        for name in names or [""]:
+            classes[name].add(file_of(row))
+    chosen = {file for file, draw in draws.items() if draw < job.val_fraction}
+    chosen |= {min(files, key=draws.__getitem__) for files in classes.values()}
+    # Training comes first, where a class has only one file.
+    return chosen - {max(files, key=draws.__getitem__) for files in classes.values()}
 
 
-def _file_of(row: ReviewRow) -> object:
+def file_of(row: ReviewRow) -> object:
+    """Gives a key that the rows about one file share."""
     source = row.get("source")
     return source if source and not manifest_of(source) else (source, row.stored_id)
