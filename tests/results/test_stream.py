@@ -1,12 +1,20 @@
+import pyarrow as pa
 import pytest
 
+from vlmbatch.results.kinds import KINDS
+from vlmbatch.results.steps import JobColumns, StepColumns
 from vlmbatch.results.stream import readable
+from vlmbatch.rows import Outcome, Part, Row, StepResult
 
 BOX = {"label": "dog", "x1": 1.2, "y1": 2, "x2": 30, "y2": 40, "score": None, "time": None}
 ANSWERS = [
     {"question": "Who?", "answer": "Me.", "finish_reason": "stop"},
     {"question": "Why?", "answer": "So so so", "finish_reason": "repetition"},
 ]
+
+
+def shown(steps, part):
+    return list(readable(Outcome(Row("a"), [part], [steps.record(part)]), steps))
 
 
 @pytest.mark.parametrize(
@@ -31,10 +39,17 @@ ANSWERS = [
     ],
 )
 def test_a_terminal_shows_each_tasks_result(row, expected):
-    assert list(readable({"id": "a", "error": None} | row)) == expected
+    steps = JobColumns.guessed(pa.Table.from_pylist([row]).schema)
+    assert shown(steps, steps.part(row)) == expected
 
 
 def test_a_terminal_shows_each_step_of_a_job():
-    steps = {"alt": lambda row: {"caption": row["alt"], "error": None}, "kind": lambda row: row}
-    row = {"id": "a", "page": 2, "alt": "A cat.", "error": "No.", "error_kind": "model"}
-    assert list(readable(row, steps)) == ["a [page 2]:", "  alt: A cat.", "  kind: error (model): No."]
+    kinds = {"alt": "caption", "kind": "label", "where": "boxes"}
+    steps = JobColumns(StepColumns(name, KINDS[kind]) for name, kind in kinds.items())
+    results = {
+        "alt": StepResult({"caption": "A cat."}, ""),
+        "kind": StepResult({"error": "No.", "error_kind": "model"}, ""),
+        "where": StepResult(None, "", is_skipped=True),
+    }
+    lines = ["a [page 2]:", "  alt: A cat.", "  kind: error (model): No.", "  where: skipped"]
+    assert shown(steps, Part(place={"page": 2}, results=results)) == lines

@@ -21,7 +21,7 @@ def saved(tmp_path, data):
 def test_stdout_as_a_shell_saves_it_is_read(tmp_path, encoding):
     path = saved(tmp_path, LINES.replace("\n", "\r\n\r\n").encode(encoding))
     results = open_results(path)
-    assert (results.task, results.settings) == ("caption", None)
+    assert (results.steps.steps[0].kind.main, results.settings) == ("caption", None)
     assert list(results.rows()) == [ROWS[0], ROWS[1] | {"caption": None}]
     assert read_status(path).items() >= {"state": "unknown", "rows": 2, "errors": {"decode": 1}}.items()
 
@@ -52,4 +52,4 @@ def test_another_kind_of_file_is_named(tmp_path, data, said):
 def test_parquet_that_another_tool_rewrote_is_read_by_its_columns(tmp_path):
     pq.write_table(pa.table({"id": ["a"], "label": ["cat"], "embedding": [[0.5]]}), tmp_path / "results")
     results = open_results(tmp_path / "results")
-    assert (results.task, list(results.rows(["label"]))) == ("classify", [{"label": "cat"}])
+    assert (results.steps.steps[0].kind.main, list(results.rows(["label"]))) == ("label", [{"label": "cat"}])

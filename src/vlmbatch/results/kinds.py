@@ -1,11 +1,14 @@
 """The kinds of result. A task names its kind, and all that shows, exports or corrects results asks that."""
 
 import json
+import math
 from collections.abc import Iterator
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 from vlmbatch.rows import Record
 
+# How the page and the exports treat a result. `data` suits any value, and `group` is no task's.
+Form = Literal["text", "label", "labels", "answers", "data", "boxes", "vector", "group"]
 KINDS: dict[str, "Kind"] = {}  # by their main columns
 _GENERATED = ("finish_reason", "prompt_tokens", "output_tokens", "logprobs")
 
@@ -13,8 +16,10 @@ _GENERATED = ("finish_reason", "prompt_tokens", "output_tokens", "logprobs")
 class Kind:
     """Records have the task's own column names, and `settings` are those that its step recorded."""
 
-    main: ClassVar[str]  # the column with the result itself
+    main: ClassVar[str] = "value"  # the column with the result itself
     details: ClassVar[tuple[str, ...]] = ()  # the other columns that it may have
+    form: ClassVar[Form] = "data"
+    is_named: ClassVar[bool] = False  # only a job's step gives it
 
     def __init_subclass__(cls) -> None:
         KINDS[cls.main] = cls()
@@ -22,6 +27,15 @@ class Kind:
     def lines(self, record: Record) -> Iterator[str]:
         """Gives the result in words, for a terminal."""
         yield json.dumps(record[self.main], ensure_ascii=False)
+
+    def confidence(self, record: Record) -> float | None:
+        """Gives the probability of the model's weakest decision."""
+        logprobs = _numbers(record.get("logprobs"), "logprob")
+        return math.exp(min(0, sum(logprobs) / len(logprobs))) if logprobs else None
+
+    def field_confidences(self, record: Record) -> dict[str, float]:
+        """Gives the probability of each field of the result that has one."""
+        return {}
 
     def completed(self, record: Record) -> Record:
         """Adds the columns that follow from the task's own."""
@@ -42,6 +56,7 @@ class Kind:
 
 class CaptionKind(Kind):
     main, details = "caption", _GENERATED
+    form = "text"
 
     def lines(self, record: Record) -> Iterator[str]:
         yield _ended(record["caption"], record)
@@ -53,9 +68,13 @@ class CaptionKind(Kind):
 class LabelKind(Kind):
     main = "label"
     details: ClassVar[tuple[str, ...]] = ("score", "scores")
+    form: ClassVar[Form] = "label"
 
     def lines(self, record: Record) -> Iterator[str]:
         yield "no label" if record["label"] is None else _scored(record["label"], record.get("score"))
+
+    def confidence(self, record: Record) -> float | None:
+        return max(_numbers([record], "score") or _numbers(record.get("scores"), "score"), default=None)
 
     def fits(self, value: Record, settings: Record) -> bool:
         known = {*(settings.get("labels") or ()), settings.get("other"), None}
@@ -64,9 +83,14 @@ class LabelKind(Kind):
 
 class LabelsKind(LabelKind):
     main, details = "labels", ("label", "score", "scores")
+    form = "labels"
 
     def lines(self, record: Record) -> Iterator[str]:
         yield ", ".join(record["labels"] or ["no label"])
+
+    def confidence(self, record: Record) -> float | None:
+        scores = _numbers(record.get("scores"), "score")
+        return min(max(score, 1 - score) for score in scores) if scores else super().confidence(record)
 
     def corrected(self, record: Record, value: Record) -> Record:
         """Keeps `label` one of `labels`, where only one of the two was set."""
@@ -81,6 +105,7 @@ class LabelsKind(LabelKind):
 
 class AnswersKind(Kind):
     main, details = "answers", _GENERATED
+    form = "answers"
 
     def lines(self, record: Record) -> Iterator[str]:
         yield from (f"{one['question']} {_ended(one['answer'], one)}" for one in record["answers"] or ())
@@ -103,6 +128,7 @@ class AnswerKind(Kind):
     """The answer of a step with one question, as plain text."""
 
     main, details = "answer", ("answers", *_GENERATED)
+    form, is_named = "text", True
 
     def lines(self, record: Record) -> Iterator[str]:
         return KINDS["answers"].lines(record)
@@ -121,6 +147,14 @@ class AnswerKind(Kind):
 class DataKind(Kind):
     main, details = "data", ("answers", "confidence", "raw", *_GENERATED)
 
+    def confidence(self, record: Record) -> float | None:
+        return min(self.field_confidences(record).values(), default=super().confidence(record))
+
+    def field_confidences(self, record: Record) -> dict[str, float]:
+        fields = record.get("confidence")
+        fields = fields if isinstance(fields, dict) else {"data": fields}
+        return {name: value for name, value in fields.items() if isinstance(value, int | float)}
+
     def corrected(self, record: Record, value: Record) -> Record:
         """The fields that a correction leaves out keep the model's values."""
         if isinstance(value.get("data"), dict) and isinstance(record.get("data"), dict):
@@ -133,9 +167,13 @@ class DataKind(Kind):
 
 class BoxesKind(Kind):
     main, details = "boxes", ("width", "height", "raw", *_GENERATED)
+    form = "boxes"
 
     def lines(self, record: Record) -> Iterator[str]:
         yield from map(_box, record["boxes"]) if record["boxes"] else ["nothing found"]
+
+    def confidence(self, record: Record) -> float | None:
+        return min(_numbers(record.get("boxes"), "score"), default=super().confidence(record))
 
     def question(self, settings: Record) -> Any:
         return sorted(settings.get("queries") or ())
@@ -143,10 +181,32 @@ class BoxesKind(Kind):
 
 class VectorKind(Kind):
     main = "embedding"
+    form = "vector"
 
     def lines(self, record: Record) -> Iterator[str]:
         vector = record["embedding"]
         yield f"[{', '.join(f'{value:.3f}' for value in vector[:4])}, ...] ({len(vector)} numbers)"
+
+
+class HitKind(Kind):
+    """What `search` found for a query."""
+
+    main = "query"
+    details: ClassVar[tuple[str, ...]] = ("score",)
+    form = "group"
+
+    def confidence(self, record: Record) -> float | None:
+        return record.get("score")
+
+
+class CopyKind(HitKind):
+    """A file among its `duplicates`."""
+
+    main, details = "group", ("score", "width", "height")
+
+
+def _numbers(items: list[Record] | None, key: str) -> list[float]:
+    return [one[key] for one in items or () if one.get(key) is not None]
 
 
 def _ended(text: str | None, record: Record) -> str:

@@ -27,6 +27,7 @@ _ORDER = (
 OPTIONAL_COLUMNS = ("query", "page", "group", "confidence", "corrected", "original")
 # The names that are ours in every output.
 COLUMNS = tuple(name for name in _ORDER if name not in (_STEPS, *OPTIONAL_COLUMNS))
+YIELDED = "data_confidence"  # our `confidence`, where the manifest has a column of that name
 VIDEO_FIELDS = list(
     pa.schema({"start": pa.float64(), "end": pa.float64(), "frame_times": pa.list_(pa.float64())})
 )
@@ -46,7 +47,7 @@ class ResultSchema:
         # Manifests had a `confidence` column under --schema before we did, so theirs keeps the name.
         self._yields = "confidence" in own and any(field.name == "confidence" for field in carried)
         if self._yields:
-            columns[columns.index(own["confidence"])] = own["confidence"].with_name("data_confidence")
+            columns[columns.index(own["confidence"])] = own["confidence"].with_name(YIELDED)
         self._blank: Record = {field.name: False if field.name == "corrected" else None for field in columns}
         self._names = carried_names([field.name for field in carried], self._blank)
         self.carried = list(self._names.values())
@@ -66,7 +67,7 @@ class ResultSchema:
         for record in records:
             row = blank | record
             if self._yields:
-                row["data_confidence"] = row.pop("confidence", None)
+                row[YIELDED] = row.pop("confidence", None)
             if len(row) > len(blank):  # a record may hold more than is published
                 row = {name: row[name] for name in blank}
             row.update(shared)

@@ -2,14 +2,14 @@
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import pyarrow as pa
 
 from vlmbatch.errors import TRANSIENT_ERRORS, UsageError
-from vlmbatch.inputs.values import json_text
-from vlmbatch.results.kinds import KINDS, Kind
-from vlmbatch.results.schema import COLUMNS, OPTIONAL_COLUMNS
+from vlmbatch.inputs.values import is_list, is_text, json_text
+from vlmbatch.results.kinds import KINDS, Form, Kind
+from vlmbatch.results.schema import COLUMNS, OPTIONAL_COLUMNS, YIELDED
 from vlmbatch.rows import Part, Record, StepResult
 
 PLACE_COLUMNS = ("start", "end", "frame_times", "page", "pages_left_out")  # which all steps share
@@ -27,6 +27,7 @@ class StepColumns:
     name: str
     kind: Kind
     otherwise: str | None = None  # the step whose result it takes where it is skipped
+    settings: Record = field(default_factory=dict, compare=False)  # as they were recorded, if they were
 
     @property
     def own_names(self) -> tuple[str, ...]:
@@ -46,6 +47,12 @@ class StepColumns:
         """Takes its columns out of a published row, in their order there."""
         names = {self.column(own): own for own in self.own_names}
         return {names[name]: value for name, value in flat.items() if name in names}
+
+    def published(self, names: Sequence[str]) -> dict[str, str]:
+        """Finds its columns among a file's, by the task's names for them."""
+        ours = names if self.name or self.kind.form == "group" else our_columns(names)
+        found = self.own({name: name for name in ours})
+        return found | ({"confidence": YIELDED} if not self.name and YIELDED in ours else {})
 
     def fields(self, own: Sequence[pa.Field]) -> list[pa.Field]:
         if not self.name:
@@ -67,8 +74,29 @@ class JobColumns:
     def of(cls, settings: Mapping[str, Record]) -> "JobColumns":
         """`settings` are the recorded ones, by step."""
         return cls(
-            StepColumns(name, KINDS[own["result"]], own.get("otherwise")) for name, own in settings.items()
+            StepColumns(name, KINDS[own["result"]], own.get("otherwise"), own)
+            for name, own in settings.items()
         )
+
+    @classmethod
+    def guessed(cls, schema: pa.Schema) -> "JobColumns":
+        """Tells the steps of a file without settings from its columns.
+
+        A table that was joined by other means may have several steps without a name.
+        """
+        names = our_columns(schema.names)
+        plain = [kind for kind in KINDS.values() if kind.main in names and not kind.is_named]
+        named = [name for name in schema.names if f"{name}_error" in schema.names]
+        if named and all(kind.main in named for kind in plain):
+            return cls(_likeliest(name, schema) for name in named)
+        details = {name for kind in plain for name in kind.details}
+        results = [
+            kind for kind in plain if kind.main not in details and kind.form not in ("vector", "group")
+        ]
+        groups = [
+            one for one in KINDS.values() if one.form == "group" and {one.main, "score"} <= {*schema.names}
+        ]
+        return cls(StepColumns("", kind) for kind in results or groups[:1] or [KINDS["embedding"]])
 
     def check_names(self) -> None:
         owners = dict.fromkeys(_RESERVED, "every table")
@@ -157,3 +185,24 @@ class JobColumns:
         is_common = all(record.get("error") == worst["error"] for record in ran)
         error = worst["error"] if is_common else f"Step {name}: {worst['error']}"
         return {"error": error, "error_kind": worst["error_kind"]}
+
+
+def our_columns(names: Sequence[str]) -> list[str]:
+    """Leaves out the manifest's columns, which follow `error_kind`."""
+    end = names.index("error_kind") + 1 if "error_kind" in names else len(names)
+    return [*names[:end], *(name for name in names[end:] if name in COLUMNS)]
+
+
+def _likeliest(name: str, schema: pa.Schema) -> StepColumns:
+    """Takes the kind that accounts for the most columns, and of those the first that suits the type."""
+    form, names = _form_of(schema.field(name).type), dict.fromkeys(schema.names)
+    steps = (StepColumns(name, kind) for kind in KINDS.values() if kind.form != "group")
+    return max(steps, key=lambda step: (len(step.own(names)), step.kind.form == form))
+
+
+def _form_of(type: pa.DataType) -> Form:
+    if not is_list(type):
+        return "text" if is_text(type) else "data"
+    if pa.types.is_struct(item := type.value_type):
+        return "answers"
+    return "vector" if pa.types.is_floating(item) else "labels"

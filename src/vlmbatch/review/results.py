@@ -1,6 +1,5 @@
 """A result file as the report and the exports see it, whether one task, a job or a search wrote it."""
 
-import itertools
 import json
 import os
 import time
@@ -10,26 +9,18 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-import pyarrow as pa
-
 from vlmbatch.errors import UsageError
 from vlmbatch.inputs.names import extension, shown
-from vlmbatch.results.values import is_list, is_text
+from vlmbatch.results.kinds import Kind
+from vlmbatch.results.schema import COLUMNS
+from vlmbatch.results.steps import STATUS
 from vlmbatch.review.rows import ReviewRow, public, unescaped
 from vlmbatch.rows import Record, find_column
 from vlmbatch.store import ResultFile
 
 ValueReader = Callable[[Record], object]
 _ROW_COLUMNS = ("id", "source", "start", "end", "frame_times", "error", "error_kind")
-# Each task's result columns. Its main result is the first of them that it has.
-_TASK_COLUMNS = (("labels", "label"), ("boxes",), ("data", "answers"), ("caption",))
-_MAIN_COLUMNS = (*itertools.chain(*_TASK_COLUMNS), "embedding")
-_DETAIL_COLUMNS = (
-    *("score", "scores", "width", "height", "raw", "logprobs"),
-    *("finish_reason", "prompt_tokens", "output_tokens"),
-)
-_STEP_COLUMNS = (*_MAIN_COLUMNS, *_DETAIL_COLUMNS, "confidence")
-_GROUPED_TASKS = {"query": "search", "group": "duplicates"}
+_NO_RESULT = dict.fromkeys(name for name in COLUMNS if name not in (*_ROW_COLUMNS, "extra"))
 _MOVE_SAMPLES = 2000  # files that are looked for under --moved-to, at most 20 from a folder
 
 
@@ -38,9 +29,14 @@ class ResultStep:
     """The columns that one task wrote. Only the steps of a `run` have a name."""
 
     name: str
-    kind: str  # what a task that runs alone calls the main result, such as `caption`
+    result: Kind
     columns: dict[str, str]  # from that task's name for each column to its name in the file
     settings: Record
+    errors: Sequence[str] = ()  # the columns that hold the errors of the job's steps
+
+    @property
+    def kind(self) -> str:
+        return self.result.main
 
     @property
     def column(self) -> str:
@@ -48,16 +44,20 @@ class ResultStep:
 
     def view(self, row: ReviewRow) -> ReviewRow:
         """Returns the row as if this step had run alone. `corrected` then speaks of this step's result."""
-        view = row.with_columns({"error": None, "error_kind": None} | row)
-        view.update(dict.fromkeys(_STEP_COLUMNS))
-        view.update((name, row.get(column)) for name, column in self.columns.items())
-        view["corrected"] = row.get("corrected") is True and (
-            not self.name or self.column in original_of(row)
+        own = {name: row.get(column) for name, column in self.columns.items()}
+        view = row.with_columns(
+            row | _NO_RESULT | dict.fromkeys((self.kind, *self.result.details, *STATUS)) | own
         )
-        if view["corrected"] or (self.name and view[self.kind] is not None and "error" not in self.columns):
-            view["error"] = view["error_kind"] = None
-        elif view.get("error") is None and view.get(self.kind) is None and not view["scores"]:
-            view["error"], view["error_kind"] = row.get("error"), row.get("error_kind")
+        view["corrected"] = row.get("corrected") is True and (
+            not self.name or not original_of(row).keys().isdisjoint(self.columns.values())
+        )
+        if view["corrected"]:
+            view.update(dict.fromkeys(STATUS))
+        elif all(value is None for value in own.values()):
+            if row.get("error") is not None and not any(row.get(name) for name in self.errors):
+                view.update((name, row.get(name)) for name in STATUS)  # the input could not be opened
+            else:
+                view.is_skipped = bool(self.name)
         return view
 
 
@@ -67,13 +67,18 @@ class ReviewResults:
         self.path = file.path
         self.schema = file.schema
         self.settings: Record = public(file.settings or {})
-        self.steps = self._job_steps() or self._task_steps()
+        found = [(step, file.columns_of(step)) for step in file.steps.steps]
+        errors = [columns["error"] for step, columns in found if step.name and "error" in columns]
+        self.steps = [
+            ResultStep(step.name, step.kind, columns, public(step.settings) or self.settings, errors)
+            for step, columns in found
+        ]
         self._moved = self._find_move(moved_to) if moved_to else None
 
     @property
     def group_column(self) -> str | None:
         """`query` for the results of `search`, and `group` for those of `duplicates`."""
-        return self.steps[0].kind if self.steps[0].kind in _GROUPED_TASKS else None
+        return self.steps[0].kind if self.steps[0].result.form == "group" else None
 
     @cached_property
     def own_columns(self) -> list[str]:
@@ -135,7 +140,9 @@ class ReviewResults:
         for step in self.steps:
             for key in (key for key, own in step.columns.items() if own == column):
                 return step, field_reader(key, fields)
-        return ResultStep("", "value", {"value": column}, {}), field_reader("value", fields)
+        return ResultStep(
+            "", Kind(), {Kind.main: column} | {name: name for name in STATUS}, {}
+        ), field_reader(Kind.main, fields)
 
     def find_truth(self, asked: str | None) -> tuple[ResultStep | None, str | None]:
         """Returns the step whose labels can be judged, and the column of true labels."""
@@ -175,52 +182,8 @@ class ReviewResults:
     def manifest_name(self, column: str) -> str:
         """Returns what the manifest called a column, which got `input_` if its name was one of ours."""
         name = column.removeprefix("input_")
-        was_taken = name in (*_ROW_COLUMNS, *_MAIN_COLUMNS, *_DETAIL_COLUMNS) or name in self.schema.names
+        was_taken = name in COLUMNS or name in self.schema.names
         return name if column in self.own_columns and was_taken and name not in self.own_columns else column
-
-    def _task_steps(self) -> list[ResultStep]:
-        """One task gives one step. A table that was joined by other means may have the columns of several."""
-        names = self.schema.names
-        shared = {name: name for name in (*_DETAIL_COLUMNS, "embedding") if name in names}
-        # Our `confidence` comes before `raw`. One that comes later is the manifest's own.
-        before_raw = names[: names.index("raw")] if "raw" in names else names
-        for name in ("confidence", "data_confidence"):
-            if name in before_raw and "data" in names:
-                shared["confidence"] = name
-        steps: list[ResultStep] = []
-        for main_columns in _TASK_COLUMNS:
-            if found := [name for name in main_columns if name in names]:
-                columns = shared | {name: name for name in found}
-                if steps:  # the scores are those of the labels, which come first
-                    columns = {key: name for key, name in columns.items() if key not in ("score", "scores")}
-                steps.append(ResultStep("", found[0], columns, self.settings))
-        for column, task in _GROUPED_TASKS.items():
-            if column in names and not steps and (self.settings.get("task") == task or "score" in names):
-                steps.append(ResultStep("", column, shared | {column: column}, self.settings))
-        return steps or [ResultStep("", "embedding", shared, self.settings)]
-
-    def _job_steps(self) -> list[ResultStep]:
-        names = self.schema.names
-        steps = self.settings.get("steps") if self.settings.get("task") == "run" else {}
-        if self.file.settings is None and not set(names) & set(_DETAIL_COLUMNS):  # saved stdout
-            steps = {name: {} for name in names if f"{name}_error" in names}
-        return [self._job_step(name, own) for name, own in (steps or {}).items() if name in names]
-
-    def _job_step(self, name: str, settings: Record) -> ResultStep:
-        rest = (*_STEP_COLUMNS, "error", "error_kind")
-        columns = {key: f"{name}_{key}" for key in rest if f"{name}_{key}" in self.schema.names}
-        kind = self.schema.field(name).type
-        if settings.get("task") == "classify" or "scores" in columns:
-            main = "labels" if is_list(kind) or settings.get("multi_label") else "label"
-        elif settings.get("task") == "localize" or "width" in columns:
-            main = "boxes"
-        elif settings.get("schema") or not (is_list(kind) or is_text(kind)):
-            main = "data"
-        elif is_list(kind):
-            main = "answers" if pa.types.is_struct(kind.value_type) else "embedding"
-        else:  # a lone question's answer is plain text
-            main = "answer" if "answers" in columns or settings.get("task") == "ask" else "caption"
-        return ResultStep(name, main, columns | {main: name}, settings)
 
     def _find_move(self, folder: Path) -> tuple[str, str]:
         """Finds the folder that became `folder`: the one that accounts for the most files."""

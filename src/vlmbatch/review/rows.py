@@ -25,7 +25,7 @@ class ReviewRow(dict[str, Any]):
     and must not be shown or written. `page` is the page that the row is about.
     """
 
-    __slots__ = ("had_secrets", "location", "page", "stored_id")
+    __slots__ = ("had_secrets", "is_skipped", "location", "page", "stored_id")
 
     def __init__(self, columns: Record, location: str | None, page: int | None, stored_id: str) -> None:
         super().__init__(columns)
@@ -33,6 +33,7 @@ class ReviewRow(dict[str, Any]):
         self.page = page
         self.stored_id = stored_id
         self.had_secrets = False
+        self.is_skipped = False  # in a step's view: the step was not asked about this row
 
     def with_columns(self, columns: Record) -> "ReviewRow":
         return ReviewRow(columns, self.location, self.page, self.stored_id)

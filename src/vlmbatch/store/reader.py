@@ -8,7 +8,7 @@ import threading
 import weakref
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
@@ -23,27 +23,16 @@ from vlmbatch.inputs.values import JsonColumns, without_surrogates
 from vlmbatch.media.looks import look_now
 from vlmbatch.options import InputOptions
 from vlmbatch.results import formats
+from vlmbatch.results.steps import JobColumns, StepColumns
 from vlmbatch.results.values import encoder
 from vlmbatch.rows import Record
 from vlmbatch.store import identity, journal
 from vlmbatch.store.contents import Contents
 from vlmbatch.store.journal import PAGE, Journal, Notes
 from vlmbatch.store.lock import is_running
-from vlmbatch.store.migrate import read_journal
+from vlmbatch.store.migrate import read_journal, result_of
 
 log = logging.getLogger("vlmbatch")
-
-# Any task can add `embedding`, so it comes last.
-_TASK_OF_COLUMN = {
-    "caption": "caption",
-    "scores": "classify",
-    "label": "classify",
-    "labels": "classify",
-    "answers": "ask",
-    "data": "ask",
-    "boxes": "localize",
-    "embedding": "embed",
-}
 
 
 class Origin(NamedTuple):
@@ -61,11 +50,22 @@ class ResultFile:
         self.settings = settings
         self._lock = threading.Lock()
 
-    @property
-    def task(self) -> str | None:
-        if self.settings is not None:
-            return self.settings.get("task")
-        return next((task for name, task in _TASK_OF_COLUMN.items() if name in self.schema.names), None)
+    @cached_property
+    def steps(self) -> JobColumns:
+        """They are told from the columns only where the file has no settings of a run."""
+        recorded = self.settings or {}
+        with suppress(KeyError):
+            return JobColumns.of(
+                {
+                    name: own | {"result": own.get("result") or result_of(own, bool(name))}
+                    for name, own in recorded.get("steps", {"": recorded}).items()
+                }
+            )
+        return JobColumns.guessed(self.schema)
+
+    def columns_of(self, step: StepColumns) -> dict[str, str]:
+        """Gives the names that a step's columns have in this file, by its task's names for them."""
+        return step.published(self.schema.names)
 
     @cached_property
     def schema(self) -> pa.Schema:

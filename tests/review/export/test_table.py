@@ -154,7 +154,7 @@ def test_columns_are_chosen_in_order_and_by_field_or_question(tmp_path):
 def test_the_steps_of_a_job_spread_and_a_weak_label_leaves_the_rest_of_its_row(tmp_path):
     columns = {"kind": "mug", "kind_score": 0.4, "alt": "A mug.", "alt_output_tokens": 3, "sku": "1"}
     columns |= {"info": {"colour": "red"}, "ask": [{"question": "New?", "answer": "Yes"}]}
-    steps = {"kind": "classify", "alt": "caption", "info": "ask", "ask": "ask"}
+    steps = {"kind": "classify", "alt": "caption", "info": {"task": "ask", "result": "data"}, "ask": "ask"}
     export(job(tmp_path / "r.parquet", [row(None, "a", **columns)], **steps), "xlsx", min_score=0.5)
     header, values = sheet(tmp_path / "r-results.xlsx")
     assert header[:6] == ["id", "sku", "kind", "alt", "info.colour", "ask.New?"]

@@ -60,8 +60,9 @@ def test_the_mouse_corrects_each_step_of_a_job(review, tmp_path):
         "ask": [{"question": "Q", "answer": "A"}],
     }
     columns |= {"where": boxes, "where_width": 160, "where_height": 100}
-    steps = {"kind": {"task": "classify", "labels": ["mug", "bag", "hat"]}, "alt": "caption", "info": "ask"}
-    steps |= {"tags": "classify", "ask": "ask", "where": "localize"}
+    steps = {"kind": {"task": "classify", "labels": ["mug", "bag", "hat"]}, "alt": "caption"}
+    steps |= {"info": {"task": "ask", "result": "data"}, "tags": {"task": "classify", "multi_label": True}}
+    steps |= {"ask": "ask", "where": "localize"}
     rows = [row(photo(tmp_path / name), **columns) for name in ("a.jpg", "b.jpg")]
     page = review(job(tmp_path / "r.parquet", rows, **steps))
     assert page.locator(".card").first.locator("h4").all_text_contents() == list(steps)

@@ -339,10 +339,10 @@ def test_hits_and_twins_are_shown_in_their_groups(review, column, values, headin
 
 @pytest.mark.parametrize("column", ["confidence", "data_confidence"])
 def test_sorts_by_the_confidence_of_a_field(review, column):
-    own = {"raw": "{}"} | ({"confidence": 0.1} if column == "data_confidence" else {})
+    own = {"confidence": 0.1} if column == "data_confidence" else {}
     fields = {"a": {"x": 0.9, "y": 0.5}, "b": {"x": 0.6, "y": 0.99}}
     page = review(
-        [row(None, id, data={"x": 1, "y": 2}, **{column: each}, **own) for id, each in fields.items()]
+        [{"data": {"x": 1, "y": 2}, column: each} | row(None, id, **own) for id, each in fields.items()]
     )
     assert ids(page) == ["a", "b"] and page.locator(".card dt").first.text_content() == "x · 90%"
     page.select_option("#order", label="Least confident in x")

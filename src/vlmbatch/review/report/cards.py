@@ -58,13 +58,19 @@ class Cards:
             log.warning(f"The column {column} holds none of the labels, so it cannot be the truth.")
             column = column if self._is_truth_asked_for else None
         steps = [
-            {"name": step.name, "kind": step.kind, "column": step.column, "labels": list(numbers)}
+            {
+                "name": step.name,
+                "kind": step.kind,
+                "column": step.column,
+                "labels": list(numbers),
+                "isEditable": step.result.form not in ("vector", "group"),
+            }
             for step, numbers in zip(results.steps, self._labels, strict=True)
         ]
         return {
             "name": results.path.name,
             "path": os.path.abspath(results.path),
-            "task": results.file.task if results.settings or not results.group_column else None,
+            "task": results.settings.get("task"),
             "settings": results.file.settings and results.settings,
             "steps": steps,
             "groupColumn": results.group_column,
