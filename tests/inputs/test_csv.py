@@ -229,6 +229,7 @@ def test_the_first_accent_may_come_late_or_at_the_end_of_a_chunk(read, write, en
     for result in (read(write("m.csv", data)), read("-", stdin=data)):
         assert result.cells[1]["note"] == "café"
         assert len(result.dataset.notes) == (encoding != "utf-8")
+    assert read_text("m.csv").endswith("café\n")
 
 
 def test_an_encoding_can_be_named(read, write):
@@ -270,6 +271,8 @@ def test_a_stray_control_byte_does_not_change_the_encoding(read, write, encoding
         ",text\n0,url\n1,https://example.com\n2,x\n",
         "image\na.jpg\nimage\nb.jpg\n",
         "text\nhello\nid, text\nbye\n",
+        "prompt,id,tag,\nurl,4,id,x\nhi,5,text,x\nho,6,photo,x\n",
+        ",image\nhttps://example.com,a\nx,b\ntext,c\n",
         "word,text\nid,text\nkey,prompt\nfile,image\n",
         'image\na.jpg\n12" record, b.jpg\nc.jpg\n',
     ],

@@ -16,9 +16,7 @@ from vlmbatch.inputs.discover import SourceFinder
 from vlmbatch.inputs.files import FileSource, FolderSource, Source
 from vlmbatch.inputs.left_out import describe_left_out
 from vlmbatch.inputs.manifest import file_mode
-from vlmbatch.inputs.names import (
-    shown,
-)
+from vlmbatch.inputs.names import shown
 from vlmbatch.inputs.values import as_text, column_names, holds, merge_fields
 from vlmbatch.options import InputOptions
 from vlmbatch.rows import Row

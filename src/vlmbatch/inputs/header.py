@@ -4,7 +4,7 @@ import csv
 import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import islice, pairwise
+from itertools import islice
 from typing import NamedTuple
 
 from vlmbatch.inputs.names import looks_like_media
@@ -39,8 +39,8 @@ class HeaderFinder(NamedTuple):
     """Finds the header of one kind of table by the names of its columns."""
 
     is_name: Callable[[str], bool]  # a header has at least one such cell
-    is_key: Callable[[str], bool]  # a name such as `id`, which a title or a row would hardly have beside one
-    is_media: Callable[[str], bool] = lambda _: False  # the name of a column of paths or URLs
+    is_key: Callable[[str], bool]  # a name such as `id`, which a title would hardly have beside another
+    is_media: Callable[[str], bool] | None = None  # the name of a column of paths or URLs, in a manifest
 
     def top_lines(self, lines: Iterable[Line], delimiters: str = DELIMITERS) -> Iterator[CsvLine]:
         """Give the first lines with text the delimiter that shows a name, or else the most cells.
@@ -59,7 +59,7 @@ class HeaderFinder(NamedTuple):
     def find(self, lines: Sequence[CsvLine]) -> CsvLine | None:
         """Take the first line with a name, or a later one that shows those above it to be titles."""
         named = [line for line in lines if line.has(self.is_name)]
-        named = [line for line in named if line.has(self.is_key) or not line.has(looks_like_media)]
+        named = [line for line in named if not (self.is_media and line.has(looks_like_media))]
         while named and not all(self._is_title(one, named[-1], lines) for one in named[:-1]):
             named.pop()
         return named[-1] if named else None
@@ -67,7 +67,7 @@ class HeaderFinder(NamedTuple):
     def first_media(self, header: CsvLine, lines: Sequence[CsvLine]) -> float:
         """Return the number of the first line with media in a media column of this header, or infinity."""
         names = header.cells
-        places = {place for place, name in enumerate(names) if self.is_media(name)}
+        places = {place for place, name in enumerate(names) if self.is_media and self.is_media(name)}
         for line in (line for line in lines if places and line.number > header.number):
             cells = line._replace(delimiter=header.delimiter).cells
             fits = not "".join(cells[len(names) :]).strip()
@@ -76,16 +76,19 @@ class HeaderFinder(NamedTuple):
         return math.inf
 
     def _is_title(self, first: CsvLine, later: CsvLine, lines: Sequence[CsvLine]) -> bool:
+        between = [line for line in lines if first.number < line.number < later.number]
+        has_key, names_media = later.has(self.is_key), self.is_media and first.has(self.is_media)
+        if first.width == 1 and names_media and not any(line.has(looks_like_media) for line in between):
+            return True  # such as "Photos"
         under_first, under_later = self.first_media(first, lines), self.first_media(later, lines)
-        if first.width == 1 and first.has(self.is_media):  # such as "Photos"
-            return later.number < under_first
-        has_key = later.has(self.is_key)
-        if under_first != under_later and later.width > 1:
+        if under_first != under_later:
             width = first.width + (not first.cells[0].strip())  # pandas gives its index no name
             # The rows of a column of text may hold any word, a column's name included.
-            return under_later < under_first and (first.has(self.is_media) or has_key or later.width > width)
-        may_be_title = first.has(self.is_key) or (first.width == 1 and (first, later) in pairwise(lines))
-        return may_be_title and has_key and under_first == math.inf and self._rank(later) > self._rank(first)
+            stands_out = later.width > 1 and (names_media or has_key or later.width > width)
+            return under_later < under_first and stands_out
+        has_only_keys = all(map(self.is_key, filter(self.is_name, first.cells)))
+        is_weak = has_only_keys or (first.width == 1 and not between)
+        return is_weak and has_key and self._rank(later) > self._rank(first)
 
     def _rank(self, line: CsvLine) -> tuple[int, int]:
         return len({cell for cell in line.cells if self.is_name(cell) or self.is_key(cell)}), line.width

@@ -13,7 +13,7 @@ from typing import BinaryIO, Self
 from vlmbatch.errors import RowError, VlmbatchError
 from vlmbatch.inputs.header import DELIMITERS
 from vlmbatch.inputs.names import absolute, format_extension, shown, unreadable, valid_text
-from vlmbatch.inputs.text import CHUNK_BYTES, Chunks, Line, TextDecoder, peek, read_chunks, split_lines
+from vlmbatch.inputs.text import CHUNK_BYTES, Chunks, Line, TextDecoder, peek, split_lines
 from vlmbatch.options import InputOptions
 
 
@@ -31,9 +31,7 @@ class Manifest:
     pipe: Chunks | None = None
     last_read: bool = False
     has_grown: bool = False  # since it was first read
-    _checksums: list[tuple[int, int]] = field(
-        default_factory=list
-    )  # each chunk's size and CRC when first read
+    _checksums: list[tuple[int, int]] = field(default_factory=list)  # each chunk's first size and CRC
 
     place = "line"  # what `lines` numbers
 
@@ -49,8 +47,8 @@ class Manifest:
             options=options,
             notes=notes,
             path=None if nameless else path,
-            read_file=partial(read_chunks, path),
-            pipe=None if os.path.isfile(path) else read_chunks(path),
+            read_file=partial(_read_file, path),
+            pipe=None if os.path.isfile(path) else _read_file(path),
         )
 
     @classmethod
@@ -60,9 +58,9 @@ class Manifest:
             manifest.read_file = partial(_read_from, stdin.fileno(), stdin.tell())
         elif file_mode(stdin):
             # A thread that waits in a buffered read holds a lock, which aborts Python when it exits.
-            manifest.pipe = _read_pipe(partial(os.read, stdin.fileno()))
+            manifest.pipe = iter(partial(os.read, stdin.fileno(), CHUNK_BYTES), b"")
         else:
-            manifest.pipe = _read_pipe(getattr(stdin, "read1", stdin.read))
+            manifest.pipe = iter(partial(getattr(stdin, "read1", stdin.read), CHUNK_BYTES), b"")
         return manifest
 
     @property
@@ -94,8 +92,7 @@ class Manifest:
             chunks, self.pipe = self.pipe, iter(())
         else:
             self.pipe, chunks = tee(self.pipe)
-        head, chunks = peek(chunks, lambda head: len(head) >= 2)
-        return _gunzip(chunks) if head.startswith(b"\x1f\x8b") else chunks
+        return _unpacked(chunks, self.name)
 
     def texts(self) -> Iterator[str]:
         for text in self.decoder.decode(self.chunks()):
@@ -140,12 +137,10 @@ def file_mode(file: BinaryIO) -> int:
         return 0
 
 
-def _read_pipe(read: Callable[[int], bytes]) -> Chunks:
-    try:
-        while chunk := read(CHUNK_BYTES):
-            yield chunk
-    except OSError as error:
-        raise unreadable("stdin", error) from error
+def _read_file(path: str) -> Chunks:
+    # Only a pipe gives short chunks, so that its rows need not wait for later ones.
+    with open(path, "rb", buffering=-1 if os.path.isfile(path) else 0) as file:
+        yield from iter(partial(file.read, CHUNK_BYTES), b"")
 
 
 def _read_from(descriptor: int, offset: int) -> Chunks:
@@ -167,12 +162,17 @@ class _ChunkFile:
         return data[:size]
 
 
-def _gunzip(chunks: Chunks) -> Chunks:
+def _unpacked(chunks: Chunks, name: str) -> Chunks:
     try:
+        head, chunks = peek(chunks, lambda head: len(head) >= 2)
+        if not head.startswith(b"\x1f\x8b"):
+            yield from chunks
+            return
         with gzip.GzipFile(mode="rb", fileobj=_ChunkFile(chunks)) as file:  # type: ignore[call-overload]
-            while chunk := file.read1(CHUNK_BYTES):
-                yield chunk
+            yield from iter(partial(file.read1, CHUNK_BYTES), b"")
     except EOFError as error:
         raise RowError("manifest", "the compressed data is cut off here") from error
     except (gzip.BadGzipFile, zlib.error) as error:
         raise RowError("manifest", "the compressed data is damaged from here on") from error
+    except OSError as error:
+        raise unreadable(name, error) from error

@@ -27,29 +27,20 @@ _WHOLE_SAMPLE = re.compile(rb"^\xff\xfe..|[^\x01-\x7f](?:.*[\r\n]|.{1024})", re.
 def read_text(path: str | os.PathLike[str], encoding: str | None = None) -> str:
     """Read a whole small file, without its byte order mark and with `\\n` line endings."""
     name = shown(os.fspath(path))
+    try:
+        with open(path, "rb") as file:
+            data = file.read(limits.TEXT_FILE_BYTES + 1)
+    except OSError as error:
+        raise unreadable(os.fspath(path), error) from error
+    if len(data) > limits.TEXT_FILE_BYTES:
+        raise VlmbatchError(f"{name} is larger than the limit of {limits.TEXT_FILE_BYTES / 2**20:g} MiB.")
     decoder = TextDecoder(name, encoding, logging.getLogger("vlmbatch").warning)
-    chunks, size = [], 0
-    for chunk in read_chunks(os.fspath(path)):
-        chunks.append(chunk)
-        size += len(chunk)
-        if size > limits.TEXT_FILE_BYTES:
-            raise VlmbatchError(f"{name} is larger than the limit of {limits.TEXT_FILE_BYTES / 2**20:g} MiB.")
-    text = "".join(decoder.decode(iter(chunks)))
+    text = "".join(decoder.decode(iter([data])))
     if "\0" in text:
         raise VlmbatchError(f"{name} is not a text file.")
     if valid_text(text) != text:
         raise VlmbatchError(decoder.complaint())
     return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
-
-
-def read_chunks(path: str) -> Chunks:
-    try:
-        # Only a pipe gives short chunks, so that its rows need not wait for later ones.
-        with open(path, "rb", buffering=-1 if os.path.isfile(path) else 0) as file:
-            while chunk := file.read(CHUNK_BYTES):
-                yield chunk
-    except OSError as error:
-        raise unreadable(path, error) from error
 
 
 def peek(chunks: Chunks, is_enough: Callable[[bytes], object]) -> tuple[bytes, Chunks]:
@@ -108,7 +99,9 @@ class TextDecoder:
         # The stray NULs of a database export, or a last Ctrl-Z, would make it UTF-16 or binary data.
         if sample.count(0) < len(sample) / 8:
             sample = sample.translate(None, b"\0\x1a")
-        found = chardet.detect(sample, include_encodings=_CANDIDATES, compat_names=False)
+        found = chardet.detect(
+            sample, max_bytes=len(sample), include_encodings=_CANDIDATES, compat_names=False
+        )
         encoding = found["encoding"] or "utf-8"
         if encoding in _LEGACY:
             advice = f"{option_name('encoding')} names another encoding"
@@ -117,37 +110,26 @@ class TextDecoder:
 
 
 def split_lines(texts: Iterable[str], nul: bool = False) -> Iterator[Line]:
-    """Yield each line with its ending as soon as it is complete. One past the limit is never held."""
+    """Yield each line with its ending as soon as it is complete. No more than the limit is held."""
     endings = ("\0",) if nul else ("\n", "\r")
-    parts: list[str] = []
-    number, size, previous = 0, 0, ""
+    number, line, previous, limit = 1, "", "", limits.LINE_BYTES
     try:
         for text in filter(None, texts):
-            lines = re.split("(?<=\0)", text) if nul else io.StringIO(text, newline="").readlines()
+            parts = re.split("(?<=\0)", text) if nul else io.StringIO(text, newline="").readlines()
             if not nul and previous.endswith("\r") and text.startswith("\n"):
-                yield number, lines.pop(0)  # the second half of a line ending, which a quoted cell keeps
+                yield number - 1, parts.pop(0)  # the second half of a line ending, which a quoted cell keeps
             previous = text
-            rest = lines.pop() if lines and not lines[-1].endswith(endings) else ""
-            if lines:
-                number += 1
-                yield number, _joined([*parts, lines[0]], size + len(lines[0]))
-                parts, size = [], 0
-            for line in lines[1:]:
-                number += 1
-                yield number, line.removeprefix("\ufeff")  # files joined with `cat` have marks in the middle
-            size += len(rest)
-            parts.append(rest)
-            if size > limits.LINE_BYTES:
-                parts.clear()
+            for part in parts:
+                if len(line) <= limit:
+                    line += part
+                if part.endswith(endings):
+                    # Files joined with `cat` have byte order marks in the middle.
+                    yield number, line.removeprefix("\ufeff") if len(line) <= limit else too_long()
+                    number, line = number + 1, ""
+        if line:
+            yield number, line.removeprefix("\ufeff") if len(line) <= limit else too_long()
     except RowError as error:
-        yield number + 1, error
-    else:
-        if size:
-            yield number + 1, _joined(parts, size)
-
-
-def _joined(parts: list[str], size: int) -> str | RowError:
-    return too_long() if size > limits.LINE_BYTES else "".join(parts).removeprefix("\ufeff")
+        yield number, error
 
 
 def too_long() -> RowError:

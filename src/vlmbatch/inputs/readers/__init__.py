@@ -81,7 +81,13 @@ def open_manifest(manifest: Manifest, stack: ExitStack) -> ManifestSource:
     is_nul_separated = _NUL_SEPARATED.match(head) and head.count(b"\n") <= head.count(b"\0")
     if is_nul_separated and not manifest.is_table and not manifest.options.encoding:
         manifest.decoder.encoding = "utf-8"  # `find -print0` prints the bytes of names as they are
-    return _open_text(manifest)
+    body = _first_text(manifest)
+    if read := _json_reader(manifest, body):
+        return JsonSource(manifest, read)
+    if "\0" in body and not manifest.is_table and body.count("\n") <= body.count("\0"):
+        return PathListSource(manifest, nul=True)
+    header = manifest_header(manifest)
+    return CsvSource(manifest, header) if header else PathListSource(manifest, nul=False)
 
 
 def _seekable(manifest: Manifest, stack: ExitStack) -> str:
@@ -119,16 +125,6 @@ def _json_reader(manifest: Manifest, body: str) -> Callable[[Manifest], Iterator
     if spans_lines or (is_array and not is_row_of_values):
         return json_items
     return json_lines if ending in ("json", *_JSON_LINES) or _OBJECT.match(body) else None
-
-
-def _open_text(manifest: Manifest) -> ManifestSource:
-    body = _first_text(manifest)
-    if read := _json_reader(manifest, body):
-        return JsonSource(manifest, read)
-    if "\0" in body and not manifest.is_table and body.count("\n") <= body.count("\0"):
-        return PathListSource(manifest, nul=True)
-    header = manifest_header(manifest)
-    return CsvSource(manifest, header) if header else PathListSource(manifest, nul=False)
 
 
 def read_records(

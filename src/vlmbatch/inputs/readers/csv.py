@@ -50,20 +50,19 @@ class CsvSource(ManifestSource):
 
 def manifest_header(manifest: Manifest) -> CsvLine | None:
     """Return None for a list of paths. A pipe is read no further than its first row."""
-    finder = HeaderFinder(
-        partial(is_known, options=manifest.options),
-        lambda name: column_key(name) == "id",
-        partial(names_media, options=manifest.options),
-    )
+    is_name, is_media = (partial(test, options=manifest.options) for test in (is_known, names_media))
+    finder = HeaderFinder(is_name, lambda name: column_key(name) == "id", is_media)
     lines: list[CsvLine] = []
     row = None  # the first line that names a file or URL
     for line in finder.top_lines(manifest.lines(), manifest.delimiters):
-        may_be_file = not (lines or manifest.is_table or line.has(finder.is_name))
+        may_be_file = not (lines or manifest.is_table or line.has(is_name))
         parts = [line.text, *line.cells, *re.split('[,;|\t"]', line.text)]
         if any(map(looks_like_media, parts)) or (may_be_file and _exists(manifest, line.text)):
             row = row or line
         lines.append(line)
-        if manifest.pipe is not None and (row or (finder.find(lines[:-1]) and not line.has(finder.is_media))):
+        # A name that stands alone, or that of a media column, may yet prove to be a title.
+        settled = lines[:-1] if line.width == 1 else lines
+        if manifest.pipe is not None and (row or (not line.has(is_media) and finder.find(settled))):
             break
     header = finder.find(lines)
     if header and row and row.number <= header.number:  # the row may be a title, or the header a file's name

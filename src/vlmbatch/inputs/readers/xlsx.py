@@ -6,9 +6,10 @@ import json
 import os
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass, field, fields, replace
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 from vlmbatch.errors import RowError, VlmbatchError
@@ -52,7 +53,7 @@ class SheetManifest(Manifest):
                 tempfile.NamedTemporaryFile("w", prefix="vlmbatch-", delete=False) as copy,
             ):
                 self._copy = copy.name
-                stack.callback(_remove, copy.name)
+                stack.callback(Path(copy.name).unlink, missing_ok=True)
                 for number, cells in book.rows(sheet) if (sheet := self._chosen_sheet(book)) else ():
                     filled = [(column, *cell) for column, cell in cells.items() if cell.text]
                     self._width = max(self._width, max(filled)[0] + 1)
@@ -105,11 +106,6 @@ class SheetManifest(Manifest):
         if others := ", ".join(repr(sheet.title) for sheet in ranks if sheet is not chosen):
             self.note(f"{self.name}: reading the sheet {chosen.title!r}, and not {others}.")
         return chosen
-
-
-def _remove(path: str) -> None:
-    with suppress(FileNotFoundError):
-        os.unlink(path)
 
 
 class _SheetRecord(dict[str, Any]):
