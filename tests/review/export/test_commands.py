@@ -1,9 +1,12 @@
 """`export` and `report` from the command line."""
 
+import json
 import os
 import shutil
 
 import openpyxl
+import pytest
+from PIL import Image
 from review.samples import FAILED, files_in, photo, row, save
 
 JOB = """
@@ -79,3 +82,28 @@ def test_a_replaced_photo_is_known_by_its_content_and_not_its_time(desk, out):
     shutil.copytree("photos", "copy", copy_function=shutil.copyfile, ignore=lambda *_: ["01.jpg"])
     done = desk("export", out, "--to", "sidecar", "--moved-to", "copy")
     assert "changed" not in done.err and {"00.txt", "02.txt"} <= set(files_in(desk.folder / "copy"))
+
+
+@pytest.mark.parametrize("ending", ["jpg", "png", "webp"])
+def test_a_star_leaves_a_photo_the_same_picture_and_a_turn_or_new_pixels_do_not(desk, out, exiftool, ending):
+    new, starred, turned = (
+        photo(desk.folder / f"in/{name}.{ending}") for name in ("new", "starred", "turned")
+    )
+    desk("caption", "in", "-o", out)
+    assert (
+        desk("correct", out, desk.manifest("fix.jsonl", [{"id": starred.name, "caption": "Mine."}])).code == 0
+    )
+    assert desk("export", out, "--to", "imagefolder", "-o", "train").code == 0
+    exiftool(starred, "-XMP:Rating=5")
+    exiftool(turned, "-EXIF:Orientation#=3")
+    Image.new("RGB", (160, 100), "green").save(new)
+    for format in ("xmp", "sidecar", "imagefolder -o train"):
+        told = desk("export", out, "--to", *format.split()).err
+        assert (
+            f"Skipped 2 because the file changed after the run (run it again): {new.name}; {turned.name}"
+            in told
+        )
+    assert exiftool(f"{starred}.xmp").items() >= {"Rating": 5, "Description": "Mine."}.items()
+    assert starred.with_suffix(".txt").read_text() == "Mine.\n"
+    assert json.loads((desk.folder / "train/metadata.jsonl").read_text())["caption"] == "Mine."
+    assert files_in(desk.folder / "train") == ["metadata.jsonl", starred.name]

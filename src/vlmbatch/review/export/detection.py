@@ -20,7 +20,7 @@ from vlmbatch.review.export.images import (
     one_class_each,
     place_images,
 )
-from vlmbatch.review.export.job import ExportJob
+from vlmbatch.review.export.job import ExportJob, columns_of
 from vlmbatch.review.export.sidecar import captioned
 from vlmbatch.review.export.splits import file_of, held_out
 from vlmbatch.review.results import ResultStep
@@ -74,14 +74,15 @@ class _ClassIds:
 
 def write_coco(job: ExportJob) -> str:
     results, (root, name) = job.results, images_and_file(job.output, "annotations.json")
-    if not (job.options.column or results.step("boxes", "caption")):
+    columns = [*columns_of("boxes"), "caption"]
+    if not (job.options.column or results.step(*columns)):
         raise UsageError(f"{results.path} has neither boxes nor captions, which are what COCO files hold.")
-    step, read = results.select(job.options.column, ("boxes", "caption"))
-    if step.kind != "boxes":
+    step = (selection := job.select(columns)).step
+    if step.result.form == "boxes":
+        images, classes = _gather(job, step, root)
+    else:
         job.options.refuse_unused("class_map", why="on captions")
-    images, classes = (
-        _gather(job, step, root) if step.kind == "boxes" else ([*captioned(job, step, read)], None)
-    )
+        images, classes = list(captioned(job, selection)), None
     validation = held_out(job, ((image.row, ()) for image in images))
     train, val = (f"{os.path.splitext(name)[0]}-{part}.json" for part in ("train", "val"))
     about = {"info": {"description": f"Model-labelled by {step.settings.get('model') or 'vlmbatch'}"}}
@@ -122,9 +123,9 @@ def _instance(box: _ClassBox) -> Record:
 
 def write_yolo(job: ExportJob) -> str:
     """Writes the Ultralytics layout: images/ and labels/, each with train/ and val/, and a data.yaml."""
-    root, options = job.output, job.options
-    step = job.results.select(options.column, ())[0] if options.column else job.results.step("boxes")
-    if step is None or step.kind != "boxes":
+    root = job.output
+    step = job.select(()).step if job.options.column else job.results.step(*columns_of("boxes"))
+    if step is None or step.result.form != "boxes":
         raise UsageError(f"{job.results.path} has no boxes; this format needs the results of `localize`.")
     images, classes = _gather(job, step, root)
     validation = held_out(job, ((image.row, ()) for image in images))
@@ -166,7 +167,7 @@ def _label_file(image: str) -> str:
 
 
 def _gather(job: ExportJob, step: ResultStep, root: Path) -> tuple[list[TrainingImage], _ClassIds]:
-    """Merges the rows about each image. An image is left out if one of them failed."""
+    """Merges the rows about each image. An image is left out if one of them has no boxes to give."""
     class_map = job.options.class_map or (root / _CLASS_MAP if (root / _CLASS_MAP).is_file() else None)
     classes = _ClassIds(_read_class_map(class_map, job.options.encoding) if class_map else ())
     asked = texts_of(step.settings.get("queries"))
@@ -176,19 +177,22 @@ def _gather(job: ExportJob, step: ResultStep, root: Path) -> tuple[list[Training
     failed = set()
     for row in map(step.view, job.rows([step])):
         file = file_of(row), row.page
-        phrases.update(texts_of(cell_items(row.get(query))), (box["label"] for box in row.get("boxes") or ()))
-        if not (job.has_succeeded(row) and job.is_finished(row)):  # missing boxes would pass for background
+        phrases.update(texts_of(cell_items(row.get(query))), texts_of(row[step.kind]))
+        if not (
+            job.has_succeeded(row) and job.is_finished(step, row)
+        ):  # missing boxes would pass for background
             failed.add((file, row.get("start") or 0))
             continue
-        kept = ("id", "source", "width", "height", "start", "end", "frame_times", "boxes")
-        small = row.with_columns({name: row.get(name) for name in kept} | {"boxes": row["boxes"] or []})
-        for image in images_of(small):
+        kept = ("id", "source", "width", "height", "start", "end", "frame_times")
+        for image in images_of(
+            row.with_columns({name: row.get(name) for name in kept}), row[step.kind] or []
+        ):
             known = images.setdefault((file, image.time), image)
             known.boxes += [box for box in image.boxes if box not in known.boxes]
     classes.add(phrases)
     for key, image in list(images.items()):
         if (key[0], image.row["start"] or 0) in failed:
-            job.skip("another row about the same image failed", images.pop(key).row["id"])
+            job.skip("another row about the same image was left out", images.pop(key).row["id"])
     return list(images.values()), classes
 
 

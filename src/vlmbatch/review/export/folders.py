@@ -8,7 +8,7 @@ from vlmbatch.inputs.names import KINDS, extension
 from vlmbatch.media.images import open_image
 from vlmbatch.results.terminal import counted
 from vlmbatch.review.export.destination import ExportFolder
-from vlmbatch.review.export.job import ExportJob
+from vlmbatch.review.export.job import ExportJob, columns_of
 from vlmbatch.review.export.names import safe_name, stem_of
 from vlmbatch.review.export.splits import file_of, held_out
 from vlmbatch.review.export.truth import true_labels
@@ -20,11 +20,10 @@ _LabelledRow = tuple[ReviewRow, list[str]]
 
 
 def write(job: ExportJob) -> str:
-    options = job.options
-    step, read = job.results.select(options.column, ("labels", "label", "boxes", "query", "group"))
-    truth = true_labels(job) if job.is_for_training and not options.column else None
+    step, read = job.select(columns_of("labels", "label", "boxes", "group"))
+    truth = true_labels(job) if job.is_for_training and not job.options.column else None
     truth = truth if truth and truth.fits and truth.step is step else None
-    rows = job.rows([step], is_spared=truth.has if truth else None)
+    rows = job.rows([step], is_spared=truth.replaces if truth else None)
     written, used = 0, set()
 
     def labelled() -> Iterator[tuple[ReviewRow, _LabelledRow]]:

@@ -18,7 +18,7 @@ from vlmbatch.results.terminal import counted
 from vlmbatch.results.values import json_line
 from vlmbatch.review.export.destination import ExportFolder
 from vlmbatch.review.export.images import TrainingImage, images_of, one_class_each, place_images
-from vlmbatch.review.export.job import ExportJob
+from vlmbatch.review.export.job import ExportJob, columns_of
 from vlmbatch.review.export.splits import file_of, held_out
 from vlmbatch.review.export.truth import TrueLabels, true_labels
 from vlmbatch.review.results import ValueReader, field_reader
@@ -63,7 +63,7 @@ class _Metadata:
 def write(job: ExportJob) -> str:
     results, root = job.results, job.output
     truth = true_labels(job)
-    columns, step = _columns(job, truth), results.step("boxes")
+    columns, step = _columns(job, truth), results.step(*columns_of("boxes"))
     rows = _rows(job, truth)
     is_job = len(results.steps) > 1  # whose row is of use though a step failed
     usable = (row for row in results.rows(["id", "source", "error"]) if is_job or row.get("error") is None)
@@ -74,13 +74,13 @@ def write(job: ExportJob) -> str:
         part = parts[file_of(image.row) in validation]
         return part + _SPLIT_WORD.sub(lambda match: match[0].capitalize(), image.stem())
 
-    images = (image for row in rows for image in images_of(row, step.column if step else None))
+    images = (image for row in rows for image in images_of(row, row[step.column] if step else None))
     with ExportFolder(job, root, *(part + _JSONL for part in parts)) as folder, ExitStack() as stack:
         folder.make_folders(*(part.rstrip("/") for part in parts if part))
         metadata = {part: _Metadata(stack, root) for part in parts}
         for image in place_images(job, folder, images, stem, reads_exif=True):
             row = image.row.with_columns(image.row)
-            if step:
+            if step and row[step.column] is not None:  # no boxes would say that it shows nothing
                 row[step.column] = one_class_each(job, image)
             part = next((part for part in parts if image.path.startswith(part)), parts[0])
             record = {"file_name": os.path.relpath(image.path, part or ".")}
@@ -120,9 +120,9 @@ def _rows(job: ExportJob, truth: TrueLabels | None) -> Iterator[ReviewRow]:
 
     def is_usable(row: ReviewRow) -> bool:
         views = [step.view(row) for step in steps]
-        return job.has_succeeded(*views) and all(map(job.is_finished, views))
+        return job.has_succeeded(*views) and all(map(job.is_finished, steps, views))
 
-    return filter(is_usable, job.rows(steps, job.results.schema.names, truth.has if truth else None))
+    return filter(is_usable, job.rows(steps, job.results.schema.names, truth.replaces if truth else None))
 
 
 def _columns(job: ExportJob, truth: TrueLabels | None) -> dict[str, ValueReader]:

@@ -62,9 +62,8 @@ def images_and_file(output: Path, default_name: str) -> tuple[Path, str]:
     return output / "images", f"../{default_name}"
 
 
-def images_of(row: ReviewRow, box_column: str | None = "boxes") -> list[TrainingImage]:
+def images_of(row: ReviewRow, boxes: list[Record] | None) -> list[TrainingImage]:
     """A video with boxes gives each frame that the model saw; one without gives its middle frame."""
-    boxes = row.get(box_column) if box_column else None
     if not row.is_video:
         return [TrainingImage(row, None, list(boxes or ()))]
     if boxes is None:

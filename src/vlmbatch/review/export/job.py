@@ -4,20 +4,35 @@ import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 from vlmbatch.errors import UsageError
 from vlmbatch.options.review import ExportOptions
+from vlmbatch.results.kinds import KINDS, Form
 from vlmbatch.results.terminal import counted, printable
+from vlmbatch.review.export.vouched import drop_weak, model_part
 from vlmbatch.review.originals import Originals
 from vlmbatch.review.results import ResultStep, ReviewResults, ValueReader
-from vlmbatch.review.rows import ReviewRow, confidence_of, early_stop, texts_of
+from vlmbatch.review.rows import ReviewRow, early_stop, texts_of
 from vlmbatch.tasks.sentences import is_whole
 
 _MAX_EXAMPLES = 3
 _FOR_TRAINING = ("sidecar", "imagefolder", "coco", "yolo")
 _WITH_URLS = ("imagefolder", "coco", "label-studio", "csv")
 _CONTROL = re.compile(r"(?!\s)[\x00-\x1f\x7f-\x9f]")
-_Spared = Callable[[ReviewRow], bool] | None
+_Spared = Callable[[ResultStep, ReviewRow], bool] | None
+
+
+class Selection(NamedTuple):
+    """A column or a field to export. `read` takes the step's view of a row."""
+
+    step: ResultStep
+    read: ValueReader
+
+
+def columns_of(*forms: Form) -> list[str]:
+    """Gives the main columns of the kinds of result that have these forms, in that order."""
+    return [kind.main for form in forms for kind in KINDS.values() if kind.form == form]
 
 
 def val_fraction(format: str, options: ExportOptions) -> float:
@@ -49,6 +64,10 @@ class ExportJob:
         """Whether a row could not be exported, or there were rows and none was of use."""
         return bool(self.failed_ids or (self.ids and not self.exported))
 
+    def select(self, columns: Sequence[str]) -> Selection:
+        """Finds what --column names, or else the first of the tasks' `columns` that the results have."""
+        return Selection(*self.results.select(self.options.column, columns))
+
     def rows(
         self, steps: Sequence[ResultStep], columns: Sequence[str] | None = None, is_spared: _Spared = None
     ) -> Iterator[ReviewRow]:
@@ -63,19 +82,26 @@ class ExportJob:
             self.ids.add(str(row["id"]))
             if row.had_secrets and self.format in _WITH_URLS:
                 self.note("Shortened URLs in", "they hold a password or signature", row["id"])
-            min_score = None if is_spared and is_spared(row) else self.options.min_score
-            emptied = [min_score is not None and _drop_weak(row, step, min_score) for step in steps]
-            if all(emptied):
+            if self._is_too_weak(row, steps, is_spared):
                 self.skip("the score is below --min-score", row["id"])
             else:
                 yield row
+
+    def _is_too_weak(self, row: ReviewRow, steps: Sequence[ResultStep], is_spared: _Spared) -> bool:
+        if (min_score := self.options.min_score) is None:
+            return False
+        asked = (step for step in steps if not step.view(row).is_skipped)
+        emptied = [
+            not (is_spared and is_spared(step, row)) and drop_weak(row, step, min_score) for step in asked
+        ]
+        return bool(emptied) and all(emptied)
 
     def check_scores(self, steps: Sequence[ResultStep]) -> None:
         """Refuses --min-score if the steps have results, and none of them has a score."""
         has_results = False
         for row in self.results.rows() if self.options.min_score is not None else ():
             for step in steps:
-                if confidence_of(view := step.view(row)) is not None:
+                if step.result.confidence(view := step.view(row)) is not None:
                     return
                 has_results |= bool(view.get(step.kind))
         if has_results:
@@ -88,8 +114,10 @@ class ExportJob:
 
     def has_succeeded(self, *views: ReviewRow) -> bool:
         """Tells whether any step of a row succeeded, and counts the row if none did."""
-        if all(view.get("error") is not None for view in views):
-            self.skip("the row failed in the run", views[0]["id"])
+        asked = [view for view in views if not view.is_skipped]
+        if all(view["error"] is not None for view in asked):
+            reason = "the row failed in the run" if asked else "the step's `when` left the row out"
+            self.skip(reason, views[0]["id"])
             return False
         if self.results.has_changed(views[0]):
             if self.results.has_changed(views[0], for_sure=True):
@@ -98,9 +126,9 @@ class ExportJob:
             self.note("Results may be out of date for", "the file changed after the run", views[0]["id"])
         return True
 
-    def is_finished(self, view: ReviewRow) -> bool:
+    def is_finished(self, step: ResultStep, view: ReviewRow) -> bool:
         """Tells whether the model ended its text, or else it is wanted anyway. Counts the row if not."""
-        reason = early_stop(view)
+        reason = early_stop(model_part(step, view))
         # A style drops the half sentence that the token limit leaves, and what remains is fit to use.
         is_trimmed = reason == "length" and view.get("caption") is not None and is_whole(view["caption"])
         if reason and not (is_trimmed or self.options.include_unfinished):
@@ -108,11 +136,11 @@ class ExportJob:
             return False
         return True
 
-    def text_of(self, view: ReviewRow, read: ValueReader) -> str:
+    def text_of(self, view: ReviewRow, selection: Selection) -> str:
         """Returns the row's text on one line. If it has none that is fit to use, the row is counted."""
-        if not self.is_finished(view):
+        if not self.is_finished(selection.step, view):
             return ""
-        if not (text := " ".join(_CONTROL.sub("", ", ".join(texts_of(read(view)))).split())):
+        if not (text := " ".join(_CONTROL.sub("", ", ".join(texts_of(selection.read(view)))).split())):
             self.skip("the row has no text", view["id"])
         return text
 
@@ -150,24 +178,3 @@ class ExportJob:
             yield f"{verb} {count:,} because {reason}: {printable('; '.join(self._examples[verb, reason]))}"
         if self._missing and not self.options.moved_to:
             yield "If the files have moved, name their new folder with --moved-to."
-
-
-def _drop_weak(row: ReviewRow, step: ResultStep, min_score: float) -> bool:
-    """Removes the step's results that score too low from the row. Returns whether that left none."""
-    view = step.view(row)
-    if view["corrected"] or view.get("error") is not None:
-        return False
-    if step.kind == "boxes":  # the image stays, as one in which nothing was found
-        boxes = view["boxes"] or ()
-        row[step.column] = [box for box in boxes if box.get("score") is None or box["score"] >= min_score]
-        return False
-    if step.kind == "labels":
-        weak = {each["label"] for each in view["scores"] or () if each["score"] < min_score}
-        row[step.column] = [label for label in view["labels"] or () if label not in weak]
-        if view["label"] in weak and "label" in step.columns:
-            row[step.columns["label"]] = None
-        return not row[step.column]
-    confidence = confidence_of(view)
-    if is_weak := confidence is not None and confidence < min_score:
-        row[step.column] = None
-    return is_weak

@@ -11,10 +11,9 @@ from vlmbatch.inputs.names import KINDS, RAW, extension, valid_text
 from vlmbatch.results.terminal import counted
 from vlmbatch.review.export.destination import ExportFolder
 from vlmbatch.review.export.images import TrainingImage, place_images
-from vlmbatch.review.export.job import ExportJob
+from vlmbatch.review.export.job import ExportJob, Selection, columns_of
 from vlmbatch.review.export.log import ExportLog
 from vlmbatch.review.export.names import apple_library, namesakes
-from vlmbatch.review.results import ResultStep, ValueReader
 from vlmbatch.review.rows import ReviewRow, group_by_input
 from vlmbatch.review.writing import is_disk_full
 
@@ -24,15 +23,15 @@ def write(job: ExportJob) -> str:
     ending = ".txt" if options.extension is None else "." + options.extension.removeprefix(".")
     if not re.fullmatch(r"(\.[\w-]+)+", ending) or extension(ending) in (*KINDS, "journal", "xmp"):
         raise UsageError(f"--extension {options.extension} does not suit a text file; try txt or caption.")
-    step, read = job.results.select(options.column, ("caption", "answer", "answers", "labels", "label"))
+    selection = job.select(columns_of("text", "answers", "labels", "label"))
     if options.output is None:
-        _write_beside(job, step, read, ending)
+        _write_beside(job, selection, ending)
         return f"{counted(job.exported, f'{ending} file')} beside the originals"
 
     def text_file(image: str) -> str:
         return os.path.splitext(image)[0] + ending
 
-    written, images = 0, captioned(job, step, read)
+    written, images = 0, captioned(job, selection)
     with ExportFolder(job, options.output) as folder:
         for image in place_images(
             job, folder, images, lambda image: image.stem(flat=True), companion=text_file
@@ -42,9 +41,9 @@ def write(job: ExportJob) -> str:
     return f"{counted(written, 'image')}, each with a {ending} file, in {options.output}"
 
 
-def captioned(job: ExportJob, step: ResultStep, read: ValueReader) -> Iterator[TrainingImage]:
+def captioned(job: ExportJob, selection: Selection) -> Iterator[TrainingImage]:
     """Gives an image for each row whose text is fit to train on."""
-    texts = ((row, job.text_of(row, read)) for row in job.succeeded(step))
+    texts = ((row, job.text_of(row, selection)) for row in job.succeeded(selection.step))
     return (TrainingImage(row, row.middle_time, text=text) for row, text in texts if text)
 
 
@@ -102,12 +101,12 @@ def exporting(job: ExportJob, row: ReviewRow, target: Path) -> Iterator[None]:
         job.fail(row, f"{error.filename or target}: {error.strerror}")
 
 
-def _write_beside(job: ExportJob, step: ResultStep, read: ValueReader, ending: str) -> None:
+def _write_beside(job: ExportJob, selection: Selection, ending: str) -> None:
     names = SidecarNames(job, ending, goes_first=lambda path: extension(path) not in RAW)
     done: set[Path] = set()
     with ExportLog(job) as log:
-        for rows in group_by_input(map(step.view, job.rows([step]))):
-            texts = [text for row in rows if job.has_succeeded(row) and (text := job.text_of(row, read))]
+        for rows in group_by_input(map(selection.step.view, job.rows([selection.step]))):
+            texts = [text for row in rows if job.has_succeeded(row) and (text := job.text_of(row, selection))]
             if not texts or not (target := names.beside(rows[0], len(texts))):
                 continue
             if len(texts) < len(rows):

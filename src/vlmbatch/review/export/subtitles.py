@@ -9,7 +9,7 @@ from pathlib import Path
 from vlmbatch.errors import UsageError
 from vlmbatch.inputs.names import valid_text
 from vlmbatch.results.terminal import counted
-from vlmbatch.review.export.job import ExportJob
+from vlmbatch.review.export.job import ExportJob, columns_of
 from vlmbatch.review.export.log import ExportLog
 from vlmbatch.review.export.names import folded, stem_of
 from vlmbatch.review.export.sidecar import SidecarNames, exporting
@@ -31,15 +31,13 @@ def write(job: ExportJob) -> str:
     results, output = job.results, job.options.output
     if "end" not in results.schema.names:
         raise UsageError(f"{results.path} has no times; subtitles need the results of a run on videos.")
-    step, read = results.select(
-        job.options.column, ("caption", "answer", "answers", "labels", "label", "boxes", "query")
-    )
+    selection = job.select([*columns_of("text", "answers", "labels", "label", "boxes"), "query"])
     videos: dict[tuple[str, str | None], ReviewRow] = {}
     subtitles = defaultdict(list)
-    for row in job.succeeded(step):
+    for row in job.succeeded(selection.step):
         if row["end"] is None:
             job.skip("the row is not about a video", row["id"])
-        elif text := job.text_of(row, read):
+        elif text := job.text_of(row, selection):
             key = row["id"], row.get("source")
             videos.setdefault(key, row)
             subtitles[key].append(

@@ -13,7 +13,7 @@ class TrueLabels:
     def __init__(self, job: ExportJob, step: ResultStep, column: str) -> None:
         self._job = job
         self.step, self.column = step, column
-        self._is_multi_label = step.kind == "labels"
+        self._is_multi_label = step.result.form == "labels"
         self._spellings: dict[str, object] = {}  # so that `Golf_Ball` and our `golf ball` are one class
         offered = set(map(label_key, texts_of(step.settings.get("labels"))))
         for row in job.results.rows([column, step.column, step.columns.get("scores", "")]):
@@ -26,7 +26,11 @@ class TrueLabels:
         self.fits = not offered.isdisjoint(self._spellings)
         self._is_text = all(isinstance(each, str) for each in self._spellings.values())
 
-    def has(self, row: ReviewRow) -> bool:
+    def replaces(self, step: ResultStep, row: ReviewRow) -> bool:
+        """Tells whether the manifest's label stands in for the step's result, so that its score is moot."""
+        return step is self.step and self._has(row) and not (self.fits and step.view(row)["corrected"])
+
+    def _has(self, row: ReviewRow) -> bool:
         cell = row[self.column]
         says_none = self._is_multi_label and cell is not None and cell != "" and cell_items(cell) == []
         return says_none or bool(label_names(cell, self._is_multi_label))
@@ -37,8 +41,10 @@ class TrueLabels:
             return row[self.column]
         view = self.step.view(row)
         names = guessed = label_names(view[self.step.kind], False)
-        if not view["corrected"] and self.has(row):
+        if not view["corrected"] and self._has(row):
             names = label_names(row[self.column], self._is_multi_label)
+        elif view[self.step.kind] is None:
+            return None
         elif not view["corrected"]:
             self._job.note("Used the model's label for", f"{self.column} is empty", row["id"])
         keys = names if self._is_multi_label else sorted(names, key=lambda key: key not in guessed)

@@ -7,12 +7,11 @@ from pathlib import Path
 from vlmbatch.errors import UsageError
 from vlmbatch.inputs.names import RAW, extension
 from vlmbatch.results.terminal import counted
-from vlmbatch.review.export.job import ExportJob
+from vlmbatch.review.export.job import ExportJob, Selection, columns_of
 from vlmbatch.review.export.log import ExportLog
 from vlmbatch.review.export.sidecar import SidecarNames, exporting
 from vlmbatch.review.export.xmp.embedded import Embedded, read_embedded
 from vlmbatch.review.export.xmp.packet import CAPTION_FIELDS, Keyword, Packet, keyword_of, xml_text
-from vlmbatch.review.results import ResultStep, ValueReader
 from vlmbatch.review.rows import ReviewRow, texts_of
 from vlmbatch.review.writing import locked
 from vlmbatch.rows import Record
@@ -49,11 +48,13 @@ def _describe_files(job: ExportJob) -> list[_Description]:
     steps = [step for step, _ in ([caption] if caption else []) + keywords]
     files: dict[object, _Description] = {}
     for row in job.rows(steps):
-        if not job.has_succeeded(*(step.view(row) for step in steps)):
+        views = [step.view(row) for step in steps]
+        # A row that `when` now leaves out loses the keywords that it was given before.
+        if not (all(view.is_skipped for view in views) or job.has_succeeded(*views)):
             continue
-        text = ""
-        if caption and (view := caption[0].view(row))["error"] is None and (caption[1](view) or not keywords):
-            text = job.text_of(view, caption[1])
+        text, view = "", views[0]
+        if caption and view["error"] is None and not view.is_skipped and (caption.read(view) or not keywords):
+            text = job.text_of(view, caption)
         words = [word for step, read in keywords for word in texts_of(read(step.view(row)))]
         small = row.with_columns({"id": row["id"], "source": row.get("source")})
         description = files.setdefault(row.path or len(files), _Description(small))
@@ -62,9 +63,7 @@ def _describe_files(job: ExportJob) -> list[_Description]:
     return list(files.values())
 
 
-def _choose_columns(
-    job: ExportJob,
-) -> tuple[tuple[ResultStep, ValueReader] | None, list[tuple[ResultStep, ValueReader]]]:
+def _choose_columns(job: ExportJob) -> tuple[Selection | None, list[Selection]]:
     """Returns where the caption and the keywords come from."""
     results, options = job.results, job.options
     caption, keywords = options.column, list(job.columns)
@@ -73,7 +72,7 @@ def _choose_columns(
         is_chosen = not job.columns or any(results.find_column(name) == step.column for name in job.columns)
         if step.column == options.column or not is_chosen:
             continue
-        if is_tags or step.kind in ("label", "labels", "boxes", "query"):
+        if is_tags or step.kind in (*columns_of("label", "labels", "boxes"), "query"):
             keywords += [] if job.columns else [step.column]
         elif step.kind == "caption" and caption is None:
             caption = step.column
@@ -83,14 +82,16 @@ def _choose_columns(
             f"{results.path} has no captions or labels; name the caption with --column, "
             "or the keywords with --columns."
         )
-    return results.select(caption, ()) if caption else None, [_keyword_column(job, name) for name in keywords]
+    return Selection(*results.select(caption, ())) if caption else None, [
+        _keyword_column(job, name) for name in keywords
+    ]
 
 
-def _keyword_column(job: ExportJob, name: str) -> tuple[ResultStep, ValueReader]:
+def _keyword_column(job: ExportJob, name: str) -> Selection:
     step, read = job.results.select(name, ())
     if step.settings.get("style") != "tags":
-        return step, read
-    return step, lambda view: str(read(view) or "").rstrip(". ").split(",")
+        return Selection(step, read)
+    return Selection(step, lambda view: str(read(view) or "").rstrip(". ").split(","))
 
 
 class _Merge:

@@ -1,0 +1,73 @@
+"""What --min-score leaves of a result. A correction vouches only for what the person set or confirmed."""
+
+from collections.abc import Iterable
+
+from vlmbatch.review.results import ResultStep, original_of
+from vlmbatch.review.rows import ReviewRow
+from vlmbatch.rows import Record
+
+
+def model_part(step: ResultStep, view: ReviewRow) -> Record:
+    """Gives the step's view with what rests on the model's word alone, or nothing if no part does."""
+    form, value, original = step.result.form, view[step.kind], original_of(view)
+    before, rest = original.get(step.column), view | {"corrected": False}
+    if form == "labels" and step.column not in original and step.columns.get("label") in original:
+        before = [label for label in value or () if label != view["label"]]  # only the best one was picked
+    elif not view["corrected"] or (original and step.column not in original):
+        return rest
+    if before is None or value is None or _is_same(value, before):  # written whole, or marked as right
+        return {}
+    if form == "boxes":
+        # A box that was added has no score, and one that was moved or renamed has that of one that is gone.
+        scores = {None, *(box.get("score") for box in before if not _is_among(box, value))}
+        own = [box for box in value if box.get("score") in scores and not _is_among(box, before)]
+        if any(box.get("score") is None for box in own):  # so the person has looked for what was cut off
+            rest["finish_reason"] = None
+        return rest | {step.kind: [box for box in value if box not in own]}
+    kept: object = None
+    if form == "data" and isinstance(value, dict) and isinstance(before, dict):
+        kept = {name: each for name, each in value.items() if _is_same(each, before.get(name))}
+    elif form in ("labels", "answers"):
+        kept, rest["finish_reason"] = [item for item in before if _is_among(item, value)], None
+    return rest | {step.kind: kept} if kept else {}
+
+
+def drop_weak(row: ReviewRow, step: ResultStep, min_score: float) -> bool:
+    """Removes the model's results that score too low from the row. Returns whether that left none."""
+    view, form = step.view(row), step.result.form
+    if view["error"] is not None or not (rest := model_part(step, view)):
+        return False
+    value, unchecked = view[step.kind], rest[step.kind] or ()
+    if form == "boxes":  # the image stays, as one in which nothing was found
+        boxes = [box for box in unchecked if box.get("score") is not None and box["score"] < min_score]
+        row[step.column] = [box for box in value or () if box not in boxes]
+        return False
+    if form == "labels":
+        weak = {each["label"] for each in view["scores"] or () if each["score"] < min_score} & {*unchecked}
+        labels = row[step.column] = [label for label in value or () if label not in weak]
+        if "label" in step.columns and view["label"] not in labels:
+            row[step.columns["label"]] = next(iter(labels), None)
+        return not labels
+    if (confidence := step.result.confidence(view)) is None or confidence >= min_score:
+        return False
+    if rest[step.kind] is value:
+        row[step.column] = None
+    elif form == "answers":
+        row[step.column] = [answer for answer in value if not _is_among(answer, unchecked)]
+    else:
+        scores = step.result.field_confidences(view) or dict.fromkeys(unchecked, confidence)
+        row[step.column] = value | {name: None for name in unchecked if scores.get(name, 1) < min_score}
+    return not row[step.column]
+
+
+def _is_among(item: object, items: Iterable[object]) -> bool:
+    return any(_is_same(item, other) for other in items)
+
+
+def _is_same(one: object, other: object) -> bool:
+    """A key that is missing is like one that is null. People leave out why an answer ended."""
+    if isinstance(one, dict) and isinstance(other, dict):
+        return all(_is_same(one.get(key), other.get(key)) for key in {*one, *other} - {"finish_reason"})
+    if isinstance(one, list) and isinstance(other, list):
+        return len(one) == len(other) and all(map(_is_same, one, other))
+    return one == other
