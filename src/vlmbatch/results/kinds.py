@@ -59,7 +59,7 @@ class CaptionKind(Kind):
     form = "text"
 
     def lines(self, record: Record) -> Iterator[str]:
-        yield _ended(record["caption"], record)
+        yield _ended(record[self.main], record)
 
     def question(self, settings: Record) -> Any:
         return settings.get("prompt"), settings.get("style") == "tags"

@@ -54,6 +54,10 @@ class StepColumns:
         found = self.own({name: name for name in ours})
         return found | ({"confidence": YIELDED} if not self.name and YIELDED in ours else {})
 
+    def is_corrected(self, flat: Record) -> bool:
+        """Tells whether a person set or checked its result in a published row."""
+        return flat.get("corrected") is True and (not self.name or bool(self.own(original_of(flat))))
+
     def fields(self, own: Sequence[pa.Field]) -> list[pa.Field]:
         if not self.name:
             return list(own)
@@ -156,7 +160,7 @@ class JobColumns:
 
     def part(self, flat: Record, number: int = 0) -> Part:
         """Takes a published row apart again. Its results have no digests."""
-        original = json.loads(flat["original"]) if flat.get("corrected") is True else {}
+        original = original_of(flat)
         part = Part(number, {name: flat[name] for name in PLACE_COLUMNS if flat.get(name) is not None})
         for step in self.steps:
             record = step.own(flat | original)
@@ -185,6 +189,15 @@ class JobColumns:
         is_common = all(record.get("error") == worst["error"] for record in ran)
         error = worst["error"] if is_common else f"Step {name}: {worst['error']}"
         return {"error": error, "error_kind": worst["error_kind"]}
+
+
+def original_of(flat: Record) -> Record:
+    """Gives the model's own values of the columns that were corrected."""
+    try:
+        original = json.loads(flat.get("original") or "{}") if flat.get("corrected") is True else {}
+    except (TypeError, ValueError):  # the manifest has columns of these names
+        return {}
+    return original if isinstance(original, dict) else {}
 
 
 def our_columns(names: Sequence[str]) -> list[str]:

@@ -1,6 +1,5 @@
 """A result file as the report and the exports see it, whether one task, a job or a search wrote it."""
 
-import json
 import os
 import time
 from collections import Counter
@@ -11,9 +10,9 @@ from pathlib import Path
 
 from vlmbatch.errors import UsageError
 from vlmbatch.inputs.names import extension, shown
-from vlmbatch.results.kinds import Kind
+from vlmbatch.results.kinds import KINDS, Kind
 from vlmbatch.results.schema import COLUMNS
-from vlmbatch.results.steps import STATUS
+from vlmbatch.results.steps import STATUS, StepColumns
 from vlmbatch.review.rows import ReviewRow, public, unescaped
 from vlmbatch.rows import Record, find_column
 from vlmbatch.store import ResultFile
@@ -48,9 +47,7 @@ class ResultStep:
         view = row.with_columns(
             row | _NO_RESULT | dict.fromkeys((self.kind, *self.result.details, *STATUS)) | own
         )
-        view["corrected"] = row.get("corrected") is True and (
-            not self.name or not original_of(row).keys().isdisjoint(self.columns.values())
-        )
+        view["corrected"] = StepColumns(self.name, self.result).is_corrected(row)
         if view["corrected"]:
             view.update(dict.fromkeys(STATUS))
         elif all(value is None for value in own.values()):
@@ -86,7 +83,7 @@ class ReviewResults:
         ours = {*_ROW_COLUMNS, *(column for step in self.steps for column in step.columns.values())}
         if self.settings.get("pages") or self.group_column:
             ours.add("page")
-        if "corrected" in self.schema.names and "original" in self.schema.names:
+        if self.file.has_corrections:
             ours.update(("corrected", "original"))
         return [name for name in self.schema.names if name not in ours]
 
@@ -124,18 +121,21 @@ class ReviewResults:
         is_in_doubt = for_sure and changed > time.time()  # a camera's clock may err
         return changed > os.path.getmtime(self.path) and not is_in_doubt
 
-    def step(self, *kinds: str) -> ResultStep | None:
-        """Returns the first step with the first of `kinds` that any step has."""
-        return next((step for kind in kinds for step in self.steps if kind in step.columns), None)
+    def step(self, *forms: str) -> ResultStep | None:
+        """Returns the first step with the first of `forms` that any step has."""
+        return next(
+            (step for name in _columns_of(forms) for step in self.steps if name in step.columns), None
+        )
 
-    def select(self, name: str | None, kinds: Sequence[str]) -> tuple[ResultStep, ValueReader]:
-        """Finds a column, a `data.FIELD` or one of `kinds`. The reader takes the step's view of a row."""
+    def select(self, name: str | None, forms: Sequence[str]) -> tuple[ResultStep, ValueReader]:
+        """Finds a column, a `data.FIELD` or one of `forms`. The reader takes the step's view of a row."""
         if name is None:
-            if (step := self.step(*kinds)) is None:
+            wanted = _columns_of(forms)
+            if (step := self.step(*forms)) is None:
                 raise UsageError(
-                    f"{self.path} has none of the columns {', '.join(kinds)}; name another with --column."
+                    f"{self.path} has none of the columns {', '.join(wanted)}; name another with --column."
                 )
-            name = next(step.columns[kind] for kind in kinds if kind in step.columns)
+            return step, field_reader(next(own for own in wanted if own in step.columns))
         column, fields = self.find_field(name)
         for step in self.steps:
             for key in (key for key, own in step.columns.items() if own == column):
@@ -144,22 +144,27 @@ class ReviewResults:
             "", Kind(), {Kind.main: column} | {name: name for name in STATUS}, {}
         ), field_reader(Kind.main, fields)
 
-    def find_truth(self, asked: str | None) -> tuple[ResultStep | None, str | None]:
-        """Returns the step whose labels can be judged, and the column of true labels."""
-        steps = [step for step in self.steps if step.kind in ("label", "labels")]
-        if not steps:
-            if asked is not None:
-                raise UsageError(
-                    f"{self.path} has no labels; --truth-column needs the results of `classify`."
-                )
-            return None, None
-        step = next((step for step in steps if step.settings.get("truth_column")), steps[0])
+    def truth_columns(self, asked: str | None = None) -> dict[int, str]:
+        """Gives the column of true labels for each step that has one, by the step's number."""
+        steps = {n: step for n, step in enumerate(self.steps) if step.result.form in ("label", "labels")}
+        named = {n: name for n, step in steps.items() if (name := step.settings.get("truth_column"))}
+        found = {n: column for n, name in named.items() if (column := self.find_column(name, own_only=True))}
         if asked is None:
-            names = filter(None, (step.settings.get("truth_column"), "input_label", "input_labels"))
-            return step, next(filter(None, (self.find_column(name, own_only=True) for name in names)), None)
+            column = self.find_column("input_label", True) or self.find_column("input_labels", True)
+            return found or ({min(steps): column} if steps and column else {})
+        if not steps:
+            raise UsageError(f"{self.path} has no labels; --truth-column needs the results of `classify`.")
         if (column := self.find_column(asked, own_only=True)) is None:
             raise UsageError(f"{self.path} has no column {asked}; it has {', '.join(self.schema.names)}.")
-        return next((each for each in steps if self.manifest_name(column) == each.name), step), column
+        if column in found.values():
+            return found
+        namesakes = [n for n, step in steps.items() if step.name == self.manifest_name(column)]
+        return found | {min(namesakes or found or steps): column}
+
+    def find_truth(self, asked: str | None) -> tuple[ResultStep | None, str | None]:
+        return next(
+            ((self.steps[n], column) for n, column in self.truth_columns(asked).items()), (None, None)
+        )
 
     def find_field(self, name: str) -> tuple[str, list[str]]:
         """Splits `data.FIELD` into its column and the fields within it. It raises if there is none."""
@@ -215,13 +220,8 @@ def field_reader(column: str, fields: Sequence[str] = ()) -> ValueReader:
     return read
 
 
-def original_of(row: Record) -> Record:
-    """Returns the model's own values of the columns that were corrected."""
-    try:
-        original = json.loads(row.get("original") or "{}") if row.get("corrected") is True else {}
-    except (TypeError, ValueError):  # the manifest has columns of these names
-        return {}
-    return original if isinstance(original, dict) else {}
+def _columns_of(forms: Sequence[str]) -> list[str]:
+    return [kind.main for form in forms for kind in KINDS.values() if form in (kind.form, kind.main)]
 
 
 def _may_be_paged(source: str | None, settings: Record) -> bool:

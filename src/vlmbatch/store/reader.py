@@ -63,6 +63,10 @@ class ResultFile:
             )
         return JobColumns.guessed(self.schema)
 
+    @property
+    def has_corrections(self) -> bool:
+        return {"corrected", "original"} <= set(self.schema.names)
+
     def columns_of(self, step: StepColumns) -> dict[str, str]:
         """Gives the names that a step's columns have in this file, by its task's names for them."""
         return step.published(self.schema.names)

@@ -402,7 +402,7 @@ def test_pages_questions_and_typed_fields_get_their_cells_and_come_back(desk, tm
         answer("a.pdf", 2, 3, "x" * 40_000),
         answer("b.jpg", None, 2, "No."),
     ]
-    save(tmp_path / "r.parquet", rows, {"task": "ask", "result": "data", "pages": True})
+    save(tmp_path / "r.parquet", rows, {"task": "ask", "schema": {"type": "object"}, "pages": True})
     assert "Cut 1" in back(desk, "--workbook", "m.xlsx", "--columns", "data,answers", results="r.parquet")
     header, photo, document = cells()
     assert (header, photo) == (["file", "data.n", "data.ok", "Why?"], ["b.jpg", 2, True, "No."])

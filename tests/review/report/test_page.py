@@ -347,3 +347,31 @@ def test_sorts_by_the_confidence_of_a_field(review, column):
     assert ids(page) == ["a", "b"] and page.locator(".card dt").first.text_content() == "x · 90%"
     page.select_option("#order", label="Least confident in x")
     assert ids(page) == ["b", "a"]
+
+
+def test_a_skipped_step_is_not_asked_and_each_step_has_its_own_truth(review, desk):
+    desk.photos(3)
+    lines = ["00.jpg,photo 0,photo 1", "01.jpg,photo 1,photo 1", "02.jpg,,", "gone.jpg,photo 0,photo 0"]
+    desk.write("photos/m.csv", "\n".join(["image,first,second", *lines]))
+    classify = 'task = "classify"\nlabels = ["photo 0", "photo 1"]\nprompt = "What?"\n'
+    steps = [
+        f'name = "kind"\n{classify}truth-column = "first"',
+        f'name = "again"\n{classify}truth-column = "second"\nwhen = "id = \'00.jpg\'"',
+        'name = "alt"\ntask = "caption"\nwhen = "id = \'01.jpg\'"',
+    ]
+    desk.write("job.toml", "".join(f"[[step]]\n{step}\n" for step in steps))
+    assert desk("run", "job.toml", "photos/m.csv", "-o", "out.jsonl").code == 3
+    page = review(desk.folder / "out.jsonl")
+    totals = ["rows4", "failed1", "kind: right, of 2100.0%", "again: right, of 10.0%"]
+    assert page.locator("#totals div").all_text_contents() == totals
+    assert page.locator("#matrix table").count() == 2
+    assert page.locator(".histogram").nth(1).locator("button").all_text_contents() == ["photo 01"]
+    assert page.locator("#row-1 section").all_text_contents()[1:] == ["againnot asked", "altphoto 1"]
+    expected = {
+        "not asked: alt": ["00.jpg", "02.jpg", "gone.jpg"],
+        "wrong": ["00.jpg"],
+        "failed": ["gone.jpg"],
+    }
+    for status, names in expected.items():
+        page.select_option("#status", status)
+        assert sorted(ids(page)) == names

@@ -2,18 +2,19 @@
 
 import logging
 import os
-from collections.abc import Iterator
-from functools import cached_property
+from collections.abc import Callable, Iterator
+from functools import cache
 
 import pyarrow as pa
 
 from vlmbatch.inputs.names import extension, is_url, printable_location
+from vlmbatch.results.steps import original_of
 from vlmbatch.results.values import is_list
 from vlmbatch.review.report.thumbnails import ThumbnailCandidate, has_picture
-from vlmbatch.review.results import ResultStep, ReviewResults, original_of
-from vlmbatch.review.rows import ReviewRow, as_text, confidence_of, early_stop, field_confidences, texts_of
+from vlmbatch.review.results import ResultStep, ReviewResults
+from vlmbatch.review.rows import ReviewRow, as_text, early_stop, texts_of
 from vlmbatch.rows import Record
-from vlmbatch.tasks.accuracy import label_names
+from vlmbatch.tasks.accuracy import label_key, label_names
 
 log = logging.getLogger("vlmbatch")
 _MIN_SCORES, _SCORES_IN_PAGE = 10, 2_000_000  # for one row, and for all rows together
@@ -27,14 +28,20 @@ class Cards:
 
     def __init__(self, results: ReviewResults, truth_column: str | None) -> None:
         self._results = results
-        self._is_truth_asked_for = truth_column is not None
-        self._judged_step, self._truth_column = results.find_truth(truth_column)
-        # Cards name a scored or true label by its number, since its text would be repeated in each.
-        self._labels = [_numbered(_asked_labels(step)) for step in results.steps]
-        self._truths: dict[str, int] = {}
+        truths, asked = (
+            results.truth_columns(truth_column),
+            truth_column and results.find_column(truth_column, True),
+        )
+        self._steps = [
+            _StepCards(step, truths.get(number), truths.get(number) == asked)
+            for number, step in enumerate(results.steps)
+        ]
         self._cell_limits = {
             name: _cell_limit(results.schema.field(name).type) for name in results.own_columns
         }
+        self._max_scores = cache(  # the rows are counted only if one has many scores
+            lambda: max(_MIN_SCORES, _SCORES_IN_PAGE // sum(1 for _ in results.file.rows(["id"])))
+        )
         self.count = self.changed = 0
         self.candidates: list[ThumbnailCandidate] = []
 
@@ -50,41 +57,24 @@ class Cards:
 
     def about(self) -> Record:
         """Describes the whole file. Call it after the cards have been read."""
-        results, column = self._results, self._truth_column
-        judged = results.steps.index(self._judged_step) if self._judged_step else 0
-        # Labels match as under `classify --truth-column`: the truth `Golf_Ball` is `golf ball`.
-        labels = {_compared(label): label for label in self._labels[judged]}
-        if column and not any(_compared(truth) in labels for truth in self._truths):
-            log.warning(f"The column {column} holds none of the labels, so it cannot be the truth.")
-            column = column if self._is_truth_asked_for else None
-        steps = [
-            {
-                "name": step.name,
-                "kind": step.kind,
-                "column": step.column,
-                "labels": list(numbers),
-                "isEditable": step.result.form not in ("vector", "group"),
-            }
-            for step, numbers in zip(results.steps, self._labels, strict=True)
-        ]
+        results = self._results
         return {
             "name": results.path.name,
             "path": os.path.abspath(results.path),
             "task": results.settings.get("task"),
             "settings": results.file.settings and results.settings,
-            "steps": steps,
+            "steps": [step.about() for step in self._steps],
             "groupColumn": results.group_column,
-            "judgedStep": judged,
-            "truthColumn": column,
-            "truths": [labels.setdefault(_compared(truth), truth) for truth in self._truths],
         }
 
     def _card(self, row: ReviewRow) -> Record:
         results, source = self._results, row.get("source")
         views = [step.view(row) for step in results.steps]
-        parts = [self._part(number, view) for number, view in enumerate(views)]
+        parts = [
+            step.part(view, row, self._max_scores) for step, view in zip(self._steps, views, strict=True)
+        ]
         failed: Record = next((view for view in views if view.get("error") is not None), {})
-        card = _compact(
+        return _compact(
             id=str(row["id"]),
             source=None if not source or is_url(source) else source,
             url=printable_location(source) if source and is_url(source) else None,
@@ -104,63 +94,74 @@ class Cards:
                 if row.get(name) is not None and not (name == "page" and row.page)
             ],
         )
-        if self._judged_step and (cell := row.get(self._truth_column or "")) is not None:
-            is_multi_label = self._judged_step.kind == "labels"
-            truths = label_names(cell, is_multi_label).values()
-            if truths or (is_multi_label and isinstance(cell, list)):  # an empty list says that none is true
-                card["truth"] = [self._truths.setdefault(name, len(self._truths)) for name in truths]
-        return card
 
-    def _part(self, number: int, view: ReviewRow) -> Record:
-        """Returns one step's share of a card."""
-        step, labels = self._results.steps[number], self._labels[number]
-        value, confidence = view.get(step.kind), confidence_of(view)
-        for label in texts_of(value) if step.kind in ("label", "labels") else ():
+
+class _StepCards:
+    """One step's share of the cards. They name a label by its number, as its text would be in each."""
+
+    def __init__(self, step: ResultStep, truth_column: str | None, is_asked_for: bool) -> None:
+        self._step, self._truth_column, self._is_asked_for = step, truth_column, is_asked_for
+        asked = texts_of(step.settings.get("labels")) + texts_of(step.settings.get("other"))
+        self._labels = {label: number for number, label in enumerate(dict.fromkeys(asked))}
+        self._truths: dict[str, int] = {}
+
+    def about(self) -> Record:
+        step, column = self._step, self._truth_column
+        # Labels match as under `classify --truth-column`: the truth `Golf_Ball` is `golf ball`.
+        labels = {label_key(label): label for label in self._labels}
+        if column and not any(label_key(truth) in labels for truth in self._truths):
+            log.warning(f"The column {column} holds none of the labels, so it cannot be the truth.")
+            column = column if self._is_asked_for else None
+        return {
+            "name": step.name,
+            "kind": step.result.form,
+            "column": step.column,
+            "isEditable": step.result.form not in ("vector", "group"),
+            "labels": list(self._labels),
+            "truthColumn": column,
+            "truths": [labels.setdefault(label_key(truth), truth) for truth in self._truths]
+            if column
+            else [],
+        }
+
+    def part(self, view: ReviewRow, row: ReviewRow, max_scores: Callable[[], int]) -> Record:
+        if view.is_skipped:
+            return {"skipped": True}
+        step, kind, labels = self._step, self._step.result, self._labels
+        value, confidence = view[kind.main], kind.confidence(view)
+        for label in texts_of(value) if kind.form in ("label", "labels") else ():
             labels.setdefault(label, len(labels))
-        if step.kind == "boxes" and value is not None:
-            value = [[box.get(name) for name in _BOX_FIELDS] for box in value]
         scores = view["scores"] or ([view] if view["label"] is not None and not view["corrected"] else ())
         scores = sorted(
             (each for each in scores if each.get("score") is not None), key=lambda each: -each["score"]
         )
-        shown = scores if len(scores) <= _MIN_SCORES else scores[: self._max_scores]
-        original = original_of(view)
+        shown = scores if len(scores) <= _MIN_SCORES else scores[: max_scores()]
         part = _compact(
             scores=[
                 [labels.setdefault(each["label"], len(labels)), round(each["score"], 4)] for each in shown
             ],
             moreScores=len(scores) - len(shown) or None,
             confidence=None if confidence is None else round(confidence, 8),
-            fields=field_confidences(view) or None,
+            fields=kind.field_confidences(view) or None,
             size=[view["width"], view["height"]] if view["width"] and view["height"] else None,
             stopped=early_stop(view),
-            error=view.get("error"),
+            error=view["error"],
             raw=view["raw"] if view["data"] is None else None,
             corrected=view["corrected"] or None,
         )
-        if view["corrected"] and original.get(step.column, view.get(step.kind)) != view.get(step.kind):
-            part["original"] = ", ".join(texts_of(original[step.column])) or "nothing"
-        if value is not None and step.kind != "embedding":
-            part["value"] = _safe_numbers(value) if step.kind == "data" else value
+        if view["corrected"] and (original := original_of(row).get(step.column, value)) != value:
+            part["original"] = ", ".join(texts_of(original)) or "nothing"
+        if value is not None and kind.form == "boxes":
+            part["value"] = [[box.get(name) for name in _BOX_FIELDS] for box in value]
+        elif value is not None and kind.form != "vector":
+            part["value"] = _safe_numbers(value) if kind.form == "data" else value
+        if (cell := row.get(self._truth_column or "")) is not None:
+            truths = label_names(cell, kind.form == "labels").values()
+            if truths or (
+                kind.form == "labels" and isinstance(cell, list)
+            ):  # an empty list says that none is true
+                part["truth"] = [self._truths.setdefault(name, len(self._truths)) for name in truths]
         return part
-
-    @cached_property
-    def _max_scores(self) -> int:
-        rows = sum(1 for _ in self._results.file.rows(["id"]))
-        return max(_MIN_SCORES, _SCORES_IN_PAGE // rows)
-
-
-def _asked_labels(step: ResultStep) -> list[str]:
-    asked = texts_of(step.settings.get("labels")) + texts_of(step.settings.get("other"))
-    return list(dict.fromkeys(asked))
-
-
-def _numbered(labels: list[str]) -> dict[str, int]:
-    return {label: number for number, label in enumerate(labels)}
-
-
-def _compared(label: str) -> tuple[str, ...]:
-    return tuple(label_names([label], False))
 
 
 def _compact(**values: object) -> Record:

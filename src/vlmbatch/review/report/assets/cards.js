@@ -26,7 +26,7 @@ function labelTags(row, step, limit) {
   const value = valueOf(row, step);
   const labels = step.kind === "boxes" ? value?.map((box) => box.label) : [value ?? NOTHING].flat();
   const counts = [...tally(labels ?? NOTHING, (label) => [String(label)])];
-  const truth = step === judgedStep && row.truth;
+  const { truth, right, error } = partOf(row, step);
   const tag = ([label, count]) => {
     const tone = !truth ? "" : truth.includes(keyOf(step, label)) ? ".good" : ".bad";
     const text = [label, count > 1 && ` × ${count}`];
@@ -36,8 +36,8 @@ function labelTags(row, step, limit) {
   return [
     counts.slice(0, limit).map(tag),
     counts.length > limit && make("span.tag.plain", `and ${number(counts.length - limit)} more`),
-    !counts.length && !partOf(row, step).error && make("span.tag.plain", noLabel(step)),
-    truth && !row.right && make("span.tag.plain", `truth: ${trueNames.join(", ") || "none"}`),
+    !counts.length && !error && make("span.tag.plain", noLabel(step)),
+    truth && !right && make("span.tag.plain", `truth: ${trueNames.join(", ") || "none"}`),
   ];
 }
 
@@ -84,9 +84,10 @@ function stepSummary(row, step) {
 // A row whose file could not be read has the same error in every step, and shows it once.
 function sections(row, content) {
   const hasOneError = row.parts.every((part) => part.error && part.error === row.parts[0].error) && !row.edits;
-  const shown = steps.filter((step) => step.kind !== "embedding" || partOf(row, step).error);
+  const shown = steps.filter((step) => step.kind !== "vector" || partOf(row, step).error);
   if (hasOneError && content === stepSummary) return content(row, steps[0]);
-  return shown.map((step) => (step.name ? make("section", make("h4", step.name), content(row, step)) : content(row, step)));
+  const body = (step) => (partOf(row, step).skipped ? make("p.note", "not asked") : content(row, step));
+  return shown.map((step) => (step.name ? make("section", make("h4", step.name), body(step)) : body(step)));
 }
 
 function card(row) {

@@ -32,43 +32,43 @@ function table(head, lines) {
   return make("div.scroll", make("table", make("thead", make("tr", make("th"), head)), make("tbody", lines)));
 }
 
-function confusionMatrix(judged, filter) {
-  const pairOf = (row) => [row.truth[0], labelKeys(row, judgedStep)[0]];
-  const totals = tally(judged, (row) => [row.truth[0]]);
+function confusionMatrix(step, judged, filter) {
+  const pairOf = (row) => [partOf(row, step).truth[0], labelKeys(row, step)[0]];
+  const totals = tally(judged, (row) => [pairOf(row)[0]]);
   const cells = tally(judged, (row) => [String(pairOf(row))]);
-  const mistakes = tally(judged, (row) => (row.right ? NOTHING : pairOf(row)));
+  const mistakes = tally(judged, (row) => (partOf(row, step).right ? NOTHING : pairOf(row)));
   const all = [...tally(judged, pairOf).keys()];
   all.sort((a, b) => (mistakes.get(b) ?? 0) - (mistakes.get(a) ?? 0));
   const labels = all.slice(0, MAX_MATRIX_LABELS).sort(byName);
   const line = (truth) =>
     make(
       "tr",
-      headCell(nameOf(judgedStep, truth)),
+      headCell(nameOf(step, truth)),
       labels.map((label) => {
-        const title = `${nameOf(judgedStep, truth)} taken for ${nameOf(judgedStep, label)}`;
+        const title = `${nameOf(step, truth)} taken for ${nameOf(step, label)}`;
         const count = cells.get(String([truth, label]));
         return countCell(count, totals.get(truth), truth === label, title, { truth, label }, filter);
       }),
     );
   const part = all.length > labels.length ? `; the ${labels.length} most confused of ${number(all.length)} labels` : "";
   return [
-    heading("Confusion matrix", `${about.truthColumn} down, the model's label across${part}`),
+    heading(keyOf(step, "Confusion matrix"), `${step.truthColumn} down, the model's label across${part}`),
     table(
-      labels.map((label) => headCell(nameOf(judgedStep, label), "span.upright")),
+      labels.map((label) => headCell(nameOf(step, label), "span.upright")),
       labels.filter((label) => totals.has(label)).map(line),
     ),
   ];
 }
 
 // A row with several labels has no one cell in a matrix, so each label gets its own counts.
-function labelTable(judged, filter) {
-  const truths = tally(judged, (row) => row.truth);
-  const missed = tally(judged, (row) => row.missed);
-  const wronglyGiven = tally(judged, (row) => row.wronglyGiven);
+function labelTable(step, judged, filter) {
+  const truths = tally(judged, (row) => partOf(row, step).truth);
+  const missed = tally(judged, (row) => partOf(row, step).missed);
+  const wronglyGiven = tally(judged, (row) => partOf(row, step).wronglyGiven);
   const mistakes = (label) => (missed.get(label) ?? 0) + (wronglyGiven.get(label) ?? 0);
   const all = [...new Set([...truths.keys(), ...wronglyGiven.keys()])].sort((a, b) => mistakes(b) - mistakes(a));
   const line = (label) => {
-    const name = nameOf(judgedStep, label);
+    const name = nameOf(step, label);
     const [isTrue, isMissed, isWrong] = [truths, missed, wronglyGiven].map((counts) => counts.get(label) ?? 0);
     const total = isTrue + isWrong;
     return make(
@@ -81,7 +81,7 @@ function labelTable(judged, filter) {
   };
   const part = all.length > MAX_BARS ? `; the ${MAX_BARS} most confused of ${number(all.length)} labels` : "";
   return [
-    heading("Confusion by label", `against ${about.truthColumn}${part}`),
+    heading(keyOf(step, "Confusion by label"), `against ${step.truthColumn}${part}`),
     table(["found", "missed", "wrongly given"].map((text) => headCell(text)), all.slice(0, MAX_BARS).sort(byName).map(line)),
   ];
 }

@@ -16,9 +16,9 @@ const STOPS = { length: "cut off", repetition: "looped" };
 const BOX_FIELDS = ["label", "x1", "y1", "x2", "y2", "score", "time"];
 
 // A row has one part for each step. The results of a single task have one step, which has no name.
-const steps = about.steps.map((step, index) => ({ ...step, index, kind: step.kind === "answer" ? "caption" : step.kind }));
+const steps = about.steps.map((step, index) => ({ ...step, index, kind: step.kind === "text" ? "caption" : step.kind }));
 const labelledSteps = steps.filter((step) => ["label", "labels", "boxes"].includes(step.kind));
-const judgedStep = steps[about.judgedStep];
+const judgedSteps = steps.filter((step) => step.truthColumn);
 const partOf = (row, step) => row.parts[step.index];
 const byName = (a, b) => a.endsWith(")") - b.endsWith(")") || a.localeCompare(b, "en", { numeric: true });
 
@@ -42,31 +42,35 @@ function givenLabels(row, step) {
 
 function labelKeys(row, step) {
   const given = givenLabels(row, step);
-  if (!given.length && !partOf(row, step).error) given.push(noLabel(step));
+  const { error, skipped } = partOf(row, step);
+  if (!given.length && !error && !skipped) given.push(noLabel(step));
   return given.map((label) => keyOf(step, label));
 }
 
-function judge(row) {
-  const isJudged = row.truth && about.truthColumn && !partOf(row, judgedStep).error;
-  if (!isJudged) return void (row.truth = undefined);
-  const given = givenLabels(row, judgedStep).map((label) => keyOf(judgedStep, label));
-  row.truth = [...new Set(row.truth.map((number) => keyOf(judgedStep, about.truths[number])))];
-  const wronglyGiven = given.filter((key) => !row.truth.includes(key));
-  if (judgedStep.kind === "labels") {
-    row.missed = row.truth.filter((key) => !given.includes(key));
-    row.wronglyGiven = wronglyGiven;
-    row.right = !row.missed.length && !wronglyGiven.length;
+function judge(row, step) {
+  const part = partOf(row, step);
+  if (!part.truth || !step.truthColumn || part.error) return void delete part.truth;
+  const given = givenLabels(row, step).map((label) => keyOf(step, label));
+  part.truth = [...new Set(part.truth.map((number) => keyOf(step, step.truths[number])))];
+  const wronglyGiven = given.filter((key) => !part.truth.includes(key));
+  if (step.kind === "labels") {
+    part.missed = part.truth.filter((key) => !given.includes(key));
+    part.wronglyGiven = wronglyGiven;
+    part.right = !part.missed.length && !wronglyGiven.length;
   } else {
-    row.right = given.length > 0 && !wronglyGiven.length;
-    if (row.right) row.truth = given; // of several acceptable labels, the one given
+    part.right = given.length > 0 && !wronglyGiven.length;
+    if (part.right) part.truth = given; // of several acceptable labels, the one given
   }
 }
+
+// The keys in `truth`, `missed` or `wronglyGiven`, over all steps.
+const judgedKeys = (row, name) => row.parts.flatMap((part) => part[name] ?? NOTHING);
 
 for (const [number, row] of rows.entries()) {
   row.number = number;
   row.labels = labelledSteps.flatMap((step) => labelKeys(row, step));
   if (about.groupColumn) row.group = String(row.parts[0].value ?? "(none)");
-  judge(row);
+  for (const step of steps) judge(row, step);
 }
 
 function statusesOf(row) {
@@ -74,9 +78,11 @@ function statusesOf(row) {
   for (const [reason, status] of Object.entries(STOPS)) {
     if (row.parts.some((part) => part.stopped === reason)) statuses.push(status);
   }
-  if (row.truth) statuses.push(row.right ? "right" : "wrong");
-  if (row.missed?.length) statuses.push("missed");
-  if (row.wronglyGiven?.length) statuses.push("wrongly given");
+  const judged = row.parts.filter((part) => part.truth);
+  if (judged.length) statuses.push(judged.every((part) => part.right) ? "right" : "wrong");
+  if (judged.some((part) => part.missed?.length)) statuses.push("missed");
+  if (judged.some((part) => part.wronglyGiven?.length)) statuses.push("wrongly given");
+  for (const step of steps) if (partOf(row, step).skipped) statuses.push(`not asked: ${step.name}`);
   if (row.parts.some((part) => part.corrected)) statuses.push("corrected");
   if (row.edits) statuses.push("edited here");
   if (row.changed) statuses.push("file changed");
@@ -144,8 +150,8 @@ function ordered(order) {
 }
 
 function hasStatus(row, { status, label, truth }) {
-  if (status === "missed" && truth) return row.missed?.includes(truth);
-  if (status === "wrongly given" && label) return row.wronglyGiven?.includes(label);
+  if (status === "missed" && truth) return judgedKeys(row, "missed").includes(truth);
+  if (status === "wrongly given" && label) return judgedKeys(row, "wronglyGiven").includes(label);
   return statusesOf(row).includes(status);
 }
 
@@ -155,7 +161,7 @@ function select(view) {
   return ordered(view.order).filter(
     (row) =>
       (!view.label || row.labels.includes(view.label)) &&
-      (!view.truth || row.truth?.includes(view.truth)) &&
+      (!view.truth || judgedKeys(row, "truth").includes(view.truth)) &&
       (!view.group || row.group === view.group) &&
       (!view.status || hasStatus(row, view)) &&
       terms.every((term) => searchText(row).includes(term)),

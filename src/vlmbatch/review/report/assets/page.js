@@ -290,7 +290,10 @@ function showRun(statuses, judged) {
   for (const status of [...Object.values(STOPS), "corrected", "file changed"]) {
     if (statuses.has(status)) total(status, number(statuses.get(status)));
   }
-  if (judged.length) total(`right, of ${number(judged.length)}`, percent((statuses.get("right") ?? 0) / judged.length, 1));
+  for (const [step, own] of judged) {
+    const right = own.filter((row) => partOf(row, step).right);
+    total(keyOf(step, `right, of ${number(own.length)}`), percent(right.length / own.length, 1));
+  }
   const shown = Object.entries(settings).filter(([, value]) => value !== null);
   $("settings").append(pairs(shown.map(([key, value]) => [key, asText(value)])) || "");
   $("settings").hidden = !about.settings;
@@ -300,20 +303,21 @@ function showCharts(judged) {
   for (const step of rows.length ? labelledSteps : NOTHING) {
     $("matrix").before(make("section.histogram", histogram(step, filterButton)));
   }
-  if (judged.length) $("matrix").append(...(judgedStep.kind === "labels" ? labelTable : confusionMatrix)(judged, filterButton));
+  for (const [step, own] of judged) $("matrix").append(...(step.kind === "labels" ? labelTable : confusionMatrix)(step, own, filterButton));
   $("matrix").hidden = !judged.length;
 }
 
 function start() {
   loadEdits();
   const statuses = tally(rows, statusesOf);
-  const judged = rows.filter((row) => row.truth);
+  // Each step that has true labels, with the rows that have them.
+  const judged = judgedSteps.map((step) => [step, rows.filter((row) => partOf(row, step).truth)]).filter(([, own]) => own.length);
   const rank = (status) => [...STATUSES, "file changed", "failed", status].indexOf(status);
   if (editableSteps.length) statuses.set("edited here", 0);
   showRun(statuses, judged);
   fillSelect("group", `Any ${about.groupColumn}`, tally(about.groupColumn ? rows : NOTHING, (row) => [row.group]));
   fillSelect("label", "Any label", tally(rows, (row) => row.labels), byName);
-  fillSelect("truth", "Any truth", tally(judged, (row) => row.truth), byName);
+  fillSelect("truth", "Any truth", tally(rows, (row) => judgedKeys(row, "truth")), byName);
   fillSelect("status", "Any status", statuses, (a, b) => rank(a) - rank(b) || a.localeCompare(b));
   fillOrders();
   showCharts(judged);
