@@ -30,12 +30,12 @@ def written(results, kind, **options):
 def test_truth_comes_from_the_flag_the_run_or_input_label(tmp_path, flag, recorded, expected):
     rows = [row(None, "a", label="cat", input_label="cat", Kind="cat", species="cat")]
     results = save(tmp_path / "r.parquet", rows, {"truth_column": recorded})
-    assert written(results, "about", truth_column=flag)[0]["truthColumn"] == expected
+    assert written(results, "about", truth_column=flag)[0]["steps"][0]["truthColumn"] == expected
 
 
 def test_a_label_column_about_something_else_is_not_taken_for_the_truth(tmp_path, caplog):
     results = save(tmp_path / "r.jsonl", [row(None, "a", label="cat", input_label=3)])
-    assert written(results, "about")[0]["truthColumn"] is None
+    assert written(results, "about")[0]["steps"][0]["truthColumn"] is None
     assert "input_label" in caplog.text
 
 

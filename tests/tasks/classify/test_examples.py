@@ -1,6 +1,7 @@
 import json
 import re
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -69,7 +70,9 @@ def test_of_a_corrected_result_only_the_checked_rows_teach(labelled, tmp_path):
     ]
     result = tmp_path / "out.jsonl"
     result.write_text(
-        "".join(json.dumps(one | {"corrected": one["label"] != "wrong"}) + "\n" for one in rows)
+        "".join(
+            json.dumps(one | {"corrected": one["label"] != "wrong", "original": None}) + "\n" for one in rows
+        )
     )
     assert labelled(examples=result) == COLOURS
     result.write_text("".join(json.dumps(one) + "\n" for one in rows))
@@ -84,6 +87,35 @@ def test_of_a_row_with_several_labels_the_corrected_column_counts(tmp_path, chan
     (tmp_path / "out.jsonl").write_text(json.dumps(row) + "\n")
     (example,) = read_examples(tmp_path / "out.jsonl", multi_label=True, encoding=None).values()
     assert list(example.labels) == expected
+
+
+def test_of_a_job_only_the_rows_whose_classify_step_was_corrected_teach(desk, out):
+    def labels(path):
+        return {one.row.id: list(one.labels) for one in read_examples(Path(path), False, None).values()}
+
+    def correct(**line):
+        assert desk("correct", out, desk.manifest("fixes.jsonl", [line])).code == 0
+
+    desk.photos(3)
+    step = '[[step]]\nname = "{}"\ntask = "classify"\nlabels = ["photo 0", "photo 1"]\nprompt = "What?"\n'
+    job = '[[step]]\nname = "alt"\ntask = "caption"\n' + step.format("kind")
+    desk("run", desk.write("job.toml", job), "photos", "-o", out)
+    assert len(labels(out)) == 3 and labels(out)["01.jpg"] == ["photo 1"]
+    correct(id="00.jpg", alt="A mug.")
+    with pytest.raises(UsageError, match="no row with a corrected label in the step kind"):
+        labels(out)
+
+    desk("run", desk.write("job.toml", job + step.format("size")), "photos", "-o", out)
+    correct(id="01.jpg", size="photo 0")
+    assert labels(out) == {"01.jpg": ["photo 0"]}
+    correct(id="00.jpg", kind="photo 1")
+    with pytest.raises(UsageError, match=f"several steps: kind, size. .* as in '{out}#kind'"):
+        labels(out)
+    assert labels(f"{out}#kind") == {"00.jpg": ["photo 1"]}
+    with pytest.raises(UsageError, match="no result with a classify step named 'alt'"):
+        labels(f"{out}#alt")
+    done = desk("classify", "photos", "--labels", "photo 0,photo 1", "--examples", f"{out}#size", "--dry-run")
+    assert done.code == 0, done.err
 
 
 def test_a_row_that_resembles_no_example_is_other(labelled, tmp_path):

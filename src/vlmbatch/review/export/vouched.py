@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable
 
-from vlmbatch.review.results import ResultStep, original_of
+from vlmbatch.results.steps import original_of
+from vlmbatch.review.results import ResultStep
 from vlmbatch.review.rows import ReviewRow
 from vlmbatch.rows import Record
 

@@ -1,8 +1,8 @@
 """Reads labelled examples: a folder with a subfolder for each label, a manifest, or a corrected result."""
 
 import hashlib
-import json
 import os
+import shlex
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -15,11 +15,10 @@ from vlmbatch.media import MediaLoader
 from vlmbatch.media.decoded import Span
 from vlmbatch.models.prompter import PreparedMedia, Preprocessor
 from vlmbatch.options import InputOptions
+from vlmbatch.results.steps import StepColumns, original_of
 from vlmbatch.rows import Media, Row, find_column
 from vlmbatch.store import ResultFile, open_results
 from vlmbatch.tasks.accuracy import label_names
-
-_RESULT_COLUMNS = {"source", "label", "error_kind"}
 
 
 @dataclass(frozen=True)
@@ -50,16 +49,25 @@ class Example:
 
 def read_examples(path: Path, multi_label: bool, encoding: str | None) -> dict[str, Example]:
     """Gives the examples by their digests. Their order is that of the digests, and so as good as random."""
+    name = None
+    if not path.exists() and "#" in path.name:
+        file, _, name = str(path).rpartition("#")
+        path = Path(file)
     if not path.exists():
         raise UsageError(f"The examples {path} do not exist.")
     results = _as_results(path)
+    step = _label_step(path, results, name)
     examples: dict[str, Example] = {}
     for example in (
-        _from_results(results, multi_label) if results else _from_inputs(path, multi_label, encoding)
+        _from_results(results, step, multi_label)
+        if results and step
+        else _from_inputs(path, multi_label, encoding)
     ):
         # A photo that is given twice counts once, with all of its labels.
         examples.setdefault(example.digest(), example).labels.update(example.labels)
     if not any(example.labels for example in examples.values()):
+        if results and step and step.name and results.has_corrections:
+            raise UsageError(f"{path} has no row with a corrected label in the step {step.name}.")
         raise UsageError(
             f"{path} has no labelled examples; give a folder with a subfolder for each label, "
             "or a manifest or corrected result with a `label` column."
@@ -71,22 +79,39 @@ def _as_results(path: Path) -> ResultFile | None:
     if extension(path.name) in ("jsonl", "parquet"):
         with suppress(VlmbatchError):  # then it is read as a manifest, which names any fault
             results = open_results(path)
-            return results if _RESULT_COLUMNS.issubset(results.schema.names) else None
+            return results if {"source", "error_kind"} <= set(results.schema.names) else None
     return None
 
 
-def _from_results(results: ResultFile, multi_label: bool) -> Iterator[Example]:
-    """Of a result with corrections, only the rows that a person has checked count."""
-    is_corrected = "corrected" in results.schema.names
+def _label_step(path: Path, results: ResultFile | None, name: str | None) -> StepColumns | None:
+    """Finds the step that is named, or else the only one that gave labels or had them corrected."""
+    steps = [one for one in results.steps.steps if one.kind.form in ("label", "labels")] if results else []
+    if name is not None and not (steps := [one for one in steps if one.name == name]):
+        raise UsageError(f"{path} is no result with a classify step named {name!r}.")
+    if results and len(steps) > 1 and results.has_corrections:
+        rows = results.rows(["corrected", "original"])
+        corrected = {one.name for row in rows for one in steps if one.is_corrected(row)}
+        steps = [one for one in steps if one.name in corrected] or steps
+    if len(steps) > 1:
+        raise UsageError(
+            f"{path} has the labels of several steps: {', '.join(one.name for one in steps)}. "
+            f"Name the one to learn from, as in {shlex.quote(f'{path}#{steps[0].name}')}."
+        )
+    return steps[0] if steps else None
+
+
+def _from_results(results: ResultFile, step: StepColumns, multi_label: bool) -> Iterator[Example]:
+    """Of a result with corrections, only the rows in which a person has checked the step count."""
+    is_corrected = results.has_corrections
     for record in results.rows():
-        changed = json.loads(record.get("original") or "{}") if is_corrected else {}
+        own, changed = step.own(record), step.own(original_of(record))
         is_list_outdated = "label" in changed and "labels" not in changed
-        has_list = multi_label and record.get("labels") is not None and not is_list_outdated
-        labels = label_names(record["labels" if has_list else "label"], multi_label)
+        has_list = multi_label and own.get("labels") is not None and not is_list_outdated
+        labels = label_names(own.get("labels" if has_list else "label"), multi_label)
         if (
             (labels or has_list)
             and (source := record["source"])
-            and (record.get("corrected") or not is_corrected)
+            and (step.is_corrected(record) or not is_corrected)
         ):
             span = None if record.get("end") is None else (record["start"], record["end"])
             media = Media("video" if span else kind_of(extension(source), "image"), source)
