@@ -2,13 +2,20 @@ PYTHON ?= python3
 UV := .tools/bin/uv
 PYTHONS := $(shell sed -n 's/.*"Programming Language :: Python :: \(3\.[0-9]*\)".*/\1/p' pyproject.toml)
 
-.PHONY: demo test test-arm64 gpu lint bench package lock wheels
+.PHONY: demo test test-long test-arm64 gpu lint bench package lock wheels
 
 demo: .venv/.ready
 	.venv/bin/vlmbatch caption sample_data
 
+# Without bytecode, each process that a test starts would compile the package again.
+PYTEST := PYTHONDONTWRITEBYTECODE= .venv-dev/bin/pytest -n 2 --dist loadgroup --no-loadscope-reorder
+
+# A worker's idle threads would spin on the other worker's core.
 test: .venv-dev/.ready
-	.venv-dev/bin/pytest -n 2 --dist loadfile $(ARGS)
+	OMP_NUM_THREADS=1 $(PYTEST) -m 'not long' $(ARGS)
+
+test-long: .venv-dev/.ready
+	$(PYTEST) -m long $(ARGS)
 
 # The model tests use the GPU where MLX has one. Its CUDA build must be installed after its CPU build.
 gpu: .venv-dev/.ready
@@ -21,7 +28,7 @@ gpu: .venv-dev/.ready
 # Needs qemu-user and mmdebstrap. MIRROR may name a Debian mirror, or a file of apt sources.
 test-arm64: .arm64/.ready
 	PYTHONPATH=src:.arm64/packages VLMBATCH_CACHE_HOME=.arm64/cache QEMU_LD_PREFIX=.arm64/root QEMU_CPU=max,sve=off \
-		qemu-aarch64 .arm64/root/usr/bin/python3.11 -m pytest --noconftest tests/kernels -k "not second_process" $(ARGS)
+		qemu-aarch64 .arm64/root/usr/bin/python3.11 -m pytest --noconftest tests/kernels tests/test_cache.py -k "not second_process" $(ARGS)
 
 lint: .venv-dev/.ready
 	.venv-dev/bin/ruff check .

@@ -1,3 +1,4 @@
+import gc
 import logging
 import shutil
 import signal
@@ -12,6 +13,23 @@ from vlmbatch.cli.app import run
 pytest_plugins = ["desk"]
 pytest.register_assert_rewrite("cli.doc_checks")
 ROOT = Path(__file__).resolve().parents[1]
+
+
+def pytest_collection_modifyitems(items):
+    """A worker takes whole files. One takes all real weights, first, so each model is set up once."""
+    items.sort(key=lambda item: item.get_closest_marker("real_model") is None)
+    for item in items:
+        is_real = item.get_closest_marker("real_model")
+        item.add_marker(
+            pytest.mark.xdist_group("real" if is_real else f"{item.path.parent.name}/{item.path.stem}")
+        )
+
+
+@pytest.fixture(scope="module", autouse=True)
+def quick_collections():
+    """Loading a model collects garbage, which takes half a second if it has to visit all of torch."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -56,6 +56,7 @@ def test_a_sentence_or_an_abbreviation_keeps_it(text):
     assert bare(text) == text
 
 
+@pytest.mark.long
 @pytest.mark.real_model
 def test_the_default_models_lora_captions_are_whole_and_name_the_subject(run, row, shared_data):
     with (shared_data / "classes" / "truth.csv").open() as file:

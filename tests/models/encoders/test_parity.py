@@ -83,6 +83,7 @@ def test_tiny_models_match_transformers(name, kernels, tmp_path, monkeypatch):
     compare(tiny.build(name, tmp_path), photos(3), TEXTS, 5e-5)
 
 
+@pytest.mark.long
 @pytest.mark.real_model
 @pytest.mark.parametrize("name", REAL)
 def test_real_models_match_transformers(name):

@@ -15,6 +15,7 @@ pytest.importorskip("torch")
 from models.families.reference import Reference
 
 
+@pytest.mark.long
 @pytest.mark.real_model
 def test_smolvlm2_describes_a_clip_as_transformers_does(shared_data):
     folder = folder_of(resolve(ModelOptions("HuggingFaceTB/SmolVLM2-256M-Video-Instruct")))

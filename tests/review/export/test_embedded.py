@@ -109,6 +109,7 @@ def darktable(tmp_path_factory):
     return run
 
 
+@pytest.mark.long
 def test_darktable_keeps_stars_colour_title_creator_and_keywords(tmp_path, exiftool, darktable):
     folder = tmp_path / "photos"
     rated = [photo(folder / "a.jpg"), raw(folder / "b.dng"), heic(folder / "c.heic")]

@@ -51,6 +51,7 @@ def ultralytics(tmp_path_factory):
     return check
 
 
+@pytest.mark.long
 def test_ultralytics_takes_every_image_changes_none_and_sees_a_later_correction(tmp_path, ultralytics):
     paths = [motion_photo(tmp_path / "in/moving.jpg"), photo(tmp_path / "in/turned.jpg", 6)]
     paths += [photo(tmp_path / "in/scan.tif"), unended := photo(tmp_path / "in/unended.jpg")]

@@ -124,6 +124,7 @@ def test_the_workbook_comes_back_as_it_was_with_one_column_more(shop):
     assert spans == [(1, 5, 18), (6, 6, 12), (7, 16384, 18)]
 
 
+@pytest.mark.long
 @pytest.mark.skipif(not shutil.which("soffice"), reason="needs LibreOffice")
 def test_libreoffice_shows_it_and_what_it_saves_can_be_applied(shop):
     def convert(ending):

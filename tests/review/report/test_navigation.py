@@ -10,7 +10,7 @@ IS_OPEN = "document.querySelector('#detail').open"
 POSITION = "document.querySelector('#position').textContent"
 
 
-@pytest.fixture(params=["chromium", "firefox"])
+@pytest.fixture(params=["chromium", pytest.param("firefox", marks=pytest.mark.long)])
 def visit(request, report):
     if request.param == "chromium":
         return request.getfixturevalue("review")

@@ -11,7 +11,7 @@ from vlmbatch.run.session import Session
 from vlmbatch.tasks.ask import Ask
 from vlmbatch.tasks.classify import Classify
 
-pytestmark = pytest.mark.real_model
+pytestmark = [pytest.mark.real_model, pytest.mark.long]
 CONFIGS = Path(__file__).parents[3] / "configs"
 
 

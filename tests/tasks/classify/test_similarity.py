@@ -111,16 +111,19 @@ def test_the_default_is_a_dual_encoder():
     assert Classify(["a", "b"], embeddings=True).default_model(on_gpu=False) == "dual_encoder"
 
 
+@pytest.fixture(scope="module")
+def siglip():
+    with Session(ModelOptions("google/siglip2-base-patch16-224", device="cpu")) as session:
+        yield session
+
+
 @pytest.mark.real_model
-def test_the_default_model_is_right_on_the_samples_and_refuses_what_fits_no_label(run, row):
+def test_the_default_model_is_right_on_the_samples_and_refuses_what_fits_no_label(siglip, run, row):
     truth = {"astronaut": "person", "photographer": "person", "brick_wall": "wall", "galaxies": "galaxy"}
     truth |= {name: name for name in ("cat", "coffee", "horse", "rocket")}
     rows = list(map(row, truth))
-    with Session(ModelOptions("google/siglip2-base-patch16-224", device="cpu")) as session:
-        assert [one["label"] for one in run(session, Classify(set(truth.values())), rows)] == [
-            *truth.values()
-        ]
-        found = run(session, Classify(["Katze", "Kaffee"], other="rest"), rows)
+    assert [one["label"] for one in run(siglip, Classify(set(truth.values())), rows)] == [*truth.values()]
+    found = run(siglip, Classify(["Katze", "Kaffee"], other="rest"), rows)
     assert [one["label"] for one in found] == [*["rest"] * 4, "Katze", "Kaffee", "rest", "rest"]
 
 
@@ -128,9 +131,8 @@ def test_the_default_model_is_right_on_the_samples_and_refuses_what_fits_no_labe
 @pytest.mark.parametrize(
     "labels", ["animal,vehicle,drink", "Tiere,Fahrzeuge,Getränke", "mammal,transportation,beverage"]
 )
-def test_broad_labels_take_their_photos_and_no_others(run, row, labels):
+def test_broad_labels_take_their_photos_and_no_others(siglip, run, row, labels):
     animal, _, drink = labels.split(",")
     truth = {"cat": animal, "horse": animal, "coffee": drink, "brick_wall": "none", "galaxies": "none"}
-    with Session(ModelOptions("google/siglip2-base-patch16-224", device="cpu")) as session:
-        found = run(session, Classify(labels, other="none"), list(map(row, truth)))
+    found = run(siglip, Classify(labels, other="none"), list(map(row, truth)))
     assert [one["label"] for one in found] == list(truth.values())
