@@ -54,7 +54,7 @@ class ResultStep:
             if row.get("error") is not None and not any(row.get(name) for name in self.errors):
                 view.update((name, row.get(name)) for name in STATUS)  # the input could not be opened
             else:
-                view.is_skipped = bool(self.name)
+                view.is_skipped = bool(self.name) and self.column in row  # vectors are often not read
         return view
 
 

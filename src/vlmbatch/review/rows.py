@@ -1,7 +1,6 @@
 """One row of results: its text, labels and confidence, and the file that it is about."""
 
 import json
-import math
 import os
 import re
 from collections.abc import Iterable, Iterator
@@ -130,26 +129,3 @@ def early_stop(row: Record) -> str | None:
         return None
     reasons = (part.get("finish_reason") for part in (row, *(row.get("answers") or ())))
     return next((reason for reason in reasons if reason in ("length", "repetition")), None)
-
-
-def confidence_of(row: Record) -> float | None:
-    """Returns the probability of the row's weakest decision."""
-    scores = [each["score"] for each in row.get("scores") or () if each.get("score") is not None]
-    if row.get("labels") is not None and scores:
-        return min(max(score, 1 - score) for score in scores)
-    if row.get("score") is not None or scores:
-        return row["score"] if row.get("score") is not None else max(scores)
-    if scores := [box["score"] for box in row.get("boxes") or () if box.get("score") is not None]:
-        return min(scores)
-    if scores := list(field_confidences(row).values()):
-        return min(scores)
-    if logprobs := [each["logprob"] for each in row.get("logprobs") or () if each.get("logprob") is not None]:
-        return math.exp(min(0, sum(logprobs) / len(logprobs)))
-    return None
-
-
-def field_confidences(row: Record) -> dict[str, float]:
-    """Returns the probability of each field of `data` that has one."""
-    fields = row.get("confidence")
-    fields = fields if isinstance(fields, dict) else {"data": fields}
-    return {name: value for name, value in fields.items() if isinstance(value, int | float)}

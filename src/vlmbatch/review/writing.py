@@ -29,9 +29,10 @@ def locked(path: Path, waiting: str = "") -> Iterator[None]:
                 descriptor = os.open(lock, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
                 stack.callback(os.close, descriptor)
                 _wait_for(descriptor, waiting)
-                if _is_at(descriptor, lock):  # or the writer before us has removed it
-                    stack.callback(_remove, lock)
-                    break
+                with contextlib.suppress(FileNotFoundError):  # the writer before us may have removed it
+                    if os.path.samestat(os.fstat(descriptor), lock.stat()):
+                        stack.callback(_remove, lock)
+                        break
         yield
 
 
@@ -42,13 +43,6 @@ def _wait_for(descriptor: int, waiting: str) -> None:
         if waiting:
             log.info(waiting)
         fcntl.flock(descriptor, fcntl.LOCK_EX)
-
-
-def _is_at(descriptor: int, lock: Path) -> bool:
-    try:
-        return os.path.samestat(os.fstat(descriptor), lock.stat())
-    except FileNotFoundError:
-        return False
 
 
 def _remove(lock: Path) -> None:

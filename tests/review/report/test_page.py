@@ -358,6 +358,7 @@ def test_a_skipped_step_is_not_asked_and_each_step_has_its_own_truth(review, des
         f'name = "kind"\n{classify}truth-column = "first"',
         f'name = "again"\n{classify}truth-column = "second"\nwhen = "id = \'00.jpg\'"',
         'name = "alt"\ntask = "caption"\nwhen = "id = \'01.jpg\'"',
+        'name = "vector"\ntask = "embed"',
     ]
     desk.write("job.toml", "".join(f"[[step]]\n{step}\n" for step in steps))
     assert desk("run", "job.toml", "photos/m.csv", "-o", "out.jsonl").code == 3
@@ -367,6 +368,7 @@ def test_a_skipped_step_is_not_asked_and_each_step_has_its_own_truth(review, des
     assert page.locator("#matrix table").count() == 2
     assert page.locator(".histogram").nth(1).locator("button").all_text_contents() == ["photo 01"]
     assert page.locator("#row-1 section").all_text_contents()[1:] == ["againnot asked", "altphoto 1"]
+    assert "not asked: vector" not in page.text_content("#status")
     expected = {
         "not asked: alt": ["00.jpg", "02.jpg", "gone.jpg"],
         "wrong": ["00.jpg"],

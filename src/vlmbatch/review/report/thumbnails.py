@@ -19,7 +19,7 @@ from vlmbatch.inputs.names import stamp_of
 from vlmbatch.review.originals import Originals
 from vlmbatch.review.results import ReviewResults
 from vlmbatch.review.rows import ReviewRow
-from vlmbatch.rows import Media
+from vlmbatch.rows import Media, Record
 
 _SIDE = 360
 _MAX_FRAMES = 4  # of a video with boxes
@@ -84,7 +84,7 @@ class Thumbnails:
 
     def _urls(self, item: tuple[int, ReviewRow], media: Media) -> ThumbnailUrls:
         number, row = item
-        times = _times(self._boxes_step.view(row) if self._boxes_step else row)
+        times = _times(row, row.get(self._boxes_step.column) if self._boxes_step else None)
         if self._folder is None or number in self._embedded:
             encoded = ((time, base64.b64encode(self._jpeg(media, time, row.page))) for time in times)
             return [(time, f"data:image/jpeg;base64,{data.decode()}") for time, data in encoded]
@@ -115,10 +115,9 @@ def _fitted(width: int, height: int) -> tuple[int, int]:
     return max(1, int(width * scale)), max(1, int(height * scale))
 
 
-def _times(row: ReviewRow) -> list[float | None]:
+def _times(row: ReviewRow, boxes: list[Record] | None) -> list[float | None]:
     """Returns the times of the frames with the best boxes, or else of the middle frame."""
     if not row.is_video:
         return [None]
-    boxes = row["boxes"] if isinstance(row.get("boxes"), list) else ()
-    times = dict.fromkeys(box["time"] for box in boxes if box.get("time") is not None)
+    times = dict.fromkeys(box["time"] for box in boxes or () if box.get("time") is not None)
     return list(times)[:_MAX_FRAMES] or [row.middle_time]
