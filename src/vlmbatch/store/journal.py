@@ -31,6 +31,7 @@ SUFFIX = ".journal"
 PAGE = 512  # inputs that are read at a time
 UNFINISHED = -1  # the version of an input of which only some parts are saved
 NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP)  # some cluster file systems are mounted so
+_SCANNED_ROWS = 500  # so few need no index
 _BUSY_SECONDS = 900  # the other process may be publishing a large output
 dumps = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 ResultRow = tuple[int, str, str, str, bool, str | None]  # of the table `results`, after `input`
@@ -78,6 +79,7 @@ class Notes:
     fields: dict[str, str] = field(default_factory=dict)  # the schema of each step's columns, and `PLACE`'s
     columns: list[list[Any]] = field(default_factory=list)  # schemas of cells, and whether each has `extra`
     next_key: int = 1
+    commit: str = ""  # names the last commit of rows
     moves: dict[str, dict[str, int]] = field(default_factory=dict)  # rows found under another input
     present: int = 0  # how many rows, from the first, the last run had among its inputs
     inputs: Record | None = None  # the count and digest of the last run's inputs, if it reached their end
@@ -183,7 +185,8 @@ class Journal:
 
     def find(self, index: str, condition: str, values: Sequence[Any]) -> list[StoredInput]:
         """An index is made when it is first needed, so that a first run does not pay for it."""
-        self.query(f"CREATE INDEX IF NOT EXISTS by_{index} ON {_INDEXES[index]}")
+        if self.notes.next_key > _SCANNED_ROWS:
+            self.query(f"CREATE INDEX IF NOT EXISTS by_{index} ON {_INDEXES[index]}")
         return list(map(StoredInput._make, self.query(f"SELECT * FROM inputs WHERE {condition}", values)))
 
     def parts(self, keys: Iterable[int], as_arrays: bool = False) -> dict[int, list[Part]]:
@@ -251,9 +254,9 @@ class Journal:
             cause = (
                 "the disk is full, or a limit or a fault stops it" if name == "SQLITE_IOERR_WRITE" else None
             )
-            doing = "write" if "READONLY" in name or name == "SQLITE_FULL" else self._failed
+            doing = "write" if "READONLY" in name or name in ("SQLITE_FULL", "SQLITE_IOERR_WRITE") else self._failed
             raise VlmbatchError(
-                f"Cannot {doing} {path_for(self.output)}: {cause or describe(error)}."
+                f"Cannot {doing} {self.output}{SUFFIX}: {cause or describe(error)}."
             ) from error
 
 

@@ -21,19 +21,20 @@ class OutputLock:
     def __init__(self, output: Path) -> None:
         self._path = _path_for(output)
         for _ in range(5):  # `is_running` takes it for an instant
-            self._file = open(os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666), "rb")  # noqa: SIM115
+            self.file = open(os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o666), "rb")  # noqa: SIM115
             with suppress(BlockingIOError, FileNotFoundError):
-                take(self._file.fileno())
-                if os.path.samestat(os.fstat(self._file.fileno()), self._path.stat()):  # else just released
+                take(self.file.fileno())
+                if os.path.samestat(os.fstat(self.file.fileno()), self._path.stat()):  # else just released
                     return
-            self._file.close()
+            self.file.close()
             time.sleep(0.03)
         raise OutputBusy(output)
 
     def release(self) -> None:
-        if not self._file.closed:
-            with self._file, suppress(OSError):
-                self._path.unlink()
+        if not self.file.closed:
+            with self.file, suppress(OSError):
+                if not os.fstat(self.file.fileno()).st_size:  # else it has rows; see uncommitted.py
+                    self._path.unlink()
 
 
 def take(descriptor: int) -> None:

@@ -221,10 +221,11 @@ class Output:
         if origin is None:
             return
         row.earlier = self._store.journal.parts([origin.key]).get(origin.key, [])
-        dropped = {*self._store.redo, *(self._plan.steps_by_id if origin.id != row.id else ())}
+        kept = self._store.settings.steps.keys() - self._store.redo
+        kept -= {*(self._plan.steps_by_id if origin.id != row.id else ())}
         before = [dict(part.results) for part in row.earlier]
         for part in row.earlier:
-            part.results = {name: result for name, result in part.results.items() if name not in dropped}
+            part.results = {name: result for name, result in part.results.items() if name in kept}
         due = [self._plan.due(row, part) for part in row.earlier]
         is_due = any(due) or origin.version == UNFINISHED
         found.verdict = "finished" if is_away else self._verdict(row, is_due or not row.earlier)

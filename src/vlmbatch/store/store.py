@@ -7,7 +7,7 @@ import time
 from array import array
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -33,6 +33,7 @@ from vlmbatch.store.lock import OutputLock
 from vlmbatch.store.migrate import open_journal, read_journal
 from vlmbatch.store.publish import Publisher, free_name
 from vlmbatch.store.settings import Settings, StepSettings
+from vlmbatch.store.uncommitted import Uncommitted
 
 log = logging.getLogger("vlmbatch")
 
@@ -49,13 +50,6 @@ class Slot:
     key: int | None  # of its stored input; None until it has one with the media that it has now
     outdated: StoredInput | None  # stands there until then
     may_replace: bool
-
-
-@dataclass(slots=True)
-class _Unwritten:
-    inputs: dict[int, StoredInput] = field(default_factory=dict)
-    results: dict[int, list[ResultRow]] = field(default_factory=dict)
-    cleared: set[int] = field(default_factory=set)
 
 
 def settings_to_continue(journal: Journal, wanted: Settings, redo: Collection[str]) -> Settings | None:
@@ -109,6 +103,7 @@ class Store:
             stack.callback(self._output_lock.release)
             self.journal = _open_or_replace(path) if overwrite else open_journal(path)
             stack.callback(_close, self.journal)
+            self._uncommitted = Uncommitted(self.journal, self._output_lock.file)
             self.publisher = Publisher(self.journal)
             self.is_current = not overwrite and self.publisher.is_current()
             continued = None if overwrite else settings_to_continue(self.journal, wanted, redo)
@@ -120,7 +115,7 @@ class Store:
         self.most_present: int | None = None  # where the last inputs that were placed count as absent
         self.encoders: dict[str, Callable[[Record], Record]] = {}  # for the steps' new records
         self._positions = array("I")  # of a shard's inputs
-        self._unwritten, self._commit_due = _Unwritten(), 0.0
+        self._has_new_notes = True  # which rows must not get ahead of
         self._failure: Exception | None = None
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._save_regularly, name="journal", daemon=True)
@@ -145,13 +140,14 @@ class Store:
         is_new = step in self.settings.steps and not self.settings.steps[step].is_resolved
         known = () if is_new or step not in self.notes.fields else read_schema(self.notes.fields[step])
         self.notes.fields[step] = schema_text(merged := merge_fields(known, fields))
-        self.encoders[step] = record_encoder(merged)
+        self.encoders[step], self._has_new_notes = record_encoder(merged), True
         if is_new and resolved:
             self.notes.settings = replace(self.settings, steps=self.settings.steps | {step: resolved})
 
     def columns_number(self, schema: str, has_extra: bool) -> int:
         if (columns := [schema, has_extra]) not in self.notes.columns:
             self.notes.columns.append(columns)
+            self._has_new_notes = True
         return self.notes.columns.index(columns)
 
     def place(self, position: int, stored: StoredInput | None, is_same: bool, may_replace: bool) -> Slot:
@@ -171,21 +167,19 @@ class Store:
         """`fields` are an input's, from `id` to `content`. `results` None leaves its own as they are."""
         if self._failure is not None:
             raise self._failure
-        unwritten = self._unwritten
-        if slot.key is None:
+        is_new, inputs = slot.key is None, []
+        if is_new:
             self.index.keys[slot.number] = slot.key = self.notes.next_key
             self.notes.next_key += 1
-            if slot.outdated:
-                unwritten.inputs[slot.outdated.key] = slot.outdated._replace(is_retired=True)
-        elif results is not None and is_all:
-            unwritten.cleared.add(slot.key)
-            unwritten.results.pop(slot.key, None)
-        unwritten.inputs[slot.key] = stored = StoredInput._make((slot.key, *fields, slot.may_replace, False))
-        if results is not None:
-            unwritten.results.setdefault(slot.key, []).extend(results)
-        if time.monotonic() >= self._commit_due:
-            self.commit()
-        return stored
+            inputs = [slot.outdated._replace(is_retired=True)] if slot.outdated else []
+        inputs.append(StoredInput._make((slot.key, *fields, slot.may_replace, False)))
+        try:
+            if self._has_new_notes:
+                self._commit()
+            self._uncommitted.add(inputs, results or [], is_all and results is not None and not is_new)
+        except OSError as error:
+            raise _cannot_write(self.path, error) from error
+        return inputs[-1]
 
     def amend(self, stored: StoredInput) -> None:
         """Like `drop`, it is for the block of `finishing`."""
@@ -197,29 +191,12 @@ class Store:
         self.index.release(key)
         self.notes.is_stale = True
 
-    def commit(self) -> None:
-        """Writes the rows that were put."""
-        unwritten, started = self._unwritten, time.monotonic()
-        if not unwritten.inputs:
-            return
-        with self._changing():
-            results = ((key, *row) for key, rows in unwritten.results.items() for row in rows)
-            self.journal.put(unwritten.inputs.values(), unwritten.cleared, results)
-            self.notes.is_stale, self.notes.inputs, self.notes.is_whole, self.notes.last_run = (
-                True,
-                None,
-                False,
-                None,
-            )
-        self._unwritten, ended = _Unwritten(), time.monotonic()
-        self._commit_due = ended + (COMMIT_SECONDS and max(COMMIT_SECONDS, (ended - started) / _COMMIT_SHARE))
-
     @contextmanager
     def finishing(self, inputs: Record, is_whole: bool) -> Iterator[None]:
         """Brings the file up to date after all `inputs`. Within the block, absent ones may be dropped."""
         self._stop_thread()
         with self.lock, writing(self.path):
-            self.commit()
+            self._commit_rows()
             is_changed = not (self.is_current and (self.has_same_steps or self._stays_empty()))
             is_changed |= not self.is_started and self.notes.fields != self.journal.notes.fields
             with self._changing():
@@ -233,7 +210,7 @@ class Store:
         """Publishes the file for a run that stops early."""
         self._stop_thread()
         with self.lock, writing(self.path):
-            self.commit()
+            self._commit_rows()
             if self.is_started:
                 self._publish_if_stale()
 
@@ -246,6 +223,16 @@ class Store:
         with self.lock, self._stack, suppress(VlmbatchError), writing(self.path):
             if self.is_started or self.is_current:
                 self.publisher.release(self._output_lock)
+
+    def _commit(self) -> None:
+        with self._changing():
+            self._uncommitted.write()
+        self._uncommitted.clear()
+        self._has_new_notes = False
+
+    def _commit_rows(self) -> None:
+        if self._uncommitted:
+            self._commit()
 
     def _new_notes(self, settings: Settings) -> Notes:
         """Gives the notes that take the journal's place at the first change."""
@@ -271,7 +258,8 @@ class Store:
                     if self._is_afresh:
                         journal.drop("TRUE")
                     for step in self.redo:
-                        journal.query("DELETE FROM results WHERE step = ?", [step])
+                        # Not deleted, as an input may have no other result to keep its row in the output.
+                        journal.query("UPDATE results SET record = NULL WHERE step = ?", [step])
                     self.notes.outputs, self.notes.last_correction = before.outputs, before.last_correction
                     journal.notes = self.notes
                 yield
@@ -298,12 +286,13 @@ class Store:
 
     def _save_regularly(self) -> None:
         """Commits and publishes on a thread of its own, as the next row may be hours away."""
-        due = time.monotonic() + PUBLISH_SECONDS
+        due, pause = time.monotonic() + PUBLISH_SECONDS, COMMIT_SECONDS
         try:
-            while not self._stop.wait(COMMIT_SECONDS or 0.002):
+            while not self._stop.wait(pause):
                 with self.lock, writing(self.path):
-                    if (started := time.monotonic()) >= min(due, self._commit_due):
-                        self.commit()
+                    started = time.monotonic()
+                    self._commit_rows()
+                    pause = max(COMMIT_SECONDS, (time.monotonic() - started) / _COMMIT_SHARE)
                     if started >= due:
                         self._publish_if_stale()
                         ended = time.monotonic()
@@ -322,7 +311,11 @@ def writing(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise VlmbatchError(f"Cannot write {path}: {error.strerror or describe(error)}.") from error
+        raise _cannot_write(path, error) from error
+
+
+def _cannot_write(path: Path, error: OSError) -> VlmbatchError:
+    return VlmbatchError(f"Cannot write {path}: {error.strerror or describe(error)}.")
 
 
 def _open_or_replace(path: Path) -> Journal:
