@@ -14,6 +14,7 @@ from types import SimpleNamespace
 import echo_model
 import pyarrow.parquet as pq
 import pytest
+from PIL import Image, PngImagePlugin
 
 from vlmbatch.cli.app import run
 
@@ -38,7 +39,14 @@ class Desk:
             for number, handler in handlers.items():
                 signal.signal(number, handler)
         out, err = self.capsys.readouterr()
-        return SimpleNamespace(code=code, out=out, err=err, ran=self.events("row"), loads=self.events("load"))
+        return SimpleNamespace(
+            code=code,
+            out=out,
+            err=err,
+            ran=self.events("row"),
+            loads=self.events("load"),
+            steps=self.events("step"),
+        )
 
     def start(self, *arguments, env=None, **more):
         """In a process of its own."""
@@ -67,6 +75,18 @@ class Desk:
         seconds = {".jpg": 0, ".mp4": 4}.get(path.suffix)
         path.write_bytes(text.encode() if seconds is None else echo_model.photo(text, seconds))
         return path
+
+    def star(self, name, stars=5):
+        """Changes a toy photo's metadata alone, as a photo manager does."""
+        notes = PngImagePlugin.PngInfo()
+        notes.add_text("Rating", "*" * stars)
+        with Image.open(self.folder / name) as image:
+            image.copy().save(self.folder / name, "PNG", pnginfo=notes)
+
+    def correct(self, results, *lines):
+        done = self("correct", results, self.manifest("corrections.jsonl", lines))
+        assert done.code == 0, done.err
+        return done
 
     def manifest(self, name, rows):
         return self.write(name, "".join(json.dumps(row) + "\n" for row in rows))

@@ -5,9 +5,10 @@ A toy photo is a PNG whose pixels spell a text. The model reads that text back, 
 the user wrote one and asks for no JSON. A photo that spells an error kind fails in that way. Variables steer
 the model, so that they reach other processes:
 
-    ECHO_LOG        a file that gets a JSON line for each load and each row
+    ECHO_LOG        a file that gets a JSON line for each load, row and step
     ECHO_SECONDS    the time that each photo takes
     ECHO_DIE_AT     the text of a photo that kills the process, once
+    ECHO_DIES_WHEN_FULL  lets the signal of a limit on files' sizes kill the process
     ECHO_RELEASE    changes what the default model and `auto` resolve to
 """
 
@@ -177,13 +178,18 @@ def load(options, borrowed=None):
 
 
 def install(patch=setattr):
-    """Puts the toy in the place of `models.loading`, and logs each row that reaches the pipeline."""
+    """Puts the toy in the place of `models.loading`, and logs each row and step that the pipeline runs."""
     import vlmbatch.models
 
     def submit(self, row, *arguments, submit=Pipeline.submit):
         log(row=row.id)
         return submit(self, row, *arguments)
 
+    def work(self, active, step, due, *arguments, work=Pipeline._work):
+        log(step=f"{due.row.id} {due.step.name}".strip())
+        return work(self, active, step, due, *arguments)
+
+    patch(Pipeline, "_work", work)
     patch(vlmbatch.models, "loading", sys.modules[__name__])
     patch(Pipeline, "submit", submit)
 
@@ -205,6 +211,8 @@ if __name__ == "__main__":
     from vlmbatch.cli import main
 
     echo_model.install()
+    if os.environ.get("ECHO_DIES_WHEN_FULL"):
+        signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
     if "--ray" in sys.argv:
         echo_model.install_on_ray()
     main()

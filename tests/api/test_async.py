@@ -97,7 +97,7 @@ def test_slow_preparation_and_inline_loading_stay_off_the_loop(load, paths, monk
     from vlmbatch.run.session import Session
 
     threads = []
-    for owner, name in ((Session, "pipeline"), (MediaLoader, "load")):
+    for owner, name in ((Session, "load"), (MediaLoader, "load")):
 
         def spy(*arguments, real=getattr(owner, name)):  # noqa: B008
             threads.append(threading.current_thread())

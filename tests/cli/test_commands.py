@@ -12,7 +12,7 @@ import pytest
 from PIL import Image
 
 from vlmbatch.cli import display
-from vlmbatch.run.pipeline import Pipeline
+from vlmbatch.run import pipeline
 from vlmbatch.store.reader import open_results
 
 
@@ -91,9 +91,9 @@ def test_a_failure_is_a_sentence_and_an_exit_code(desk, arguments, code, said):
 
 def test_a_bug_shows_its_traceback_only_with_debug_and_keeps_the_finished_rows(desk, monkeypatch):
     desk.photos(3)
-    spans = Pipeline._parts
+    extents = pipeline.extents_of
     monkeypatch.setattr(
-        Pipeline, "_parts", lambda self, row: 1 / 0 if row.id == "02.jpg" else spans(self, row)
+        pipeline, "extents_of", lambda row, *rest: 1 / 0 if row.id == "02.jpg" else extents(row, *rest)
     )
     plain = desk("caption", "photos", "-o", "out.jsonl")
     assert (plain.code, "Traceback" in plain.err, len(desk.rows("out.jsonl"))) == (1, False, 2)

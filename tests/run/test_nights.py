@@ -5,6 +5,7 @@ import pytest
 
 from vlmbatch.media import MediaLoader
 from vlmbatch.run.guards import FAULTS_IN_A_ROW
+from vlmbatch.store import read_status
 
 OUT = "out.jsonl"
 
@@ -61,8 +62,7 @@ def test_a_slow_row_does_not_keep_later_ones_from_being_saved(desk, monkeypatch)
 
     def load(self, media, *arguments, load=MediaLoader.load, **more):
         if media.location.endswith("slow.jpg"):
-            journal = desk.folder / f"{OUT}.journal"
-            desk.wait_until(lambda: journal.read_bytes().count(b'"caption":"photo') == 99, 20)
+            desk.wait_until(lambda: read_status(desk.folder / OUT)["succeeded"] == 99, 20)
         return load(self, media, *arguments, **more)
 
     monkeypatch.setattr(MediaLoader, "load", load)

@@ -7,12 +7,14 @@ import threading
 from pathlib import Path
 
 import echo_model
+import pyarrow as pa
 import pytest
 from PIL import Image
 
 import vlmbatch
 from vlmbatch.engine.service import Service
 from vlmbatch.media import images
+from vlmbatch.results.schema import ResultSchema
 
 ALT = '[[step]]\nname = "alt"\ntask = "caption"\n'
 KIND = '[[step]]\nname = "kind"\ntask = "classify"\nlabels = ["photo 0", "photo 1"]\nprompt = "What?"\n'
@@ -84,7 +86,9 @@ def test_an_added_step_or_a_changed_cell_runs_only_that_step(desk, shop, request
 
 def test_a_changed_step_is_refused_by_name_and_a_step_keeps_its_model(desk, shop, monkeypatch):
     shop(ALT, flags=["--limit", 1])
-    assert "in the step alt, max_tokens was" in shop(ALT + "max-tokens = 3\n").err
+    refused = shop(ALT + "max-tokens = 3\n").err
+    assert ("in the step alt, max_tokens was" in refused, "`--redo alt`" in refused) == (True, True)
+    assert "the step alt is now left out" in shop(COLOUR).err
     monkeypatch.setenv("ECHO_RELEASE", "2")
     assert [load["model"] for load in shop(ALT).loads] == ["scripted/v1"]
 
@@ -164,6 +168,12 @@ def test_a_wrong_job_names_the_step_and_the_cause(shop, steps, said):
     refused = shop(steps)
     assert (refused.code, refused.loads) == (2, [])
     assert said in refused.err
+
+
+def test_a_manifests_column_yields_its_name_only_to_a_column_that_is_there():
+    carried = [pa.field(name, pa.string()) for name in ("page", "group", "alt")]
+    assert ResultSchema([], carried).schema.names[-3:] == ["page", "group", "alt"]
+    assert ResultSchema(carried[::2], carried).schema.names[-3:] == ["input_page", "group", "input_alt"]
 
 
 def test_keys_at_the_top_hold_for_every_step_that_has_them(desk, shop):

@@ -18,7 +18,8 @@ from vlmbatch.store import store
 from vlmbatch.store.reader import open_results
 from vlmbatch.tasks.caption import Caption
 
-DISK_CALLS = {"open", "pwrite", "writelines", "flush", "fsync", "replace", "unlink", "ftruncate", "close"}
+DISK_CALLS = {"open", "write", "writelines", "flush", "fsync", "replace", "unlink", "ftruncate", "close"}
+DISK_CALLS |= {"execute", "executemany"}
 ROWS = 24
 
 
@@ -30,15 +31,15 @@ def caption_until(moment, output):
     """In a child that dies at its nth use of the disk, or halfway through it. Returns whether it died."""
     if child := os.fork():
         return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGKILL
-    left, pwrite = moment, os.pwrite
+    left, write = moment, os.write
 
     def count(frame, event, function):
         nonlocal left
         if event == "c_return" and function.__name__ in DISK_CALLS and (left := left - 1) <= 0:
             os.kill(os.getpid(), signal.SIGKILL)
 
-    os.pwrite = lambda file, data, at: pwrite(file, data[: len(data) // 2] if left == 1 else data, at)
-    store.PUBLISH_SECONDS, store.SYNC_SECONDS = 0, 0.002
+    os.write = lambda file, data: write(file, data[: len(data) // 2] if left == 1 else data)
+    store.PUBLISH_SECONDS, store.COMMIT_SECONDS = 0, 0.002
     threading.setprofile(count)
     sys.setprofile(count)
     caption("tonight.txt", output)
@@ -68,7 +69,7 @@ def main(name, kills):
 
     killed = 0
     while killed < kills:
-        start, moment = rng.choice(list(expected)), rng.randint(1, 170)
+        start, moment = rng.choice(list(expected)), rng.randint(1, 330)
         shutil.rmtree("trial", ignore_errors=True)
         output = shutil.copytree(start, Path("trial")) / name
         log.write_text("")

@@ -13,6 +13,7 @@ import pytest
 from vlmbatch import files
 from vlmbatch.run.session import Session
 from vlmbatch.store import store
+from vlmbatch.store.publish import Publisher
 
 HERE = Path(__file__).parent
 
@@ -36,20 +37,25 @@ def test_the_nights_after_a_death(desk, scenario):
     assert done.stdout == "passed\n", done.stderr[-2000:]
 
 
-def test_a_disk_that_fills_up_leaves_the_earlier_output_and_the_finished_rows(desk, out):
-    ids = desk.photos(60)
+@pytest.mark.parametrize("is_fatal", [False, True])
+def test_a_disk_that_fills_up_leaves_the_earlier_output_and_the_finished_rows(desk, out, is_fatal):
+    """The limit's signal kills the process in the middle of one of SQLite's writes."""
+    ids = [f"{number:03}.jpg" for number in range(300)]
+    for id in ids:
+        desk.write(f"photos/{id}", f"photo {id}")
     desk("caption", "photos", "-o", out, "--limit", 20)
-    room = os.path.getsize(f"{out}.journal") + 3000
+    room = os.path.getsize(f"{out}.journal") + 12_000
     limit = lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (room, room))  # noqa: E731
-    full = desk.start("caption", "photos", "-o", out, preexec_fn=limit)
-    assert full.wait() == 1
-    assert full.stderr.read().decode().endswith(f"Error: Cannot write {out}: File too large.\n")
+    env = {"ECHO_LOG": "", "ECHO_DIES_WHEN_FULL": "yes" * is_fatal}
+    full = desk.start("caption", "photos", "-o", out, preexec_fn=limit, env=env)
+    assert full.wait() == (-signal.SIGXFSZ if is_fatal else 1)
+    assert is_fatal or full.stderr.read().decode().splitlines()[-1].startswith(f"Error: Cannot write {out}")
     assert desk.column(out)[:20] == ids[:20]
-    assert 0 < len(desk("caption", "photos", "-o", out).ran) < 40
-    assert desk.column(out) == ids
+    assert 0 < len(desk("caption", "photos", "-o", out).ran) < 280
+    assert desk.column(out, "caption") == [f"photo {id}" for id in ids]
 
 
-@pytest.mark.parametrize("syncs", range(7))
+@pytest.mark.parametrize("syncs", range(4))
 def test_a_disk_that_is_full_at_any_step_of_saving(desk, out, monkeypatch, syncs):
     ids = desk.photos(6)
     desk.write("list.txt", "\n".join(f"photos/{id}" for id in ids[3:]))
@@ -63,9 +69,9 @@ def test_a_disk_that_is_full_at_any_step_of_saving(desk, out, monkeypatch, syncs
 
     with monkeypatch.context() as patch:
         patch.setattr(files, "sync", sync)
-        patch.setattr(store, "SYNC_SECONDS", 60)
+        patch.setattr(store, "COMMIT_SECONDS", 60)
         full = desk("caption", "list.txt", "-o", out)
-    assert (full.code, "No space left" in full.err) == ((1, True) if syncs < 6 else (0, False))
+    assert (full.code, "No space left" in full.err) == ((1, True) if syncs < 2 else (0, False))
     assert len(desk.rows(out)) in (3, 6)
     assert not list(Path().glob(".*.tmp"))
     assert desk("caption", "list.txt", "-o", out).loads == []
@@ -93,9 +99,9 @@ def test_a_running_job_shows_its_status_keeps_others_out_and_saves_when_told_to_
 
 def test_a_signal_during_the_last_save_lets_it_finish(desk, monkeypatch):
     ids = desk.photos(3)
-    publish = store.Store._publish
+    publish = Publisher.publish
     monkeypatch.setattr(
-        store.Store, "_publish", lambda self: (signal.raise_signal(signal.SIGTERM), publish(self))
+        Publisher, "publish", lambda *given: (signal.raise_signal(signal.SIGTERM), publish(*given))
     )
     assert desk("caption", "photos", "-o", "out.parquet").code == 143
     assert desk.column("out.parquet") == ids

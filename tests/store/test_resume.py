@@ -1,7 +1,6 @@
 import os
 import shutil
 import signal
-import sqlite3
 from pathlib import Path
 
 import pyarrow as pa
@@ -9,6 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from vlmbatch.run.selection import Selection
+from vlmbatch.store.resume import Output
 
 
 def test_a_rerun_does_nothing_and_writes_nothing(desk, out):
@@ -234,28 +234,32 @@ def test_the_segments_of_a_video_are_replaced_together(desk, out):
     ]
 
 
-@pytest.mark.parametrize("torn", ["", ".journal"])
-@pytest.mark.parametrize("cut", [-12, 1, 20, 0.5])
-def test_a_torn_end_is_repaired(desk, out, torn, cut):
+@pytest.mark.parametrize("cut", [1, 20, 0.5])
+def test_an_output_that_is_cut_short_is_repaired(desk, out, cut):
     desk.photos(20)
     desk("caption", "photos", "-o", out)
-    whole, path = desk.rows(out), Path(out + torn)
-    data = path.read_bytes()
-    path.write_bytes(data + b'{"id": "20.j' if cut < 0 else data[: -cut if cut >= 1 else len(data) // 2])
+    whole, data = desk.rows(out), Path(out).read_bytes()
+    Path(out).write_bytes(data[: -cut if cut >= 1 else len(data) // 2])
     repaired = desk("caption", "photos", "-o", out)
-    assert repaired.code == 0, repaired.err
-    assert desk.rows(out) == whole
-    assert bool(repaired.ran) == (bool(torn) and cut == 0.5)
+    assert (repaired.code, repaired.ran, desk.rows(out)) == (0, [], whole)
     assert "finished" in desk("status", out).out
 
 
-def test_a_damaged_line_in_the_journal_costs_only_its_row(desk, out):
-    ids = desk.photos(5)
+@pytest.mark.parametrize(
+    "damage", [lambda data: data[: len(data) // 2], lambda data: b"not a journal" + data]
+)
+def test_a_damaged_journal_is_named_and_overwrite_keeps_it_with_its_output(desk, out, damage):
+    ids = desk.photos(20)
     desk("caption", "photos", "-o", out)
-    journal = Path(f"{out}.journal")
-    journal.write_bytes(journal.read_bytes().replace(b"photo 2", b"photo 9"))
-    assert desk("caption", "photos", "-o", out).ran == [ids[2]]
-    assert desk.column(out, "caption") == [f"photo {number}" for number in range(5)]
+    journal, written = Path(f"{out}.journal"), Path(out).read_bytes()
+    journal.write_bytes(damaged := damage(journal.read_bytes()))
+    for command in (("caption", "photos", "-o", out), ("status", out)):
+        refused = desk(*command)
+        assert (refused.code, f"{out}.journal is damaged" in refused.err) == (1, True)
+    assert desk("export", out, "--to", "csv").out.count(".jpg") == 40
+    assert desk("caption", "photos", "-o", out, "--overwrite").ran == ids
+    kept = out.replace("out", "out.damaged")
+    assert (Path(kept).read_bytes(), Path(f"{kept}.journal").read_bytes()) == (written, damaged)
 
 
 def test_someone_elses_file_is_kept_until_overwrite(desk, out):
@@ -336,17 +340,17 @@ def test_a_linked_output_stays_a_link_and_keeps_its_mode(desk):
     assert os.stat("out.jsonl").st_mode & 0o777 == 0o600
 
 
-def test_a_rerun_on_the_very_same_inputs_skips_the_index_and_says_the_same(desk, out, monkeypatch):
+def test_a_rerun_on_the_very_same_manifest_looks_up_no_row_and_says_the_same(desk, out, monkeypatch):
     desk.photos(3)
     desk.write("photos/01.jpg", "decode")
     desk("caption", desk.write("list.txt", "photos/02.jpg\n"), "-o", out)
-    desk("caption", desk.write("list.txt", "photos/00.jpg\nphotos/01.jpg\ngone.jpg\n"), "-o", out)
+    desk("caption", desk.write("list.txt", "photos/00.jpg\nphotos/01.jpg\n"), "-o", out)
     with monkeypatch.context() as patch:
-        patch.setattr(unchanged, "_read_last_run", lambda *_: None)
+        patch.setattr(Output, "unchanged", lambda _: None)
         looked_up = desk("caption", "list.txt", "-o", out)
-    assert "2 failed (1 decode, 1 not_found; 1 from earlier runs" in looked_up.err
+    assert "1 failed (1 decode; 1 from earlier runs" in looked_up.err
     assert "1 already finished, 1 absent row kept" in looked_up.err
-    monkeypatch.delattr(sqlite3, "connect")
+    monkeypatch.delattr(Output, "look_up")
     assert desk("caption", "list.txt", "-o", out) == looked_up
 
 

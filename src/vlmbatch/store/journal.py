@@ -254,7 +254,11 @@ class Journal:
             cause = (
                 "the disk is full, or a limit or a fault stops it" if name == "SQLITE_IOERR_WRITE" else None
             )
-            doing = "write" if "READONLY" in name or name in ("SQLITE_FULL", "SQLITE_IOERR_WRITE") else self._failed
+            doing = (
+                "write"
+                if "READONLY" in name or name in ("SQLITE_FULL", "SQLITE_IOERR_WRITE")
+                else self._failed
+            )
             raise VlmbatchError(
                 f"Cannot {doing} {self.output}{SUFFIX}: {cause or describe(error)}."
             ) from error

@@ -34,14 +34,19 @@ class Uncommitted:
     def add(self, inputs: list[StoredInput], results: list[ResultRow], is_all: bool) -> None:
         """`results` are those of the last of `inputs`. With `is_all`, it loses any others."""
         self._take(inputs, results, is_all)
-        os.write(self._file.fileno(), f"{dumps((self._journal.notes.commit, inputs, results, is_all))}\n".encode())
+        os.write(
+            self._file.fileno(), f"{dumps((self._journal.notes.commit, inputs, results, is_all))}\n".encode()
+        )
 
     def write(self) -> None:
         """Call it in a transaction that also writes the notes, and `clear` once that has ended."""
         notes = self._journal.notes
         results = ((key, *row) for key, rows in self._results.items() for row in rows)
         self._journal.put(self._inputs.values(), self._cleared, results)
-        notes.commit, notes.next_key = uuid.uuid4().hex[:8], max(notes.next_key, max(self._inputs, default=0) + 1)
+        notes.commit, notes.next_key = (
+            uuid.uuid4().hex[:8],
+            max(notes.next_key, max(self._inputs, default=0) + 1),
+        )
         notes.is_stale, notes.is_whole = True, False
         notes.inputs = notes.last_run = None
 
