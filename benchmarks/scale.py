@@ -27,17 +27,18 @@ import numpy as np
 
 from benchmarks.common import print_table
 from vlmbatch import cli
-from vlmbatch.run.executors import Capacity
+from vlmbatch.rows import Part, StepResult
+from vlmbatch.run.executors import Capacity, Resolved
 from vlmbatch.tasks.base import embedding_field, unit_vector
 
 FILES = 1_000
 VECTOR_WIDTH = 768
 WITHOUT_MODEL = "from benchmarks.scale import without_model; without_model()"
 RECORD = {"caption": "A cup of coffee on a wooden table by a window.", "finish_reason": "stop"}
-RECORD |= {"prompt_tokens": 84, "output_tokens": 12, "error": None, "error_kind": None}
-CAPTIONER = SimpleNamespace(caption_prompts={})
+RECORD |= {"prompt_tokens": 84, "output_tokens": 12}
+LOOK = "4032x3024@512x384:0123456789abcdef"
 DONE = Future()
-DONE.set_result([RECORD])
+DONE.set_result([Part(0, {}, {"": StepResult(RECORD, "")}, LOOK)])
 
 
 class NoModel:
@@ -46,18 +47,19 @@ class NoModel:
     def __init__(self, on_load):
         self.capacity = Capacity(256, 32, 4)
 
-    def pipeline(self, job):
-        self.task, self.model = job.task, replace(job.model, model="no model")
-        self.rng = np.random.default_rng(0) if job.task.name == "embed" else None
-        self.fields = [embedding_field(VECTOR_WIDTH)] if self.rng else job.task.columns(CAPTIONER)
+    def pipeline(self, plan, needed):
+        self.plan, (step,) = plan, plan.job.steps
+        self.rng = np.random.default_rng(0) if step.task.name == "embed" else None
+        fields = [embedding_field(VECTOR_WIDTH)] if self.rng else step.task.fields(None)
+        self.resolved = {"": Resolved(replace(step.model, model="no model"), fields)}
         return self
 
-    def submit(self, row, on_text, on_loaded):
-        on_loaded()
+    def submit(self, row, listener):
+        listener.on_loaded()
         if self.rng is None:
             return DONE
-        future = Future()
-        future.set_result([row.status(None) | {"embedding": unit_vector(self.rng.normal(size=VECTOR_WIDTH))}])
+        record = {"embedding": unit_vector(self.rng.normal(size=VECTOR_WIDTH))}
+        (future := Future()).set_result([Part(0, {}, {"": StepResult(record, "")}, LOOK)])
         return future
 
     def close(self):

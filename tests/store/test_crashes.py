@@ -28,7 +28,7 @@ def test_killed_at_50_random_moments_each_resumed_output_equals_a_whole_run(desk
     assert done.stdout == "50\n", done.stderr[-2000:]
 
 
-@pytest.mark.parametrize("scenario", ["crashing_rows", "plain_kills", "many_nights"])
+@pytest.mark.parametrize("scenario", ["crashing_rows", "plain_kills", "many_nights", "corrected_nights"])
 def test_the_nights_after_a_death(desk, scenario):
     env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     done = subprocess.run(

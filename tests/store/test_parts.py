@@ -1,6 +1,5 @@
 """Pages and segments are saved, counted and resumed one by one."""
 
-import json
 import signal
 
 import echo_model
@@ -9,6 +8,7 @@ import pytest
 from PIL import Image
 
 from vlmbatch.run.progress import Progress
+from vlmbatch.store import read_status
 
 PAGES = [f"page {number:02}" for number in range(1, 13)]
 
@@ -39,7 +39,7 @@ def test_pages_are_counted_while_their_file_runs(desk, monkeypatch):
 
     def look_at(self, text):
         if text == PAGES[-1]:
-            desk.wait_until(lambda: json.loads(desk("status", "out.jsonl", "--json").out)["rows"] >= 8, 20)
+            desk.wait_until(lambda: read_status(desk.folder / "out.jsonl")["rows"] >= 8, 20)
             seen.append(seen[0].status_line())
 
     monkeypatch.setattr(echo_model.EchoRunner, "look_at", look_at)

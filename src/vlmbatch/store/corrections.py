@@ -207,17 +207,18 @@ class _Settler:
         self._parts: dict[int, list[Part]] = {}
 
     def settle(self, corrections: list[Correction]) -> dict[str, Correction]:
-        """Those whose rows are still there choose first, so that no other takes their place."""
+        """Those that can stay under their ids choose first, so that no other takes their place."""
         found = self._journal.inputs({one.input for one in corrections})
         owners = {stored.key: stored for stored in found if not stored.is_retired}
-        stays = {one.key for one in corrections if one.input in owners and self._is_present(one.input)}
-        first = sorted(corrections, key=lambda one: one.key not in stays or one.reason is not None)
-        return {one.key: self._placed(one, owners.get(one.input)) for one in first}
+        placed = {one.key: self._placed(one, owners.get(one.input), may_move=False) for one in corrections}
+        rest = [one for one in corrections if placed[one.key].reason]
+        return placed | {one.key: self._placed(one, owners.get(one.input), may_move=True) for one in rest}
 
-    def _placed(self, correction: Correction, owner: StoredInput | None) -> Correction:
+    def _placed(self, correction: Correction, owner: StoredInput | None, may_move: bool) -> Correction:
         reason = correction.misfit(self._settings)
         for stored in () if reason else self._rows(correction, owner):
-            if (part := self._part(correction, stored)) is None:
+            stays = stored.id == correction.id and self._is_present(stored.key)
+            if not (stays or may_move) or (part := self._part(correction, stored)) is None:
                 continue
             step = self._settings.steps[correction.step].values
             if stored is not owner and not self._has_picture(correction, stored, part):
