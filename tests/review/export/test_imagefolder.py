@@ -119,3 +119,22 @@ def test_datasets_loads_a_split_that_replaces_an_export_without_one(tmp_path, lo
     assert sorted(int(each["caption"]) for split in splits.values() for each in split) == list(range(30))
     assert red_patch(splits["validation"][0]["image"]) == RED
     assert sorted(path.name for path in (tmp_path / "out").glob("[!.]*")) == ["train", "validation"]
+
+
+def test_each_step_of_a_job_trains_on_its_own_truth_column(tmp_path, load):
+    guesses = {"kind": "dog", "mood": "calm"}
+    rows = [
+        row(photo(tmp_path / "in/a.jpg"), **guesses, species="cat", temper="wild"),
+        row(photo(tmp_path / "in/b.jpg"), **guesses, species="dog", temper="calm"),
+    ]
+    steps = {
+        "kind": {"task": "classify", "truth_column": "species"},
+        "mood": {"task": "classify", "truth_column": "temper"},
+    }
+    first = load(rows, {"task": "run", "steps": steps})[0][0]
+    assert [first[name] for name in ("kind", "mood", "result_kind", "result_mood")] == [
+        "cat",
+        "wild",
+        "dog",
+        "calm",
+    ]

@@ -20,7 +20,7 @@ from vlmbatch.review.export.images import (
     one_class_each,
     place_images,
 )
-from vlmbatch.review.export.job import ExportJob, columns_of
+from vlmbatch.review.export.job import ExportJob
 from vlmbatch.review.export.sidecar import captioned
 from vlmbatch.review.export.splits import file_of, held_out
 from vlmbatch.review.results import ResultStep
@@ -74,10 +74,9 @@ class _ClassIds:
 
 def write_coco(job: ExportJob) -> str:
     results, (root, name) = job.results, images_and_file(job.output, "annotations.json")
-    columns = [*columns_of("boxes"), "caption"]
-    if not (job.options.column or results.step(*columns)):
+    if not (job.options.column or results.step("boxes", "text")):
         raise UsageError(f"{results.path} has neither boxes nor captions, which are what COCO files hold.")
-    step = (selection := job.select(columns)).step
+    step = (selection := job.select("boxes", "text")).step
     if step.result.form == "boxes":
         images, classes = _gather(job, step, root)
     else:
@@ -124,7 +123,7 @@ def _instance(box: _ClassBox) -> Record:
 def write_yolo(job: ExportJob) -> str:
     """Writes the Ultralytics layout: images/ and labels/, each with train/ and val/, and a data.yaml."""
     root = job.output
-    step = job.select(()).step if job.options.column else job.results.step(*columns_of("boxes"))
+    step = job.select().step if job.options.column else job.results.step("boxes")
     if step is None or step.result.form != "boxes":
         raise UsageError(f"{job.results.path} has no boxes; this format needs the results of `localize`.")
     images, classes = _gather(job, step, root)

@@ -8,7 +8,7 @@ from vlmbatch.inputs.names import KINDS, extension
 from vlmbatch.media.images import open_image
 from vlmbatch.results.terminal import counted
 from vlmbatch.review.export.destination import ExportFolder
-from vlmbatch.review.export.job import ExportJob, columns_of
+from vlmbatch.review.export.job import ExportJob
 from vlmbatch.review.export.names import safe_name, stem_of
 from vlmbatch.review.export.splits import file_of, held_out
 from vlmbatch.review.export.truth import true_labels
@@ -20,9 +20,9 @@ _LabelledRow = tuple[ReviewRow, list[str]]
 
 
 def write(job: ExportJob) -> str:
-    step, read = job.select(columns_of("labels", "label", "boxes", "group"))
-    truth = true_labels(job) if job.is_for_training and not job.options.column else None
-    truth = truth if truth and truth.fits and truth.step is step else None
+    step, read = job.select("labels", "label", "boxes", "group")
+    truths = true_labels(job) if job.is_for_training and not job.options.column else []
+    truth = next((truth for truth in truths if truth.fits and truth.step is step), None)
     rows = job.rows([step], is_spared=truth.replaces if truth else None)
     written, used = 0, set()
 

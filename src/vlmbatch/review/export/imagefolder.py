@@ -18,10 +18,10 @@ from vlmbatch.results.terminal import counted
 from vlmbatch.results.values import json_line
 from vlmbatch.review.export.destination import ExportFolder
 from vlmbatch.review.export.images import TrainingImage, images_of, one_class_each, place_images
-from vlmbatch.review.export.job import ExportJob, columns_of
+from vlmbatch.review.export.job import ExportJob
 from vlmbatch.review.export.splits import file_of, held_out
 from vlmbatch.review.export.truth import TrueLabels, true_labels
-from vlmbatch.review.results import ValueReader, field_reader
+from vlmbatch.review.results import ResultStep, ValueReader, field_reader
 from vlmbatch.review.rows import ReviewRow
 from vlmbatch.rows import Record
 
@@ -62,9 +62,9 @@ class _Metadata:
 
 def write(job: ExportJob) -> str:
     results, root = job.results, job.output
-    truth = true_labels(job)
-    columns, step = _columns(job, truth), results.step(*columns_of("boxes"))
-    rows = _rows(job, truth)
+    truths = true_labels(job)
+    columns, step = _columns(job, truths), results.step("boxes")
+    rows = _rows(job, truths)
     is_job = len(results.steps) > 1  # whose row is of use though a step failed
     usable = (row for row in results.rows(["id", "source", "error"]) if is_job or row.get("error") is None)
     validation = held_out(job, ((row, ()) for row in usable))
@@ -115,29 +115,31 @@ def _parsed(lines: bytes) -> pa.Table:
     return pyarrow.json.read_json(pa.BufferReader(lines), options)
 
 
-def _rows(job: ExportJob, truth: TrueLabels | None) -> Iterator[ReviewRow]:
+def _rows(job: ExportJob, truths: list[TrueLabels]) -> Iterator[ReviewRow]:
     steps = job.results.steps
 
     def is_usable(row: ReviewRow) -> bool:
         views = [step.view(row) for step in steps]
         return job.has_succeeded(*views) and all(map(job.is_finished, steps, views))
 
-    return filter(is_usable, job.rows(steps, job.results.schema.names, truth.replaces if truth else None))
+    def has_truth(step: ResultStep, row: ReviewRow) -> bool:
+        return any(truth.replaces(step, row) for truth in truths)
+
+    return filter(is_usable, job.rows(steps, job.results.schema.names, has_truth))
 
 
-def _columns(job: ExportJob, truth: TrueLabels | None) -> dict[str, ValueReader]:
+def _columns(job: ExportJob, truths: list[TrueLabels]) -> dict[str, ValueReader]:
     """Returns the reader of each column. Where there are true labels, ours become `result_label`."""
     results = job.results
     names = [name for name in results.schema.names if not _is_left_out(name, job)]
     readers = {name: field_reader(name) for name in names}
-    for name in {"input_label", "input_labels"} & readers.keys() if truth is None else ():
-        if (own := results.manifest_name(name)) not in results.schema.names:
-            readers[own] = readers.pop(name)
-    if truth:
+    for truth in truths:
         for name in filter(None, map(truth.step.columns.get, ("label", "labels"))):
             readers[f"result_{name}"] = readers.pop(name)
-        readers[results.manifest_name(truth.column)] = readers.pop(truth.column)
-        readers[truth.step.column] = truth.of  # type: ignore[assignment]
+    for name in [truth.column for truth in truths] or ("input_label", "input_labels"):
+        if name in readers and (own := results.manifest_name(name)) not in readers:
+            readers[own] = readers.pop(name)
+    readers |= {truth.step.column: truth.of for truth in truths}  # type: ignore[misc]
     chosen: dict[str, ValueReader] = {}
     for name in job.columns:
         column, fields = (name, []) if name in readers else results.find_field(name)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from vlmbatch.errors import UsageError
 from vlmbatch.options.review import ExportOptions
-from vlmbatch.results.kinds import KINDS, Form
+from vlmbatch.results.kinds import Form
 from vlmbatch.results.terminal import counted, printable
 from vlmbatch.review.export.vouched import drop_weak, model_part
 from vlmbatch.review.originals import Originals
@@ -28,11 +28,6 @@ class Selection(NamedTuple):
 
     step: ResultStep
     read: ValueReader
-
-
-def columns_of(*forms: Form) -> list[str]:
-    """Gives the main columns of the kinds of result that have these forms, in that order."""
-    return [kind.main for form in forms for kind in KINDS.values() if kind.form == form]
 
 
 def val_fraction(format: str, options: ExportOptions) -> float:
@@ -64,9 +59,9 @@ class ExportJob:
         """Whether a row could not be exported, or there were rows and none was of use."""
         return bool(self.failed_ids or (self.ids and not self.exported))
 
-    def select(self, columns: Sequence[str]) -> Selection:
-        """Finds what --column names, or else the first of the tasks' `columns` that the results have."""
-        return Selection(*self.results.select(self.options.column, columns))
+    def select(self, *forms: Form) -> Selection:
+        """Finds what --column names, or else the first result of the first of `forms` that there is."""
+        return Selection(*self.results.select(self.options.column, forms))
 
     def rows(
         self, steps: Sequence[ResultStep], columns: Sequence[str] | None = None, is_spared: _Spared = None

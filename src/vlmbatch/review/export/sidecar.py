@@ -11,7 +11,7 @@ from vlmbatch.inputs.names import KINDS, RAW, extension, valid_text
 from vlmbatch.results.terminal import counted
 from vlmbatch.review.export.destination import ExportFolder
 from vlmbatch.review.export.images import TrainingImage, place_images
-from vlmbatch.review.export.job import ExportJob, Selection, columns_of
+from vlmbatch.review.export.job import ExportJob, Selection
 from vlmbatch.review.export.log import ExportLog
 from vlmbatch.review.export.names import apple_library, namesakes
 from vlmbatch.review.rows import ReviewRow, group_by_input
@@ -23,7 +23,7 @@ def write(job: ExportJob) -> str:
     ending = ".txt" if options.extension is None else "." + options.extension.removeprefix(".")
     if not re.fullmatch(r"(\.[\w-]+)+", ending) or extension(ending) in (*KINDS, "journal", "xmp"):
         raise UsageError(f"--extension {options.extension} does not suit a text file; try txt or caption.")
-    selection = job.select(columns_of("text", "answers", "labels", "label"))
+    selection = job.select("text", "answers", "labels", "label")
     if options.output is None:
         _write_beside(job, selection, ending)
         return f"{counted(job.exported, f'{ending} file')} beside the originals"

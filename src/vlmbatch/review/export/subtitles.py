@@ -9,7 +9,7 @@ from pathlib import Path
 from vlmbatch.errors import UsageError
 from vlmbatch.inputs.names import valid_text
 from vlmbatch.results.terminal import counted
-from vlmbatch.review.export.job import ExportJob, columns_of
+from vlmbatch.review.export.job import ExportJob
 from vlmbatch.review.export.log import ExportLog
 from vlmbatch.review.export.names import folded, stem_of
 from vlmbatch.review.export.sidecar import SidecarNames, exporting
@@ -31,7 +31,7 @@ def write(job: ExportJob) -> str:
     results, output = job.results, job.options.output
     if "end" not in results.schema.names:
         raise UsageError(f"{results.path} has no times; subtitles need the results of a run on videos.")
-    selection = job.select([*columns_of("text", "answers", "labels", "label", "boxes"), "query"])
+    selection = job.select("text", "answers", "labels", "label", "boxes", "group")
     videos: dict[tuple[str, str | None], ReviewRow] = {}
     subtitles = defaultdict(list)
     for row in job.succeeded(selection.step):

@@ -52,7 +52,8 @@ class TrueLabels:
         return labels if self._is_multi_label else next(iter(labels), None)
 
 
-def true_labels(job: ExportJob) -> TrueLabels | None:
-    step, column = job.results.find_truth(None)
-    labels = TrueLabels(job, step, column) if step and column else None
-    return None if labels is None or labels.is_empty else labels
+def true_labels(job: ExportJob) -> list[TrueLabels]:
+    """Gives those of each step that has any."""
+    steps, columns = job.results.steps, job.results.truth_columns()
+    found = (TrueLabels(job, steps[number], column) for number, column in columns.items())
+    return [labels for labels in found if not labels.is_empty]

@@ -7,7 +7,7 @@ from pathlib import Path
 from vlmbatch.errors import UsageError
 from vlmbatch.inputs.names import RAW, extension
 from vlmbatch.results.terminal import counted
-from vlmbatch.review.export.job import ExportJob, Selection, columns_of
+from vlmbatch.review.export.job import ExportJob, Selection
 from vlmbatch.review.export.log import ExportLog
 from vlmbatch.review.export.sidecar import SidecarNames, exporting
 from vlmbatch.review.export.xmp.embedded import Embedded, read_embedded
@@ -72,7 +72,7 @@ def _choose_columns(job: ExportJob) -> tuple[Selection | None, list[Selection]]:
         is_chosen = not job.columns or any(results.find_column(name) == step.column for name in job.columns)
         if step.column == options.column or not is_chosen:
             continue
-        if is_tags or step.kind in (*columns_of("label", "labels", "boxes"), "query"):
+        if is_tags or step.result.form in ("label", "labels", "boxes") or step.kind == "query":
             keywords += [] if job.columns else [step.column]
         elif step.kind == "caption" and caption is None:
             caption = step.column
@@ -82,9 +82,8 @@ def _choose_columns(job: ExportJob) -> tuple[Selection | None, list[Selection]]:
             f"{results.path} has no captions or labels; name the caption with --column, "
             "or the keywords with --columns."
         )
-    return Selection(*results.select(caption, ())) if caption else None, [
-        _keyword_column(job, name) for name in keywords
-    ]
+    chosen = Selection(*results.select(caption, ())) if caption else None
+    return chosen, [_keyword_column(job, name) for name in keywords]
 
 
 def _keyword_column(job: ExportJob, name: str) -> Selection:
