@@ -169,8 +169,9 @@ def test_200_megapixels_load_without_a_change_to_pillow(load, encode, format):
     assert before == Image.MAX_IMAGE_PIXELS
 
 
-def test_a_tiff_over_pillows_limit_loads_and_the_limit_is_restored(load, encode, monkeypatch):
-    data = encode(Image.new("RGB", (2000, 2000), "red"), "TIFF", compression="packbits")
+@pytest.mark.parametrize("compression", [None, "packbits"])
+def test_a_tiff_over_pillows_limit_loads(load, encode, monkeypatch, compression):
+    data = encode(Image.new("RGB", (2000, 2000), "red"), "TIFF", compression=compression)
     monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 1_500_000)
     assert load(data).image.getpixel((1999, 1999)) == RED
     assert Image.MAX_IMAGE_PIXELS == 1_500_000

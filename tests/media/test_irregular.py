@@ -170,7 +170,6 @@ def test_a_valid_file_that_nothing_reads_is_unsupported_and_a_cut_one_is_damaged
     assert failure(tiff(NOISE[..., 0].astype(np.complex64))).kind == "unsupported"
     assert failure(b"\x76\x2f\x31\x01" + bytes(99)).kind == "unsupported"
     assert failure(tiff(NOISE.astype("f4"), photometric="rgb")[:-99]).kind == "decode"
-    assert failure(bitfield_bmp(32, (0xFF000000, 0xFF0, 0xFF0000))[:-9]).kind == "decode"
 
 
 def bitfield_bmp(bits, masks):
@@ -180,9 +179,11 @@ def bitfield_bmp(bits, masks):
     return b"BM" + struct.pack("<I4xI", 66 + len(rows), 66) + header + rows
 
 
-@pytest.mark.parametrize(("bits", "masks"), [(32, (0xFF000000, 0xFF0, 0xFF0000)), (16, (0xF, 0xF0, 0xF00))])
-def test_a_bmp_with_masks_of_its_own(load, bits, masks):
+@pytest.mark.parametrize(("bits", "masks"), [(32, (0xFF0000, 0xFF00, 0xFF)), (16, (0xF800, 0x7E0, 0x1F))])
+def test_a_bmp_reads_with_the_usual_masks_and_is_refused_with_others(load, failure, bits, masks):
     assert_pixels(load(bitfield_bmp(bits, masks)), [255 * np.eye(3), np.zeros((3, 3))])
+    assert failure(bitfield_bmp(bits, masks)[:-9]).kind == "decode"
+    assert failure(bitfield_bmp(bits, (0xF, 0xF0, 0xF00))).kind == "unsupported"
 
 
 def test_a_16_bit_psd(load, failure):
@@ -192,7 +193,7 @@ def test_a_16_bit_psd(load, failure):
     assert failure(data[:-999]).kind == "decode"
 
 
-def test_a_pcx_of_16_colours(load):
+def test_a_pcx_of_16_packed_colours_is_refused(failure):
     palette = NOISE[0, :16]
     header = struct.pack("<4B4H4x48sxBH", 10, 5, 1, 4, 0, 0, 3, 0, palette.tobytes(), 1, 2).ljust(128, b"\0")
-    assert_pixels(load(header + b"\x01\x2f"), palette[None, [0, 1, 2, 15]])
+    assert failure(header + b"\x01\x2f").kind == "unsupported"

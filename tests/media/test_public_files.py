@@ -142,10 +142,8 @@ def test_sought_frames_equal_those_of_a_plain_decode(load, shared_data):
     [
         ("10x12x16bit-CMYK.psd", (10, 12), (2, 0), (0, 0, 0)),
         ("BigTIFFMotorola.tif", (64, 64), (1, 1), (255, 0, 0)),
-        ("CGA_RGBI.PCX", (320, 200), (1, 198), (0, 0, 170)),  # its own text names this colour
         ("cropped_traffic_light.jxl", (50, 80), (30, 24), (236, 24, 24)),
         ("pdflatex-4-pages.pdf", (1654, 2339), (1, 1), (255, 255, 255)),
-        ("rgb32bf.bmp", (127, 64), (0, 0), (255, 0, 0)),
         ("sample_3GPP2.3g2", (176, 144), (1, 1), (255, 255, 255)),
         ("shapes_lzw_predictor3.tif", (128, 72), (1, 1), (255, 255, 255)),
     ],
@@ -154,3 +152,8 @@ def test_less_common_files(load, shared_data, name, size, place, colour):
     picture = load(shared_data / "formats/more" / name, "video", frames=1).frames[0]
     assert (picture.width, picture.height) == size
     assert picture.image.getpixel(place) == pytest.approx(colour, abs=3)
+
+
+@pytest.mark.parametrize("name", ["CGA_RGBI.PCX", "rgb32bf.bmp"])
+def test_a_valid_file_that_pillow_cannot_read_is_not_called_damaged(failure, shared_data, name):
+    assert failure(shared_data / "formats/more" / name).kind == "unsupported"

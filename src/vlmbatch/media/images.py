@@ -10,11 +10,11 @@ import re
 import struct
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import IO, Any, Literal
 
 import numpy as np
-from PIL import ExifTags, Image, ImageCms, ImageFile, JpegImagePlugin
+from PIL import ExifTags, Image, ImageCms, ImageFile, JpegImagePlugin, TiffImagePlugin
 
 from vlmbatch.errors import ErrorKind, RowError, describe
 from vlmbatch.media import depth, hdr, jpeg, limits
@@ -66,7 +66,6 @@ _PIXEL_BYTES = {"1": 1, "L": 1, "P": 1, "I;16": 2, "I;16B": 2}  # Pillow stores 
 # Bytes a pixel that a decoder holds beside the image that it fills.
 _DECODER_BYTES = {"WEBP": 12, "AVIF": 10, "HEIF": 8, "JPEG2000": 16, "TIFF": 4, "GIF": 1}
 _loading_inline = threading.Lock()  # a caller may put one unread image in several rows
-_pillow_limit = threading.Lock()
 
 
 def head_of(file: IO[bytes], size: int = 1024) -> bytes:
@@ -122,7 +121,7 @@ def open_image(file: IO[bytes]) -> ImageFile.ImageFile | None:
             if image.format == "HEIF":
                 _restore_orientation(image, file)
             return image
-    if isinstance(failure, NotImplementedError) or str(failure).startswith("Unsupported"):
+    if isinstance(failure, NotImplementedError) or str(failure).startswith(("Unsupported", "unknown PCX")):
         assert failure is not None
         raise RowError(
             "unsupported", f"it is of a kind that we cannot read ({describe(failure)})"
@@ -203,8 +202,12 @@ def load_pixels(image: ImageFile.ImageFile) -> None:
     image.decodermaxblock = 2**20  # fewer turns at the interpreter's lock
     if ImageFile.LOAD_TRUNCATED_IMAGES and image.format in ("JPEG", "MPO", "PNG", "GIF", "BMP", "TIFF"):
         _refuse_truncation(image)
-    with _raised_pixel_limit(image):
-        image.load()
+    if isinstance(
+        image, TiffImagePlugin.TiffImageFile
+    ):  # it checks Pillow's limit unless it is given the room
+        stored = image.tag_v2[ExifTags.Base.ImageWidth], image.tag_v2[ExifTags.Base.ImageLength]
+        image.im = Image.new(image.mode, stored, None).im
+    image.load()
 
 
 def _refuse_truncation(image: Any) -> None:
@@ -222,32 +225,12 @@ def _refuse_truncation(image: Any) -> None:
     image.load_read = strict_read
 
 
-@contextmanager
-def _raised_pixel_limit(image: Image.Image) -> Iterator[None]:
-    """The TIFF decoder checks Pillow's limit again, so for a larger TIFF it is raised while that loads."""
-    pixels = image.width * image.height
-    if image.format != "TIFF" or (
-        pixels <= (Image.MAX_IMAGE_PIXELS or pixels) and not _pillow_limit.locked()
-    ):
-        yield
-        return
-    with _pillow_limit:
-        before = Image.MAX_IMAGE_PIXELS
-        Image.MAX_IMAGE_PIXELS = before and max(before, pixels)
-        try:
-            yield
-        finally:
-            Image.MAX_IMAGE_PIXELS = before
-
-
 def decode_file(file: IO[bytes], min_size: MinSize | None, budget: MemoryBudget) -> Picture:
     """Decode with Pillow, or else as an irregular file. If that fails too, Pillow's reason is given."""
     try:
         if image := open_image(file):
-            if _pillow_misreads(image):
-                raise RowError(
-                    "decode", "it is a TIFF that is damaged or cut short"
-                )  # unless tifffile reads it
+            if _pillow_misreads(image):  # the error stands only if tifffile cannot read it
+                raise RowError("decode", "it is a TIFF that is damaged or cut short")
             return decode_image(image, min_size, budget)
     except Exception as error:
         if limits.row_error(error).kind not in ("decode", "unsupported"):

@@ -2,7 +2,6 @@
 
 import io
 import logging
-import os
 import re
 import struct
 import zlib
@@ -14,15 +13,14 @@ from PIL import ExifTags, Image, PngImagePlugin
 
 from vlmbatch.errors import RowError
 from vlmbatch.media import depth, images, jpeg, limits
-from vlmbatch.media.decoded import MinSize, Picture, Size
+from vlmbatch.media.decoded import MinSize, Picture
 
-_PIXEL_BYTES = 40  # up to four 16-bit channels, and their conversion
+_PSD_PIXEL_BYTES = 40  # up to four 16-bit channels, and their conversion
 # What comes before the deflated data in each kind of chunk that may hold some.
 _PNG_DEFLATED = {b"iCCP": rb"[^\0]*\0\0", b"zTXt": rb"[^\0]*\0\0", b"iTXt": rb"[^\0]*\0\x01\0([^\0]*\0){2}"}
 _JPEG_END = b"\xff\xd9"
 _JPEG_SLACK = 512  # zero bytes that may stand for missing ones; a 16x16 block usually takes 150 of them
 _JPEG_MISSING_BLOCKS = 32  # of 8x8 pixels, side by side
-_BMP_BITFIELDS = (3, 6)
 
 logging.getLogger("tifffile").addHandler(logging.NullHandler())  # its complaints name no file
 
@@ -43,7 +41,7 @@ def decode_irregular(
         if (image := images.open_image(stripped)) and profile:
             image.info["icc_profile"] = profile
     else:
-        return _decode_bitmap(file, head, min_size, budget)
+        return _decode_psd(file, min_size, budget) if head.startswith(b"8BPS") else None
     return images.decode_image(image, min_size, budget) if image else None
 
 
@@ -135,42 +133,13 @@ def _decode_tiff(file: IO[bytes], min_size: MinSize | None, budget: limits.Memor
             return images.to_picture(image, size, min_size)
 
 
-def _decode_bitmap(
-    file: IO[bytes], head: bytes, min_size: MinSize | None, budget: limits.MemoryBudget
-) -> Picture | None:
-    """Decode a BMP, PSD or PCX file whose header Pillow did not accept."""
-    if head.startswith(b"BM"):
-        width, height, _, bits, compression = struct.unpack_from("<iiHHI", head, 18)
-        codec, size = "bmp", (width, abs(height))
-        limits.check_whole(file.seek(0, os.SEEK_END), int.from_bytes(head[2:6], "little"))
-    elif head.startswith(b"8BPS"):
-        height, width = struct.unpack_from(">II", head, 14)
-        codec, size = "psd", (width, height)
-    elif head.startswith(b"\x0a"):
-        left, top, right, bottom = struct.unpack_from("<4H", head, 4)
-        codec, size = "pcx", (right - left + 1, bottom - top + 1)
-    else:
-        return None
-    limits.check_pixels(*size)
-    with budget.reserve(_PIXEL_BYTES * size[0] * size[1]):
-        file.seek(0)
-        if codec == "bmp" and compression in _BMP_BITFIELDS and bits in (16, 32):
-            image = _unpack_bitfields(file.read(), size, bits)
-            image = image.transpose(Image.Transpose.FLIP_TOP_BOTTOM) if height > 0 else image
-        else:
-            image = _decode_with_ffmpeg(file.read(), codec)
+def _decode_psd(file: IO[bytes], min_size: MinSize | None, budget: limits.MemoryBudget) -> Picture:
+    """Pillow reads only those of 8 bits."""
+    height, width = struct.unpack_from(">II", images.head_of(file), 14)
+    limits.check_pixels(width, height)
+    with budget.reserve(_PSD_PIXEL_BYTES * width * height):
+        image = Image.fromarray(_ffmpeg_frame(file.read(), "psd").to_ndarray(format="rgba"))
         return images.to_picture(image, image.size, min_size)
-
-
-def _unpack_bitfields(data: bytes, size: Size, bits: int) -> Image.Image:
-    """Unpack a BMP whose masks say which bits are which colour. The libraries know only the usual masks."""
-    start, header_size = struct.unpack_from("<II", data, 10)
-    masks = struct.unpack_from("<4I" if header_size >= 56 else "<3I", data, 54)
-    row = -(-size[0] * bits // 32) * 32 // bits  # rows are padded to four bytes
-    pixels = np.frombuffer(data, f"<u{bits // 8}", row * size[1], start).reshape(-1, row)[:, : size[0]]
-    masks = masks if masks[-1] else masks[:3]
-    channels = [((pixels & mask) * (255 / max(1, mask)) + 0.5).astype(np.uint8) for mask in masks]
-    return Image.fromarray(np.dstack(channels))
 
 
 def _ffmpeg_frame(data: bytes, codec: str) -> Any:
@@ -183,21 +152,3 @@ def _ffmpeg_frame(data: bytes, codec: str) -> Any:
     except av.error.PatchWelcomeError as error:
         raise RowError("unsupported", f"it is a kind of {codec.upper()} file that we cannot read") from error
     return frame
-
-
-def _decode_with_ffmpeg(data: bytes, codec: str) -> Image.Image:
-    frame = _ffmpeg_frame(data, codec)
-    if codec == "pcx" and (data[3], data[65], frame.width, frame.height) == (2, 1, 320, 200):
-        return Image.fromarray(_cga_palette(data)[frame.to_ndarray()[0]])
-    return Image.fromarray(frame.to_ndarray(format="rgba"))
-
-
-def _cga_palette(header: bytes) -> np.ndarray:
-    """A CGA screen's header names a background and one of the card's palettes, which FFmpeg reads as RGB."""
-    is_cyan, is_bright = header[19] >> 6 & 1, header[19] >> 5 & 1
-    if header[68]:  # later programs write the first colour itself
-        is_cyan, is_bright = header[20] <= header[21], max(header[20:22]) > 200
-    codes = [header[16] >> 4, *(code + is_cyan + 8 * is_bright for code in (2, 4, 6))]
-    return np.array(
-        [[170 * (code >> bit & 1) + 85 * (code >> 3) for bit in (2, 1, 0)] for code in codes], np.uint8
-    )

@@ -10,7 +10,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
-from typing import IO, TYPE_CHECKING, Any, cast
+from typing import IO, TYPE_CHECKING, cast
 
 from vlmbatch.errors import RowError
 from vlmbatch.files import path_below
@@ -246,13 +246,6 @@ class _LocalFile(io.BufferedReader):
     def read(self, size: int | None = -1) -> bytes:
         try:
             return super().read(size)
-        except OSError as error:
-            self._failure = error
-            raise
-
-    def readinto(self, buffer: Any) -> int:
-        try:
-            return super().readinto(buffer)
         except OSError as error:
             self._failure = error
             raise
