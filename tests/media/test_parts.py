@@ -41,8 +41,7 @@ def write(tmp_path, make_video):
             Image.new("RGB", (8, 8), (5 * n % 256, n // 50, shade)) for n in range(count)
         ]
         if name in VIDEOS:
-            rate = 25 if name == "a.h264" else 4  # a bare stream has no times
-            make_video(path, rate * count, rate=rate, **VIDEOS[name])
+            make_video(path, 4 * count, rate=4, **VIDEOS[name])
         elif name == "big-endian.tiff":  # which only tifffile reads
             with tifffile.TiffWriter(path, byteorder=">", bigtiff=True) as writer:
                 for picture in pictures:

@@ -63,6 +63,11 @@ def test_a_short_clip_gives_each_frame_once(load, make_video, numbers, tmp_path,
     assert clip.times == pytest.approx([number / 25 for number in range(count)], abs=0.001)
 
 
+def test_a_bare_stream_has_its_own_rate(load, make_video, numbers, tmp_path):
+    clip = load(make_video(tmp_path / "a.h264", 30, rate=10), "video", fps=1)
+    assert (numbers(clip), clip.times, clip.duration) == ([0, 10, 20], [0, 1, 2], 3)
+
+
 def test_ntsc_times_are_the_decoders(load, make_video, numbers, tmp_path):
     clip = load(make_video(tmp_path / "a.mp4", 90, rate=Fraction(30000, 1001)), "video", fps=1)
     assert numbers(clip) == [0, 29, 59, 89]

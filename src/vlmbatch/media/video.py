@@ -197,6 +197,8 @@ class FrameReader:
             raise RowError("decode", "it has no frame that decodes")
         self.first = self._next.frame
         self._has_timestamps = _timestamp(self.first) is not None
+        if not self._has_timestamps:  # FFmpeg gives every bare stream an average rate of 25
+            self.fps = float(codec.framerate or self.fps)
         self._origin = _timestamp(self.first) or 0
         self.duration = self._find_duration()
 
