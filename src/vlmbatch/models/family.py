@@ -11,7 +11,7 @@ import numpy as np
 
 from vlmbatch.engine.requests import Features, Prompt, Visual
 from vlmbatch.errors import RowError
-from vlmbatch.media.decoded import Clip, Picture, Size, Sound
+from vlmbatch.media.decoded import Clip, Picture, Sound
 from vlmbatch.models.checkpoint import Checkpoint
 from vlmbatch.models.decoder import Decoder, heads_of, llama
 from vlmbatch.models.ops import Ops
@@ -35,7 +35,6 @@ class Family(Prompter):
     has_template: ClassVar[bool] = True  # if not, it has a `tokenize` of its own
     placeholder: str  # what the chat template writes for an image
     fillers: tuple[str, ...]  # the tokens that visuals fill
-    template_variables: ClassVar[dict[str, Any]] = {}
     default_context: ClassVar[int | None] = None  # where the config leaves it out and mlx-vlm guesses wrong
     tile_bytes: int  # the tower's working memory for one tile's worth of pixels
     gives_attention = True
@@ -54,7 +53,7 @@ class Family(Prompter):
             )
         self.is_like_mlx_vlm = self.matches_mlx_vlm(checkpoint)
         self._filler_ids = [self.vocabulary.token(filler) for filler in self.fillers]
-        self._chat = Chat(self.processor, self.placeholder, **self.template_variables)
+        self._chat = Chat(self.processor, self.placeholder)
         self._blank = functools.lru_cache(maxsize=4)(lambda system: self.tokenize([(False, ".")], system, ""))
 
     @classmethod
@@ -71,10 +70,7 @@ class Family(Prompter):
         return True
 
     @abstractmethod
-    def least_size(self, width: int, height: int, detail: Detail) -> Size: ...
-
-    @abstractmethod
-    def show_picture(self, picture: Picture, detail: Detail) -> PreparedMedia: ...
+    def preprocess_picture(self, picture: Picture, detail: Detail) -> PreparedMedia: ...
 
     @abstractmethod
     def tower(self, model: nn.Module, ops: Ops) -> Tower: ...
@@ -86,13 +82,13 @@ class Family(Prompter):
     def rotary(self, dim: int) -> Rotary:
         return Rotary.of(dim, self.rope)
 
-    def show_clip(self, clip: Clip) -> PreparedMedia:
+    def preprocess_clip(self, clip: Clip) -> PreparedMedia:
         """With no video template, a clip is its frames as small images."""
-        frames = [self.show_picture(frame, "low") for frame in clip.frames]
+        frames = [self.preprocess_picture(frame, "low") for frame in clip.frames]
         visuals = tuple(visual for frame in frames for visual in frame.visuals)
         return PreparedMedia("video", visuals, _NEXT_IMAGE.join(frame.markup for frame in frames))
 
-    def show_sound(self, sound: Sound) -> PreparedMedia:
+    def preprocess_sound(self, sound: Sound) -> PreparedMedia:
         raise RowError("unsupported", f"This model ({self.model_type}) does not accept audio.")
 
     def tokenize(self, parts: list[tuple[bool, str]], system: str | None, answer: str) -> np.ndarray:
@@ -106,17 +102,14 @@ class Family(Prompter):
         """Adds positions, or blocks of two-way attention, where the family has them."""
         return prompt
 
-    def min_size(self, width: int, height: int, detail: Detail | None = None) -> Size:
-        return self.least_size(width, height, detail or self.detail)
-
     def preprocess(
         self, media: Picture | Clip | Sound, detail: Detail | None = None, patches: bool = False
     ) -> PreparedMedia:
         if isinstance(media, Sound):
-            return self.show_sound(media)
+            return self.preprocess_sound(media)
         if isinstance(media, Clip):
-            return self.show_clip(media)
-        prepared = self.show_picture(media, detail or self.detail)
+            return self.preprocess_clip(media)
+        prepared = self.preprocess_picture(media, detail or self.detail)
         for visual in prepared.visuals if patches else ():
             visual.key, visual.keeps_patches = f"{visual.key} patches", True
         return prepared

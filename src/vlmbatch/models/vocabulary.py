@@ -122,13 +122,13 @@ class Vocabulary:
 class Chat:
     """Writes turns in the form that a model's chat template takes, with thinking switched off."""
 
-    def __init__(self, processor: Any, placeholder: str, **variables: Any) -> None:
-        """`placeholder` is what the template writes for an image. `variables` go to the template."""
+    def __init__(self, processor: Any, placeholder: str) -> None:
+        """`placeholder` is what the template writes for an image."""
         tokenizer = getattr(processor, "tokenizer", processor)
         template = getattr(processor, "chat_template", None)
         # Some of mlx-vlm's processors rewrite the turns before they render them.
         self._renderer = processor if template and template != tokenizer.chat_template else tokenizer
-        self._placeholder, self._variables = placeholder, {"enable_thinking": False} | variables
+        self._placeholder = placeholder
         self._frame = functools.lru_cache(maxsize=256)(self._pieces)
         self._takes_only_strings = functools.cache(self._find_takes_only_strings)
 
@@ -191,7 +191,7 @@ class Chat:
         return turn | {"content": "".join(texts)}
 
     def _apply(self, turns: list[ChatTurn]) -> str:
-        settings = {"tokenize": False, "add_generation_prompt": True} | self._variables
+        settings = {"tokenize": False, "add_generation_prompt": True, "enable_thinking": False}
         return str(self._renderer.apply_chat_template(turns, **settings))
 
 

@@ -29,17 +29,17 @@ class Overriding(Stretched):
         cls.calls.add("can_batch")
         return super().can_batch(checkpoint)
 
-    def least_size(self, width, height, detail):
+    def min_size(self, width, height, detail=None):
         return 7, 7
 
-    def show_picture(self, picture, detail):
-        self.calls.add("show_picture")
+    def preprocess_picture(self, picture, detail):
+        self.calls.add("preprocess_picture")
         tile = self.tile(picture, picture.image.resize((self.edge, self.edge)))
         return PreparedMedia("image", (tile,), self.markup(), (self.edge, self.edge))
 
-    def show_clip(self, clip):
-        self.calls.add("show_clip")
-        first = self.show_picture(clip.frames[0], "low")
+    def preprocess_clip(self, clip):
+        self.calls.add("preprocess_clip")
+        first = self.preprocess_picture(clip.frames[0], "low")
         return PreparedMedia("video", first.visuals, first.markup)
 
     def tokenize(self, parts, system, answer):
@@ -92,7 +92,7 @@ def test_the_overrides_of_the_manual_are_called(install, checkpoint):
         driver.write_plainly()
         assert len(driver.write([picture(1, 40, 30), clip([0.0, 1.0], 0.0, 2.0), "What?"]).tokens) == 4
         assert driver.model.min_size(640, 480) == (7, 7)
-    assert driver.model.calls == {"can_batch", "show_picture", "show_clip", "tokenize", "arrange"}
+    assert driver.model.calls == {"can_batch", "preprocess_picture", "preprocess_clip", "tokenize", "arrange"}
 
 
 @pytest.mark.parametrize(
@@ -101,10 +101,11 @@ def test_the_overrides_of_the_manual_are_called(install, checkpoint):
         ("absent:Family", "absent"),
         ("json:dumps", "not a subclass"),
         ("my_package:SquareFamily", "lacks title"),
+        ("my_package:Outdated", "nothing calls its show_clip"),
     ],
 )
 def test_a_broken_registration_is_named_and_spoils_nothing(install, monkeypatch, caplog, target, cause):
-    install(f"broken = {target}")
+    install(f"broken = {target}", f"{EXAMPLE}\nclass Outdated(Stretched):\n    show_clip = None\n")
     monkeypatch.setattr(logging.getLogger("vlmbatch"), "propagate", True)
     assert family_of("qwen3_vl").title == "Qwen3-VL"
     assert "The family broken cannot be loaded" in caplog.text and cause in caplog.text

@@ -52,6 +52,8 @@ def family_of(model_type: str) -> type[Family] | None:
 def _checked(family: Any) -> type[Family]:
     if not (isinstance(family, type) and issubclass(family, Family)):
         raise TypeError("it is not a subclass of Family")
+    if unused := [name for name in dir(family) if name == "least_size" or name.startswith("show_")]:
+        raise TypeError(f"nothing calls its {unused[0]}; the release notes give that method's name")
     missing = [
         name for name in ("title", "model_types", "placeholder", "fillers") if not hasattr(family, name)
     ]

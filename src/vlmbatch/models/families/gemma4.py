@@ -51,15 +51,15 @@ class Gemma4(Family):
             and has_plain_experts(model)
         )
 
-    def least_size(self, width: int, height: int, detail: Detail) -> Size:
+    def min_size(self, width: int, height: int, detail: Detail | None = None) -> Size:
         return self._fitted(width, height, self.processor.image_processor.max_soft_tokens)
 
-    def show_picture(self, picture: Picture, detail: Detail) -> PreparedMedia:
-        size = self.least_size(picture.width, picture.height, detail)
+    def preprocess_picture(self, picture: Picture, detail: Detail) -> PreparedMedia:
+        size = self.min_size(picture.width, picture.height, detail)
         visual = self._visual(picture, size)
         return PreparedMedia("image", (visual,), f"<|image>{_IMAGE * visual.tokens}<image|>", size)
 
-    def show_clip(self, clip: Clip) -> PreparedMedia:
+    def preprocess_clip(self, clip: Clip) -> PreparedMedia:
         first = clip.frames[0]
         size = self._fitted(first.width, first.height, self.processor.video_processor.max_soft_tokens)
         visuals = tuple(self._visual(frame, size) for frame in clip.frames)
@@ -68,11 +68,11 @@ class Gemma4(Family):
         markup = " ".join(f"{minutes:02}:{seconds:02} {frame}" for minutes, seconds in times)
         return PreparedMedia("video", visuals, markup, size)
 
-    def show_sound(self, sound: Sound) -> PreparedMedia:
+    def preprocess_sound(self, sound: Sound) -> PreparedMedia:
         from vlmbatch.media.audio import resample
 
         if not self._accepts_audio:
-            return super().show_sound(sound)
+            return super().preprocess_sound(sound)
         if (seconds := len(sound.samples) / sound.rate) > _LONGEST_SOUND + 0.1:  # codecs pad a little
             limit = f"Gemma 4 hears at most {_LONGEST_SOUND} s"
             raise RowError("too_large", f"The sound lasts {seconds:.1f} s, and {limit}; split it.")

@@ -44,19 +44,19 @@ class Llava(SquareFamily):
             and _activation(checkpoint) in ACTIVATIONS
         )
 
-    def least_size(self, width: int, height: int, detail: Detail) -> Size:
+    def min_size(self, width: int, height: int, detail: Detail | None = None) -> Size:
         """Gives the size of the whole image, where the tile is cut from its middle or padded around it."""
         if not (shortest := self.images.size.get("shortest_edge")):
             return self.edge, self.edge
         measure = max(width, height) if self._pads else min(width, height)
         return max(1, int(shortest * width / measure)), max(1, int(shortest * height / measure))
 
-    def show_picture(self, picture: Picture, detail: Detail) -> PreparedMedia:
+    def preprocess_picture(self, picture: Picture, detail: Detail) -> PreparedMedia:
         image, edge = picture.image, self.edge
         if self._pads:
             square, content = self._padded(image)
         else:
-            width, height = self.least_size(picture.width, picture.height, detail)
+            width, height = self.min_size(picture.width, picture.height, detail)
             left, top = (width - edge) // 2, (height - edge) // 2
             across, down = image.width / width, image.height / height
             box = left * across, top * down, (left + edge) * across, (top + edge) * down
@@ -115,13 +115,13 @@ class LlavaNext(Llava):
     def matches_mlx_vlm(cls, checkpoint: Checkpoint) -> bool:
         return False  # it lays out the mosaic differently from transformers
 
-    def least_size(self, width: int, height: int, detail: Detail) -> Size:
-        if detail == "low":
+    def min_size(self, width: int, height: int, detail: Detail | None = None) -> Size:
+        if (detail or self.detail) == "low":
             return self.edge, self.edge
         inner = _within(width, height, self._canvas(width, height))
         return max(inner[0], self.edge), max(inner[1], self.edge)
 
-    def show_picture(self, picture: Picture, detail: Detail) -> PreparedMedia:
+    def preprocess_picture(self, picture: Picture, detail: Detail) -> PreparedMedia:
         size = self.edge, self.edge
         whole = self.tile(picture, picture.image.resize(size, self.images.resample))
         rest = Visual("end of line", 1, 0.0, None) if detail == "low" else self._mosaic(picture)

@@ -48,16 +48,16 @@ class Qwen2Vl(Family):
         has_limits = hasattr(getattr(checkpoint.processor, "video_processor", None), "max_pixels")
         return super().can_batch(checkpoint) and has_limits and "vision_tower" in checkpoint.model
 
-    def least_size(self, width: int, height: int, detail: Detail) -> Size:
+    def min_size(self, width: int, height: int, detail: Detail | None = None) -> Size:
         images = self.processor.image_processor
-        return self._fitted(width, height, images.min_pixels, images.max_pixels, detail)
+        return self._fitted(width, height, images.min_pixels, images.max_pixels, detail or self.detail)
 
-    def show_picture(self, picture: Picture, detail: Detail) -> PreparedMedia:
-        size = self.least_size(picture.width, picture.height, detail)
+    def preprocess_picture(self, picture: Picture, detail: Detail) -> PreparedMedia:
+        size = self.min_size(picture.width, picture.height, detail)
         visual = self._visual([picture], size)
         return PreparedMedia("image", (visual,), _MARKUP.format(self.fillers[0] * visual.tokens), size)
 
-    def show_clip(self, clip: Clip) -> PreparedMedia:
+    def preprocess_clip(self, clip: Clip) -> PreparedMedia:
         count, videos = len(clip.frames), self.processor.video_processor
         order = np.arange(count + -count % self._depth).clip(max=count - 1)
         share = len(order) if videos.budget_scope == "video" else 1

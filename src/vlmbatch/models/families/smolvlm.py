@@ -53,10 +53,11 @@ class SmolVlm(Family):
         vision, text = checkpoint.model.config.vision_config, checkpoint.saved("text_config")
         return (vision.image_size // vision.patch_size).bit_count() == 1 and not is_scaled(rope_of(text))
 
-    def least_size(self, width: int, height: int, detail: Detail) -> Size:
+    def min_size(self, width: int, height: int, detail: Detail | None = None) -> Size:
+        detail = detail or self.detail
         return (self._tile, self._tile) if detail == "low" else self._mosaic(width, height, detail)
 
-    def show_picture(self, picture: Picture, detail: Detail) -> PreparedMedia:
+    def preprocess_picture(self, picture: Picture, detail: Detail) -> PreparedMedia:
         if detail == "low" or not self._splits:
             return self._whole(picture, self._longest)
         tile, (width, height) = self._tile, self._mosaic(picture.width, picture.height, detail)
@@ -129,7 +130,7 @@ class SmolVlm2(SmolVlm):
     title, model_types, video = "SmolVLM2", ("smolvlm",), "timed"
     has_run_on_real_weights = True
 
-    def show_clip(self, clip: Clip) -> PreparedMedia:
+    def preprocess_clip(self, clip: Clip) -> PreparedMedia:
         sampling = getattr(self.processor.image_processor, "video_sampling", {})
         longest = sampling.get("video_size", {}).get("longest_edge", self._longest)
         frames = [self._whole(frame, longest) for frame in clip.frames]

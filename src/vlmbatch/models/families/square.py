@@ -24,10 +24,10 @@ class SquareFamily(Family):
         self.side = self.edge // vision.patch_size  # in tokens
         self.tile_bytes = working_bytes(vision, max(TILE, self.edge))
 
-    def least_size(self, width: int, height: int, detail: Detail) -> Size:
+    def min_size(self, width: int, height: int, detail: Detail | None = None) -> Size:
         return self.edge, self.edge
 
-    def show_picture(self, picture: Picture, detail: Detail) -> PreparedMedia:
+    def preprocess_picture(self, picture: Picture, detail: Detail) -> PreparedMedia:
         visual = self.tile(picture, picture.image.resize((self.edge, self.edge), self.images.resample))
         return PreparedMedia("image", (visual,), self.markup(), (self.edge, self.edge))
 
