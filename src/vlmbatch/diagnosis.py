@@ -87,10 +87,8 @@ def _examine_device(found: Diagnosis) -> None:
         found.facts.update(device="CPU", kernels="MLX's own")
         if sys.platform == "linux":
             found.advice.append("Unset VLMBATCH_KERNELS: on Linux, MLX's own CPU kernels are far slower.")
-    model, family = (
-        resolve.default_model(ModelOptions(purpose="generative")),
-        "qwen3_vl" if is_gpu else "smolvlm",
-    )
+    model = resolve.default_model(ModelOptions())
+    family = "qwen3_vl" if is_gpu else "smolvlm"
     defaults = resolve.settle(ModelOptions(), {"model_type": family})
     found.facts["defaults"] = f"{model}, {defaults.dtype}, {defaults.detail} detail"
 

@@ -116,3 +116,14 @@ def test_cached_rows_share_a_step_however_few_tiles_it_may_encode(tmp_path):
     with closing(CacheTable("features", "m", tmp_path, 10**6)) as disk:
         assert run(requests, replace(ROOMY, step_tiles=1), runner, disk)[:4] == first
     assert [sum(length > 1 for length in step) for step in runner.steps[:3]] == [5, 1, 1]
+
+
+def test_memory_keeps_the_recent_features_that_fit_and_passes_over_larger_ones():
+    def encoded(feature_bytes):
+        runner, plan = ToyRunner(), replace(ROOMY, rows=1, feature_bytes=feature_bytes)
+        run([request([Generate(2)], image=image) for image in (1, 2, 1, 3, 1, 2)], plan, runner)
+        return [int(key.split()[1]) for key in runner.encoded]
+
+    (one,) = ToyRunner().encode(request([Generate(2)], image=1).visuals)
+    size = sum(array.nbytes for array in one.values())
+    assert encoded(2 * size) == [1, 2, 3, 2] and encoded(size - 1) == [1, 2, 1, 3, 1, 2]

@@ -2,13 +2,13 @@
 
 import math
 import threading
-from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache, partial
 from typing import NamedTuple
 
+import cachetools
 import numpy as np
 
 from vlmbatch.duplicates import origin
@@ -23,7 +23,7 @@ from vlmbatch.options.run import DEFAULT_FRAMES
 from vlmbatch.rows import Media
 
 _MOST_PIXELS = 9e6  # which a 4K screen and a page at 300 dpi have; larger pictures are compared smaller
-_KEPT_PIXELS = 30e6  # of the pictures that were decoded last
+_KEPT_PIXELS, _KEPT_PICTURES = 30e6, 64  # of those that were decoded last
 _SAME_SCALE = 1.02
 _MOST_ENLARGED = 4.2  # beyond it, the smaller one is a thumbnail
 _MOST_RESTORED = 1.3  # a crop that was brought back to the size of its original
@@ -52,8 +52,8 @@ class Comparer:
     def __init__(self, reader: FileReader, limit: float) -> None:
         self._reader, self.limit = reader, limit
         self.settings = reader.settings, limit  # all that decides a verdict, but for the files
-        self._decoded: OrderedDict[object, Picture] = OrderedDict()
-        self._lock = threading.Lock()
+        decoded: cachetools.LRUCache = cachetools.LRUCache(_KEPT_PIXELS, _kept_pixels)
+        self._still = cachetools.cached(decoded, lock=threading.Lock())(self._read_still)
         self._header, self._loudness = lru_cache(256)(self._read_header), lru_cache(16)(self._read_loudness)
 
     def compare(self, whole: Entry, part: Entry, about: Placement) -> PairVerdict:
@@ -104,7 +104,7 @@ class Comparer:
             fine = overlay
             if is_reduced and not _seconds(base):  # the traces are in the finest detail
                 one, another = (
-                    self._still(one, one.files[0].media[0], one.part.size) for one in (base, other)
+                    self._still(one, one.files[0].media[0], one.part.size, 0) for one in (base, other)
                 )
                 fine = Overlay(one, another, overlay.placement)
             is_base_enough = origin.is_enlargement(fine, headers[0])
@@ -113,10 +113,8 @@ class Comparer:
             return may_keep, may_keep.index(True) if any(may_keep) else None
         if is_finer or is_coarser:
             return may_keep, 0
-        earlier, sizes = (
-            origin.earlier(overlay, *headers),
-            (base.files[0].size or 0, other.files[0].size or 0),
-        )
+        earlier = origin.earlier(overlay, *headers)
+        sizes = (base.files[0].size or 0, other.files[0].size or 0)
         # More bytes mean better quality where no table tells it, or more metadata around the same JPEG.
         is_same_jpeg = overlay.is_identical and all(one.steps for one in headers)
         is_same_codec = headers[0].format == headers[1].format and not (
@@ -156,7 +154,7 @@ class Comparer:
         sizes = _decoded_sizes(base.part.size, other.part.size, about)
         if not _seconds(base) and all(one.format in _STILL_FORMATS for one in headers):
             for number in range(base.part.pages):
-                one, another = map(partial(self._still, number=number), entries, media, sizes)
+                one, another = map(self._still, entries, media, sizes, (number, number))
                 yield one, another
             return
         for start, end in self._stretches(min(map(_seconds, entries))):
@@ -178,20 +176,9 @@ class Comparer:
         options = self._reader.options
         return sampling.segments(seconds, None if options.frames else DEFAULT_FRAMES / (options.fps or 1))
 
-    def _still(self, entry: Entry, media: Media, size: Size, number: int = 0) -> Picture:
-        page, key = entry.part.page or (number + 1 if number else None), (entry, media, size, number)
-        with self._lock:
-            if picture := self._decoded.pop(key, None):
-                return self._decoded.setdefault(key, picture)
-        picture = self._reader.load(entry.files[0], replace(media, kind="image"), lambda *_: size, None, page)
-        with self._lock:
-            self._decoded[key] = picture
-            while (
-                len(self._decoded) > 64
-                or sum(math.prod(one.image.size) for one in self._decoded.values()) > _KEPT_PIXELS
-            ):
-                self._decoded.popitem(last=False)
-        return picture
+    def _read_still(self, entry: Entry, media: Media, size: Size, number: int) -> Picture:
+        page = entry.part.page or (number + 1 if number else None)
+        return self._reader.load(entry.files[0], replace(media, kind="image"), lambda *_: size, None, page)
 
     def _read_header(self, file: InputFile, media: Media) -> FileHeader:
         with self._reader.opened(file, media) as stream:
@@ -206,6 +193,10 @@ class Comparer:
             step = sound.rate // 10
             return sound.samples[: len(sound.samples) // step * step].reshape(-1, step).std(axis=1)
         return np.empty(0)
+
+
+def _kept_pixels(picture: Picture) -> float:
+    return max(math.prod(picture.image.size), _KEPT_PIXELS / _KEPT_PICTURES)
 
 
 def _scales(whole: Size, part: Size, placement: Placement) -> tuple[float, float]:

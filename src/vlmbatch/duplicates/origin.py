@@ -88,10 +88,8 @@ def is_enlargement(overlay: Overlay, base: FileHeader) -> bool:
     sides, factor = np.array(small.shape[::-1]), reduction(overlay.other) or 1
     starts, scales = box[:2] - crop[:2], (box[2:] - box[:2]) / sides
 
-    (middle, held, echoes), (its_middle, finest, beyond) = (
-        _spectrum(small, sides, (0, 0), (1, 1), 1),
-        _spectrum(large, sides, starts, scales, factor),
-    )
+    middle, held, echoes = _spectrum(small, sides, (0, 0), (1, 1), 1)
+    its_middle, finest, beyond = _spectrum(large, sides, starts, scales, factor)
     lost, lost_midway = _ratio(held, finest).real - 1, _ratio(middle, its_middle).real - 1
     if -0.07 < lost <= 0.005 and base.coarseness >= 2 and (own := _rounding(overlay, base)):
         return (

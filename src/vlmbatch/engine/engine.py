@@ -48,7 +48,7 @@ class Engine:
         self._on_device = on_device
         self.runner, self._sync, self._backoff = runner, sync, Backoff()
         self.scheduler = Scheduler(plan, runner.release, runner.costs.footprint)
-        self.encoder = Encoder(runner, disk, keeps_pixels=sync is not None)
+        self.encoder = Encoder(runner, disk, plan.feature_bytes, keeps_pixels=sync is not None)
         self.seconds: dict[str, float] = defaultdict(float)
         self.tokens: Counter[str] = Counter()
         self._readout = Readout(runner, self.scheduler)

@@ -1,9 +1,9 @@
 """Encodes each distinct visual once: recent features are kept in memory, and all on disk if asked."""
 
-from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
+from cachetools import LRUCache
 
 from vlmbatch.cache import CacheTable
 from vlmbatch.engine.plan import Plan
@@ -14,12 +14,11 @@ HostFeatures = dict[str, np.ndarray]
 
 
 class Encoder:
-    def __init__(self, runner: Runner, disk: CacheTable | None, keeps_pixels: bool) -> None:
+    def __init__(self, runner: Runner, disk: CacheTable | None, memory: int, keeps_pixels: bool) -> None:
         """With `keeps_pixels`, a visual can be encoded again until its features are confirmed."""
         self._runner, self._disk, self._keeps_pixels = runner, disk, keeps_pixels
         self._unsaved: set[str] = set()
-        self._recent: OrderedDict[str, Features] = OrderedDict()
-        self._bytes = 0
+        self._recent: LRUCache[str, Features] = LRUCache(memory, _size)
         self.tiles = 0.0  # that have gone through the vision tower
 
     def encode(self, visuals: Sequence[Visual], plan: Plan) -> None:
@@ -30,13 +29,13 @@ class Encoder:
                 missing.setdefault(visual.key, []).append(visual)
         for key in list(missing):
             if (known := self._look_up(key)) is not None:
-                self._give(missing.pop(key), known, plan)
+                self._give(missing.pop(key), known)
         for batch in _batches([duplicates[0] for duplicates in missing.values()], plan.step_tiles):
             for visual, features in zip(batch, self._runner.encode(batch), strict=True):
                 self.tiles += visual.tiles
                 if self._disk and features:
                     self._unsaved.add(visual.key)
-                self._give(missing[visual.key], features, plan)
+                self._give(missing[visual.key], features)
 
     def take_unsaved(self, visuals: Iterable[Visual]) -> dict[str, HostFeatures]:
         """Brings the features that the disk lacks to the host, for `confirm` to save."""
@@ -57,7 +56,6 @@ class Encoder:
     def forget(self, visuals: Iterable[Visual] = ()) -> None:
         """Drops the recent features, and those of the visuals that are not confirmed."""
         self._recent.clear()
-        self._bytes = 0
         for visual in visuals:
             if visual.pixels is not None:
                 visual.features = None
@@ -68,17 +66,11 @@ class Encoder:
         stored = self._disk.read(key) if self._disk else None
         return stored and {name: self._runner.from_host(array) for name, array in stored.items()}
 
-    def _give(self, duplicates: list[Visual], features: Features, plan: Plan) -> None:
+    def _give(self, duplicates: list[Visual], features: Features) -> None:
         for visual in duplicates:
             visual.features, visual.pixels = features, visual.pixels if self._keeps_pixels else None
-        key = duplicates[0].key
-        if features and key not in self._recent:
-            self._recent[key] = features
-            self._bytes += _size(features)
-        if features:
-            self._recent.move_to_end(key)
-        while self._bytes > plan.feature_bytes:
-            self._bytes -= _size(self._recent.popitem(last=False)[1])
+        if features and _size(features) <= self._recent.maxsize:
+            self._recent[duplicates[0].key] = features
 
 
 def _size(features: Features) -> int:

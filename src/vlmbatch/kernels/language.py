@@ -17,7 +17,7 @@ class _BFloat(ir.Type):
 
 
 F16, F32, BF16, POINTER = ir.HalfType(), ir.FloatType(), _BFloat(), ir.PointerType()
-I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
+I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 
 
 def _binary(on_integers: str, on_floats: str = "", *, swap: bool = False) -> Any:

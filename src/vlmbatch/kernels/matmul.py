@@ -54,11 +54,9 @@ class Linear:
         if weights.arithmetic == "int8":
             self._most_rows = min(self._most_rows, _MOST_SUMS // target.panel)
         settings = (norm.centred, norm.eps) if norm else None
-        self._target, self._spec = (
-            target,
-            LinearSpec(
-                weights.arithmetic, weights.form, weights.group, self.inputs, settings, activation, gated
-            ),
+        self._target = target
+        self._spec = LinearSpec(
+            weights.arithmetic, weights.form, weights.group, self.inputs, settings, activation, gated
         )
         self.kernel, self._adding_kernel = self._kernels()
 

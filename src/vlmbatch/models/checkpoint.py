@@ -2,7 +2,6 @@
 
 import copy
 import inspect
-import json
 import logging
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -114,13 +113,12 @@ class Checkpoint:
 
     def saved(self, part: str) -> dict[str, Any]:
         """Gives a section of config.json as it was written, for the settings that mlx-vlm does not read."""
-        return (json.loads((self.folder / "config.json").read_bytes()).get(part) or {}) if self.folder else {}
+        return (hub.read_config(self.folder).get(part) or {}) if self.folder else {}
 
 
 def _foreign_quantisation(folder: Path) -> str | None:
     """Names the cause where a checkpoint is quantised for another runtime, and mlx-vlm has failed on it."""
-    config = json.loads((folder / "config.json").read_bytes())
-    method = (config.get("quantization_config") or {}).get("quant_method")
+    method = (hub.read_config(folder).get("quantization_config") or {}).get("quant_method")
     if method not in _FOREIGN_METHODS:
         return None
     return (

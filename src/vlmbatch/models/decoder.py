@@ -11,7 +11,7 @@ import numpy as np
 from vlmbatch.engine.requests import Tensor
 from vlmbatch.engine.runner import Chunk
 from vlmbatch.models.groups import Groups, end_to_end
-from vlmbatch.models.ops import Cache, Dense, HeadNorms, Heads, NormSpec, Ops
+from vlmbatch.models.ops import Cache, Dense, HeadNorms, Heads, NormSpec, Ops, softmax
 from vlmbatch.models.rotary import Rotary
 from vlmbatch.models.tied import is_untied
 
@@ -259,9 +259,7 @@ def _probed(chunks: Sequence[Chunk]) -> list[tuple[Chunk, int]]:
 
 def _weights(xp: Any, query: Tensor, keys: Tensor, heads: Heads, first: int) -> Tensor:
     """One token's attention, which starts at the `first` key: [head, key]."""
-    scores = (
-        xp.einsum("kgd,ksd->kgs", query.reshape(heads.keys, -1, heads.dim), keys[:, first:]) * heads.scale
-    )
+    queries = query.reshape(heads.keys, -1, heads.dim)
+    scores = xp.einsum("kgd,ksd->kgs", queries, keys[:, first:]) * heads.scale
     scores = xp.tanh(scores / heads.softcap) * heads.softcap if heads.softcap else scores
-    weights = xp.exp(scores - scores.max(axis=2, keepdims=True)).reshape(heads.queries, -1)
-    return xp.pad(weights / weights.sum(axis=1, keepdims=True), [(0, 0), (first, 0)])
+    return xp.pad(softmax(xp, scores.reshape(heads.queries, -1)), [(0, 0), (first, 0)])

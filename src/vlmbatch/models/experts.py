@@ -10,9 +10,10 @@ import numpy as np
 
 from vlmbatch.engine.requests import Tensor
 from vlmbatch.models.decoder import Layer, Mixer, Step
-from vlmbatch.models.ops import NormSpec, Ops
+from vlmbatch.models.ops import NormSpec, Ops, softmax
 
 _PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
+_PLAIN_EXPERTS = ("SwitchGLU", "SwitchLinear", "QuantizedSwitchLinear")
 
 
 class Experts:
@@ -30,9 +31,7 @@ class Experts:
         """`scores` are the router's logits: [token, expert]."""
         xp = self._ops.xp
         chosen = xp.argpartition(scores, -self._chosen, axis=1)[:, -self._chosen :]
-        scores = xp.take_along_axis(scores, chosen, axis=1).astype(xp.float32)
-        weights = xp.exp(scores - scores.max(axis=1, keepdims=True))
-        weights = weights / weights.sum(axis=1, keepdims=True)
+        weights = softmax(xp, xp.take_along_axis(scores, chosen, axis=1).astype(xp.float32))
         if self._scales is not None:
             weights = weights * self._scales[chosen]
         return (weights.astype(x.dtype)[:, None] @ self._run(x, chosen))[:, 0].astype(x.dtype)
@@ -57,11 +56,7 @@ class ExpertLayer(Layer):
 def has_plain_experts(model: nn.Module) -> bool:
     """Tells whether all experts are in memory as matrices, plain or in one of MLX's quantised forms."""
     kinds = {type(module).__name__ for module in model.modules()}
-    return {kind for kind in kinds if "Switch" in kind} <= {
-        "SwitchGLU",
-        "SwitchLinear",
-        "QuantizedSwitchLinear",
-    }
+    return all(kind in _PLAIN_EXPERTS for kind in kinds if "Switch" in kind)
 
 
 def part_of(module: nn.Module, index: int | Tensor) -> nn.Module:
@@ -93,10 +88,8 @@ def _expert_by_expert(
 
 def _shared_expert(mlp: nn.Module, ops: Ops) -> Callable[[Tensor, Tensor], Tensor]:
     own, gate = mlp.shared_expert, ops.linear(mlp.shared_expert_gate)
-    up, down = (
-        ops.linear(own.gate_proj, own.up_proj, activation="silu", gated=True),
-        ops.linear(own.down_proj),
-    )
+    up = ops.linear(own.gate_proj, own.up_proj, activation="silu", gated=True)
+    down = ops.linear(own.down_proj)
     add = ops.fuse(functools.partial(_add_gated, ops))
     return lambda x, residual: add(residual, down(up(x)), gate(x))
 

@@ -15,7 +15,7 @@ from vlmbatch.media.decoded import Clip, Picture, Sound
 from vlmbatch.models.checkpoint import Checkpoint
 from vlmbatch.models.decoder import Decoder, heads_of, llama
 from vlmbatch.models.ops import Ops
-from vlmbatch.models.prompter import Message, PreparedMedia, Prompter
+from vlmbatch.models.prompter import Message, PreparedMedia, Prompter, visuals_of
 from vlmbatch.models.rotary import Rotary, is_known, rope_of
 from vlmbatch.models.vocabulary import Chat, Vocabulary
 from vlmbatch.options import Detail, ModelOptions
@@ -85,8 +85,7 @@ class Family(Prompter):
     def preprocess_clip(self, clip: Clip) -> PreparedMedia:
         """With no video template, a clip is its frames as small images."""
         frames = [self.preprocess_picture(frame, "low") for frame in clip.frames]
-        visuals = tuple(visual for frame in frames for visual in frame.visuals)
-        return PreparedMedia("video", visuals, _NEXT_IMAGE.join(frame.markup for frame in frames))
+        return PreparedMedia("video", visuals_of(frames), _NEXT_IMAGE.join(frame.markup for frame in frames))
 
     def preprocess_sound(self, sound: Sound) -> PreparedMedia:
         raise RowError("unsupported", f"This model ({self.model_type}) does not accept audio.")
@@ -128,9 +127,7 @@ class Family(Prompter):
             parts[-1] = False, markup.replace("{}", parts[-1][1])
         system = escape(system) if system else None
         tokens = self.tokenize(parts, system, escape(answer))
-        visuals = tuple(
-            visual for part in message if isinstance(part, PreparedMedia) for visual in part.visuals
-        )
+        visuals = visuals_of(message)
         filled = np.flatnonzero(np.isin(tokens, self._filler_ids))
         ends = np.cumsum([0, *(visual.tokens for visual in visuals)])
         if len(filled) != ends[-1]:

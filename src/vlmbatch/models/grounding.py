@@ -138,12 +138,3 @@ _CONVENTIONS = {
 
 def convention_of(model_type: str) -> Convention | None:
     return _CONVENTIONS.get(model_type)
-
-
-def why_no_boxes(model_type: str) -> str:
-    """Completes a sentence about a model that has no convention."""
-    if model_type.startswith("molmo"):
-        return "gives points, not boxes"
-    if model_type.startswith("moondream"):
-        return "is loaded by mlx-vlm without the weights that give boxes"
-    return "has no known way to write boxes"

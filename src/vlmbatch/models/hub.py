@@ -36,11 +36,11 @@ def locate(model: str, revision: str | None) -> tuple[str, str | None, dict[str,
     if folder.is_dir():
         if revision:
             raise VlmbatchError(f"The model {model} is a folder, which has no revision {revision}.")
-        return os.path.abspath(folder), None, _read_config(folder / "config.json")
+        return os.path.abspath(folder), None, read_config(folder)
     if folder.exists() or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", model):
         raise VlmbatchError(f"The model {model} is neither a folder nor a name like owner/model.")
     folder = _snapshot(model, revision)
-    return model, folder.name, _read_config(folder / "config.json")
+    return model, folder.name, read_config(folder)
 
 
 def folder_of(options: ModelOptions) -> Path:
@@ -174,14 +174,12 @@ def _progress_class(model: str) -> Any:
     return DownloadProgress
 
 
-def _read_config(file: Path) -> dict[str, Any]:
+def read_config(folder: Path) -> dict[str, Any]:
     try:
-        return dict(json.loads(file.read_bytes()))
+        return dict(json.loads(Path(folder, "config.json").read_bytes()))
     except (OSError, ValueError, TypeError) as error:
         cause = getattr(error, "strerror", None) or describe(error)
-        raise VlmbatchError(
-            f"{file.parent} is not a model: its config.json cannot be read ({cause})."
-        ) from error
+        raise VlmbatchError(f"{folder} is not a model: its config.json cannot be read ({cause}).") from error
 
 
 @contextmanager

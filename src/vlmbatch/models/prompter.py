@@ -5,14 +5,14 @@ All of it is safe on any thread, and none of it touches the weights.
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
 from vlmbatch.engine.requests import Prompt, Visual
 from vlmbatch.errors import RowError
 from vlmbatch.media.decoded import Clip, Picture, Size, Sound
-from vlmbatch.models.grounding import Convention, convention_of, why_no_boxes
+from vlmbatch.models.grounding import Convention, convention_of
 from vlmbatch.models.vocabulary import Vocabulary
 from vlmbatch.options import Detail
 from vlmbatch.rows import MediaKind
@@ -36,6 +36,10 @@ class PreparedMedia:
 
 
 Message = Sequence[str | PreparedMedia]  # the user's turn, in order
+
+
+def visuals_of(message: Iterable[str | PreparedMedia]) -> tuple[Visual, ...]:
+    return tuple(visual for part in message if not isinstance(part, str) for visual in part.visuals)
 
 
 class Preprocessor(ABC):
@@ -95,7 +99,11 @@ class Prompter(Preprocessor):
     @property
     def why_no_boxes(self) -> str:
         """Completes a sentence about a model that has no box convention."""
-        return why_no_boxes(self.model_type)
+        if self.model_type.startswith("molmo"):
+            return "gives points, not boxes"
+        if self.model_type.startswith("moondream"):
+            return "is loaded by mlx-vlm without the weights that give boxes"
+        return "has no known way to write boxes"
 
     def room_after(self, prompt: Prompt, least: int = 1) -> int:
         """How many tokens can follow a prompt. Too few is the row's error."""

@@ -1,6 +1,5 @@
 """Corrects mlx-vlm where it refuses a published checkpoint, or computes otherwise than transformers."""
 
-import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
-from vlmbatch.models import tied
+from vlmbatch.models import hub, tied
 from vlmbatch.models.patches import Patch, override
 from vlmbatch.models.rotary import rope_of
 
@@ -59,7 +58,7 @@ def _model(load: Callable[..., nn.Module], folder: Path, *arguments: Any, **keyw
     model = load(folder, *arguments, **keywords)
     model_type = getattr(getattr(model, "config", None), "model_type", None)
     if model_type == "llava":
-        _llava(model, _saved(folder))
+        _llava(model, hub.read_config(folder))
     elif model_type == "gemma4":
         override(model.language_model.model, "_make_masks", _gemma4_masks)
     return model
@@ -92,7 +91,7 @@ def _gemma4_masks(
 
 
 def _processor(load: Callable[..., Any], folder: Path, *arguments: Any, **keywords: Any) -> Any:
-    processor, config = load(folder, *arguments, **keywords), _saved(folder)
+    processor, config = load(folder, *arguments, **keywords), hub.read_config(folder)
     if config.get("model_type") == "llava" and hasattr(processor, "image_processor"):
         if (token := config.get("image_token_index")) is not None:
             processor.image_token = processor.tokenizer.convert_ids_to_tokens(token)
@@ -104,7 +103,3 @@ def _without_text_settings(preprocess: Callable[..., Any], *arguments: Any, **se
     """mlx-vlm hands the tokenizer's settings to LLaVA's image processor too, which refuses them."""
     own = {name: value for name, value in settings.items() if name not in _TEXT_SETTINGS}
     return preprocess(*arguments, **own)
-
-
-def _saved(folder: Path) -> dict[str, Any]:
-    return dict(json.loads((Path(folder) / "config.json").read_bytes()))

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from vlmbatch.models.hub import set_cache_keys, weights_identity
+from vlmbatch.models.hub import read_config, set_cache_keys, weights_identity
 
 if TYPE_CHECKING:
     import mlx.nn as nn
@@ -55,15 +55,14 @@ class EncoderFiles:
     """The settings, tokenizer and weights in a model's folder."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder, config = folder, json.loads((folder / "config.json").read_bytes())
+        self._folder, config = folder, read_config(folder)
         self.identity = weights_identity(folder)
         self.model_type: str = config["model_type"]
         self.is_siglip = self.model_type.startswith("siglip")
         vision, text = _DEFAULTS[self.model_type]
         self.vision, self.text = vision.updated(config, "vision"), text.updated(config, "text")
-        self.image_processor: dict[str, Any] = self._settings("processor_config.json").get(
-            "image_processor"
-        ) or json.loads((folder / "preprocessor_config.json").read_bytes())
+        nested = self._settings("processor_config.json").get("image_processor")
+        self.image_processor = nested or json.loads((folder / "preprocessor_config.json").read_bytes())
         self._weight_files = sorted(folder.glob("model*.safetensors"))
         if not self._weight_files:
             raise ValueError("it has no weights in the safetensors format")

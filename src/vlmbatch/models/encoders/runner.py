@@ -18,7 +18,7 @@ from vlmbatch.engine.requests import Features, Tensor, Visual
 from vlmbatch.engine.runner import Costs
 from vlmbatch.models.encoders.files import EncoderFiles
 from vlmbatch.models.encoders.preprocessing import CLASSES, TILE_TOKENS, Detector
-from vlmbatch.models.ops import Heads, NormSpec, Ops
+from vlmbatch.models.ops import Heads, NormSpec, Ops, softmax
 from vlmbatch.models.towers.siglip import ACTIVATIONS, Siglip, as_linear, encoder_layers
 
 ReadModule = Callable[[str], nn.Module]
@@ -33,6 +33,7 @@ class EncoderRunner:
     def __init__(self, files: EncoderFiles, ops: Ops, dtype: mx.Dtype | None) -> None:
         """The weights are cast to `dtype`, unless it is None."""
         self._files, self._ops, self.xp, self.is_lazy = files, ops, ops.xp, ops.is_lazy
+        self.launch, self.to_host, self.from_host = ops.launch, ops.to_host, ops.xp.array
         self._read, config = functools.partial(files.module, dtype=dtype), files.vision
         colours = SimpleNamespace(**files.image_processor)
         self._vision = Siglip(
@@ -75,15 +76,6 @@ class EncoderRunner:
         vars(self).pop("_text_tower", None)
         self._positions.cache_clear()
 
-    def launch(self, *tensors: Tensor) -> None:
-        self._ops.launch(*tensors)
-
-    def to_host(self, tensor: Tensor) -> np.ndarray:
-        return self._ops.to_host(tensor)
-
-    def from_host(self, array: np.ndarray) -> Tensor:
-        return self.xp.array(array)
-
     def _no_decoder(self, *_: object, **__: object) -> NoReturn:
         raise TypeError("it has no decoder")
 
@@ -122,11 +114,8 @@ class _TextTower:
 
     def __call__(self, tokens: np.ndarray) -> Tensor:
         ops, (count, length) = self._ops, tokens.shape
-        x = (
-            self._files.rows("text_model.embeddings.token_embedding.weight", tokens)
-            + self._positions[:length]
-        )
-        x = ops.tensor(x.reshape(count * length, -1))
+        embeddings = self._files.rows("text_model.embeddings.token_embedding.weight", tokens)
+        x = ops.tensor((embeddings + self._positions[:length]).reshape(count * length, -1))
         for qkv, out, mlp in self._layers:
             projected = qkv(x).reshape(count * length, -1, self._heads.dim)
             if self._files.is_siglip:
@@ -160,8 +149,9 @@ def _attention_head(module: nn.Module, ops: Ops, files: EncoderFiles) -> Head:
     def pool(tokens: Tensor) -> Features:
         count = tokens.shape[0]
         scores = ops.copy(score(tokens.reshape(-1, width)).reshape(count, -1, heads).swapaxes(1, 2))
+        weights = softmax(xp, scores.astype(xp.float32))
         # Not `@`, which would wake the threads of numpy's BLAS, and they would take the kernels' cores.
-        pooled = ops.tensor(xp.einsum("iht,itw->ihw", _softmax(scores, ops), tokens.astype(xp.float32)))
+        pooled = ops.tensor(xp.einsum("iht,itw->ihw", weights, tokens.astype(xp.float32)))
         values = project(pooled.reshape(-1, width)).reshape(count, heads, heads, -1)
         x = out(values[:, each, each].reshape(count, width))
         return {"pooled": _unit(down(up(x), x), ops)}
@@ -203,13 +193,7 @@ def _attend_causally(ops: Ops, queries: Tensor, keys: Tensor, values: Tensor) ->
     xp, (_, length, heads, dim) = ops.xp, keys.shape
     queries, keys, values = (part.swapaxes(1, 2).astype(xp.float32) for part in (queries, keys, values))
     scores = xp.where(xp.tri(length) > 0, queries @ keys.swapaxes(2, 3) * dim**-0.5, -xp.inf)
-    return ops.tensor((_softmax(scores, ops) @ values).swapaxes(1, 2).reshape(-1, heads * dim))
-
-
-def _softmax(scores: Tensor, ops: Ops) -> Tensor:
-    scores = scores.astype(ops.xp.float32)
-    weights = ops.xp.exp(scores - scores.max(axis=-1, keepdims=True))
-    return weights / weights.sum(axis=-1, keepdims=True)
+    return ops.tensor((softmax(xp, scores) @ values).swapaxes(1, 2).reshape(-1, heads * dim))
 
 
 def _unit(vectors: Tensor, ops: Ops) -> Tensor:

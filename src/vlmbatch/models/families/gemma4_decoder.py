@@ -28,10 +28,8 @@ class Gemma4Decoder(Decoder):
         def layer(number: int, module: nn.Module) -> Layer:
             own, source = module.self_attn, body.previous_kvs[number]
             window = config.sliding_window if own.is_sliding else None
-            heads, turns = (
-                Heads(own.n_heads, own.n_kv_heads, own.head_dim, 1.0, window),
-                rotary(own.layer_type, own.head_dim),
-            )
+            heads = Heads(own.n_heads, own.n_kv_heads, own.head_dim, 1.0, window)
+            turns = rotary(own.layer_type, own.head_dim)
             return _Gemma4Layer(
                 module, ops, _Gemma4Attention(module, ops, heads, turns, None if source == number else source)
             )
@@ -86,10 +84,8 @@ class _Gemma4Layer(Layer):
 
 def _experts(module: nn.Module, ops: Ops) -> Callable[[Tensor, Tensor], Tensor]:
     """Gives a function of a layer's state and its perceptron's result, which adds the experts' result."""
-    router, names = (
-        module.router,
-        ("pre_feedforward_layernorm_2", "post_feedforward_layernorm_1", "post_feedforward_layernorm_2"),
-    )
+    router = module.router
+    names = ("pre_feedforward_layernorm_2", "post_feedforward_layernorm_1", "post_feedforward_layernorm_2")
     before, after_perceptron, after_experts = (ops.norm(NormSpec.of(module[name])) for name in names)
     weight = router.scale.astype(mx.float32) * len(router.scale) ** -0.5
     route = ops.linear(router.proj, norm=NormSpec(weight, None, router.eps, False))
@@ -99,10 +95,8 @@ def _experts(module: nn.Module, ops: Ops) -> Callable[[Tensor, Tensor], Tensor]:
 
 
 def _own_input(module: nn.Module, ops: Ops) -> Callable[[Tensor, Tensor], Tensor]:
-    gate, out = (
-        ops.linear(module.per_layer_input_gate, activation="gelu_tanh"),
-        ops.linear(module.per_layer_projection),
-    )
+    gate = ops.linear(module.per_layer_input_gate, activation="gelu_tanh")
+    out = ops.linear(module.per_layer_projection)
     norm = ops.norm(NormSpec.of(module.post_per_layer_input_norm))
     return lambda x, embedding: norm(out(gate(x) * embedding))
 

@@ -154,12 +154,10 @@ class LlavaNext(Llava):
 
     def _canvas(self, width: int, height: int) -> Size:
         """Of the sizes that the model knows, the smallest that loses the fewest pixels."""
+        from transformers.image_processing_utils import select_best_resolution
 
-        def merit(canvas: Size) -> tuple[int, int]:
-            scale = min(canvas[0] / width, canvas[1] / height)
-            return min(int(width * scale) * int(height * scale), width * height), -math.prod(canvas)
-
-        return max(((across, down) for down, across in self.images.image_grid_pinpoints), key=merit)
+        down, across = select_best_resolution((height, width), self.images.image_grid_pinpoints)
+        return across, down
 
     def _mosaic(self, picture: Picture) -> Visual:
         edge, (width, height) = self.edge, (picture.width, picture.height)

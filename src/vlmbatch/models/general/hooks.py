@@ -10,6 +10,8 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_flatten, tree_map
 
+from vlmbatch.models.patches import override
+
 Changes = dict[int, tuple[dict[str, Any], dict[str, Any]]]  # by module: its items and its attributes
 _TOWER = re.compile(r"(vision|visual|audio)(_(tower|model|encoder))?")
 _LAST_NORM = re.compile(r"(model\.|transformer\.)?(norm|ln_f|final_layernorm|embedding_norm)")
@@ -61,7 +63,7 @@ class HiddenStates:
 
     def __init__(self, norm: Any) -> None:
         self._last: Any = None
-        _wrap(norm, self._note)
+        override(norm, "__call__", self._note)
 
     @classmethod
     def of(cls, language_model: nn.Module) -> "HiddenStates | None":
@@ -83,24 +85,23 @@ def memoize_towers(model: nn.Module) -> list["LastCall"]:
     calls = []
     for name, tower in model.children().items():
         if _TOWER.fullmatch(name) and isinstance(tower, nn.Module) and callable(tower):
-            calls.append(LastCall(tower))
-            _wrap(tower, calls[-1])
+            calls.append(LastCall())
+            override(tower, "__call__", calls[-1])
     return calls
 
 
 class LastCall:
-    def __init__(self, tower: nn.Module) -> None:
-        self._tower = tower
+    def __init__(self) -> None:
         self._given: list[tuple[str, Any]] | None = None
         self._output: Any = None
 
-    def __call__(self, call: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    def __call__(self, call: Callable[..., Any], tower: Any, /, *arguments: Any, **keywords: Any) -> Any:
         given = tree_flatten(_copied([arguments, keywords]))
         if self._given is not None and _are_equal(given, self._given):
             return _copied(self._output)
         self.forget()
-        before = ModuleState(self._tower)
-        output = call(*arguments, **keywords)
+        before = ModuleState(tower)
+        output = call(tower, *arguments, **keywords)
         # A call that leaves something on the tower, or in an object that we cannot copy, must be made anew.
         if not before.changed() and all(_is_plain(value) for _, value in [*given, *tree_flatten(output)]):
             self._given, self._output = given, _copied(output)
@@ -108,15 +109,6 @@ class LastCall:
 
     def forget(self) -> None:
         self._given = self._output = None
-
-
-def _wrap(module: nn.Module, around: Callable[..., Any]) -> None:
-    base = type(module)
-
-    def call(self: Any, *arguments: Any, **keywords: Any) -> Any:
-        return around(base.__call__.__get__(self), *arguments, **keywords)
-
-    module.__class__ = type(base.__name__, (base,), {"__call__": call})
 
 
 def _copied(tree: Any) -> Any:

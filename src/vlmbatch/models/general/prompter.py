@@ -18,7 +18,7 @@ from vlmbatch.media.decoded import Clip, Picture, Size, Sound
 from vlmbatch.models.checkpoint import Checkpoint
 from vlmbatch.models.general.processing import PIXELS, HostArray, Processing, RawMedia, within
 from vlmbatch.models.grounding import convention_of
-from vlmbatch.models.prompter import Message, PreparedMedia, Prompter
+from vlmbatch.models.prompter import Message, PreparedMedia, Prompter, visuals_of
 from vlmbatch.models.vocabulary import Chat, Vocabulary, without_thinking
 from vlmbatch.options import Detail
 from vlmbatch.rows import MediaKind
@@ -46,16 +46,14 @@ class Template:
         # mlx-vlm leaves out the media of a model that it does not list, though its template may have places.
         self._is_unlisted = model_type not in prompt_utils.MODEL_CONFIG
         holders = (processor, getattr(processor, "tokenizer", None))
-        self._has_turns = any(getattr(holder, "chat_template", None) for holder in holders)
-        self._chat = (
-            Chat(processor, getattr(processor, "image_token", "<image>")) if self._has_turns else None
-        )
+        has_turns = any(getattr(holder, "chat_template", None) for holder in holders)
+        self._chat = Chat(processor, getattr(processor, "image_token", "<image>")) if has_turns else None
         self.takes_video = processor_handles_video(processor) and self._has_place(Turn(["."], videos=1))
 
     def text(self, turn: Turn, system: str | None) -> str:
         """The model's turn is left open. With no system turn to go in, `system` leads the user's text."""
         if system:
-            if self._has_turns and system.strip() in (text := self._try(turn, system)):
+            if self._chat and system.strip() in (text := self._try(turn, system)):
                 return without_thinking(text)
             first = next((at for at, part in enumerate(turn.parts) if part is not None), len(turn.parts))
             parts = [*turn.parts[:first], f"{system}\n\n", *turn.parts[first:]]
@@ -163,10 +161,7 @@ class GeneralPrompter(Prompter):
             before = "" if begun else text[-1:] if not text[-1:].isspace() else "\n"
             begun += self.vocabulary.continuation(before, " " * bool(before.strip()) + answer)
         tokens = np.array([*inputs["input_ids"].values.ravel(), *begun], np.int64)
-        visuals = tuple(
-            visual for part in message if isinstance(part, PreparedMedia) for visual in part.visuals
-        )
-        prompt = Prompt(tokens, visuals, inputs=inputs)
+        prompt = Prompt(tokens, visuals_of(message), inputs=inputs)
         self.room_after(prompt)
         return prompt
 

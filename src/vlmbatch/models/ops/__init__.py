@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
@@ -21,9 +22,6 @@ class NormSpec:
     @classmethod
     def of(cls, module: nn.Module, *, plus_one: bool = False, eps: float | None = None) -> "NormSpec":
         """Reads an MLX norm. Some families store an RMS norm's weight less one."""
-        import mlx.core as mx
-        import mlx.nn as nn
-
         weight = module.weight.astype(mx.float32) + float(plus_one)
         return cls(weight, module.get("bias"), eps or module.eps, isinstance(module, nn.LayerNorm))
 
@@ -141,3 +139,9 @@ class Ops(Protocol):
         """Floats come as float32."""
 
     def launch(self, *tensors: Tensor) -> None: ...
+
+
+def softmax(xp: Any, scores: Tensor) -> Tensor:
+    """Along the last axis."""
+    weights = xp.exp(scores - scores.max(axis=-1, keepdims=True))
+    return weights / weights.sum(axis=-1, keepdims=True)

@@ -32,10 +32,8 @@ class Gemma4Tower:
         self._heads = Heads(config.num_attention_heads, config.num_attention_heads, config.head_dim, 1.0)
         frequencies = Rotary.of(config.head_dim // 2, config.rope_parameters).frequencies
         self._rotary = Rotary(np.tile(frequencies, 2), np.repeat([1, 0], len(frequencies)))
-        self._normalise, self._embed = (
-            Normaliser(ops, _CENTRED, self._patch**2),
-            ops.linear(embedder.input_proj),
-        )
+        self._normalise = Normaliser(ops, _CENTRED, self._patch**2)
+        self._embed = ops.linear(embedder.input_proj)
         self._columns, self._rows = ops.tensor(embedder.position_embedding_table)
         self._layers = [_TowerLayer(layer, ops, self._heads) for layer in consumed(module.encoder.layers)]
         self._standard = [ops.tensor(module[name]) for name in ("std_bias", "std_scale") if name in module]

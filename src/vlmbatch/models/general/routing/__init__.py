@@ -21,7 +21,7 @@ from vlmbatch.models.checkpoint import Checkpoint
 from vlmbatch.models.general.routing.functions import routes
 from vlmbatch.models.general.routing.host import floats, or_mlx, values
 from vlmbatch.models.ops.tuned import host_array, packed_weights
-from vlmbatch.models.patches import Patch, patched, unpatched
+from vlmbatch.models.patches import Patch, override, patched, unpatched
 from vlmbatch.models.tied import is_untied
 
 _MATRIX = ("weight", "scales", "biases")
@@ -49,7 +49,7 @@ def _route_layers(model: nn.Module, arithmetic: str, unread: dict[str, Any]) -> 
             if source := source_of(value):
                 vars(module)[attribute] = _by_name(value, source)
         if type(module) is nn.SiLU:
-            _swap(module, __call__=lambda _, x: nn.silu(x))
+            override(module, "__call__", lambda _, __, x: nn.silu(x))
         elif route := _ROUTES.get(type(module).__call__):
             allows_int8 = _TOWER_BLOCK.search(name)
             route(module, functools.partial(_pack, arithmetic=arithmetic, is_precise=not allows_int8))
@@ -69,18 +69,14 @@ def _by_name(compiled: Any, source: Callable[..., Any]) -> Callable[..., Any]:
     return (lambda *x: getattr(nn, name)(*x)) if unpatched(getattr(nn, name, None)) is compiled else source
 
 
-def _swap(module: nn.Module, **methods: Any) -> None:
-    module.__class__ = type(type(module).__name__, (type(module),), methods)
-
-
-def _method(original: Callable[..., Any], route: Callable[..., Any]) -> Callable[..., Any]:
-    def call(self: Any, *arguments: Any, **keywords: Any) -> Any:
+def _reroute(module: nn.Module, method: str, route: Callable[..., Any]) -> None:
+    def call(original: Callable[..., Any], self: Any, *arguments: Any, **keywords: Any) -> Any:
         unrouted = functools.partial(original, self)
         # Some models swap weights as they run, to suit the row's media.
         is_packed = self["weight"] is self.packed_weight
         return route(unrouted, *arguments, **keywords) if is_packed else unrouted(*arguments, **keywords)
 
-    return call
+    override(module, method, call)
 
 
 def _pack(module: nn.Module, arithmetic: str, is_precise: bool) -> Linear:
@@ -93,19 +89,16 @@ def _project(linear: Linear, x: Any) -> np.ndarray:
 
 
 def _route_linear(module: nn.Module, pack: _Pack) -> None:
-    route = or_mlx(functools.partial(_project, pack(module)))
-    _swap(module, __call__=_method(type(module).__call__, route))
+    _reroute(module, "__call__", or_mlx(functools.partial(_project, pack(module))))
 
 
 def _route_embedding(module: nn.Module, pack: _Pack) -> None:
     table = _part(module, lambda array: array)  # in the checkpoint's own type, as it is large
     head = functools.cache(lambda: pack(table))  # only a tied table is ever used as one
-    base, project = type(module), or_mlx(lambda x: _project(head(), x))
-    _swap(
-        module,
-        __call__=_method(base.__call__, lambda _, ids: base.__call__(table, ids).astype(mx.float32)),
-        as_linear=base.as_linear if is_untied(module) else _method(base.as_linear, project),
-    )
+    look_up = type(module).__call__
+    _reroute(module, "__call__", lambda _, ids: look_up(table, ids).astype(mx.float32))
+    if not is_untied(module):
+        _reroute(module, "as_linear", or_mlx(lambda x: _project(head(), x)))
 
 
 def _route_experts(module: nn.Module, pack: _Pack) -> None:
@@ -121,7 +114,7 @@ def _route_experts(module: nn.Module, pack: _Pack) -> None:
             out[own] = experts[expert](rows[own].reshape(-1, x.shape[-1])).reshape(-1, *out.shape[-2:])
         return out
 
-    _swap(module, __call__=_method(type(module).__call__, or_mlx(route)))
+    _reroute(module, "__call__", or_mlx(route))
 
 
 def _part(module: nn.Module, take: Callable[..., Any]) -> Any:
