@@ -131,9 +131,7 @@ class Text:
     finish_reason: FinishReason
     tokens: list[int]
     logprobs: list[float]
-    allowed_logprobs: list[float] = field(
-        default_factory=list
-    )  # each among the tokens that a grammar allowed
+    allowed_logprobs: list[float] = field(default_factory=list)  # each among the tokens a grammar allowed
 
 
 @dataclass(frozen=True, slots=True)

@@ -42,8 +42,7 @@ class Step:
         """Each call uses the cache's next layer, unless it brings only queries for the layer `source`."""
         layer = self._layer if source is None else source
         if rotary not in self._turns:
-            angles = rotary.angles(self._positions)
-            self._turns[rotary] = self._ops.tensor(np.cos(angles)), self._ops.tensor(np.sin(angles))
+            self._turns[rotary] = rotary.turns(self._positions, self._ops)
         attended = self._cache.attend(layer, heads, qkv, *self._turns[rotary], norms)
         for chunk, token in self._probed:
             assert chunk.attention is not None

@@ -59,7 +59,7 @@ def has_plain_experts(model: nn.Module) -> bool:
     return all(kind in _PLAIN_EXPERTS for kind in kinds if "Switch" in kind)
 
 
-def part_of(module: nn.Module, index: int | Tensor) -> nn.Module:
+def part_of(module: nn.Module, index: int | slice | Tensor) -> nn.Module:
     """Gives a layer whose arrays are cut along their first axis: one expert, or some of the outputs."""
     part = copy.copy(module)
     part.update({name: array[index] for name, array in module.parameters().items()})

@@ -11,18 +11,17 @@ import numpy as np
 
 from vlmbatch.engine.requests import Features, Prompt, Visual
 from vlmbatch.errors import RowError
-from vlmbatch.media.decoded import Clip, Picture, Sound
+from vlmbatch.media.decoded import Picture
 from vlmbatch.models.checkpoint import Checkpoint
 from vlmbatch.models.decoder import Decoder, heads_of, llama
 from vlmbatch.models.ops import Ops
-from vlmbatch.models.prompter import Message, PreparedMedia, Prompter, visuals_of
+from vlmbatch.models.prompter import NEXT_IMAGE, Message, PreparedMedia, Prompter, visuals_of
 from vlmbatch.models.rotary import Rotary, is_known, rope_of
 from vlmbatch.models.vocabulary import Chat, Vocabulary
 from vlmbatch.options import Detail, ModelOptions
 
 Tower = Callable[[Sequence[Visual]], list[Features]]
 TILE = 512  # the edge of the square that the work of a tower is counted in
-_NEXT_IMAGE = "\0"  # in a markup: the chat template is to write what follows as another image
 
 
 class Family(Prompter):
@@ -82,14 +81,6 @@ class Family(Prompter):
     def rotary(self, dim: int) -> Rotary:
         return Rotary.of(dim, self.rope)
 
-    def preprocess_clip(self, clip: Clip) -> PreparedMedia:
-        """With no video template, a clip is its frames as small images."""
-        frames = [self.preprocess_picture(frame, "low") for frame in clip.frames]
-        return PreparedMedia("video", visuals_of(frames), _NEXT_IMAGE.join(frame.markup for frame in frames))
-
-    def preprocess_sound(self, sound: Sound) -> PreparedMedia:
-        raise RowError("unsupported", f"This model ({self.model_type}) does not accept audio.")
-
     def tokenize(self, parts: list[tuple[bool, str]], system: str | None, answer: str) -> np.ndarray:
         """Each part is media's markup (True) or escaped text."""
         text = self._chat.text(parts, system)
@@ -101,18 +92,6 @@ class Family(Prompter):
         """Adds positions, or blocks of two-way attention, where the family has them."""
         return prompt
 
-    def preprocess(
-        self, media: Picture | Clip | Sound, detail: Detail | None = None, patches: bool = False
-    ) -> PreparedMedia:
-        if isinstance(media, Sound):
-            return self.preprocess_sound(media)
-        if isinstance(media, Clip):
-            return self.preprocess_clip(media)
-        prepared = self.preprocess_picture(media, detail or self.detail)
-        for visual in prepared.visuals if patches else ():
-            visual.key, visual.keeps_patches = f"{visual.key} patches", True
-        return prepared
-
     def prompt(
         self, message: Message, system: str | None = None, answer: str = "", markup: str = ""
     ) -> Prompt:
@@ -120,7 +99,7 @@ class Family(Prompter):
         parts: list[tuple[bool, str]] = []
         for part in message:
             if isinstance(part, PreparedMedia):
-                parts += [(True, image) for image in part.markup.split(_NEXT_IMAGE)]
+                parts += [(True, image) for image in part.markup.split(NEXT_IMAGE)]
             else:
                 parts.append((False, escape(part)))
         if markup:

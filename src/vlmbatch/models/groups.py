@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from vlmbatch.engine.requests import Tensor
+from vlmbatch.models.ops import Heads, Ops
 
 
 class Groups:
@@ -23,6 +24,11 @@ class Groups:
         """`function` is given a group's rows and its sequences' numbers, and gives a row for each row."""
         parts = [function(x[rows], members) for rows, members in zip(self._rows, self._members, strict=True)]
         return (self._xp.concatenate(parts) if len(parts) > 1 else parts[0])[self._back]
+
+    def attend(self, ops: Ops, heads: Heads, turns: tuple[Tensor, Tensor], qkv: Tensor) -> Tensor:
+        """Rotates the queries and keys, and attends both ways within each sequence."""
+        turned = ops.rotate(qkv, *turns)
+        return self.map(lambda own, members: ops.attend_within(own, len(members), heads), turned)
 
 
 def as_index(xp: Any, rows: np.ndarray) -> Any:

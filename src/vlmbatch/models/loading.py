@@ -18,6 +18,7 @@ from vlmbatch.engine.runner import Runner
 from vlmbatch.errors import RowError, UsageError, VlmbatchError, describe, option_name
 from vlmbatch.media.decoded import Picture
 from vlmbatch.models import devices, encoders, hub
+from vlmbatch.models.adapters import fuse_adapters
 from vlmbatch.models.checkpoint import Checkpoint
 from vlmbatch.models.families import ENTRY_POINTS, family_of
 from vlmbatch.models.families.smolvlm import SmolVlm, SmolVlm2
@@ -116,7 +117,8 @@ def _opened(
         elif not borrowed and is_tuned and way != "mlx-vlm":
             (model, runner), has_garbage = _build_with_cache(options, weights, arithmetic, notes)
         else:
-            checkpoint = _adapted(borrowed or Checkpoint.load(options), options)
+            checkpoint = borrowed or Checkpoint.load(options)
+            fuse_adapters(checkpoint.model, options.adapter)
             model, runner = _build(checkpoint, options, arithmetic, notes, is_batched=way != "mlx-vlm")
             del checkpoint  # or its processor and unused weights would stay for the whole run
         if weights and isinstance(model, Prompter):
@@ -151,9 +153,8 @@ def _self_check(options: ModelOptions, borrowed: Checkpoint | None, again: bool)
     if borrowed:
         model = repr((borrowed.model.config, mx.__version__, vlmbatch.__version__))
     else:
-        model = hub.weights_identity(
-            hub.folder_of(options), options.adapter
-        )  # and our code, and MLX's version
+        # It also covers our code, and MLX's version.
+        model = hub.weights_identity(hub.folder_of(options), options.adapter)
     plugins = sorted((one.value, one.dist and one.dist.version) for one in entry_points(group=ENTRY_POINTS))
     key = model, plugins, options.dtype, devices.describe_device(options.device)
     if not again and (known := cache.read("checks", key)):
@@ -214,7 +215,8 @@ def _build_with_cache(
         if _is_outlined(family_of(outlined.model_type)):
             with suppress(MatrixNotCachedError):
                 return _build(outlined, options, arithmetic, notes), False
-    checkpoint = _adapted(Checkpoint.load(options), options)
+    checkpoint = Checkpoint.load(options)
+    fuse_adapters(checkpoint.model, options.adapter)
     family = family_of(checkpoint.model_type)
     # Another package's family may change the weights, and may itself change unnoticed.
     if family is None or family.__module__.startswith("vlmbatch."):
@@ -226,13 +228,6 @@ def _build_with_cache(
 
 def _is_outlined(family: type[Family] | None) -> bool:
     return family in (SmolVlm, SmolVlm2)  # the others use more of their processors than an outline has
-
-
-def _adapted(checkpoint: Checkpoint, options: ModelOptions) -> Checkpoint:
-    from vlmbatch.models.adapters import fuse_adapters
-
-    fuse_adapters(checkpoint.model, options.adapter)
-    return checkpoint
 
 
 def _build(

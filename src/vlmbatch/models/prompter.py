@@ -17,6 +17,7 @@ from vlmbatch.models.vocabulary import Vocabulary
 from vlmbatch.options import Detail
 from vlmbatch.rows import MediaKind
 
+NEXT_IMAGE = "\0"  # in a markup: the chat template is to write what follows as another image
 _CAPTION_PROMPTS = {
     "paligemma": {"brief": "caption en", "long": "describe en"},
     "florence2": {"brief": "<CAPTION>", "long": "<MORE_DETAILED_CAPTION>"},
@@ -54,11 +55,32 @@ class Preprocessor(ABC):
     def min_size(self, width: int, height: int, detail: Detail | None = None) -> Size:
         """The least size that an image may be decoded at. `detail` overrides the run's own."""
 
-    @abstractmethod
     def preprocess(
         self, media: Picture | Clip | Sound, detail: Detail | None = None, patches: bool = False
     ) -> PreparedMedia:
         """Raises a RowError for a kind of media that the model cannot take."""
+        if isinstance(media, Sound):
+            return self.preprocess_sound(media)
+        if isinstance(media, Clip):
+            return self.preprocess_clip(media)
+        prepared = self.preprocess_picture(media, detail or self.detail)
+        for visual in prepared.visuals if patches else ():
+            visual.key, visual.keeps_patches = f"{visual.key} patches", True
+        return prepared
+
+    def preprocess_picture(self, picture: Picture, detail: Detail) -> PreparedMedia:
+        raise self.unsupported("does not accept images")
+
+    def preprocess_clip(self, clip: Clip) -> PreparedMedia:
+        """With no video template, a clip is its frames as small images."""
+        frames = [self.preprocess_picture(frame, "low") for frame in clip.frames]
+        return PreparedMedia("video", visuals_of(frames), NEXT_IMAGE.join(frame.markup for frame in frames))
+
+    def preprocess_sound(self, sound: Sound) -> PreparedMedia:
+        raise self.unsupported("does not accept audio")
+
+    def unsupported(self, reason: str) -> RowError:
+        return RowError("unsupported", f"This model ({self.model_type}) {reason}.")
 
     def with_detail(self, detail: Detail) -> Self:
         """Gives the same model with another default detail."""

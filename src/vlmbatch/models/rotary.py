@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from vlmbatch.models.ops import Ops
+
 _KINDS = ("default", "mrope", "linear", "llama3", "proportional")
 
 
@@ -29,10 +31,17 @@ class Rotary:
             frequencies /= rope.get("factor", 1)
         return cls(frequencies.astype(np.float32), axes)
 
-    def angles(self, positions: np.ndarray) -> np.ndarray:
-        """Maps [axis, token] to [token, pair]."""
+    @classmethod
+    def of_patches(cls, dim: int, rope: dict[str, Any], axes: tuple[int, int]) -> "Rotary":
+        """Half of the pairs follow the first of the `axes`, and half the second."""
+        frequencies = cls.of(dim // 2, rope).frequencies
+        return cls(np.tile(frequencies, 2), np.repeat(axes, len(frequencies)))
+
+    def turns(self, positions: np.ndarray, ops: Ops) -> tuple[Any, Any]:
+        """Maps [axis, token] to the cosines and the sines, each [token, pair]."""
         along = positions[:1] if self.axes is None or len(positions) == 1 else positions[self.axes]
-        return np.ascontiguousarray(along.T.astype(np.float32) * self.frequencies)
+        angles = np.ascontiguousarray(along.T.astype(np.float32) * self.frequencies)
+        return ops.tensor(np.cos(angles)), ops.tensor(np.sin(angles))
 
 
 def rope_of(settings: dict[str, Any], base: float = 10_000) -> dict[str, Any]:

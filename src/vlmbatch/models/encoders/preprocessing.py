@@ -14,8 +14,8 @@ from PIL import Image
 
 from vlmbatch import cache
 from vlmbatch.engine.requests import Visual
-from vlmbatch.errors import RowError, VlmbatchError, describe
-from vlmbatch.media.decoded import Clip, Picture, Size, Sound
+from vlmbatch.errors import VlmbatchError, describe
+from vlmbatch.media.decoded import Picture, Size
 from vlmbatch.models.encoders.files import EncoderFiles
 from vlmbatch.models.prompter import PreparedMedia, Preprocessor
 from vlmbatch.options import Detail, ModelOptions
@@ -57,14 +57,11 @@ class TwoTowers(Preprocessor):
         """Under float32 an image is decoded whole, so that its pixels are the ones that transformers uses."""
         return (width, height) if self._is_exact else self._resized_size(width, height)
 
-    def preprocess(
-        self, media: Picture | Clip | Sound, detail: Detail | None = None, patches: bool = False
-    ) -> PreparedMedia:
-        if isinstance(media, Sound):
-            raise RowError("unsupported", f"This model ({self.model_type}) does not accept audio.")
-        if isinstance(media, Clip):
-            return PreparedMedia("video", tuple(map(self._visual, media.frames)))
-        return PreparedMedia("image", (self._visual(media),))
+    def preprocess_picture(self, picture: Picture, detail: Detail) -> PreparedMedia:
+        pixels = self._pixels(picture)
+        rows, columns = (side // self._files.vision.patch_size for side in pixels.shape[:2])
+        visual = Visual(picture.digest, 0, rows * columns / TILE_TOKENS, {"image": pixels}, (rows, columns))
+        return PreparedMedia("image", (visual,))
 
     def text(self, text: str) -> Visual:
         """Makes an input of the text tower, from a text that it reads whole."""
@@ -106,11 +103,6 @@ class TwoTowers(Preprocessor):
         except Exception as error:  # the library raises no narrower type
             cause = describe(error)
             raise VlmbatchError(f"Could not load the tokenizer of model {self._name}: {cause}.") from error
-
-    def _visual(self, picture: Picture) -> Visual:
-        pixels = self._pixels(picture)
-        rows, columns = (side // self._files.vision.patch_size for side in pixels.shape[:2])
-        return Visual(picture.digest, 0, rows * columns / TILE_TOKENS, {"image": pixels}, (rows, columns))
 
     def _resized_size(self, width: int, height: int) -> Size:
         return self._edge, self._edge

@@ -61,9 +61,8 @@ class Template:
         try:
             return without_thinking(self._render(turn, None))
         except Exception as error:
-            raise RowError(
-                "unsupported", f"The model's chat template refuses it: {describe(error)}."
-            ) from error
+            cause = describe(error)
+            raise RowError("unsupported", f"The model's chat template refuses it: {cause}.") from error
 
     def _has_place(self, turn: Turn) -> bool:
         return self._try(turn, None) not in ("", self._try(Turn(["."]), None))
@@ -127,25 +126,32 @@ class GeneralPrompter(Prompter):
     def min_size(self, width: int, height: int, detail: Detail | None = None) -> Size:
         return within((width, height), self._most_pixels(detail or self.detail))
 
-    def preprocess(
-        self, media: Picture | Clip | Sound, detail: Detail | None = None, patches: bool = False
-    ) -> PreparedMedia:
-        if isinstance(media, Clip):
-            return self._preprocess_clip(media)
-        if isinstance(media, Sound):
-            if not self._accepts_audio:
-                raise self._unsupported("does not accept audio")
-            from vlmbatch.media.audio import resample
+    def preprocess_picture(self, picture: Picture, detail: Detail) -> PreparedMedia:
+        size = self.min_size(*picture.image.size, detail)
+        whole = RawMedia(detail, [picture.image.resize(size, Image.Resampling.LANCZOS)])
+        return _prepared("image", f"{picture.digest} {detail}", whole, self._seen_size(whole))
 
-            samples = resample(media, self._processing.sampling_rate)
-            if (seconds := len(media.samples) / media.rate) > _SAFE_SECONDS and self._drops_end(samples):
-                limit = f"this model ({self.model_type}) hears only its start"
-                raise RowError("too_large", f"The sound lasts {seconds:.1f} s, and {limit}; split it.")
-            return _prepared("audio", media.digest, RawMedia("low", samples=samples))
-        detail = detail or self.detail
-        image = _resized(media.image, self.min_size(*media.image.size, detail))
-        whole = RawMedia(detail, [image])
-        return _prepared("image", f"{media.digest} {detail}", whole, self._seen_size(whole))
+    def preprocess_clip(self, clip: Clip) -> PreparedMedia:
+        size = self.min_size(*clip.frames[0].image.size, "low")
+        frames, metadata = [one.image.resize(size, Image.Resampling.LANCZOS) for one in clip.frames], None
+        if self._template.takes_video and len(frames) > 1:
+            length = clip.end - clip.start
+            indices = [round(max(0, time - clip.start) * clip.fps) for time in clip.times]
+            total = max(round(length * clip.fps), indices[-1] + 1)
+            metadata = VideoMetadata(total, clip.fps, indices, *size, length)
+        key = f"{' '.join(frame.digest for frame in clip.frames)} {metadata}"
+        return _prepared("video", key, RawMedia("low", frames, metadata))
+
+    def preprocess_sound(self, sound: Sound) -> PreparedMedia:
+        from vlmbatch.media.audio import resample
+
+        if not self._accepts_audio:
+            return super().preprocess_sound(sound)
+        samples = resample(sound, self._processing.sampling_rate)
+        if (seconds := len(sound.samples) / sound.rate) > _SAFE_SECONDS and self._drops_end(samples):
+            limit = f"this model ({self.model_type}) hears only its start"
+            raise RowError("too_large", f"The sound lasts {seconds:.1f} s, and {limit}; split it.")
+        return _prepared("audio", sound.digest, RawMedia("low", samples=samples))
 
     def prompt(
         self, message: Message, system: str | None = None, answer: str = "", markup: str = ""
@@ -173,22 +179,11 @@ class GeneralPrompter(Prompter):
             stills += [part] if isinstance(part, str) else [] if part.video else [None] * len(part.images)
         sounds = sum(one.samples is not None for one in media)
         if (images := stills.count(None)) > 1 and self._template.takes_one_image:
-            raise self._unsupported(f"takes one image at a time, and the row has {images} images or frames")
+            raise self.unsupported(f"takes one image at a time, and the row has {images} images or frames")
         if sounds > 1 and not self._processing.takes_many_sounds:
-            raise self._unsupported(f"takes one sound at a time, and the row has {sounds}")
+            raise self.unsupported(f"takes one sound at a time, and the row has {sounds}")
         text = self._template.text(Turn(stills, sum(bool(one.video) for one in media), sounds), system)
         return text, self._processing.inputs(text, media)
-
-    def _preprocess_clip(self, clip: Clip) -> PreparedMedia:
-        size = self.min_size(*clip.frames[0].image.size, "low")
-        frames, metadata = [_resized(frame.image, size) for frame in clip.frames], None
-        if self._template.takes_video and len(frames) > 1:
-            length = clip.end - clip.start
-            indices = [round(max(0, time - clip.start) * clip.fps) for time in clip.times]
-            total = max(round(length * clip.fps), indices[-1] + 1)
-            metadata = VideoMetadata(total, clip.fps, indices, *size, length)
-        key = f"{' '.join(frame.digest for frame in clip.frames)} {metadata}"
-        return _prepared("video", key, RawMedia("low", frames, metadata))
 
     def _drops_end(self, samples: np.ndarray) -> bool:
         """Processors cut a long sound with no word, so see whether its last tenth of a second counts."""
@@ -210,22 +205,15 @@ class GeneralPrompter(Prompter):
             return None
         try:
             sizes = [within((4096, 4096), pixels) for pixels in (PIXELS[detail], _FIXED_SIZE_PIXELS)]
-            small, large = (
-                self._shapes(RawMedia(detail, [Image.new("RGB", size, "grey")])) for size in sizes
-            )
+            probes = [RawMedia(detail, [Image.new("RGB", size, "grey")]) for size in sizes]
+            small, large = ([array.shape for array in self._arrays(probe)] for probe in probes)
         except RowError:  # the row itself is told
             return PIXELS[detail]
         return _FIXED_SIZE_PIXELS if small == large else PIXELS[detail]
 
-    def _shapes(self, whole: RawMedia) -> list[tuple[int, ...]]:
-        return [array.shape for array in self._arrays(whole)]
-
     def _arrays(self, whole: RawMedia) -> list[np.ndarray]:
         inputs = tree_flatten(self.process([whole, "."])[1])
         return [value.values for _, value in inputs if isinstance(value, HostArray)]
-
-    def _unsupported(self, reason: str) -> RowError:
-        return RowError("unsupported", f"This model ({self.model_type}) {reason}.")
 
 
 def _accepts_audio(checkpoint: Checkpoint) -> bool:
@@ -240,7 +228,3 @@ def _accepts_audio(checkpoint: Checkpoint) -> bool:
 def _prepared(kind: MediaKind, key: str, whole: RawMedia, size: Size | None = None) -> PreparedMedia:
     visual = Visual(f"{key} whole", 0, max(1, len(whole.images)), {"whole": whole})
     return PreparedMedia(kind, (visual,), seen_size=size, whole=whole)
-
-
-def _resized(image: Image.Image, size: Size) -> Image.Image:
-    return image if image.size == size else image.resize(size, Image.Resampling.LANCZOS)

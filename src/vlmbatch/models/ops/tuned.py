@@ -21,7 +21,7 @@ from vlmbatch.kernels.kernel import rows_of
 from vlmbatch.kernels.matmul import Linear, pack, precise_arithmetic
 from vlmbatch.kernels.target import host
 from vlmbatch.kernels.weights import PackedWeights, Weights, stacked
-from vlmbatch.models.ops import Dense, HeadNorms, Heads, NormSpec
+from vlmbatch.models.ops import DeltaRule, Dense, HeadNorms, Heads, NormSpec
 
 
 class TunedOps:
@@ -86,8 +86,19 @@ class TunedOps:
         rotate_and_store(qkv[:, : qkv.shape[1] // 3 * 2], cos, sin, nowhere, nowhere, np.empty(0, int))
         return qkv
 
-    def delta_rule(self, log_rates: Any, bias: Any) -> "TunedDeltaRule":
-        return TunedDeltaRule(host_array(log_rates), host_array(bias))
+    def delta_rule(self, log_rates: Any, bias: Any) -> DeltaRule:
+        rates, bias = np.exp(host_array(log_rates)), host_array(bias).copy()
+
+        def apply(queries: Any, keys: Any, values: Any, forget: Any, write: Any, memory: Any) -> Any:
+            sequences, length, heads, dim = values.shape
+            kept = np.exp(-rates * np.logaddexp(0, forget + bias))
+            given = queries, keys, values, kept, 1 / (1 + np.exp(-write)), memory
+            inputs = [np.ascontiguousarray(one, np.float32) for one in given]
+            out, after = empty(*values.shape), empty(*memory.shape)
+            delta_rule(host(), *keys.shape[2:], heads, dim)(sequences * heads, length, *inputs, out, after)
+            return out, after
+
+        return apply
 
     def attend_within(self, qkv: np.ndarray, sequences: int, heads: Heads) -> np.ndarray:
         return attend_within(qkv, sequences, heads.scale, self._arithmetic)
@@ -171,41 +182,14 @@ class TunedCache:
     def _plan(self, heads: Heads) -> AttentionPlan:
         if heads.window not in self._plans:
             chunks = self._chunks
-            first, stop = map(
-                np.concatenate,
-                zip(
-                    *(chunk.prompt.visible_keys(chunk.start, chunk.length, heads.window) for chunk in chunks),
-                    strict=True,
-                ),
-            )
+            visible = [chunk.prompt.visible_keys(chunk.start, chunk.length, heads.window) for chunk in chunks]
+            first, stop = map(np.concatenate, zip(*visible, strict=True))
             counts, slots = [chunk.length for chunk in chunks], [chunk.context.slots for chunk in chunks]
             group, generating = heads.queries // heads.keys, sum(chunk.tokens is None for chunk in chunks)
             self._plans[heads.window] = AttentionPlan(
                 counts, slots, first, stop, group, generating=generating
             )
         return self._plans[heads.window]
-
-
-class TunedDeltaRule:
-    def __init__(self, log_rates: np.ndarray, bias: np.ndarray) -> None:
-        self._rates, self._bias = np.exp(log_rates), bias.copy()
-
-    def __call__(
-        self,
-        queries: np.ndarray,
-        keys: np.ndarray,
-        values: np.ndarray,
-        forget: np.ndarray,
-        write: np.ndarray,
-        memory: np.ndarray,
-    ) -> tuple[np.ndarray, np.ndarray]:
-        sequences, length, heads, dim = values.shape
-        kept = np.exp(-self._rates * np.logaddexp(0, forget + self._bias))
-        inputs = queries, keys, values, kept, 1 / (1 + np.exp(-write)), memory
-        out, after = empty(*values.shape), empty(*memory.shape)
-        run = delta_rule(host(), *keys.shape[2:], heads, dim)
-        run(sequences * heads, length, *(np.ascontiguousarray(one, np.float32) for one in inputs), out, after)
-        return out, after
 
 
 def packed_weights(

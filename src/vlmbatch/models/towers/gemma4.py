@@ -30,8 +30,7 @@ class Gemma4Tower:
         config, embedder = module.config, module.patch_embedder
         self._ops, self._patch, self._pool = ops, config.patch_size, config.pooling_kernel_size
         self._heads = Heads(config.num_attention_heads, config.num_attention_heads, config.head_dim, 1.0)
-        frequencies = Rotary.of(config.head_dim // 2, config.rope_parameters).frequencies
-        self._rotary = Rotary(np.tile(frequencies, 2), np.repeat([1, 0], len(frequencies)))
+        self._rotary = Rotary.of_patches(config.head_dim, config.rope_parameters, (1, 0))
         self._normalise = Normaliser(ops, _CENTRED, self._patch**2)
         self._embed = ops.linear(embedder.input_proj)
         self._columns, self._rows = ops.tensor(embedder.position_embedding_table)
@@ -46,13 +45,9 @@ class Gemma4Tower:
         places = np.concatenate([np.indices(grid).reshape(2, -1) for grid in grids], axis=1)
         rows, columns = xp.array(places)
         x = self._embed(self._normalise(patches), self._rows[rows] + self._columns[columns])
-        angles, images = self._rotary.angles(places), end_to_end([height * width for height, width in grids])
-        turns, groups = (ops.tensor(np.cos(angles)), ops.tensor(np.sin(angles))), Groups(xp, images)
-
-        def attend(qkv: Tensor) -> Tensor:
-            turned = ops.rotate(qkv, *turns)
-            return groups.map(lambda own, members: ops.attend_within(own, len(members), self._heads), turned)
-
+        images = end_to_end([height * width for height, width in grids])
+        turns = self._rotary.turns(places, ops)
+        attend = functools.partial(Groups(xp, images).attend, ops, self._heads, turns)
         for layer in self._layers:
             x = layer(x, attend)
         seen = [

@@ -27,8 +27,7 @@ class QwenTower:
         self._ops, self._patch, self._merge = ops, config.patch_size, config.spatial_merge_size
         self._depth, dim = config.temporal_patch_size, convolution.weight.shape[0] // config.num_heads
         self._heads = Heads(config.num_heads, config.num_heads, dim, dim**-0.5)
-        frequencies = Rotary.of(dim // 2, {"rope_theta": 10_000}).frequencies
-        self._rotary = Rotary(np.tile(frequencies, 2), np.repeat([0, 1], len(frequencies)))
+        self._rotary = Rotary.of_patches(dim, {"rope_theta": 10_000}, (0, 1))
         self._normalise = Normaliser(ops, processor, self._depth * self._patch**2)
         self._embed, self._places = ops.linear(as_linear(convolution.weight, convolution.get("bias"))), None
         if "pos_embed" in module:
@@ -52,14 +51,13 @@ class QwenTower:
         fitted = functools.cache(self._fitted_places)
         places = None if self._places is None else xp.concatenate([fitted(*grid) for grid in grids])
         x, deep = self._embed(self._normalise(patches), places), {}
-        angles = self._rotary.angles(np.concatenate([self._coordinates(*grid) for grid in grids], axis=1))
-        turns = ops.tensor(np.cos(angles)), ops.tensor(np.sin(angles))
+        turns = self._rotary.turns(np.hstack([self._coordinates(*grid) for grid in grids]), ops)
         images = end_to_end([visual.tokens * unit for visual in visuals])
         whole = Groups(xp, images)
         windows = Groups(xp, self._windows(images, grids)) if self._window else whole
         for number, (qkv, out, mlp) in enumerate(self._blocks):
-            heads = ops.rotate(qkv(x).reshape(x.shape[0], -1, self._heads.dim), *turns)
-            x = out((windows if number in self._windowed else whole).map(self._attend, heads), x)
+            groups = windows if number in self._windowed else whole
+            x = out(groups.attend(ops, self._heads, turns, qkv(x).reshape(len(x), -1, self._heads.dim)), x)
             x = mlp(x, x)
             if number in self._deep:
                 layer, merger = self._deep[number]
@@ -73,9 +71,6 @@ class QwenTower:
             seen = own.reshape(height * self._merge, -1, x.shape[1])
             results.append(features_of(visual, seen, tokens, ops, self._pools_tokens))
         return results
-
-    def _attend(self, qkv: Tensor, members: list[int]) -> Tensor:
-        return self._ops.attend_within(qkv, len(members), self._heads)
 
     def _cut(self, frames: np.ndarray) -> np.ndarray:
         """Maps bytes [frame, height, width, 3] to patches. A still stands for each frame of a patch."""

@@ -3,7 +3,6 @@
 import functools
 import gc
 import inspect
-import operator
 import re
 import sys
 from collections.abc import Callable, Iterator
@@ -18,6 +17,7 @@ from mlx_vlm.models.switch_layers import QuantizedSwitchLinear, SwitchLinear
 from vlmbatch.kernels.matmul import Linear
 from vlmbatch.models.adapters import is_adapted
 from vlmbatch.models.checkpoint import Checkpoint
+from vlmbatch.models.experts import part_of
 from vlmbatch.models.general.routing.functions import routes
 from vlmbatch.models.general.routing.host import floats, or_mlx, values
 from vlmbatch.models.ops.tuned import host_array, packed_weights
@@ -93,16 +93,15 @@ def _route_linear(module: nn.Module, pack: _Pack) -> None:
 
 
 def _route_embedding(module: nn.Module, pack: _Pack) -> None:
-    table = _part(module, lambda array: array)  # in the checkpoint's own type, as it is large
+    table = part_of(module, slice(None))  # in the checkpoint's own type, as it is large
     head = functools.cache(lambda: pack(table))  # only a tied table is ever used as one
-    look_up = type(module).__call__
-    _reroute(module, "__call__", lambda _, ids: look_up(table, ids).astype(mx.float32))
+    _reroute(module, "__call__", lambda _, ids: table(ids).astype(mx.float32))
     if not is_untied(module):
         _reroute(module, "as_linear", or_mlx(lambda x: _project(head(), x)))
 
 
 def _route_experts(module: nn.Module, pack: _Pack) -> None:
-    experts = [pack(_part(module, operator.itemgetter(at))) for at in range(len(module.weight))]
+    experts = [pack(part_of(module, at)) for at in range(len(module.weight))]
 
     def route(x: Any, indices: Any, sorted_indices: bool = False) -> np.ndarray:
         shape = np.broadcast_shapes(x.shape[:-2], indices.shape)
@@ -115,14 +114,6 @@ def _route_experts(module: nn.Module, pack: _Pack) -> None:
         return out
 
     _reroute(module, "__call__", or_mlx(route))
-
-
-def _part(module: nn.Module, take: Callable[..., Any]) -> Any:
-    """Gives a module with the same settings, and what `take` makes of each array."""
-    part = nn.Module()
-    vars(part).update(vars(module), cache_key=None)
-    dict.update(part, {name: take(array) for name, array in module.items() if isinstance(array, mx.array)})
-    return part
 
 
 # By `__call__`, so that a subclass that computes something else is left to the functions' routes.
