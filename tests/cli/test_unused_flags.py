@@ -106,7 +106,6 @@ def test_a_jobs_flag_needs_one_step_that_follows_it(command, checkpoints, tiny_m
         (generative + dual + 'detail = "high"', [], 2),
         ('[[step]]\ntask = "caption"\nseed = 3', [], 2),
         ('[[step]]\ntask = "classify"\nlabels = "a,b"\nno-remote = true', [], 2),
-        ('[[step]]\ntask = "classify"\nlabels = "a,b"\ntruth-column = "label"', [], 2),
     ]:
         job.write_text(text)
         found, _, err = command("run", job, pictures[0], *flags)

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-pytestmark = pytest.mark.skipif(find_spec("ray") is None, reason="Ray is an extra")
+pytestmark = [pytest.mark.long, pytest.mark.skipif(find_spec("ray") is None, reason="Ray is an extra")]
 LOCAL = "--ray", "local", "--ray-workers", 2
 
 

@@ -32,6 +32,7 @@ def test_a_folder_is_captioned_with_no_flags(tmp_path):
     assert done.stderr.splitlines()[-1].startswith("Done: 3 rows"), done.stderr
 
 
+@pytest.mark.long
 def test_captions_equal_those_of_transformers(smolvlm):
     torch = pytest.importorskip("torch")
     from transformers import AutoModelForImageTextToText, Idefics3Processor  # mlx-vlm patches AutoProcessor

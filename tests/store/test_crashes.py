@@ -18,6 +18,7 @@ from vlmbatch.store.publish import Publisher
 HERE = Path(__file__).parent
 
 
+@pytest.mark.long
 def test_killed_at_50_random_moments_each_resumed_output_equals_a_whole_run(desk, out):
     done = subprocess.run(
         [sys.executable, HERE / "kill_and_resume.py", out, "50"],
@@ -28,6 +29,7 @@ def test_killed_at_50_random_moments_each_resumed_output_equals_a_whole_run(desk
     assert done.stdout == "50\n", done.stderr[-2000:]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("scenario", ["crashing_rows", "plain_kills", "many_nights", "corrected_nights"])
 def test_the_nights_after_a_death(desk, scenario):
     env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
