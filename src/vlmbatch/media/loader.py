@@ -14,14 +14,7 @@ from typing import IO, TYPE_CHECKING, cast
 
 from vlmbatch.errors import RowError
 from vlmbatch.files import path_below
-from vlmbatch.inputs.names import (
-    BUCKET_SCHEMES,
-    data_url_bytes,
-    file_url_path,
-    printable_location,
-    redacted,
-    scheme_of,
-)
+from vlmbatch.inputs import names
 from vlmbatch.media import limits, sampling
 from vlmbatch.media.decoded import Clip, MinSize, Picture, Sound, Span
 from vlmbatch.media.readers import Readers
@@ -94,9 +87,8 @@ class MediaLoader:
                 stack.callback(self._readers.drop, media.location)
             if media.location and is_remote(media):
                 with _as_row_error(media):
-                    stack.enter_context(
-                        self._downloader_for(media.location).holding(media.location, _byte_limit(media))
-                    )
+                    downloader = self._downloader_for(media.location)
+                    stack.enter_context(downloader.holding(media.location, _byte_limit(media)))
             yield
 
     def check(self, media: Media) -> None:
@@ -116,13 +108,13 @@ class MediaLoader:
             return io.BytesIO(media.data)
         if not media.location:
             raise RowError("not_found", "it has neither a location nor data")
-        match scheme_of(media.location):
+        match names.scheme_of(media.location):
             case "":
                 return self._open_path(media.location)
             case "file":
-                return self._open_path(file_url_path(media.location))
+                return self._open_path(names.file_url_path(media.location))
             case "data":
-                return io.BytesIO(data_url_bytes(media.location))
+                return io.BytesIO(names.data_url_bytes(media.location))
         return self._downloader_for(media.location).fetch(media.location, _byte_limit(media))
 
     @contextmanager
@@ -182,7 +174,11 @@ class MediaLoader:
             raise RowError("not_allowed", "--no-remote forbids downloads")
         from vlmbatch.media.download import Downloader, is_http
 
-        if self._allowed and not is_http(url) and (scheme_of(url) not in BUCKET_SCHEMES or "::" in url):
+        if (
+            self._allowed
+            and not is_http(url)
+            and (names.scheme_of(url) not in names.BUCKET_SCHEMES or "::" in url)
+        ):
             raise RowError(
                 "not_allowed", "with --allow-path, a URL must be http(s) or a plain object store's"
             )
@@ -279,7 +275,7 @@ class _LocalFile(io.BufferedReader):
 
 def is_remote(media: Media) -> bool:
     """Tell whether loading it means a download."""
-    return media.data is None and scheme_of(media.location or "") not in ("", "file", "data")
+    return media.data is None and names.scheme_of(media.location or "") not in ("", "file", "data")
 
 
 def _byte_limit(media: Media) -> int:
@@ -297,5 +293,5 @@ def _as_row_error(media: Media) -> Iterator[None]:
         yield
     except Exception as error:
         cause = limits.row_error(error)
-        name = printable_location(media.location or "data:", media.kind)
-        raise RowError(cause.kind, f"{name}: {redacted(cause.message).rstrip('.')}.") from error
+        name = names.printable_location(media.location or "data:", media.kind)
+        raise RowError(cause.kind, f"{name}: {names.redacted(cause.message).rstrip('.')}.") from error

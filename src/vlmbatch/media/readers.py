@@ -27,7 +27,7 @@ class Reader(Protocol):
 R = TypeVar("R", bound=Reader)
 
 
-class _Entry(NamedTuple):
+class _KeptReader(NamedTuple):
     location: str | None
     key: Hashable
     view: Any
@@ -41,7 +41,7 @@ class Readers:
         self._budget = budget
         self._memory = min(_MAX_IDLE_BYTES, (budget.total or math.inf) / 4)
         self._lock = threading.Lock()
-        self._idle: list[_Entry] = []  # the most recently used is last
+        self._idle: list[_KeptReader] = []  # the most recently used is last
 
     @contextmanager
     def borrow(
@@ -63,14 +63,17 @@ class Readers:
                 self._idle.remove(entry)
         if entry is None:
             view: Any = View(file)
-            entry = _Entry(location, key, view, open_reader(view, self._budget))
+            entry = _KeptReader(location, key, view, open_reader(view, self._budget))
         entry.view.file = file
         try:
             yield entry.reader
         finally:
             entry.view.file = None
             if entry.reader:
-                self._give_back(entry, not keep or entry.reader.position == FINISHED)
+                is_finished = not keep or entry.reader.position == FINISHED
+                with self._lock:
+                    self._idle.append(entry)
+                self._close(lambda one: is_finished and one.key == key)
 
     def drop(self, location: str | None) -> None:
         self._close(lambda entry: entry.location == location)
@@ -78,12 +81,7 @@ class Readers:
     def close(self) -> None:
         self._close(lambda entry: True)
 
-    def _give_back(self, entry: _Entry, is_finished: bool) -> None:
-        with self._lock:
-            self._idle.append(entry)
-        self._close(lambda one: is_finished and one.key == entry.key)
-
-    def _close(self, is_unwanted: Callable[[_Entry], bool]) -> None:
+    def _close(self, is_unwanted: Callable[[_KeptReader], bool]) -> None:
         """Close those readers, and the oldest of the others while they are too many or too large."""
         with self._lock:
             closing = [one for one in self._idle if is_unwanted(one)]
