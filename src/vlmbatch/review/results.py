@@ -10,7 +10,7 @@ from pathlib import Path
 
 from vlmbatch.errors import UsageError
 from vlmbatch.inputs.names import extension, shown
-from vlmbatch.results.kinds import KINDS, Kind
+from vlmbatch.results.kinds import KINDS, Form, Kind
 from vlmbatch.results.schema import COLUMNS
 from vlmbatch.results.steps import STATUS, StepColumns
 from vlmbatch.review.rows import ReviewRow, public, unescaped
@@ -121,13 +121,13 @@ class ReviewResults:
         is_in_doubt = for_sure and changed > time.time()  # a camera's clock may err
         return changed > os.path.getmtime(self.path) and not is_in_doubt
 
-    def step(self, *forms: str) -> ResultStep | None:
+    def step(self, *forms: Form) -> ResultStep | None:
         """Returns the first step with the first of `forms` that any step has."""
         return next(
             (step for name in _columns_of(forms) for step in self.steps if name in step.columns), None
         )
 
-    def select(self, name: str | None, forms: Sequence[str]) -> tuple[ResultStep, ValueReader]:
+    def select(self, name: str | None, forms: Sequence[Form]) -> tuple[ResultStep, ValueReader]:
         """Finds a column, a `data.FIELD` or one of `forms`. The reader takes the step's view of a row."""
         if name is None:
             wanted = _columns_of(forms)
@@ -160,11 +160,6 @@ class ReviewResults:
             return found
         namesakes = [n for n, step in steps.items() if step.name == self.manifest_name(column)]
         return found | {min(namesakes or found or steps): column}
-
-    def find_truth(self, asked: str | None) -> tuple[ResultStep | None, str | None]:
-        return next(
-            ((self.steps[n], column) for n, column in self.truth_columns(asked).items()), (None, None)
-        )
 
     def find_field(self, name: str) -> tuple[str, list[str]]:
         """Splits `data.FIELD` into its column and the fields within it. It raises if there is none."""
@@ -220,8 +215,8 @@ def field_reader(column: str, fields: Sequence[str] = ()) -> ValueReader:
     return read
 
 
-def _columns_of(forms: Sequence[str]) -> list[str]:
-    return [kind.main for form in forms for kind in KINDS.values() if form in (kind.form, kind.main)]
+def _columns_of(forms: Sequence[Form]) -> list[str]:
+    return [kind.main for form in forms for kind in KINDS.values() if kind.form == form]
 
 
 def _may_be_paged(source: str | None, settings: Record) -> bool:

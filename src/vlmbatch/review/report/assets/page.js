@@ -300,7 +300,7 @@ function showRun(statuses, judged) {
 }
 
 function showCharts(judged) {
-  for (const step of rows.length ? labelledSteps : NOTHING) {
+  for (const step of labelledSteps.filter((each) => rows.some((row) => !partOf(row, each).skipped))) {
     $("matrix").before(make("section.histogram", histogram(step, filterButton)));
   }
   for (const [step, own] of judged) $("matrix").append(...(step.kind === "labels" ? labelTable : confusionMatrix)(step, own, filterButton));
