@@ -138,10 +138,11 @@ def placeless(row):
 
 def brought_up_to_date(row):
     """Format 2 left the model's values in the columns that repeat a step's corrected one."""
-    for step in row.get("original") or ():
+    for step in list(row.get("original") or ()):
         if isinstance(row[step], str) and row.get(f"{step}_answers"):
             row[f"{step}_answers"] = [row[f"{step}_answers"][0] | {"answer": row[step]}]
         if f"{step}_label" in row and row[f"{step}_label"] not in row[step]:
+            row["original"] |= {f"{step}_label": row[f"{step}_label"]}
             row[f"{step}_label"] = row[step][0]
     return row
 
@@ -240,7 +241,10 @@ def test_the_corrections_files_give_the_same_rows_today(desk, lay_out, name):
         if arguments[1] == name:
             done = desk(*arguments)
             assert done.code == 0, done.err
-    assert results(name) == results(FIXTURES / CORRECTED / name)
+    expected = results(FIXTURES / CORRECTED / name)
+    if name == "questions.jsonl":  # the release left the model's `finish_reason` on a person's answer
+        expected[1]["answers"][1] |= ANSWER
+    assert results(name) == expected
 
 
 def change_cell(path, row, column, value):

@@ -118,6 +118,7 @@ def correct(
         Option("JSONL, CSV or xlsx with `id` and the columns to set.", "CORRECTIONS", is_positional=True),
     ],
     encoding: Encoding = None,
+    force: Annotated[bool, Option("Set values also on rows that have changed since they were seen.")] = False,
 ) -> None:
     """Apply the corrections saved by a report, or an exported sheet that was edited.
 
@@ -126,13 +127,17 @@ def correct(
       vlmbatch correct captions.jsonl corrections.jsonl
       vlmbatch correct products.parquet edited.xlsx
     """
-    from vlmbatch.store.correct import correct_results
+    from vlmbatch.correct.command import Corrector
 
-    corrected, lines = correct_results(results, corrections, encoding)
-    if corrected:
-        log.info(f"Corrected {counted(corrected, 'row')} of {results}.")
+    (done := Corrector(results, corrections, encoding, force)).run()
+    for reason in done.left:
+        log.warning(f"Still set aside: {reason}")
+    if done.corrected:
+        log.info(f"Corrected {counted(done.corrected, 'row')} of {results}.")
+    elif done.settled:
+        log.info(f"Settled {counted(len(done.settled), 'correction')}, and changed no row of {results}.")
     else:
-        log.info(f"Nothing to correct: {corrections} has {counted(lines, 'line')}, and changes no row.")
+        log.info(f"Nothing to correct: {corrections} has {counted(done.lines, 'line')}, and changes no row.")
 
 
 def merge(

@@ -5,10 +5,12 @@ import math
 from collections.abc import Iterator
 from typing import Any, ClassVar, Literal
 
+from vlmbatch.results.checks import matched, validated
 from vlmbatch.rows import Record
 
 # How the page and the exports treat a result. `data` suits any value, and `group` is no task's.
 Form = Literal["text", "label", "labels", "answers", "data", "boxes", "vector", "group"]
+Slot = tuple[str, str | None]  # a cell of a sheet: a column, and the question or field in it, if it has such
 KINDS: dict[str, "Kind"] = {}  # by their main columns
 _GENERATED = ("finish_reason", "prompt_tokens", "output_tokens", "logprobs")
 
@@ -40,6 +42,28 @@ class Kind:
     def completed(self, record: Record) -> Record:
         """Adds the columns that follow from the task's own."""
         return record
+
+    @property
+    def settable(self) -> tuple[str, ...]:
+        """The columns that a person may set."""
+        return () if self.form in ("vector", "group") else (self.main,)
+
+    def cells(self, record: Record) -> dict[Slot, Any]:
+        """Gives the values that a person can set one by one, of the columns that the record has."""
+        return {(name, None): record[name] for name in self.settable if name in record}
+
+    def with_cell(self, column: str, key: str | None, value: Any) -> Record:
+        """Gives the correction that sets just this cell."""
+        return {column: value if key is None else {key: value}}
+
+    def checked(self, value: Record, record: Record, settings: Record) -> Record:
+        """Gives a correction as the step would spell it, or raises ValueError. `record` is the model's."""
+        return value
+
+    def added(self, earlier: Record, value: Record, record: Record) -> Record:
+        """Joins two corrections. `record` has the earlier one."""
+        joined = self.corrected(earlier, value)
+        return {name: joined[name] for name in earlier | value}
 
     def corrected(self, record: Record, value: Record) -> Record:
         """Gives the record with the columns that a person set. It is empty where the model gave nothing."""
@@ -76,6 +100,15 @@ class LabelKind(Kind):
     def confidence(self, record: Record) -> float | None:
         return max(_numbers([record], "score") or _numbers(record.get("scores"), "score"), default=None)
 
+    def checked(self, value: Record, record: Record, settings: Record) -> Record:
+        """The labels that examples added are known only by their scores."""
+        scored = [one["label"] for one in record.get("scores") or ()]
+        known = [*(settings.get("labels") or ()), *scored, *filter(None, [settings.get("other")])]
+        is_open = not settings or bool(settings.get("examples") and (settings.get("top_k") or not scored))
+        if labels := value.get("labels"):
+            return {"labels": list(dict.fromkeys(matched(one, known, is_open) for one in labels))}
+        return {"label": matched(value["label"], known, is_open)} if value.get("label") else value
+
     def fits(self, value: Record, settings: Record) -> bool:
         known = {*(settings.get("labels") or ()), settings.get("other"), None}
         return bool(settings.get("examples")) or known >= {value.get("label"), *(value.get("labels") or ())}
@@ -91,6 +124,14 @@ class LabelsKind(LabelKind):
     def confidence(self, record: Record) -> float | None:
         scores = _numbers(record.get("scores"), "score")
         return min(max(score, 1 - score) for score in scores) if scores else super().confidence(record)
+
+    @property
+    def settable(self) -> tuple[str, ...]:
+        return "labels", "label"
+
+    def added(self, earlier: Record, value: Record, record: Record) -> Record:
+        joined = self.corrected(record, value)
+        return {name: joined[name] for name in earlier | value}
 
     def corrected(self, record: Record, value: Record) -> Record:
         """Keeps `label` one of `labels`, where only one of the two was set."""
@@ -110,17 +151,38 @@ class AnswersKind(Kind):
     def lines(self, record: Record) -> Iterator[str]:
         yield from (f"{one['question']} {_ended(one['answer'], one)}" for one in record["answers"] or ())
 
+    def cells(self, record: Record) -> dict[Slot, Any]:
+        """A list that has a question twice stays in one cell."""
+        answers = record.get("answers") or []
+        cells: dict[Slot, Any] = {("answers", one["question"]): one["answer"] for one in answers}
+        return cells if 0 < len(cells) == len(answers) else super().cells(record)
+
+    def with_cell(self, column: str, key: str | None, value: Any) -> Record:
+        answer = {"question": key, "answer": value or "", "finish_reason": None}
+        return {column: value if key is None else [answer]}
+
+    def checked(self, value: Record, record: Record, settings: Record) -> Record:
+        asked = [one["question"] for one in record.get("answers") or ()]
+        if asked and any(one["question"] not in asked for one in value["answers"] or ()):
+            raise ValueError(
+                f"is not asked of this row, which has {json.dumps(asked, ensure_ascii=False):.200}"
+            )
+        return value
+
     def corrected(self, record: Record, value: Record) -> Record:
         """The questions that a correction leaves out keep the model's answers."""
-        given, before = value["answers"] or [], record.get("answers") or []
-        if not given or len(given) >= len(before):
+        if ("answers", None) in self.cells(value):
             return record | value
-        mine = {one["question"]: one for one in given}
-        return record | {"answers": [mine.get(one["question"], one) for one in before]}
+        mine = {one["question"]: one for one in value["answers"]}
+        before = record.get("answers") or []
+        others = [one for question, one in mine.items() if all(question != old["question"] for old in before)]
+        return record | {"answers": [*(mine.get(one["question"], one) for one in before), *others]}
 
     def fits(self, value: Record, settings: Record) -> bool:
         asked = settings.get("questions") or []
-        is_fixed = asked and not any("{" in question for question in asked)
+        is_fixed = (
+            asked and not settings.get("row_prompts") and not any("{" in question for question in asked)
+        )
         return not is_fixed or all(one["question"] in asked for one in value["answers"] or ())
 
 
@@ -154,6 +216,14 @@ class DataKind(Kind):
         fields = record.get("confidence")
         fields = fields if isinstance(fields, dict) else {"data": fields}
         return {name: value for name, value in fields.items() if isinstance(value, int | float)}
+
+    def cells(self, record: Record) -> dict[Slot, Any]:
+        if isinstance(data := record.get("data"), dict):
+            return {("data", name): value for name, value in data.items()}
+        return super().cells(record)
+
+    def checked(self, value: Record, record: Record, settings: Record) -> Record:
+        return {"data": validated(value["data"], settings["schema"])} if settings.get("schema") else value
 
     def corrected(self, record: Record, value: Record) -> Record:
         """The fields that a correction leaves out keep the model's values."""

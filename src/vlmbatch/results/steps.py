@@ -40,6 +40,14 @@ class StepColumns:
             return own
         return self.name if own == self.kind.main else f"{self.name}_{own}"
 
+    def header(self, own: str, key: str | None) -> str:
+        """Gives the header of a `Slot` in a sheet. A plain command's questions stand by themselves."""
+        if key is None:
+            return self.column(own)
+        if own == "answers":
+            return f"{self.name}.{key}" if self.name else key
+        return f"{self.column(own)}.{key}"
+
     def flat(self, record: Record) -> Record:
         return {self.column(own): value for own, value in record.items()}
 
@@ -132,10 +140,10 @@ class JobColumns:
                 record = shown[step.otherwise]
             if (value := part.corrections.get(step.name)) is not None:
                 model = record | record.get("original", {})
-                original = {
-                    name: model.get(name) for name in (*value, *(STATUS if model.get("error") else ()))
-                }
                 record = step.kind.corrected(record, value) | _SUCCESS
+                changed = (name for name in step.kind.settable if record.get(name) != model.get(name))
+                names = *value, *changed, *(STATUS if model.get("error") else ())
+                original = {name: model.get(name) for name in names}
                 record |= {"corrected": True, "original": original}
             shown[step.name] = record
         return shown

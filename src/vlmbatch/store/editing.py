@@ -1,12 +1,11 @@
 """Saves corrections to an output, also while a run is writing it."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 from vlmbatch.errors import VlmbatchError
-from vlmbatch.store import corrections
 from vlmbatch.store.journal import Journal, NotADatabase, path_for
 from vlmbatch.store.lock import OutputBusy, OutputLock
 from vlmbatch.store.migrate import open_journal
@@ -20,20 +19,17 @@ class _NothingToSave(Exception):
     pass
 
 
-def save_corrections(
-    output: Path, find: Callable[[Journal], Sequence[corrections.Change]], is_edited: bool = False
-) -> None:
-    """Saves all that `find` gives, or nothing. No other process changes the journal while it looks.
+def save_corrections(output: Path, correct: Callable[[Journal], bool], is_edited: bool = False) -> None:
+    """Saves all that `correct` writes, or nothing. It says whether it wrote, and has the journal to itself.
 
     `is_edited` says that the output itself may hold edits, and is then to be kept under another name.
     """
 
-    def change(journal: Journal) -> None:
+    def change(journal: Journal, is_needed: bool = is_edited) -> None:
         if not journal.format or journal.notes.settings is None or not journal.has_rows():
             raise VlmbatchError(f"{output} has no rows to correct.")
-        if not (changes := find(journal)) and not is_edited:
+        if not correct(journal) and not is_needed:
             raise _NothingToSave
-        corrections.add(journal, changes)
 
     with writing(output), suppress(_NothingToSave):
         if _publish(output, change, is_edited):
@@ -45,11 +41,11 @@ def save_corrections(
         with closing(journal), journal.transaction():
             journal.read_notes()
             change(journal)
-        if not _publish(output, lambda _: None, is_edited):  # in case the run has ended meanwhile
+        if not _publish(output, lambda *_: None, is_edited):  # in case the run has ended meanwhile
             log.info(f"A run is writing {output}, and will publish the corrections there.")
 
 
-def _publish(output: Path, change: Callable[[Journal], None], is_edited: bool) -> bool:
+def _publish(output: Path, change: Callable[[Journal, bool], None], is_edited: bool) -> bool:
     """Returns False if another process holds the output's lock."""
     with ExitStack() as stack:
         try:
@@ -58,8 +54,8 @@ def _publish(output: Path, change: Callable[[Journal], None], is_edited: bool) -
         except OutputBusy:
             return False
         publisher = Publisher(journal, is_edited)
-        if not is_edited:
-            publisher.is_current()
-        publisher.publish(lambda: change(journal))
+        # A kill may have left corrections in the journal that the file lacks.
+        is_behind = is_edited or not publisher.is_current() or publisher.has_new_corrections()
+        publisher.publish(lambda: change(journal, is_behind))
         publisher.release(lock)
     return True

@@ -55,12 +55,24 @@ class StoredInput(NamedTuple):
     is_retired: bool = False  # it is replaced, and kept only in case its file turns up under another name
 
 
+_BRIEF = "json_remove(old.record, '$.embedding', '$.scores', '$.logprobs', '$.raw')"
 _TABLES = (
     "CREATE TABLE notes (name TEXT PRIMARY KEY, value)",
     f"CREATE TABLE inputs (key INTEGER PRIMARY KEY, {', '.join(StoredInput._fields[1:])})",
     "CREATE TABLE results (input INTEGER, part INTEGER, step TEXT, look, digest, is_skipped, record,"
     " PRIMARY KEY (input, part, step)) WITHOUT ROWID",
     "CREATE TABLE corrections (number INTEGER PRIMARY KEY, key UNIQUE, is_replaced, body)",
+    # The folders that inputs have been moved from, by which it knows an old `source`.
+    "CREATE TABLE folders (path TEXT PRIMARY KEY) WITHOUT ROWID",
+    "CREATE TRIGGER keep_folder BEFORE INSERT ON inputs BEGIN INSERT OR IGNORE INTO folders"
+    " SELECT rtrim(source, replace(source, '/', '')) FROM inputs"
+    " WHERE key = new.key AND source != new.source; END",
+    # What the model had given before, by which `correct` knows the stale rows of a copy of the output.
+    "CREATE TABLE past (id TEXT, part INTEGER, step TEXT, look, record,"
+    " PRIMARY KEY (id, part, step, look, record)) WITHOUT ROWID",
+    "CREATE TRIGGER keep_past BEFORE DELETE ON results BEGIN"
+    f" INSERT OR IGNORE INTO past SELECT id, old.part, old.step, old.look, {_BRIEF} FROM inputs"
+    " WHERE key = old.input AND json_extract(old.record, '$.error') IS NULL AND old.record IS NOT NULL; END",
 )
 _PUT_INPUT = f"INSERT OR REPLACE INTO inputs VALUES ({', '.join('?' * len(StoredInput._fields))})"
 _INDEXES = {
@@ -113,6 +125,7 @@ class Journal:
             check_format(self.format, path_for(output))
             self.query("PRAGMA synchronous = EXTRA")
             self.query("PRAGMA fullfsync = ON")  # on macOS, fsync stops at the drive's own cache
+            self.query("PRAGMA recursive_triggers = ON")  # so that a replaced row counts as deleted
             self.read_notes()
         except BaseException:
             self.close()
@@ -220,6 +233,18 @@ class Journal:
         """Deletes inputs, with their results. Their corrections stay."""
         self.query(f"DELETE FROM results WHERE input IN (SELECT key FROM inputs WHERE {condition})", values)
         self.query(f"DELETE FROM inputs WHERE {condition}", values)
+
+    def past(self, ids: Iterable[str]) -> list[tuple[str, int, str, str, str]]:
+        """Gives the id, part, step, look and record of each result that has been replaced."""
+        asked = "id IN (SELECT value FROM json_each(?1))"
+        retired = (
+            "SELECT id, part, step, look, record FROM inputs JOIN results ON input = key WHERE is_retired"
+        )
+        query = f"SELECT * FROM past WHERE {asked} UNION {retired} AND record IS NOT NULL AND {asked}"
+        return self.query(query, [dumps(list(ids))])
+
+    def has_moved_from(self, source: str) -> bool:
+        return bool(self.query("SELECT 1 FROM folders WHERE path = ?", [source.rpartition("/")[0] + "/"]))
 
     def has_rows(self) -> bool:
         return bool(self.query("SELECT 1 FROM inputs LIMIT 1"))

@@ -1,11 +1,11 @@
 """How predicted labels compare with the true ones."""
 
 import re
-import unicodedata
 from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
+from vlmbatch.results.checks import label_key
 from vlmbatch.tasks.templates import cell_items, cell_text
 
 _CONFUSIONS = 5
@@ -70,8 +70,3 @@ def label_names(cell: Any, splits: bool) -> dict[str, str]:
     texts = (cell_text(int(one) if isinstance(one, float) and one.is_integer() else one) for one in items)
     names = (" ".join(text.split()) for text in texts)
     return {label_key(name): name for name in names if name}
-
-
-def label_key(name: str) -> str:
-    """Gives the form in which labels are compared."""
-    return unicodedata.normalize("NFKC", " ".join(name.split())).casefold().replace("_", " ")

@@ -35,10 +35,17 @@ def test_the_keyboard_alone_corrects_marks_undoes_and_saves(review, tmp_path):
     page.wait_for_function("!location.hash")
     page.reload()
     assert page.locator(".card p.text").first.text_content() == "A cat <b>rests</b>"
-    assert saved(page, lambda: press(page, "s")) == [
+    lines = saved(page, lambda: press(page, "s"))
+    assert [line.pop("seen")["values"]["caption"] for line in lines] == [
+        ["A cat"],
+        ["A clip"],
+        ["A page"],
+        [None],
+    ]
+    assert lines == [
         {"id": "a.jpg", "source": rows[0]["source"], "caption": "A cat <b>rests</b>"},
-        {"id": "v.mp4", "source": rows[1]["source"], "start": 0, "caption": "A clip"},
-        {"id": "d.pdf", "source": rows[2]["source"], "page": 2, "caption": "A page"},
+        {"id": "v.mp4", "source": rows[1]["source"], "start": 0, "caption": "A clip", "corrected": True},
+        {"id": "d.pdf", "source": rows[2]["source"], "page": 2, "caption": "A page", "corrected": True},
         {"id": "url", "caption": "x"},
     ]
     assert f"vlmbatch correct {tmp_path}/r.jsonl r-corrections.jsonl" in page.text_content("#edits")
@@ -98,7 +105,7 @@ def test_an_edit_is_forgotten_once_the_results_have_it(review, tmp_path):
         press(page, "ArrowRight")
     applied = row(None, "a", label="dog", corrected=True, original='{"label": "cat"}')
     page = review([row(None, "new", label="cat"), applied, row(None, "b", label="cat")])
-    assert saved(page) == [{"id": "b", "label": "dog"}]
+    assert saved(page) == [{"id": "b", "label": "dog", "seen": {"values": {"label": ["cat"]}}}]
     page.click("#row-1")
     assert "The model gave: cat" in page.text_content("#row")
     assert not review(save(tmp_path / "other.jsonl", [row(None, "b", label="cat")])).is_visible("#edits")
@@ -134,3 +141,19 @@ def test_corrections_from_the_page_outlive_a_rerun_and_reach_the_exports(review,
     page.select_option("#status", "corrected")
     assert page.locator(".card p.text").all_text_contents() == ["Mended.", "=1+1, café"]
     assert not page.is_visible("#edits")
+
+
+def test_a_page_can_be_saved_again_and_its_files_go_only_to_the_picture_that_it_showed(review, desk):
+    desk.photos(1)
+    desk("caption", "photos", "-o", "r.jsonl")
+    page = review(desk.folder / "r.jsonl")
+    for text in ("first", "second"):
+        page.click("#row-0")
+        page.get_by_label("Caption").fill(text)
+        page.click("#close")
+        assert desk("correct", "r.jsonl", desk.manifest(f"{text}.jsonl", saved(page))).code == 0
+        assert desk.column("r.jsonl", "caption") == [text]
+    assert "conflict" in desk("correct", "r.jsonl", "first.jsonl").err
+    desk.write("photos/00.jpg", "another")
+    desk("caption", "photos", "-o", "r.jsonl")
+    assert "is now another picture" in desk("correct", "r.jsonl", "second.jsonl").err

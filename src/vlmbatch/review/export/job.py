@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+from vlmbatch.correct.shown import SheetNotes
 from vlmbatch.errors import UsageError
 from vlmbatch.options.review import ExportOptions
 from vlmbatch.results.kinds import Form
@@ -44,6 +45,7 @@ class ExportJob:
         self.originals = Originals(results, options.no_remote)
         self.output = options.output or results.path.with_name(f"{results.path.stem}-{format}")
         self.columns = [name.strip() for name in (options.columns or "").split(",") if name.strip()]
+        self.sheet_notes = SheetNotes(results.file)
         self.headline = ""
         self.ids: set[str] = set()  # of the rows that were read
         self.failed_ids: set[str] = set()  # of the rows whose files could not be read or written

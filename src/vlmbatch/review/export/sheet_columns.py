@@ -5,16 +5,19 @@ from collections.abc import Iterator
 from datetime import datetime
 from decimal import Decimal
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 import pyarrow as pa
 
+from vlmbatch.correct.cells import CUT_MARK, PREFIX
 from vlmbatch.inputs.names import valid_text
+from vlmbatch.results.kinds import KINDS, Slot
+from vlmbatch.results.steps import StepColumns
 from vlmbatch.review.export.job import ExportJob
 from vlmbatch.review.results import ReviewResults, ValueReader, field_reader
 from vlmbatch.review.rows import ReviewRow, as_text
 from vlmbatch.rows import Record
-from vlmbatch.store.edits import CUT_MARK, PREFIX
 
 _MAX_QUESTIONS = 100  # beyond that, rows have questions of their own, and the answers stay in one cell
 _NOT_FOR_READING = ("scores", "logprobs", "embedding", "prompt_tokens", "output_tokens")
@@ -33,7 +36,15 @@ def sheet_rows(job: ExportJob, columns: list[SheetColumn]) -> Iterator[ReviewRow
     used = {column.column for column in columns}
     unused = {step.columns.get("embedding") for step in results.steps} - used
     steps = [step for step in results.steps if step.column in used] or results.steps
-    return job.rows(steps, [name for name in results.schema.names if name not in unused])
+    for row in job.rows(steps, [name for name in results.schema.names if name not in unused]):
+        job.sheet_notes.add(row, row.page)
+        yield row
+
+
+def note_sheet(job: ExportJob, columns: list[SheetColumn], output: Path | None) -> None:
+    """Tells `correct` what the sheet shows, unless an edited one was kept in its place."""
+    if output is None or job.written or job.unchanged:
+        job.sheet_notes.save(output, (column.column for column in columns))
 
 
 def is_empty(value: object) -> bool:
@@ -107,30 +118,27 @@ def spread(results: ReviewResults, names: list[str]) -> list[SheetColumn]:
     kinds = {column: (kind, step) for step in results.steps for kind, column in step.columns.items()}
     columns = []
     for name in names:
-        (kind, step), fields = (
-            kinds.get(name, ("", None)),
-            getattr(results.schema.field(name).type, "fields", ()),
-        )
-        if step and kind == "answers" and step.kind != "answer" and (questions := _questions(results, name)):
-            prefix = f"{step.name}." if step.name else ""
+        own, step = kinds.get(name, ("", None))
+        fields = getattr(results.schema.field(name).type, "names", ())
+        if step and own == "answers" and step.kind != "answer" and (questions := _questions(results, name)):
+            header = StepColumns(step.name, step.result).header
             # A schema may be filled in with no question, and its answer is then in the fields of `data`.
-            asked = (each for each in questions if each.strip())
-            columns += [SheetColumn(prefix + each, name, partial(_answer, name, each)) for each in asked]
-        elif kind in ("data", "confidence") and fields:
-            columns += [SheetColumn(f"{name}.{f.name}", name, field_reader(name, [f.name])) for f in fields]
+            asked = (one for one in questions if one.strip())
+            columns += [SheetColumn(header(own, one), name, partial(_answer, name, one)) for one in asked]
+        elif own in ("data", "confidence") and fields:
+            columns += [SheetColumn(f"{name}.{one}", name, field_reader(name, [one])) for one in fields]
         else:
             columns.append(SheetColumn(name, name, field_reader(name)))
     return columns
 
 
 def _questions(results: ReviewResults, column: str) -> list[str]:
-    questions: dict[str, None] = {}
+    slots: dict[Slot, object] = {}
     for row in results.rows([column]):
-        asked = [answer["question"] for answer in row[column] or ()]
-        questions.update(dict.fromkeys(asked))
-        if len(questions) > _MAX_QUESTIONS or len(set(asked)) < len(asked):
+        slots |= KINDS["answers"].cells({"answers": row[column]}) if row[column] else {}
+        if len(slots) > _MAX_QUESTIONS or ("answers", None) in slots:
             return []
-    return list(questions)
+    return [str(question) for _, question in slots]
 
 
 def _answer(column: str, question: str, row: Record) -> object:

@@ -31,6 +31,7 @@ from vlmbatch.review.export.sheet_columns import (
     excel_value,
     fitted,
     is_empty,
+    note_sheet,
     own_columns_first,
     sheet_rows,
     spread,
@@ -56,6 +57,7 @@ def write_csv(job: ExportJob) -> str:
             with log.create(output) as file:
                 file.write(codecs.BOM_UTF8)  # without it, Excel reads the file in the local code page
                 _write_csv(job, columns, file, is_terminal=False)
+    note_sheet(job, columns, output)
     return f"{counted(job.exported, 'row')} {f'in {output}' if output else 'to stdout'}"
 
 
@@ -83,6 +85,7 @@ def write_xlsx(job: ExportJob) -> str:
         log.check(output)
         with log.create(output) as file:
             _write_workbook(job, columns, types, file, output)
+    note_sheet(job, columns, output)
     return f"{counted(job.exported, 'row')} in {output}"
 
 

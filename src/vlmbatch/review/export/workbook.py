@@ -11,6 +11,8 @@ from pathlib import Path
 
 import pyarrow as pa
 
+from vlmbatch.correct.cells import PREFIX
+from vlmbatch.correct.pairing import Input, Pairing, SheetMatcher, SheetPart
 from vlmbatch.errors import UsageError, VlmbatchError
 from vlmbatch.files import file_id
 from vlmbatch.inputs.names import extension, without_secrets
@@ -26,6 +28,7 @@ from vlmbatch.review.export.sheet_columns import (
     excel_value,
     fitted,
     is_empty,
+    note_sheet,
     sheet_rows,
     spread,
 )
@@ -33,8 +36,6 @@ from vlmbatch.review.export.workbook_xml import CellValue, WorkbookCopy
 from vlmbatch.review.results import field_reader
 from vlmbatch.review.rows import ReviewRow, as_text, unescaped
 from vlmbatch.rows import column_key
-from vlmbatch.store.edits import PREFIX
-from vlmbatch.store.sheet_rows import Input, Pairing, Part, SheetMatcher
 
 log = logging.getLogger("vlmbatch")
 _PLACE = re.compile(r"^.*?, row \d+: ")  # in an error, and out of date once the sheet is sorted
@@ -148,6 +149,7 @@ def _write(
         exports.check(output)
         with exports.create(output) as file:
             copy.write(file)
+    note_sheet(job, columns, output)
     named = ", ".join(headers) if len(headers) < 6 else counted(len(headers), "column")
     return f"{counted(job.exported, 'row')} in {output}, a copy of {path} with {named} added"
 
@@ -172,7 +174,7 @@ def _cells(
         for part in one.parts:
             waiting[one.id, one.source, one.cells, part].append(one)
     keys = [at for at, name in enumerate(matcher.own) if name in matcher.keys]
-    found: dict[int, dict[Part, list[object]]] = defaultdict(dict)
+    found: dict[int, dict[SheetPart, list[object]]] = defaultdict(dict)
     folders = {os.path.dirname(unescaped(one.scope)) for one in job.results.file.origins()}
     is_elsewhere = os.path.dirname(os.path.realpath(path)) not in folders
     for row in sheet_rows(job, columns):
@@ -208,7 +210,7 @@ def _names_another_file(job: ExportJob, path: Path, row: ReviewRow, media: list[
     return is_other
 
 
-def _joined(job: ExportJob, number: int, one: Input, parts: dict[Part, list[object]]) -> list[CellValue]:
+def _joined(job: ExportJob, number: int, one: Input, parts: dict[SheetPart, list[object]]) -> list[CellValue]:
     """Gives each page or segment a line of the cell, as new rows would shift the user's formulas."""
     cells: list[CellValue] = []
     for values in zip(*parts.values(), strict=True):

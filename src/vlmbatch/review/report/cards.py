@@ -7,6 +7,7 @@ from functools import cache
 
 import pyarrow as pa
 
+from vlmbatch.correct.shown import Pictures
 from vlmbatch.inputs.names import extension, is_url, printable_location
 from vlmbatch.results.steps import original_of
 from vlmbatch.results.values import is_list
@@ -42,6 +43,7 @@ class Cards:
         self._max_scores = cache(  # the rows are counted only if one has many scores
             lambda: max(_MIN_SCORES, _SCORES_IN_PAGE // sum(1 for _ in results.file.rows(["id"])))
         )
+        self._pictures = Pictures(results.file)
         self.count = self.changed = 0
         self.candidates: list[ThumbnailCandidate] = []
 
@@ -81,6 +83,7 @@ class Cards:
             movedTo=row.location if row.location != source and not is_url(source or "") else None,
             original=_original(row, has_boxes=any(view["boxes"] for view in views)),
             changed=results.has_changed(row) or None,
+            picture=self._pictures.of(row, row.page) or None,
             video=row.is_video or None,
             start=row.get("start"),
             end=row.get("end"),
@@ -116,7 +119,7 @@ class _StepCards:
             "name": step.name,
             "kind": step.result.form,
             "column": step.column,
-            "isEditable": step.result.form not in ("vector", "group"),
+            "isEditable": bool(step.result.settable),
             "labels": list(self._labels),
             "truthColumn": column,
             "truths": [labels.setdefault(label_key(truth), truth) for truth in self._truths]

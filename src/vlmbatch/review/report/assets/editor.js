@@ -51,7 +51,7 @@ function labelEditor(row, step, change) {
     scoreBars(row, step, from, to, "button").map((button) => set(button, { onclick: () => choose(button.value) }));
   const rest = make("details", make("summary", `${number(scores.length - MIN_SCORES_SHOWN)} more scores`));
   rest.ontoggle = () => rest.childElementCount === 1 && (rest.append(make("div.scroll", bars(MIN_SCORES_SHOWN))), update());
-  const options = [...new Set([...step.labels, ...step.truths, ...given()])].sort(byName).map((label) => new Option(label, label));
+  const options = [...new Set([...step.labels, ...given()])].sort(byName).map((label) => new Option(label, label));
   const menu = make("select", new Option(step.kind === "labels" ? "Another label…" : noLabel(step), ""), options);
   menu.ariaLabel = step.name || "Label";
   // A closed menu changes with each arrow key, so a label is added only by the button.

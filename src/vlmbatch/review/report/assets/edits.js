@@ -1,8 +1,8 @@
 // The reviewer's edits. They stay in the browser's storage until the result file has them.
-// `row.edits` maps a column to its new `value`, and to the value that it had `before`.
+// `row.edits` maps a column to its new `value`, to the value that it had `before`, and to the `picture` that was looked at.
 
 const STORAGE_PREFIX = `vlmbatch ${about.path} `;
-const editableSteps = steps.filter((step) => ["caption", "label", "labels", "boxes", "answers", "data"].includes(step.kind));
+const editableSteps = steps.filter((step) => step.isEditable);
 let storageWorks = true;
 let hasUnsavedEdits = false;
 
@@ -34,19 +34,21 @@ function setEdits(row, edits) {
 function edit(row, step, value) {
   const { [step.column]: earlier, ...edits } = row.edits ?? {};
   const before = savedValue(row, step);
-  if (earlier?.isChecked || !isSame(value, before)) edits[step.column] = { ...earlier, value, before };
+  if (earlier?.isChecked || !isSame(value, before)) edits[step.column] = { ...earlier, value, before, picture: row.picture };
   setEdits(row, edits);
   hasUnsavedEdits = true;
 }
 
-const checkableSteps = (row) => editableSteps.filter((step) => !partOf(row, step).error || row.edits?.[step.column]);
+const checkableSteps = (row) =>
+  editableSteps.filter((step) => !(partOf(row, step).error || partOf(row, step).skipped) || row.edits?.[step.column]);
 const isChecked = (row) => Object.values(row.edits ?? {}).some((each) => each.isChecked);
 
 function markAsRight(row, isRight) {
   const edits = {};
   for (const step of checkableSteps(row)) {
     const [value, before] = [valueOf(row, step), savedValue(row, step)];
-    if (isRight || !isSame(value, before)) edits[step.column] = { value, before, isChecked: isRight };
+    const earlier = row.edits?.[step.column];
+    if (isRight || !isSame(value, before)) edits[step.column] = { ...earlier, value, before, picture: row.picture, isChecked: isRight };
   }
   setEdits(row, edits);
   hasUnsavedEdits = true;
@@ -76,11 +78,18 @@ function loadEdits() {
 
 const correctionsName = `${about.name.replace(/\.[^.]*$/, "")}-corrections.jsonl`;
 
+// `seen` lets `vlmbatch correct` tell whether the row has changed since. It may have taken a value that was `saved` here.
+function lineOf(row) {
+  const edits = Object.entries(row.edits);
+  const each = (pick) => Object.fromEntries(edits.map(([column, edit]) => [column, pick(edit)]));
+  const picture = edits.map(([, edit]) => edit.picture).find((one) => one && one !== row.picture) ?? row.picture;
+  const seen = { picture, values: each(({ before, saved = NOTHING }) => [before, ...saved]) };
+  setEdits(row, each((edit) => ({ ...edit, saved: [...(edit.saved ?? NOTHING).filter((one) => !isSame(one, edit.value)), edit.value] })));
+  return { ...identityOf(row), ...each((edit) => edit.value), corrected: isChecked(row) || undefined, seen };
+}
+
 function saveCorrections() {
-  const lines = editedRows().map((row) => {
-    const values = Object.entries(row.edits).map(([column, { value }]) => [column, value]);
-    return `${JSON.stringify({ ...identityOf(row), ...Object.fromEntries(values) })}\n`;
-  });
+  const lines = editedRows().map((row) => `${JSON.stringify(lineOf(row))}\n`);
   const href = URL.createObjectURL(new Blob(lines, { type: "application/jsonl" }));
   Object.assign(document.createElement("a"), { href, download: correctionsName }).click();
   hasUnsavedEdits = false;

@@ -2,24 +2,24 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
+from vlmbatch.correct.cells import PREFIX
+from vlmbatch.correct.pairing import Input, Pairing, SheetMatcher, SheetPart
 from vlmbatch.errors import VlmbatchError
 from vlmbatch.inputs.workbook import Cell, cell_name, open_workbook
 from vlmbatch.rows import Record, find_column
-from vlmbatch.store.edits import PREFIX
 from vlmbatch.store.reader import ResultFile
-from vlmbatch.store.sheet_rows import Input, Pairing, Part, SheetMatcher
 
 # Its place, its cells, and how many earlier rows of the results have the same id, source, page and start.
 PairedLine = tuple[str, Record, int]
 
 
 def paired_lines(
-    path: Path, results: ResultFile, carried: set[str], columns: list[str]
+    path: Path, results: ResultFile, carried: set[str], headers: list[str]
 ) -> list[PairedLine] | None:
-    """`columns` can be corrected. Returns None for any other sheet, whose rows are then known by `id`."""
+    """`headers` are those that count. Returns None for any other sheet, whose rows are then known by `id`."""
     own = [name for name in results.schema.names if name in carried]
     wanted = [name for name in results.schema.names if name in {"id", "source", "page", "start", *own}]
     matcher = SheetMatcher(results.rows(wanted), own, results.settings)
@@ -31,8 +31,7 @@ def paired_lines(
     names = [*added, *([] if pairing.id_column is None else [pairing.header[pairing.id_column]])]
     if find_column(names, "id") and any(name in added for name in ("source", "page", "start")):
         return None
-    is_result = _result_names(results, columns)
-    ours = {name: column for name, column in added.items() if is_result(name) or name == "corrected"}
+    ours = {name: column for name, column in added.items() if find_column(headers, name)}
     return list(_lines(path, pairing, ours, matcher.inputs)) if ours else None
 
 
@@ -47,14 +46,8 @@ def _added_columns(pairing: Pairing) -> dict[str, int]:
     return added
 
 
-def _result_names(results: ResultFile, columns: list[str]) -> Callable[[str], bool]:
-    rows = results.rows(["answers"]) if "answers" in columns else ()
-    questions = {answer["question"] for row in rows for answer in row["answers"] or ()}
-    return lambda name: name in questions or find_column(columns, name.partition(".")[0]) is not None
-
-
 def _lines(path: Path, pairing: Pairing, ours: dict[str, int], inputs: list[Input]) -> Iterator[PairedLine]:
-    seen, twins = Counter[tuple[str, str | None, Part]](), {}
+    seen, twins = Counter[tuple[str, str | None, SheetPart]](), {}
     for one in inputs:
         for part in one.parts:
             twins[one, part] = seen[one.id, one.source, part]
@@ -72,16 +65,15 @@ def _lines(path: Path, pairing: Pairing, ours: dict[str, int], inputs: list[Inpu
         if found is None or not any(cell.text or cell.format == "@" for cell in cells.values()):
             continue
         for part, given in _by_part(place, found.parts, texts).items():
-            # With `error_kind` the line counts as exported, so only its changed cells are corrections.
-            picks = {"id": found.id, "source": found.source, **part._asdict(), "error_kind": ""}
+            picks = {"id": found.id, "source": found.source, **part._asdict()}
             yield place, given | picks, twins[found, part]
 
 
-def _by_part(place: str, parts: list[Part], texts: dict[str, str]) -> dict[Part, Record]:
+def _by_part(place: str, parts: list[SheetPart], texts: dict[str, str]) -> dict[SheetPart, Record]:
     """Splits the cells of an input that has several pages or segments. A line that was deleted is no edit."""
     if len(parts) == 1:
         return {parts[0]: texts}
-    marks, split = {part.mark: part for part in parts}, dict[Part, Record]()
+    marks, split = {part.mark: part for part in parts}, dict[SheetPart, Record]()
     pattern = re.compile(f"^({'|'.join(map(re.escape, marks))})", re.MULTILINE)
     for name, text in texts.items():
         before, *pieces = pattern.split(text)

@@ -24,7 +24,7 @@ _PROMPT_COLUMNS = ("prompt", "question", "questions", "query", "queries", "text"
 _EMPTY = Cell("")
 
 
-class Part(NamedTuple):
+class SheetPart(NamedTuple):
     """One row of results: an input, or one of its pages or segments."""
 
     page: int | None
@@ -45,7 +45,7 @@ class Input:
     id: str
     source: str | None
     cells: tuple[str, ...]
-    parts: list[Part]
+    parts: list[SheetPart]
 
 
 @dataclass
@@ -85,10 +85,10 @@ class SheetMatcher:
         self.media = self._media_columns()
         self.keys = self.own if settings is None else self._used_columns(settings)
 
-    def identity(self, row: Record) -> tuple[str, str | None, tuple[str, ...], Part]:
+    def identity(self, row: Record) -> tuple[str, str | None, tuple[str, ...], SheetPart]:
         cells = tuple(_plain(as_text(row.get(name)) or "") for name in self.own)
         page = None if "page" in self.own else row.get("page")
-        return str(row["id"]), row.get("source"), cells, Part(page, row.get("start"))
+        return str(row["id"]), row.get("source"), cells, SheetPart(page, row.get("start"))
 
     def pair(self, book: Workbook) -> Pairing | None:
         """Takes the first sheet that has most of the rows, as a later one may be a backup of it."""

@@ -1,0 +1,1 @@
+"""`vlmbatch correct`: reads a person's file, and decides what they changed. See docs/corrections.md."""

@@ -1,0 +1,191 @@
+"""Applies a person's file to an output: every line, or none."""
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from vlmbatch import files
+from vlmbatch.correct.cells import result_cells
+from vlmbatch.correct.decide import Conflict, Decider
+from vlmbatch.correct.lines import LineReader
+from vlmbatch.correct.shown import SheetOrigin, note_typed
+from vlmbatch.correct.targets import TargetRow, Targets
+from vlmbatch.errors import UsageError, VlmbatchError, option_name
+from vlmbatch.inputs.values import merge_fields
+from vlmbatch.results import formats
+from vlmbatch.results.kinds import Slot
+from vlmbatch.results.schema import ResultSchema
+from vlmbatch.results.steps import CORRECTION_FIELDS, JobColumns, our_columns
+from vlmbatch.results.terminal import counted
+from vlmbatch.results.values import json_line
+from vlmbatch.rows import Record
+from vlmbatch.store import corrections, journal
+from vlmbatch.store.contents import Contents
+from vlmbatch.store.editing import save_corrections
+from vlmbatch.store.lock import OutputBusy, OutputLock
+from vlmbatch.store.reader import open_results
+from vlmbatch.store.store import writing
+
+_MOST_NAMED = 10  # of the lines that are refused
+
+
+@dataclass
+class Corrector:
+    """`path` may be `results` itself, if that was edited by hand."""
+
+    results: Path
+    path: Path
+    encoding: str | None = None
+    force: bool = False
+    # What `run` found:
+    lines: int = 0
+    corrected: int = 0  # rows that differ from before
+    settled: list[str] = field(default_factory=list)  # the keys of corrections that are no longer set aside
+    left: list[str] = field(default_factory=list)  # why others stay there
+    _typed: dict[str, str] = field(default_factory=dict)
+
+    def run(self) -> None:
+        if not self.path.exists():
+            raise VlmbatchError(f"{self.path} does not exist.")
+        if journal.path_for(self.results).exists():
+            save_corrections(self.results, self._correct_journal, self._is_output)
+        elif self._is_output:
+            raise UsageError(f"{self.results} has no journal beside it, by which to tell what was edited.")
+        else:
+            with writing(self.results), _turn(self.results):
+                self._correct_file()
+        note_typed(self.results, self.path, self._typed)
+
+    @property
+    def _is_output(self) -> bool:
+        return files.file_id(self.results) == files.file_id(self.path)
+
+    def _correct_journal(self, opened: journal.Journal) -> bool:
+        contents, notes = Contents(opened), opened.notes
+        steps = contents.columns
+        is_current = (
+            self._is_output and not notes.is_stale and notes.last_correction == opened.last_correction()
+        )
+
+        def rows() -> Iterator[TargetRow]:
+            for number, (stored, parts) in enumerate(contents):
+                is_present = not notes.inputs or number < notes.present
+                yield from (
+                    TargetRow(stored.id, stored.source, one, steps, stored, is_present) for one in parts
+                )
+
+        fields = steps.fields(notes.own_fields())
+        reader = LineReader(steps, fields, contents.schema().carried, _keys(steps, rows()))
+        changed = self._decide(reader, rows(), opened, is_current)
+        aside = {one.key for one in corrections.read(opened) if one.reason} if self.settled else set()
+        self.settled = [key for key in self.settled if key in aside]  # the others hold again
+        for key in self.settled:
+            corrections.mark_replaced(opened, key)
+        changes = [
+            corrections.Change(one.stored, one.part, step, one.part.corrections.get(step))
+            for one in changed
+            for step in one.changed_steps
+            if one.stored
+        ]
+        corrections.add(opened, changes)
+        return bool(changes or self.settled)
+
+    def _correct_file(self) -> None:
+        """Corrects a result that has no journal, such as saved stdout."""
+        results = open_results(self.results)
+        steps, names = results.steps, our_columns(results.schema.names)
+        if [step.name for step in steps.steps].count("") > 1:
+            raise VlmbatchError(f"{self.results} joins the results of several runs; correct each run's own.")
+        ours = [one for one in results.schema if one.name in names]
+        carried = [one for one in results.schema if one.name not in names]
+
+        def rows() -> Iterator[TargetRow]:
+            for number, row in enumerate(results.rows()):
+                part = steps.part({name: row[name] for name in names}, number)
+                yield TargetRow(str(row["id"]), row.get("source"), part, steps)
+
+        reader = LineReader(steps, ours, [one.name for one in carried], _keys(steps, rows()))
+        if not (changed := {one.part.number: one for one in self._decide(reader, rows(), None, False)}):
+            return
+        columns = ResultSchema(merge_fields(ours, CORRECTION_FIELDS), carried)
+
+        def corrected() -> Iterator[Record]:
+            for number, row in enumerate(results.rows()):
+                record = {name: row[name] for name in names}
+                if number in changed:
+                    record |= {"corrected": False, "original": None} | changed[number].record
+                yield from columns.flatten(row["id"], row.get("source"), [record], row, row.get("extra"))
+
+        with files.replacing(Path(os.path.realpath(self.results))) as draft:
+            if formats.is_parquet(self.results):
+                about = {"format": journal.FORMAT, "settings": results.settings}
+                formats.write_parquet(
+                    draft, formats.in_chunks(corrected(), lambda _: 4096), columns.schema, about
+                )
+            else:
+                draft.writelines(map(json_line, corrected()))
+
+    def _decide(
+        self, reader: LineReader, rows: Iterable[TargetRow], opened: journal.Journal | None, is_current: bool
+    ) -> list[TargetRow]:
+        """Gives the rows whose corrections have changed."""
+        if not reader.owners:
+            raise VlmbatchError(f"{self.results} has no caption, label, answers or boxes to correct.")
+        lines = list(reader.read(self.path, self.encoding, self.results))
+        origin = SheetOrigin.find(self.results, self.path, lines, set(reader.owners))
+        targets = Targets(str(self.results), lines, origin, opened)
+        for row in rows:
+            targets.add(row)
+        decider = Decider(reader, origin, targets, self.path.stat().st_mtime, is_current, self.force)
+        decider.apply(lines)
+        said = [(line, f"{line.place}: {error}.", error) for line, error in decider.refused]
+        if faults := [(text, error) for line, text, error in said if not line.set_aside]:
+            raise _refusal(faults)
+        changed, stuck = (
+            [one for one in targets.all if one.changed_steps],
+            {line.set_aside for line, *_ in said},
+        )
+        self.settled = [line.set_aside for line in lines if line.set_aside and line.set_aside not in stuck]
+        self.lines, self.corrected, self._typed = len(lines), len(changed), decider.typed
+        self.left = [text for _, text, _ in said]
+        return changed
+
+
+@contextmanager
+def _turn(results: Path) -> Iterator[None]:
+    """Waits for another `correct`. A run that has taken the output over makes a journal."""
+    open_results(results)
+    while True:
+        try:
+            lock = OutputLock(results)
+            break
+        except OutputBusy:
+            if journal.path_for(results).exists():
+                raise
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def _keys(steps: JobColumns, rows: Iterable[TargetRow]) -> Iterator[Slot]:
+    """Finds the questions, which may differ from row to row."""
+    asking = [step for step in steps.steps if step.kind.form == "answers"]
+    for step in asking:
+        yield from ((step.column(step.kind.main), one) for one in step.settings.get("questions") or ())
+    records = (row.record for row in (rows if asking else ()))
+    yield from dict.fromkeys(slot for row in records for step in asking for slot in result_cells(step, row))
+
+
+def _refusal(faults: list[tuple[str, VlmbatchError]]) -> VlmbatchError:
+    said = [text for text, _ in faults[:_MOST_NAMED]]
+    if more := len(faults) - len(said):
+        said.append(f"And {counted(more, 'more line')}.")
+    if any(isinstance(error, Conflict) for _, error in faults):
+        said.append(
+            "Nothing was applied, because of a conflict. Delete such rows from the file, and edit them in "
+            f"a new sheet or report; or set their values all the same with {option_name('force')}."
+        )
+    return VlmbatchError("\n".join(said))
