@@ -50,7 +50,7 @@ def test_a_lean_for_some_wordings_gets_the_instruction_once(model):
     found = measured(Leaning(model, {"yes or no": 0, "Are there": 4}))
     assert found == ((INSTRUCTION,), pytest.approx(0, abs=0.7), 0, True)
     for text in ("Is there a cow? Answer yes or no.", "Is it raining?"):
-        prompt = yes_no.YesNoScorer(model, found, None).question([text]).branches[0].prompt
+        prompt = next(yes_no.YesNoScorer(model, found, None).question([text])).branches[0].prompt
         assert model.vocabulary.decode(prompt.tokens.tolist()).count(INSTRUCTION) == 1
 
 
@@ -59,7 +59,7 @@ def test_a_model_that_the_instruction_turns_to_no_is_asked_both_ways(model):
     assert found[:2] == (("", INSTRUCTION), pytest.approx(0, abs=0.3))
     check = yes_no.YesNoScorer(model, found, None).question(["Is it?"])
     script = Script(model, {"yes or no": -1, "": 5})
-    assert check.log_odds(list(map(script.reply, check.branches))) == pytest.approx(2)
+    assert script.drive(check) == pytest.approx(2)
 
 
 def test_a_model_that_cannot_tell_is_not_asked(model):
@@ -108,5 +108,5 @@ def test_classify_takes_the_lean_from_a_question_of_yes_or_no(noise, run, row, m
 def test_a_denial_is_asked_the_other_way_round(model, text, asked):
     script, scorer = Script(model, {"": 2}), yes_no.YesNoScorer(model, yes_no.Lean(), None)
     check = scorer.question([text]) if text.endswith("?") else scorer.claim([""], text)
-    assert check.log_odds([script.reply(*check.branches)]) == pytest.approx(-2 if asked else 2)
+    assert script.drive(check) == pytest.approx(-2 if asked else 2)
     assert (asked or text) in script.prompts[0]

@@ -4,7 +4,8 @@ import numpy as np
 
 from vlmbatch.models.encoders import DualEncoder
 from vlmbatch.tasks.base import Work
-from vlmbatch.tasks.phrases import Phrases, dot, unit
+from vlmbatch.tasks.phrases import Phrases
+from vlmbatch.tasks.vectors import dot, unit
 
 # `benchmarks/search.py` says how these were chosen.
 FITTING_LOGIT, FITTING_COSINE = 3.3, 0.7  # for words, and for an example

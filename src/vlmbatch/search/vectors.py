@@ -29,7 +29,7 @@ from vlmbatch.store import ResultFile, journal, open_results
 from vlmbatch.store.migrate import read_journal
 from vlmbatch.tasks.base import Sample, Work
 from vlmbatch.tasks.embed import Embed
-from vlmbatch.tasks.phrases import unit
+from vlmbatch.tasks.vectors import unit
 
 log = logging.getLogger("vlmbatch")
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Generator, Iterable
@@ -23,7 +22,7 @@ from vlmbatch.options.run import Purpose
 from vlmbatch.options.tasks import GenerationOptions
 from vlmbatch.results.kinds import Kind
 from vlmbatch.rows import Record, Row
-from vlmbatch.tasks.templates import check_names, require_column
+from vlmbatch.tasks.templates import check_names, named_cells
 
 ModelT = TypeVar("ModelT", bound=Preprocessor)
 MediaT = TypeVar("MediaT")
@@ -31,7 +30,6 @@ PreparedT = TypeVar("PreparedT")
 Note = tuple[int, str]  # a logging level and a message
 # Work that needs the engine: it yields a request, and is sent its completion or thrown its RowError.
 Work = Generator[Request, Completion, ResultT]
-RunRequest = Callable[[Request], Work[Completion]]  # `Task.complete`, for one sample
 
 _LOGPROBS = pa.list_(pa.struct([("token", pa.string()), ("logprob", pa.float64())]))
 
@@ -46,12 +44,7 @@ class Sample(Generic[MediaT, PreparedT]):
     record: Record = field(default_factory=dict)  # the columns so far; they are kept if the row then fails
     on_text: Callable[[int, str], None] | None = None  # is given a branch's number and its text so far
     pooled: list[np.ndarray] = field(default_factory=list)  # the features that its embedding is the mean of
-
-    def streaming(self, settled: Callable[[str], str] | None) -> Sample[MediaT, PreparedT]:
-        """Gives the sample whose listener is given only the `settled` part of a text, or else nothing."""
-        if (listener := self.on_text) is None or settled is None:
-            return replace(self, on_text=None)
-        return replace(self, on_text=lambda number, text: listener(number, settled(text)))
+    prompt_tokens: int = 0  # of all that `Task.run` has run for it
 
 
 class Task(Options, ABC, Generic[ModelT, MediaT, PreparedT]):
@@ -100,7 +93,8 @@ class Task(Options, ABC, Generic[ModelT, MediaT, PreparedT]):
 
     def used_cells(self, row: Row) -> dict[str, Any]:
         """Gives the cells that a row's result depends on."""
-        return {}
+        text = {self.text_column: row.cell(self.text_column)} if self.text_column else {}
+        return named_cells(self.template, row) | text
 
     @property
     def depends_on_id(self) -> bool:
@@ -111,10 +105,9 @@ class Task(Options, ABC, Generic[ModelT, MediaT, PreparedT]):
         """Gives the task as an output records it for inputs with these columns."""
         return self
 
-    def check_columns(self, names: Iterable[str]) -> None:
+    def check_columns(self, names: Collection[str]) -> None:
         """Raises a UsageError if a column that was asked for is not among `names`."""
-        require_column(self.text_column, names := list(names))
-        check_names(self.template, names)
+        check_names(self.template, self.text_column, names)
 
     def prepare(self, model: ModelT) -> Work[PreparedT]:
         """Does the work that is needed once for a model, before any row."""
@@ -146,21 +139,22 @@ class Task(Options, ABC, Generic[ModelT, MediaT, PreparedT]):
             raise UsageError(f"{name} gives no embeddings.")
         return [*self.columns(model), embedding_field(model.vision_width)]
 
-    def complete(self, sample: Sample, request: Request) -> Work[Completion]:
-        """Runs a request. If embeddings are wanted, its visuals count towards the row's."""
-        if not self.embeddings:
-            return (yield request)
-        completion = yield Request(request.branches, request.visuals, (*request.features, "pooled"))
-        sample.pooled += [features["pooled"] for features in completion.features if "pooled" in features]
-        if sample.pooled:
-            sample.record["embedding"] = unit_vector(np.mean(sample.pooled, axis=0))
-        return completion
-
-    def run(
-        self, sample: Sample, media: Iterable[PreparedMedia], branches: list[Branch[ResultT]]
-    ) -> Work[list[ResultT]]:
-        """Gives the branches' results, for which the media is encoded once."""
-        return (yield from self.complete(sample, Request(branches, visuals_of(media)))).results
+    def run(self, sample: Sample, media: Iterable[PreparedMedia], work: Work[ResultT]) -> Work[ResultT]:
+        """Runs work about `media`, which count towards the row's embedding if one is wanted."""
+        visuals, completion = visuals_of(media), None
+        while True:
+            try:
+                request = work.send(completion)  # type: ignore[arg-type]
+            except StopIteration as end:
+                return end.value
+            sample.prompt_tokens += sum(len(branch.prompt.tokens) for branch in request.branches)
+            if self.embeddings and set(request.visuals) == set(visuals):
+                completion = yield Request(request.branches, visuals, (*request.features, "pooled"))
+                sample.pooled += _features(completion, "pooled")
+                if sample.pooled:
+                    sample.record["embedding"] = unit_vector(np.mean(sample.pooled, axis=0))
+            else:
+                completion = yield request
 
 
 class GeneratingTask(GenerationOptions, Task[ModelT, MediaT, PreparedT]):
@@ -171,12 +165,23 @@ class GeneratingTask(GenerationOptions, Task[ModelT, MediaT, PreparedT]):
         logprobs = [pa.field("logprobs", _LOGPROBS)] if self.logprobs else []
         return [*logprobs, pa.field("finish_reason", pa.string()), *counts]
 
-    def branch(
-        self, sample: Sample, model: Prompter, prompt: Prompt, max_tokens: int, number: int = 0, **goal: Any
-    ) -> Branch[Text]:
-        """The branch's random numbers follow from the seed, the row's id and the prompt, and nothing else."""
+    def write(
+        self,
+        sample: Sample,
+        model: Prompter,
+        prompt: Prompt,
+        max_tokens: int,
+        settled: Callable[[str], str] | None = None,
+        number: int = 0,
+        **goal: Any,
+    ) -> Work[Text]:
+        """Generates a text, whose random numbers follow from the seed, the row's id and the prompt alone.
+
+        As it grows, its `settled` part is streamed as the row's answer with that `number`.
+        """
         seed = hashlib.sha256(ascii((self.seed, sample.row.id, sample.record.get("start"))).encode())
         seed.update(prompt.tokens.tobytes())
+        listener = sample.on_text
         generate = Generate(
             max_tokens=min(max_tokens, model.room_after(prompt)),
             temperature=self.temperature,
@@ -185,17 +190,16 @@ class GeneratingTask(GenerationOptions, Task[ModelT, MediaT, PreparedT]):
             stop=self.stop,
             repetition_penalty=self.repetition_penalty,
             logprobs=self.logprobs,
-            on_text=sample.on_text and functools.partial(sample.on_text, number),
-            **goal,
+            on_text=listener and settled and (lambda text: listener(number, settled(text))),
         )
-        return Branch(prompt, generate)
+        return result_of(Branch(prompt, replace(generate, **goal)))
 
-    def generation_record(self, model: Prompter, branches: list[Branch], texts: list[Text]) -> Record:
+    def generation_record(self, sample: Sample, model: Prompter, texts: list[Text]) -> Record:
         """Fills the generation columns. A row's finish reason is that of its worst answer."""
         reasons = {text.finish_reason for text in texts}
         record: Record = {
             "finish_reason": next((one for one in ("repetition", "length") if one in reasons), "stop"),
-            "prompt_tokens": sum(len(branch.prompt.tokens) for branch in branches),
+            "prompt_tokens": sample.prompt_tokens,
             "output_tokens": sum(len(text.tokens) for text in texts),
         }
         if self.logprobs:
@@ -205,6 +209,19 @@ class GeneratingTask(GenerationOptions, Task[ModelT, MediaT, PreparedT]):
                 for token, logprob in zip(text.tokens, text.logprobs, strict=True)
             ]
         return record
+
+
+def result_of(branch: Branch[ResultT]) -> Work[ResultT]:
+    return (yield Request([branch], tuple(dict.fromkeys(branch.prompt.visuals)))).results[0]
+
+
+def features_of(media: Iterable[PreparedMedia], name: str) -> Work[list[np.ndarray]]:
+    """Gives a feature of each image or frame, such as its "pooled" vector."""
+    return _features((yield Request([], visuals_of(media), (name,))), name)
+
+
+def _features(completion: Completion, name: str) -> list[np.ndarray]:
+    return [features[name] for features in completion.features if name in features]
 
 
 def visuals_of(media: Iterable[PreparedMedia]) -> tuple[Visual, ...]:

@@ -12,12 +12,14 @@ from vlmbatch.options.tasks import CaptionOptions
 from vlmbatch.results.kinds import KINDS, Kind
 from vlmbatch.rows import Record, Row, find_column
 from vlmbatch.tasks.base import GeneratingTask, Sample, Work
+from vlmbatch.tasks.lockstep import together
 from vlmbatch.tasks.sentences import bare, with_full_stop
 from vlmbatch.tasks.styles import STYLES
 from vlmbatch.tasks.templates import cell_text, message, named_cells
 from vlmbatch.tasks.visible import only_visible, things_in
-from vlmbatch.tasks.yes_no import YesNoScorer, branches_of, log_odds, presence_question, yes_no_scorer
+from vlmbatch.tasks.yes_no import YesNoScorer, presence_question, yes_no_scorer
 
+_Sample = Sample[PreparedMedia, YesNoScorer | None]
 _PROMPT_TOKENS = 256  # the limit for a prompt of the user's own
 _CONFIRMED = 1.4  # the log-odds that a thing needs, as the model is asked about what it has just named itself
 
@@ -54,9 +56,7 @@ class Caption(CaptionOptions, GeneratingTask[Prompter, PreparedMedia, YesNoScore
         return KINDS["caption"]
 
     def used_cells(self, row: Row) -> dict[str, Any]:
-        if own := self._row_prompt(row):
-            return {"prompt": own}
-        return named_cells(self.prompt, row) if self.prompt else {}
+        return {"prompt": own} if (own := self._row_prompt(row)) else super().used_cells(row)
 
     def columns(self, model: Prompter | None) -> list[pa.Field]:
         if model and (known := model.caption_prompts) and self._style.length not in known:
@@ -72,50 +72,44 @@ class Caption(CaptionOptions, GeneratingTask[Prompter, PreparedMedia, YesNoScore
         is_checked = self.prompt is None and self._style.is_checked and self.system is None
         return (yield from yes_no_scorer(model, None)) if is_checked else None
 
-    def work(self, sample: Sample[PreparedMedia, YesNoScorer | None], model: Prompter) -> Work[None]:
+    def work(self, sample: _Sample, model: Prompter) -> Work[None]:
         if own := self._row_prompt(sample.row):
             parts = message(own, sample.media)
         elif self.prompt is not None:
             parts = message(self.prompt, sample.media, named_cells(self.prompt, sample.row))
         else:
             return (yield from self._write_in_style(sample, model))
-        prompt = model.prompt(parts, self.system)
-        heard = sample.streaming(lambda text: text.removesuffix("."))
-        branches = [self.branch(heard, model, prompt, self.max_tokens or _PROMPT_TOKENS)]
-        texts = yield from self.run(sample, sample.media, branches)
-        caption = texts[0].text if " " in texts[0].text else bare(texts[0].text)
-        sample.record.update(self.generation_record(model, branches, texts), caption=caption)
+        prompt, limit = model.prompt(parts, self.system), self.max_tokens or _PROMPT_TOKENS
+        writing = self.write(sample, model, prompt, limit, lambda text: text.removesuffix("."))
+        answer = yield from self.run(sample, sample.media, writing)
+        caption = answer.text if " " in answer.text else bare(answer.text)
+        sample.record.update(self.generation_record(sample, model, [answer]), caption=caption)
 
-    def _write_in_style(
-        self, sample: Sample[PreparedMedia, YesNoScorer | None], model: Prompter
-    ) -> Work[None]:
+    def _write_in_style(self, sample: _Sample, model: Prompter) -> Work[None]:
         style = self._style
         question = style.prompt_for(model, [one.kind for one in sample.media])
         prompt = model.prompt([*sample.media, question], self.system, style.lead)
-        heard = sample.streaming(None if style.is_checked else style.settled)
-        limit = self.max_tokens or style.max_tokens
-        branches = [self.branch(heard, model, prompt, limit, is_complete=style.is_complete)]
-        (answer,) = yield from self.run(sample, sample.media, branches)
+        limit, settled = self.max_tokens or style.max_tokens, None if style.is_checked else style.settled
+        writing = self.write(sample, model, prompt, limit, settled, is_complete=style.is_complete)
+        answer = yield from self.run(sample, sample.media, writing)
         is_cut_off = answer.finish_reason != "stop"
         caption = style.tidy(answer.text, is_cut_off)
         if style.is_checked:
-            caption = only_visible(caption, (yield from self._missing_things(sample, caption)))
+            caption = only_visible(caption, (yield from _missing_things(sample, caption)))
         # A stop string ends the text where the user wants it to, and a fixed task has a form of its own.
         if style.is_prose and not (is_cut_off or self.stop or model.caption_prompts):
             caption = with_full_stop(caption)
-        sample.record.update(self.generation_record(model, branches, [answer]), caption=caption)
-
-    def _missing_things(
-        self, sample: Sample[PreparedMedia, YesNoScorer | None], caption: str
-    ) -> Work[set[str]]:
-        """Gives the things in a caption that the model does not confirm."""
-        scorer, things = sample.prepared, things_in(caption)
-        if not (scorer and scorer.can_judge and things) or any(one.kind == "audio" for one in sample.media):
-            return set()
-        checks = [scorer.question([*sample.media, presence_question(thing)]) for thing in things]
-        odds = log_odds(checks, (yield from self.run(sample, sample.media, branches_of(checks))))
-        return {thing for thing, own in zip(things, odds, strict=True) if own < _CONFIRMED}
+        sample.record.update(self.generation_record(sample, model, [answer]), caption=caption)
 
     def _row_prompt(self, row: Row) -> str:
         text = cell_text(row.cell("prompt")) if self._reads_column and row.cells else ""
         return text if text.strip() else ""
+
+
+def _missing_things(sample: _Sample, caption: str) -> Work[set[str]]:
+    """Gives the things in a caption that the model does not confirm."""
+    scorer, things = sample.prepared, things_in(caption)
+    if not (scorer and scorer.can_judge) or any(one.kind == "audio" for one in sample.media):
+        return set()
+    odds = yield from together(scorer.question([*sample.media, presence_question(one)]) for one in things)
+    return {thing for thing, own in zip(things, odds, strict=True) if own < _CONFIRMED}

@@ -13,7 +13,7 @@ from vlmbatch.options.run import Purpose
 from vlmbatch.options.tasks import EmbedOptions
 from vlmbatch.results.kinds import KINDS, Kind
 from vlmbatch.rows import Row
-from vlmbatch.tasks.base import Sample, Task, Work, embedding_field, unit_vector
+from vlmbatch.tasks.base import Sample, Task, Work, embedding_field, features_of, result_of, unit_vector
 from vlmbatch.tasks.templates import cell_text, message, named_cells
 from vlmbatch.tasks.vectors import text_vectors
 
@@ -65,12 +65,10 @@ class Embed(EmbedOptions, Task[Preprocessor, PreparedMedia, None]):
             raise RowError("manifest", "The row has neither media nor text.")
         parts = message(template, sample.media, cells, lead=text)
         if self.pool != "vision" and isinstance(model, Prompter):
-            (state,) = yield from self.run(
-                sample, sample.media, [Branch(model.prompt(parts), Pool(self.pool))]
-            )
+            state = yield from result_of(Branch(model.prompt(parts), Pool(self.pool)))
             sample.record["embedding"] = unit_vector(state)
             return
-        yield from self.run(sample, sample.media, [])
+        yield from self.run(sample, sample.media, features_of(sample.media, "pooled"))
         text = " ".join(part for part in parts if isinstance(part, str)).strip()
         if text and isinstance(model, DualEncoder):
             # A row with both media and text gets the vector half way between theirs.

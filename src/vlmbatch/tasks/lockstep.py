@@ -1,17 +1,20 @@
 """Runs several pieces of work on one model side by side, so that their requests share a prefill."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 
 from vlmbatch.engine.requests import Completion, Pool, Request, ResultT
 from vlmbatch.errors import RowError
 from vlmbatch.tasks.base import Work
 
 
-def in_lockstep(
-    works: Sequence[Work[ResultT]], kin: Callable[[Request], Hashable] | None = None
-) -> Work[list[ResultT]]:
-    """Requests of one `kin` become one. By default, they are those that start with the same media."""
+def together(works: Iterable[Work[ResultT]]) -> Work[list[ResultT]]:
+    """For work about the same media. Each round of it is one request."""
+    return in_lockstep(list(works), is_one_group=True)
+
+
+def in_lockstep(works: Sequence[Work[ResultT]], is_one_group: bool = False) -> Work[list[ResultT]]:
+    """Requests that start with the same media become one."""
     replies: dict[Work[ResultT], Completion | Exception | None] = dict.fromkeys(works)
     results = {}
     while replies:
@@ -22,10 +25,10 @@ def in_lockstep(
             except StopIteration as end:
                 results[work] = end.value
                 continue
-            groups[(kin or _shared_start)(request) or work][work] = request
+            groups[is_one_group or _shared_start(request) or work][work] = request
         replies = {}
         for group in groups.values():
-            replies |= zip(group, (yield from _together(list(group.values()))), strict=True)
+            replies |= zip(group, (yield from _joined(list(group.values()))), strict=True)
     return [results[work] for work in works]
 
 
@@ -41,7 +44,7 @@ def _shared_start(request: Request) -> Hashable:
     return starts.pop() if len(starts) == 1 else None
 
 
-def _together(requests: list[Request]) -> Work[list[Completion | Exception]]:
+def _joined(requests: list[Request]) -> Work[list[Completion | Exception]]:
     branches = [branch for request in requests for branch in request.branches]
     features = tuple(dict.fromkeys(name for request in requests for name in request.features))
     try:
@@ -51,7 +54,7 @@ def _together(requests: list[Request]) -> Work[list[Completion | Exception]]:
             return [error]
         apart: list[Completion | Exception] = []
         for request in requests:  # one step's failure must not be the others'
-            apart += yield from _together([request])
+            apart += yield from _joined([request])
         return apart
     results = iter(completion.results)
     return [

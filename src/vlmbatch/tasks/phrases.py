@@ -13,7 +13,7 @@ import numpy as np
 from vlmbatch.models.encoders import DualEncoder
 from vlmbatch.tasks.base import Work
 from vlmbatch.tasks.scoring import without_article
-from vlmbatch.tasks.vectors import kept_text_vectors, text_vectors
+from vlmbatch.tasks.vectors import dot, kept_text_vectors, text_vectors, unit
 
 PROMPTS = ("{}", "a photo of a {}")  # a phrase's vector is the mean of these texts'
 # Together the categories should describe any image. Their kinds need only be near all that belongs to them.
@@ -115,12 +115,3 @@ class Phrases:
         prompted = [prompt.format(without_article(text)) for text in texts for prompt in self._prompts]
         vectors = yield from (kept_text_vectors if keep else text_vectors)(self._model, prompted)
         return unit(vectors.reshape(len(texts), len(self._prompts), -1).mean(axis=1))
-
-
-def dot(rows: np.ndarray, others: np.ndarray) -> np.ndarray:
-    """Unlike a matrix product, `einsum` starts no threads, which would slow the kernels beside it."""
-    return np.einsum("id,td->it", rows, others) if len(rows) == 1 else rows @ others.T
-
-
-def unit(vectors: np.ndarray) -> np.ndarray:
-    return vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(1e-12)

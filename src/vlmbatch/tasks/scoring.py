@@ -8,6 +8,7 @@ import numpy as np
 from vlmbatch.engine.requests import Branch, Prompt, Score
 from vlmbatch.errors import RowError
 from vlmbatch.models.prompter import Prompter
+from vlmbatch.tasks.base import Work, result_of
 
 TokenLogprobs = list[np.ndarray]  # the result of a branch that scores: an array for each answer
 Spacing = tuple[str, str]  # a text that tokenizes as the end of the prompt does, and what to put after it
@@ -35,9 +36,9 @@ class Choices:
         self._longer = np.array([place for place, found in enumerate(stems) if len(found) > 1], int)
         self._shorter = np.array([found[-2] for found in stems if len(found) > 1], int)
 
-    def branch(self, prompt: Prompt) -> Branch[TokenLogprobs]:
+    def score(self, prompt: Prompt) -> Work[TokenLogprobs]:
         self._model.room_after(prompt, self._longest)
-        return Branch(prompt, self._goal)
+        return result_of(Branch(prompt, self._goal))
 
     def logprobs(self, result: TokenLogprobs) -> np.ndarray:
         """Gives each choice's log-probability, which is that of any of its texts."""
@@ -70,14 +71,9 @@ class YesOrNo(Choices):
     def __init__(self, model: Prompter, spacings: list[Spacing]) -> None:
         super().__init__(model, [["Yes", "yes"], ["No", "no"]], spacings)
 
-    def log_odds(self, results: list[TokenLogprobs]) -> np.ndarray:
-        yes, no = np.transpose([self.logprobs(result) for result in results])
-        return yes - no
-
-    def probabilities(self, results: list[TokenLogprobs]) -> np.ndarray:
-        """Gives for each result the probability of yes against no."""
-        yes, no = np.transpose([self.logprobs(result) for result in results])
-        return np.exp(yes - np.logaddexp(yes, no))
+    def log_odds(self, prompt: Prompt) -> Work[float]:
+        yes, no = self.logprobs((yield from self.score(prompt)))
+        return float(yes - no)
 
 
 def spacing_after(model: Prompter, prompt: Prompt) -> Spacing:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from vlmbatch.errors import RowError, UsageError
@@ -35,40 +35,35 @@ def named_cells(template: str, row: Row) -> dict[str, Any]:
     return {name: row.cell(name) for name in _names(template) if row.has_column(name)}
 
 
-def stand_in_cells(template: str, value: str) -> dict[str, Any]:
-    """One value for every cell that a template may name."""
-    return dict.fromkeys(column_names(template), value)
-
-
 def images_named(template: str) -> int:
     """How many images a row needs for a template."""
     return max((int(found[1]) for found in map(_IMAGE.fullmatch, _names(template)) if found), default=0)
 
 
-def check_names(template: str, columns: Iterable[str]) -> None:
-    """Refuses a template that names a column which the input lacks."""
-    columns = list(columns)
+def check_names(template: str, text_column: str | None, columns: Collection[str]) -> None:
+    """Refuses a template or a text column that names a column which the input lacks."""
+    listed = f"its columns are {', '.join(columns)}" if columns else "it has no columns but its media"
+    if text_column is not None and find_column(columns, text_column) is None:
+        raise UsageError(f"The input has no column {text_column!r}; {listed}.")
     for name in column_names(template):
         if find_column(columns, name) is None:
             raise UsageError(
-                f"The prompt names {{{name}}}, but the input has no such column; {_listed(columns)}. "
+                f"The prompt names {{{name}}}, but the input has no such column; {listed}. "
                 f"For the braces themselves, write {{{{{name}}}}}."
             )
 
 
-def require_column(wanted: str | None, names: Iterable[str]) -> None:
-    names = list(names)
-    if wanted is not None and find_column(names, wanted) is None:
-        raise UsageError(f"The input has no column {wanted!r}; {_listed(names)}.")
-
-
 def message(
-    text: str, media: Sequence[PreparedMedia], cells: dict[str, Any] | None = None, lead: str = ""
+    text: str,
+    media: Sequence[PreparedMedia],
+    cells: dict[str, Any] | None = None,
+    lead: str = "",
+    then: str = "",
 ) -> list[str | PreparedMedia]:
     """The media, then the text. An image that the text names as `{image2}` stands in that place instead.
 
-    Without `cells` the text is a row's own, and its other braces are text. So are those of `lead`, which is
-    a line before it.
+    Without `cells` the text is a row's own, and its other braces are text. So are those of `lead` and `then`,
+    which are lines before and after it.
     """
     images = [one for one in media if one.kind == "image"]
     parts: list[str | PreparedMedia] = []
@@ -89,12 +84,8 @@ def message(
             pending, open_braces = pending + found[0][0], open_braces + (1 if found[0] == "{{" else -1)
         else:
             pending += found[0]
-    return [*(one for one in media if one not in parts), *filter(None, parts), pending + text[end:]]
-
-
-def with_line(parts: Sequence[str | PreparedMedia], line: str) -> list[str | PreparedMedia]:
-    """Gives a message with one more line at its end, whose braces are text."""
-    return [*parts[:-1], "\n".join(filter(None, [str(parts[-1]), line]))]
+    last = "\n".join(filter(None, [pending + text[end:], then]))
+    return [*(one for one in media if one not in parts), *filter(None, parts), last]
 
 
 def _names(template: str) -> list[str]:
@@ -103,7 +94,3 @@ def _names(template: str) -> list[str]:
 
 def column_names(template: str) -> list[str]:
     return [name for name in _names(template) if _LIKE_A_NAME.fullmatch(name) and not _IMAGE.fullmatch(name)]
-
-
-def _listed(columns: list[str]) -> str:
-    return f"its columns are {', '.join(columns)}" if columns else "it has no columns but its media"

@@ -1,7 +1,5 @@
-"""Gets vectors from a model's towers."""
+"""Gets the vectors of texts from a model's text tower, and compares vectors."""
 
-import threading
-from collections import OrderedDict
 from collections.abc import Iterable
 
 import numpy as np
@@ -12,7 +10,6 @@ from vlmbatch.models.encoders import TwoTowers
 from vlmbatch.tasks.base import Work
 
 _TEXTS_IN_A_REQUEST = 64  # so that a long list neither holds up other rows nor delays an interrupt
-_REMEMBERED_TEXTS = 4096
 _MOST_CHARACTERS = 100_000  # of one text, which then costs as much as a hundred images
 
 
@@ -24,8 +21,7 @@ def text_vectors(model: TwoTowers, texts: Iterable[str]) -> Work[np.ndarray]:
         completion = yield Request([], inputs[first : first + _TEXTS_IN_A_REQUEST], ("pooled",))
         vectors += [features["pooled"] for features in completion.features]
     weights = np.array([[length] for own in parts for _, length in own], np.float32)
-    sums = np.add.reduceat(weights * vectors, np.cumsum([0, *map(len, parts)])[:-1])
-    return sums / np.linalg.norm(sums, axis=1, keepdims=True)
+    return unit(np.add.reduceat(weights * vectors, np.cumsum([0, *map(len, parts)])[:-1]))
 
 
 def _parts(model: TwoTowers, text: str) -> list[tuple[Visual, int]]:
@@ -45,22 +41,10 @@ def kept_text_vectors(model: TwoTowers, texts: list[str]) -> Work[np.ndarray]:
     return vectors
 
 
-class TextVectorCache:
-    """Remembers the vectors of recent texts, for a task whose rows bring their own."""
+def dot(rows: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """Unlike a matrix product, `einsum` starts no threads, which would slow the kernels beside it."""
+    return np.einsum("id,td->it", rows, others) if len(rows) == 1 else rows @ others.T
 
-    def __init__(self, model: TwoTowers) -> None:
-        self._model, self._lock = model, threading.Lock()
-        self._vectors: OrderedDict[str, np.ndarray] = OrderedDict()
 
-    def of(self, texts: list[str]) -> Work[list[np.ndarray]]:
-        with self._lock:
-            known = {text: self._vectors[text] for text in texts if text in self._vectors}
-        if missing := [text for text in texts if text not in known]:
-            known.update(zip(missing, (yield from text_vectors(self._model, missing)), strict=True))
-        with self._lock:
-            for text, vector in known.items():
-                self._vectors[text] = vector
-                self._vectors.move_to_end(text)
-            while len(self._vectors) > _REMEMBERED_TEXTS:
-                self._vectors.popitem(last=False)
-        return [known[text] for text in texts]
+def unit(vectors: np.ndarray) -> np.ndarray:
+    return vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(1e-12)

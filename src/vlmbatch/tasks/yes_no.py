@@ -5,7 +5,7 @@ is measured once, on a few photos whose contents are known. A run's own rows pla
 """
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,12 +13,12 @@ import numpy as np
 from PIL import Image
 
 from vlmbatch import cache
-from vlmbatch.engine.requests import Branch, Request
 from vlmbatch.errors import RowError
 from vlmbatch.media.decoded import Picture
 from vlmbatch.models.prompter import Message, PreparedMedia, Prompter
 from vlmbatch.tasks.base import Work
-from vlmbatch.tasks.scoring import PRESENCE_QUESTION, TokenLogprobs, YesOrNo, fill_phrase, spacing_after
+from vlmbatch.tasks.lockstep import together
+from vlmbatch.tasks.scoring import PRESENCE_QUESTION, YesOrNo, fill_phrase, spacing_after
 
 YES_AND_NO = (("yes", "no"), ("true", "false"))  # labels and choices that are scored as such answers
 _INSTRUCTION = " Answer yes or no."
@@ -54,29 +54,14 @@ class Lean(NamedTuple):
     can_judge: bool = False  # whether its answers tell what is there from what is not
 
 
-class Check(NamedTuple):
-    """A question of yes or no, ready to run."""
-
-    branches: list[Branch[TokenLogprobs]]
-    log_odds: Callable[[list[TokenLogprobs]], float]  # of yes, from the branches' results
-
-
-def branches_of(checks: Sequence[Check]) -> list[Branch[TokenLogprobs]]:
-    return [branch for check in checks for branch in check.branches]
-
-
-def log_odds(checks: Sequence[Check], results: Iterable[TokenLogprobs]) -> list[float]:
-    """Gives each check's log-odds of yes, from the results of `branches_of`."""
-    remaining = iter(results)
-    return [check.log_odds([next(remaining) for _ in check.branches]) for check in checks]
-
-
 class YesNoScorer:
+    """Gives the log-odds of yes."""
+
     def __init__(self, model: Prompter, lean: Lean, system: str | None) -> None:
         self._model, self._lean, self._system, self.can_judge = model, lean, system, lean.can_judge
         self._answers: YesOrNo | None = None
 
-    def question(self, message: Message) -> Check:
+    def question(self, message: Message) -> Work[float]:
         """`message` ends in the question."""
         *parts, last = message
         text, is_denied = _OWN_INSTRUCTION.sub("", str(last)), False
@@ -86,7 +71,7 @@ class YesNoScorer:
         messages = [[*parts, text + ending] for ending in self._lean.endings]
         return self._check(messages, self._lean.of_questions, is_denied)
 
-    def claim(self, context: Message, text: str) -> Check:
+    def claim(self, context: Message, text: str) -> Work[float]:
         """Asks whether any phrase holds, such as a field's name or description."""
         *parts, last = context
         kinds = [part.kind for part in parts if isinstance(part, PreparedMedia)]
@@ -95,16 +80,13 @@ class YesNoScorer:
         question = f'{last}\nDoes this apply{subject}: "{text}"?{_INSTRUCTION}'.lstrip("\n")
         return self._check([[*parts, question]], self._lean.of_claims, is_denied)
 
-    def _check(self, messages: Sequence[Message], lean: float, is_denied: bool) -> Check:
+    def _check(self, messages: Sequence[Message], lean: float, is_denied: bool) -> Work[float]:
         prompts = [self._model.prompt(message, self._system) for message in messages]
         if (answers := self._answers) is None:
             answers = self._answers = YesOrNo(self._model, [spacing_after(self._model, prompts[0])])
+        odds = yield from together(map(answers.log_odds, prompts))
         lean = lean if prompts[0].visuals else 0.0  # it was measured on pictures
-        sign = -1 if is_denied else 1
-        return Check(
-            list(map(answers.branch, prompts)),
-            lambda results: sign * (float(answers.log_odds(results).mean()) - lean),
-        )
+        return (-1 if is_denied else 1) * (sum(odds) / len(odds) - lean)
 
 
 def presence_question(thing: str, is_plural: bool | None = None) -> str:
@@ -181,7 +163,7 @@ def _measure(model: Prompter) -> Work[Lean]:
                 else scorer.question([photo, presence_question(thing)])
                 for thing in ",".join(lists).split(",")
             ]
-            odds.append(log_odds(checks, (yield Request(branches_of(checks), photo.visuals)).results))
+            odds.append((yield from together(checks)))
         return _Answers(*np.hsplit(np.array(odds), 2))
 
     plain = yield from probe("")

@@ -39,6 +39,13 @@ def test_fields_are_found_through_references_and_nesting():
     assert [colour.accepts(one) for one in ("red", None, "pink")] == [True, True, False]
 
 
+def test_a_field_may_refer_to_another_or_to_the_whole():
+    schema = record_of(a={"$ref": "#/properties/b"}, b=WHOLE, parts={"type": "array", "items": {"$ref": "#"}})
+    a, _, parts = Schema(schema).fields
+    assert [a.accepts(one) for one in (1, "one")] == [True, False]
+    assert [parts.accepts([one]) for one in ({"a": 1, "b": 2, "parts": []}, {"parts": []})] == [True, False]
+
+
 def test_fields_that_depend_on_each_other_are_written_together(noise, run, row):
     pairs = [("cat", "miaow"), ("dog", "woof")]
     schema = {"anyOf": [record_of(kind={"const": kind}, says={"const": says}) for kind, says in pairs]}

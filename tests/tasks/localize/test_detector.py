@@ -76,6 +76,13 @@ def test_phrases_are_encoded_once(detector, run, row):
     assert encoder.tiles - before == 64 / 1024
 
 
+def test_forgetting_old_phrases_changes_no_box(detector, run, row, monkeypatch):
+    rows = [row("cat", query=["cat", f"word {number % 4}"]) for number in range(8)]
+    before = run(detector, Localize(min_score=0), rows)
+    monkeypatch.setattr("vlmbatch.tasks.localize.detector._REMEMBERED_PHRASES", 0)
+    assert run(detector, Localize(min_score=0), rows) == before
+
+
 def test_a_phrase_that_the_detector_would_cut_is_refused(detector, run, row):
     long = "the word " * 20
     with pytest.raises(UsageError, match="cannot read all of the phrase 'the word the"):

@@ -6,7 +6,7 @@ from tasks.localize.doubles import POINTING_HEADS, Eye, finish, photo, row_of, r
 from vlmbatch.options import MediaOptions
 from vlmbatch.tasks.localize import Localize
 from vlmbatch.tasks.localize.heatmaps import PatchGraph, as_heat, boxes_in
-from vlmbatch.tasks.localize.pointing import PointingHeads
+from vlmbatch.tasks.localize.pointing import find_heads
 from vlmbatch.tasks.scoring import fill_phrase
 
 THING = (0.52, 0.2, 0.78, 0.45)  # not on the tokens' grid, and within a centre crop
@@ -18,8 +18,8 @@ def eye():
 
 
 def test_the_heads_that_point_are_found_without_labels(eye):
-    pointers = finish(PointingHeads.find(eye), eye.complete)
-    assert [sorted(heads) for heads in pointers.heads.values()] == [list(POINTING_HEADS)] * 3
+    pointers = finish(find_heads(eye), eye.complete)
+    assert [sorted(heads) for heads in pointers.values()] == [list(POINTING_HEADS)] * 3
 
 
 def test_heads_are_found_once_for_a_model():

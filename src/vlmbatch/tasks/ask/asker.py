@@ -1,32 +1,28 @@
-"""What the answers of one row share: the model, the row's media, and the count of tokens."""
+"""What the answers of one row share: the model, the row's media and the limit on tokens."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
-from vlmbatch.engine.requests import Branch, Request, ResultT, Text
+from vlmbatch.engine.requests import Prompt, Text
 from vlmbatch.models.prompter import Message, PreparedMedia, Prompter
-from vlmbatch.tasks.base import GeneratingTask, Sample, Work, visuals_of
-from vlmbatch.tasks.lockstep import in_lockstep
-from vlmbatch.tasks.templates import message, with_line
-from vlmbatch.tasks.yes_no import Check, YesNoScorer, branches_of, log_odds
+from vlmbatch.tasks.base import GeneratingTask, Sample, Work
+from vlmbatch.tasks.templates import message
+from vlmbatch.tasks.yes_no import YesNoScorer
 
 
 @dataclass
 class Asker:
     task: GeneratingTask
-    sample: Sample[PreparedMedia, Any]
+    sample: Sample[PreparedMedia, YesNoScorer]
     model: Prompter
-    yes_no: YesNoScorer
     cells: dict[str, Any] | None  # that the questions name; None where they are the row's own
     token_limit: int
-    branches: list[Branch] = field(default_factory=list)  # all that have run
 
     @property
     def checks(self) -> bool:
         """Whether answers are scored and checked. Under sampling, they are drawn as the model writes them."""
-        return self.yes_no.can_judge and not self.task.temperature
+        return self.sample.prepared.can_judge and not self.task.temperature
 
     @property
     def sees(self) -> bool:
@@ -35,28 +31,18 @@ class Asker:
 
     def message(self, template: str, then: str = "") -> Message:
         """`then` follows on a line of its own, and its braces are text."""
-        return with_line(message(template, self.sample.media, self.cells), then)
+        return message(template, self.sample.media, self.cells, then=then)
 
-    def all(self, works: Sequence[Work[ResultT]]) -> Work[list[ResultT]]:
-        """Runs the row's answers side by side, with one prefill of its media for each round of requests."""
-        steps = in_lockstep(works, kin=lambda request: True)
-        try:
-            request = next(steps)
-            while True:
-                request = steps.send((yield from self.task.complete(self.sample, request)))
-        except StopIteration as end:
-            return end.value
+    def prompt(self, template: str, then: str = "", lead: str = "") -> Prompt:
+        return self.model.prompt(self.message(template, then), self.task.system, lead)
 
-    def run(
-        self, branches: list[Branch], checks: Sequence[Check] = ()
-    ) -> Work[tuple[list[Any], list[float]]]:
-        """Gives the branches' results, and each check's log-odds of yes."""
-        together = [*branches, *branches_of(checks)]
-        if not together:
-            return [], []
-        self.branches += together
-        results = (yield Request(together, visuals_of(self.sample.media))).results
-        return results[: len(branches)], log_odds(checks, results[len(branches) :])
+    def log_odds(self, template: str, then: str = "") -> Work[float]:
+        """Of yes, to a question of yes or no."""
+        return self.sample.prepared.question(self.message(template, then))
+
+    def write(self, prompt: Prompt, most_tokens: int | None = None, **how: Any) -> Work[Text]:
+        limit = min(self.token_limit, most_tokens or self.token_limit)
+        return self.task.write(self.sample, self.model, prompt, limit, **how)
 
     def scored(self, text: str, probability: float) -> Text:
         """Gives an answer that was scored, as if it had been written. Its first token has its probability."""

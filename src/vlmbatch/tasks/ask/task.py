@@ -3,7 +3,7 @@
 import json
 import math
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import pyarrow as pa
@@ -22,7 +22,8 @@ from vlmbatch.tasks.ask.text import answer_in_words
 from vlmbatch.tasks.ask.typed import LEFT_OUT, CutOff, field_values
 from vlmbatch.tasks.base import GeneratingTask, Sample, Work
 from vlmbatch.tasks.lists import read_questions
-from vlmbatch.tasks.templates import cell_items, cell_text, named_cells
+from vlmbatch.tasks.lockstep import together
+from vlmbatch.tasks.templates import cell_items, cell_text
 from vlmbatch.tasks.yes_no import YesNoScorer, yes_no_scorer
 
 _ANSWERS = pa.list_(pa.struct([(name, pa.string()) for name in ("question", "answer", "finish_reason")]))
@@ -59,14 +60,13 @@ class Ask(AskOptions, GeneratingTask[Prompter, PreparedMedia, YesNoScorer]):
         is_lone = is_named and len(self._questions) == 1
         return KINDS["data" if self._schema else "answer" if is_lone else "answers"]
 
-    def check_columns(self, names: Iterable[str]) -> None:
-        super().check_columns(names := list(names))
+    def check_columns(self, names: Collection[str]) -> None:
+        super().check_columns(names)
         if not (self._questions or self._schema or {"question", "questions"} & set(map(column_key, names))):
             raise UsageError("Say what to ask: give -q QUESTION, or a manifest with a `question` column.")
 
     def used_cells(self, row: Row) -> dict[str, Any]:
-        own = self._row_questions(row)
-        return {"questions": own} if own else named_cells(self.template, row)
+        return {"questions": own} if (own := self._row_questions(row)) else super().used_cells(row)
 
     def columns(self, model: Prompter | None) -> list[pa.Field]:
         types = {"answers": _ANSWERS}
@@ -89,13 +89,14 @@ class Ask(AskOptions, GeneratingTask[Prompter, PreparedMedia, YesNoScorer]):
         questions, cells = (own, None) if own else (self._questions, self.used_cells(sample.row))
         if not (questions or (self._schema and sample.media)):
             raise RowError("manifest", "The row has no question: give -q, or fill its `question` column.")
-        asker = Asker(self, sample, model, sample.prepared, cells, self._token_limit)
+        asker = Asker(self, sample, model, cells, self._token_limit)
         if self._schema:
-            return (yield from self._fill(asker, self._schema, questions))
-        texts = yield from asker.all([answer_in_words(asker, one, n) for n, one in enumerate(questions)])
-        sample.record.update(self.generation_record(model, asker.branches, texts))
+            return (yield from self.run(sample, sample.media, self._fill(asker, self._schema, questions)))
+        works = (answer_in_words(asker, question, number) for number, question in enumerate(questions))
+        texts = yield from self.run(sample, sample.media, together(works))
+        sample.record.update(self.generation_record(sample, model, texts))
         sample.record["answers"] = [
-            {"question": question, "answer": text.text, "finish_reason": text.finish_reason}
+            _answer(question, text.text, text.finish_reason)
             for question, text in zip(questions, texts, strict=True)
         ]
 
@@ -104,13 +105,8 @@ class Ask(AskOptions, GeneratingTask[Prompter, PreparedMedia, YesNoScorer]):
         record = asker.sample.record
 
         def note(raw: str, texts: list[Text]) -> None:
-            record.update(self.generation_record(asker.model, asker.branches, texts), raw=raw)
-            answer = {
-                "question": "\n".join(questions),
-                "answer": raw,
-                "finish_reason": record["finish_reason"],
-            }
-            record["answers"] = [answer]
+            record.update(self.generation_record(asker.sample, asker.model, texts), raw=raw)
+            record["answers"] = [_answer("\n".join(questions), raw, record["finish_reason"])]
 
         try:
             values = yield from field_values(asker, schema.fields, questions)
@@ -135,7 +131,8 @@ class Ask(AskOptions, GeneratingTask[Prompter, PreparedMedia, YesNoScorer]):
     def _row_questions(self, row: Row) -> list[str]:
         if not (self._reads_column and row.cells):
             return []
-        return [*_questions_in(row.cell("question")), *_questions_in(row.cell("questions"))]
+        items = [*cell_items(row.cell("question")), *cell_items(row.cell("questions"))]
+        return [text for text in map(cell_text, items) if text.strip()]
 
 
 def _json_schema(value: Any) -> dict[str, Any]:
@@ -148,5 +145,5 @@ def _json_schema(value: Any) -> dict[str, Any]:
     return dict(value)
 
 
-def _questions_in(cell: Any) -> list[str]:
-    return [text for text in map(cell_text, cell_items(cell)) if text.strip()]
+def _answer(question: str, answer: str, finish_reason: str) -> dict[str, str]:
+    return {"question": question, "answer": answer, "finish_reason": finish_reason}

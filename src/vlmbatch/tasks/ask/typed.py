@@ -7,15 +7,14 @@ are scored, and a value that may be missing must be confirmed.
 import json
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from vlmbatch.engine.requests import Text
+from vlmbatch.engine.requests import Prompt, Text
 from vlmbatch.errors import RowError
-from vlmbatch.models.prompter import Message
 from vlmbatch.tasks import tags
 from vlmbatch.tasks.ask.asker import Asker
 from vlmbatch.tasks.ask.confidence import FieldName, confidences
@@ -24,9 +23,10 @@ from vlmbatch.tasks.ask.questions import count_question, form_of
 from vlmbatch.tasks.ask.value_types import ValueType
 from vlmbatch.tasks.base import Work
 from vlmbatch.tasks.labels import OTHER_LABEL
+from vlmbatch.tasks.lockstep import together
 from vlmbatch.tasks.scoring import Choices, spoken
 from vlmbatch.tasks.styles import STYLES
-from vlmbatch.tasks.yes_no import YES_AND_NO, Check, presence_question, probability
+from vlmbatch.tasks.yes_no import YES_AND_NO, presence_question, probability
 
 LEFT_OUT = object()  # the value of an optional field that the row has nothing for
 _NOTHING = re.compile(r"none|nothing|null|absent|neither|n/?a|not (?:applicable|present|visible)")
@@ -37,7 +37,7 @@ _NO_LIST = re.compile(r"""\A[^\[]*\[(?:\]|"[\],'"])""")  # a list that is empty,
 _LEAD_IN = re.compile(
     r"\A(?:(?:set to )?true (?:if|when)|(?:indicates )?whether(?: or not)?) ", re.IGNORECASE
 )
-_LIST_TOKENS = 64
+_COUNT_TOKENS, _LIST_TOKENS = 8, 64
 _REFUTED = -3.0  # log-odds
 _UNCONFIRMED = -1.0  # the mean log-odds that a value holds and that its subject is there
 
@@ -64,11 +64,10 @@ def field_values(asker: Asker, fields: Sequence[Field], questions: Sequence[str]
     owned = [_own_question(field, fields, questions) for field in fields]
     # Another field's question of yes or no would be answered in a scored field's place.
     unowned = [one for one in questions if one not in owned]
-    works = [
+    return together(
         FieldAsker(asker, field, own, "\n".join(unowned if _kind_asked(field) else questions)).value()
         for field, own in zip(fields, owned, strict=True)
-    ]
-    return (yield from asker.all(works))
+    )
 
 
 class FieldAsker:
@@ -96,14 +95,14 @@ class FieldAsker:
     def _yes_or_no(self, yes: Any, no: Any) -> Work[FieldAnswer]:
         asker, name, description = self._asker, self._field.name, self._type.description
         if self._own or not (name or description):
-            check = asker.yes_no.question(asker.message(form_of(self._context).question or self._context))
+            odds = yield from asker.log_odds(form_of(self._context).question or self._context)
         elif (form := form_of(description or name)).kind == "closed" and "?" in (description or name):
-            check = asker.yes_no.question(asker.message(self._context, form.question))
+            odds = yield from asker.log_odds(self._context, form.question)
         else:
             description = _LEAD_IN.sub("", description)
             is_named = name.rpartition(" ")[2][:4] in description.lower()
-            check = self._claim(description if is_named else ": ".join(filter(None, [name, description])))
-        _, (odds,) = yield from asker.run([], [check])
+            claim = description if is_named else ": ".join(filter(None, [name, description]))
+            odds = yield from self._claim(claim)
         return self._scored(yes if odds > 0 else no, probability(abs(odds)))
 
     def _choose(self, choices: list[str]) -> Work[FieldAnswer]:
@@ -117,16 +116,14 @@ class FieldAsker:
         lead = json.dumps({key: ""}, ensure_ascii=False)[:-2]
         # Written token by token, a choice would be settled by its first token.
         scored = Choices(asker.model, [_spellings(one, choices) for one in choices], [('"', "")])
-        prompt = asker.model.prompt(self._message(key), asker.task.system, lead)
-        (result,), _ = yield from asker.run([scored.branch(prompt)])
-        logs = scored.logprobs(result)
+        logs = scored.logprobs((yield from scored.score(self._prompt(key, lead))))
         logs -= np.logaddexp.reduce(logs)
         order = np.argsort(-logs, kind="stable")[:_SHORTLIST]
         best = [index for index in order if logs[index] - logs[order[0]] >= math.log(_LEAST_SHARE)]
         if not (asker.checks and (fallbacks or self._may_lack)):
             return self._scored(choices[best[0]], math.exp(logs[best[0]]))
-        checks = [self._claim(self._stated(choices[index])) for index in best]
-        _, odds = yield from asker.run([], checks + [self._presence()] * (len(fallbacks) > 1))
+        checks = [self._has_value(choices[index]) for index in best]
+        odds = yield from together(checks + [self._presence()] * (len(fallbacks) > 1))
         weights = [
             logs[index] + math.log(probability(one) or 1e-300) for index, one in zip(best, odds, strict=False)
         ]
@@ -142,14 +139,13 @@ class FieldAsker:
     def _choose_several(self, listed: tuple[str, ...]) -> Work[FieldAnswer | None]:
         """Gives the choices that hold, the likeliest first; or None if the schema takes no such list."""
         choices = sorted(one for one in listed if not self._is_fallback(one))
-        _, odds = yield from self._asker.run([], [self._claim(self._stated(one)) for one in choices])
+        odds = yield from together(map(self._has_value, choices))
         ranked = sorted(zip(odds, choices, strict=True), reverse=True)
         holding = sum(one > 0 for one in odds)
-        confidence = math.prod(probability(abs(one)) for one in odds)
         lists = [] if holding else [[], *([one] for one in listed if one not in choices)]
         for length in sorted(range(len(ranked) + 1), key=lambda length: abs(length - holding)):
             lists.append([choice for _, choice in ranked[:length]])
-        return next((self._scored(one, confidence) for one in lists if self._field.accepts(one)), None)
+        return self._first_valid(lists, odds)
 
     def _count(self) -> Work[FieldAnswer | None]:
         """Gives None for a number that counts nothing."""
@@ -158,18 +154,14 @@ class FieldAsker:
         if (form := form_of(self._own or question)).kind != "count":
             return None
 
-        def message(text: str) -> Message:
-            return asker.message(text) if self._own else asker.message(self._context, text)
+        def put(text: str) -> tuple[str, str]:
+            """The user's own question may name columns, so it is the template."""
+            return (text, "") if self._own else (self._context, text)
 
-        premises = [asker.yes_no.question(message(form.premise))] * bool(
-            form.premise and self._field.accepts(0)
-        )
-        prompt = asker.model.prompt(message(f"{form.question} Answer with a number."), asker.task.system)
-        branch = asker.task.branch(
-            asker.sample.streaming(None), asker.model, prompt, min(asker.token_limit, 8)
-        )
-        branch = replace(branch, goal=replace(branch.goal, logprobs=True))  # type: ignore[type-var]
-        (text,), odds = yield from asker.run([branch], premises)
+        premises = [asker.log_odds(*put(form.premise))] if form.premise and self._field.accepts(0) else []
+        prompt = asker.prompt(*put(f"{form.question} Answer with a number."))
+        works: list[Work] = [asker.write(prompt, _COUNT_TOKENS, logprobs=True), *premises]
+        text, *odds = yield from together(works)
         if odds and odds[0] < 0:
             return self._scored(0, probability(-odds[0]))
         number = re.fullmatch(r"(\d{1,6})\.?", text.text)
@@ -193,7 +185,7 @@ class FieldAsker:
         is_fact = written.value not in (None, []) and not kind.bounds  # a rating is there for any picture
         if not (is_fact and self._may_lack) or self._is_given(words := _as_words(written.value)):
             return written
-        _, odds = yield from asker.run([], [self._claim(self._stated(words)), self._presence()])
+        odds = yield from together([self._has_value(words), self._presence()])
         if odds[0] < 0 and np.mean(odds) < _UNCONFIRMED:
             return self._scored(self._lack, probability(-float(np.mean(odds))))
         return written
@@ -205,38 +197,26 @@ class FieldAsker:
         question, lead = f"Which {name}{remark} can be seen? Give a very brief answer.", ""
         if name.endswith(("tags", "keywords")):  # which are not themselves seen
             question, lead = STYLES["tags"].prompt.format("this") + remark, STYLES["tags"].lead
-        prompt = asker.model.prompt(asker.message(self._context, question), asker.task.system, lead)
-        limit = min(asker.token_limit, _LIST_TOKENS)
-        branch = asker.task.branch(
-            asker.sample.streaming(None), asker.model, prompt, limit, is_complete=tags.is_complete
-        )
-        (text,), _ = yield from asker.run([branch])
+        prompt = asker.prompt(self._context, question, lead)
+        text = yield from asker.write(prompt, _LIST_TOKENS, is_complete=tags.is_complete)
         named = tags.tidy(text.text.replace(" and ", ", "), text.finish_reason != "stop").split(", ")
         named = [one for one in named if one and not self._is_fallback(one)]
-        _, odds = yield from asker.run([], [self._claim(self._stated(one)) for one in named])
+        odds = yield from together(map(self._has_value, named))
         kept = [one for one, own in zip(named, odds, strict=True) if own > 0]
-        lists = (kept[:length] for length in range(len(kept), -1, -1))
-        found = next(filter(self._field.accepts, lists), None)
+        return self._first_valid((kept[:length] for length in range(len(kept), -1, -1)), odds)
+
+    def _first_valid(self, lists: Iterable[list[str]], odds: list[float]) -> FieldAnswer | None:
         confidence = math.prod(probability(abs(one)) for one in odds)
-        return None if found is None else self._scored(found, confidence)
+        return next((self._scored(one, confidence) for one in lists if self._field.accepts(one)), None)
 
     def _write(
         self, overruns: bool = True, gives_up: Callable[[str], Any] | None = None
     ) -> Work[FieldAnswer]:
         asker, field = self._asker, self._field
         key = field.path[-1] if field.path else None
-        prompt = asker.model.prompt(self._message(key), asker.task.system)
         schema = field.overrunning_answer if overruns else field.exact_answer
         grammar = asker.model.vocabulary.grammar(schema)
-        branch = asker.task.branch(
-            asker.sample.streaming(None),
-            asker.model,
-            prompt,
-            asker.token_limit,
-            grammar=grammar,
-            is_complete=gives_up,
-        )
-        (text,), _ = yield from asker.run([branch])
+        text = yield from asker.write(self._prompt(key), grammar=grammar, is_complete=gives_up)
         try:
             if text.finish_reason != "stop" or (gives_up and gives_up(text.text)):
                 raise CutOff(field, text)
@@ -250,7 +230,7 @@ class FieldAsker:
         found = confidences(kind, text, asker.model.vocabulary)
         return FieldAnswer(value, found if key is None else {None: found[key]}, text)
 
-    def _message(self, key: str | None) -> Message:
+    def _prompt(self, key: str | None, lead: str = "") -> Prompt:
         """Asks for the value in words, which small models follow, and then as JSON."""
         kind, name = self._type, self._field.name
         question = kind.description if kind.description.endswith("?") else ""
@@ -259,21 +239,21 @@ class FieldAsker:
         elif name and not self._own and kind.kind != "boolean":
             question = f"What {'are' if kind.kind == 'array' else 'is'} the {name}?"
         outline = (kind if key is None else ValueType("object", {key: kind})).outline()
-        return self._asker.message(self._context, f"{question}\nAnswer in JSON: {outline}".lstrip("\n"))
+        return self._asker.prompt(self._context, f"{question}\nAnswer in JSON: {outline}".lstrip("\n"), lead)
 
-    def _claim(self, text: str) -> Check:
+    def _claim(self, text: str) -> Work[float]:
         context = "" if self._own and self._asker.sees else self._context
-        return self._asker.yes_no.claim(self._asker.message(context), text)
+        return self._asker.sample.prepared.claim(self._asker.message(context), text)
 
-    def _presence(self) -> Check:
+    def _presence(self) -> Work[float]:
         name = self._field.name or "answer"
         if not self._asker.sees:
             return self._claim(f"mentions the {name}")
         text = presence_question(name, is_plural=self._type.kind == "array" or None)
-        return self._asker.yes_no.question(self._asker.message("", text))
+        return self._asker.log_odds("", text)
 
-    def _stated(self, value: str) -> str:
-        return ": ".join(filter(None, [self._field.name, spoken(value)]))
+    def _has_value(self, value: str) -> Work[float]:
+        return self._claim(": ".join(filter(None, [self._field.name, spoken(value)])))
 
     def _is_given(self, words: str) -> bool:
         """Tells whether a value stands in the row's own text, so that the picture need not show it."""
@@ -299,10 +279,8 @@ class FieldAsker:
         return None if self._field.accepts(None) else LEFT_OUT
 
     def _scored(self, value: Any, confidence: float) -> FieldAnswer:
-        text = self._asker.scored(
-            json.dumps(None if value is LEFT_OUT else value, ensure_ascii=False), confidence
-        )
-        return FieldAnswer(value, {None: confidence}, text)
+        text = json.dumps(None if value is LEFT_OUT else value, ensure_ascii=False)
+        return FieldAnswer(value, {None: confidence}, self._asker.scored(text, confidence))
 
 
 def _own_question(field: Field, fields: Sequence[Field], questions: Sequence[str]) -> str:

@@ -6,15 +6,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
-from vlmbatch.engine.requests import Prompt, Request
+from vlmbatch.engine.requests import Prompt
 from vlmbatch.media.decoded import Picture
 from vlmbatch.models.prompter import Message, PreparedMedia, Prompter
+from vlmbatch.options.tasks import ClassifyOptions
 from vlmbatch.tasks import scoring
-from vlmbatch.tasks.base import RunRequest, Work, visuals_of
+from vlmbatch.tasks.base import Work
 from vlmbatch.tasks.labels import Label
-from vlmbatch.tasks.scoring import Choices
-from vlmbatch.tasks.templates import images_named, message, stand_in_cells, with_line
-from vlmbatch.tasks.yes_no import YES_AND_NO, YesNoScorer, branches_of, log_odds, probability, yes_no_scorer
+from vlmbatch.tasks.lockstep import together
+from vlmbatch.tasks.templates import column_names, images_named, message
+from vlmbatch.tasks.yes_no import YES_AND_NO, yes_no_scorer
 
 
 class RowContent(NamedTuple):
@@ -26,121 +27,95 @@ class RowContent(NamedTuple):
 
 
 class _Wording(NamedTuple):
-    question: str  # braces in it mean nothing
+    question: str = ""  # it follows the user's own, and braces in it mean nothing
     lead: str = ""  # the start of the model's answer
-    template: str = ""  # the user's own question, which comes first
-
-    def message(self, content: RowContent) -> Message:
-        quoted = content.text and f'Text: "{content.text}"'
-        return with_line(message(self.template, content.media, content.cells, quoted), self.question)
-
-    def prompt(self, model: Prompter, system: str | None, content: RowContent) -> Prompt:
-        return model.prompt(self.message(content), system, self.lead)
 
 
-class _CalibratedQuestion(NamedTuple):
-    wording: _Wording
-    choices: Choices
-    prior: np.ndarray
-
-
+_OWN = _Wording()
 _OPEN = _Wording("What is this?", "A photo of a")
 _TOPIC = _Wording("What is the text about?", "The text is about")
 _TEXT_WEIGHT = 2  # at 1, a photo that has nothing to do with the labels outvotes a clear text too often
 _NOTHING = "N/A"
 
 
-class SingleLabelScorer:
-    """Compares each label's likelihood with its likelihood for a row with no content."""
+class LikelihoodScorer:
+    """Compares each label's likelihood with its likelihood for a row with no content.
 
-    def __init__(self, model: Prompter, labels: list[Label], template: str, system: str | None) -> None:
-        self._model, self._labels, self._template, self._system = model, labels, template, system
+    Under --multi-label it asks yes or no for each label instead, so that no score depends on the others.
+    """
+
+    def __init__(
+        self, options: ClassifyOptions, model: Prompter, labels: list[Label], has_other: bool
+    ) -> None:
+        self._options, self._model, self._labels, self._has_other = options, model, labels, has_other
+        self._template = options.prompt or ""
         places = {label.name.lower(): place for place, label in enumerate(labels)}
         pairs = ([places[one] for one in pair] for pair in YES_AND_NO if places.keys() >= set(pair))
-        self._yes_and_no = next(pairs, []) if template else []
-
-    def prepare(self, reads_text: bool) -> Work[None]:
-        if self._yes_and_no:
-            self._yes_no = yield from yes_no_scorer(self._model, self._system)
-        media = [_grey(self._model)] * max(1, images_named(self._template))
-        if self._template:
-            blank = RowContent(
-                media, _NOTHING if reads_text else "", stand_in_cells(self._template, _NOTHING)
-            )
-            self._of_row = yield from self._calibrated(_Wording("", template=self._template), blank)
-            return
-        self._of_media = yield from self._calibrated(_OPEN, RowContent(media))
-        if reads_text:
-            self._of_text = yield from self._calibrated(_TOPIC, RowContent(text=_NOTHING))
-
-    def probabilities(self, content: RowContent, run: RunRequest) -> Work[np.ndarray]:
-        gains = np.zeros(len(self._labels))
-        if self._template:
-            if len(self._labels) > len(self._yes_and_no):
-                gains += yield from self._gains(self._of_row, content, run)
-            if self._yes_and_no:  # they share what they have between them anew, without the model's lean
-                wording = _Wording("", template=self._template)
-                (odds,) = yield from _ask(self._yes_no, [wording], content, run)
-                both = np.logaddexp.reduce(gains[self._yes_and_no])
-                gains[self._yes_and_no] = both - np.logaddexp(0, [-odds, odds])
-        else:
-            # Given both at once, small models pass over the text.
-            if content.media:
-                gains += yield from self._gains(self._of_media, RowContent(content.media), run)
-            if content.text:
-                gains += _TEXT_WEIGHT * (
-                    yield from self._gains(self._of_text, RowContent(text=content.text), run)
-                )
-        return np.exp(gains - np.logaddexp.reduce(gains))
-
-    def _calibrated(self, wording: _Wording, blank: RowContent) -> Work[_CalibratedQuestion]:
-        prompt = wording.prompt(self._model, self._system, blank)
-        texts = [_spellings(label, wording) for label in self._labels]
-        choices = Choices(self._model, texts, [scoring.spacing_after(self._model, prompt)])
-        (result,) = (yield Request([choices.branch(prompt)], visuals_of(blank.media))).results
-        # A blank row has a true answer to "Is there a dog?", so its liking for "no" is no bias.
-        return _CalibratedQuestion(
-            wording, choices, choices.prior(result, of_length_only=bool(wording.template))
-        )
-
-    def _gains(self, question: _CalibratedQuestion, content: RowContent, run: RunRequest) -> Work[np.ndarray]:
-        prompt = question.wording.prompt(self._model, self._system, content)
-        completion = yield from run(Request([question.choices.branch(prompt)], visuals_of(content.media)))
-        return question.choices.gains(completion.results[0], question.prior)
-
-
-class MultiLabelScorer:
-    """Asks a question of yes or no for each label, so that no label's score depends on the others."""
-
-    def __init__(self, model: Prompter, labels: list[Label], template: str, system: str | None) -> None:
-        self._model, self._labels, self._template, self._system = model, labels, template, system
+        self._yes_and_no = next(pairs, []) if self._template else []
+        self._priors: dict[_Wording, tuple[scoring.Choices, np.ndarray]] = {}
 
     def prepare(self) -> Work[None]:
-        self._yes_no = yield from yes_no_scorer(self._model, self._system)
+        if self._options.multi_label or self._has_other or self._yes_and_no:
+            self._yes_no = yield from yes_no_scorer(self._model, self._options.system)
+        if self._options.multi_label:
+            return
+        media = [_grey(self._model)] * max(1, images_named(self._template))
+        text = "" if self._options.text_column is None else _NOTHING
+        cells = dict.fromkeys(column_names(self._template), _NOTHING)
+        for wording, blank in self._questions(RowContent(media, text, cells)).items():
+            prompt = self._prompt(wording, blank)
+            texts = [_spellings(label, wording) for label in self._labels]
+            choices = scoring.Choices(self._model, texts, [scoring.spacing_after(self._model, prompt)])
+            # A blank row has a true answer to "Is there a dog?", so its liking for "no" is no bias.
+            prior = choices.prior((yield from choices.score(prompt)), of_length_only=wording == _OWN)
+            self._priors[wording] = choices, prior
 
-    def probabilities(
-        self, content: RowContent, run: RunRequest, only: int | None = None
-    ) -> Work[np.ndarray]:
-        """Asks about every label, or `only` about the one at that index."""
-        labels = self._labels if only is None else [self._labels[only]]
-        wordings = [_Wording(self._question(label, content), template=self._template) for label in labels]
-        return np.array(list(map(probability, (yield from _ask(self._yes_no, wordings, content, run)))))
+    def logits(self, content: RowContent) -> Work[np.ndarray]:
+        """Gives log-probabilities, or under --multi-label log-odds."""
+        if self._options.multi_label:
+            return np.array((yield from together(self._fits(label, content) for label in self._labels)))
+        gains = np.zeros(len(self._labels))
+        if len(self._labels) > len(self._yes_and_no):
+            for wording, part in self._questions(content).items():
+                choices, prior = self._priors[wording]
+                result = yield from choices.score(self._prompt(wording, part))
+                gains += (_TEXT_WEIGHT if wording == _TOPIC else 1) * choices.gains(result, prior)
+        if self._yes_and_no:  # they share what they have between them anew, without the model's lean
+            odds = yield from self._yes_no.question(self._message(content, ""))
+            both = np.logaddexp.reduce(gains[self._yes_and_no])
+            gains[self._yes_and_no] = both - np.logaddexp(0, [-odds, odds])
+        logs = gains - np.logaddexp.reduce(gains)
+        if not self._has_other:
+            return logs
+        # Likelihoods only rank the labels, so the model is asked whether the best one is there.
+        odds = yield from self._fits(self._labels[logs.argmax()], content)
+        return np.append(logs - np.logaddexp(0, -odds), -np.logaddexp(0, odds))
 
-    def _question(self, label: Label, content: RowContent) -> str:
+    def _questions(self, content: RowContent) -> dict[_Wording, RowContent]:
+        """Given the media and the text at once, small models pass over the text."""
+        if self._template:
+            return {_OWN: content}
+        parts = {_OPEN: RowContent(content.media), _TOPIC: RowContent(text=content.text)}
+        return {wording: part for wording, part in parts.items() if any(part)}
+
+    def _fits(self, label: Label, content: RowContent) -> Work[float]:
         thing = scoring.spoken(label.name) + (f" ({label.description})" if label.description else "")
         if self._template:
-            return f"Is the answer {thing}?"
-        if content.text:
-            return f"Is this about {thing}?"
-        return scoring.fill_phrase(scoring.PRESENCE_QUESTION, thing)
+            question = f"Is the answer {thing}?"
+        elif content.text:
+            question = f"Is this about {thing}?"
+        else:
+            question = scoring.fill_phrase(scoring.PRESENCE_QUESTION, thing)
+        return self._yes_no.question(self._message(content, question))
 
+    def _message(self, content: RowContent, question: str) -> Message:
+        quoted = content.text and f'Text: "{content.text}"'
+        return message(self._template, content.media, content.cells, quoted, question)
 
-def _ask(
-    scorer: YesNoScorer, wordings: list[_Wording], content: RowContent, run: RunRequest
-) -> Work[list[float]]:
-    checks = [scorer.question(wording.message(content)) for wording in wordings]
-    completion = yield from run(Request(branches_of(checks), visuals_of(content.media)))
-    return log_odds(checks, completion.results)
+    def _prompt(self, wording: _Wording, content: RowContent) -> Prompt:
+        return self._model.prompt(
+            self._message(content, wording.question), self._options.system, wording.lead
+        )
 
 
 def _grey(model: Prompter) -> PreparedMedia:

@@ -2,7 +2,7 @@
 
 import bisect
 import math
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,8 +11,7 @@ from vlmbatch.errors import option_name
 RISK = 0.05
 
 
-@dataclass(frozen=True)
-class Promise:
+class Promise(NamedTuple):
     min_score: float  # infinite where nothing can be promised
     message: str
 

@@ -1,6 +1,5 @@
 """The task: it settles the labels, teaches the classifier its examples, and fills a row's columns."""
 
-import functools
 import hashlib
 from contextlib import closing
 from logging import INFO, WARNING
@@ -18,7 +17,6 @@ from vlmbatch.options.run import Purpose
 from vlmbatch.options.tasks import ClassifyOptions
 from vlmbatch.results.kinds import KINDS, Kind
 from vlmbatch.results.terminal import counted
-from vlmbatch.rows import Row
 from vlmbatch.tasks.accuracy import label_key
 from vlmbatch.tasks.base import Note, Sample, Task, Work
 from vlmbatch.tasks.classify.classifier import Classifier, Evidence, LabelledEvidence
@@ -74,10 +72,6 @@ class Classify(ClassifyOptions, Task[LabelModel, PreparedMedia, Classifier]):
 
     def kind(self, is_named: bool) -> Kind:
         return KINDS["labels" if self.multi_label else "label"]
-
-    def used_cells(self, row: Row) -> dict[str, Any]:
-        text = {self.text_column: row.cell(self.text_column)} if self.text_column else {}
-        return named_cells(self.prompt or "", row) | text
 
     def columns(self, model: LabelModel | None) -> list[pa.Field]:
         best = [pa.field("label", pa.string()), pa.field("score", pa.float64())]
@@ -140,7 +134,7 @@ class Classify(ClassifyOptions, Task[LabelModel, PreparedMedia, Classifier]):
         content = RowContent(sample.media, text, named_cells(self.prompt or "", sample.row))
         if not any(content):
             raise RowError("manifest", "The row has neither media nor text; --text-column names its text.")
-        return (yield from sample.prepared.evidence(content, functools.partial(self.complete, sample)))
+        return self.run(sample, sample.media, sample.prepared.evidence(content))
 
     def _run_examples(self, classifier: Classifier, model: LabelModel) -> Work[list[LabelledEvidence]]:
         names, found, failures = {label_key(name): name for name in classifier.names}, [], []

@@ -1,4 +1,4 @@
-"""What a method finds in one image."""
+"""What a method finds in one image, and how boxes overlap."""
 
 from dataclasses import dataclass, field
 
@@ -18,3 +18,11 @@ class Detection:
 class Detections:
     boxes: list[Detection] = field(default_factory=list)
     maps: dict[str, np.ndarray] = field(default_factory=dict)  # by phrase, 0 to 1, over the whole original
+
+
+def areas(boxes: np.ndarray) -> np.ndarray:
+    return (boxes[..., 2:] - boxes[..., :2]).clip(0).prod(axis=-1)
+
+
+def shared_areas(box: np.ndarray, others: np.ndarray) -> np.ndarray:
+    return (np.minimum(box[2:], others[..., 2:]) - np.maximum(box[:2], others[..., :2])).clip(0).prod(axis=-1)

@@ -77,9 +77,10 @@ class DrawingFolder:
         name = _name(row, canvas, phrases, [])
         self._add(row, f"{name}.boxes.jpg", canvas, functools.partial(draw_boxes, boxes, phrases))
 
-    def add_heat(self, row: Row, canvas: Canvas, phrase: str, heat: np.ndarray) -> None:
-        name = _name(row, canvas, [phrase], [_slug(phrase, 48)])
-        self._add(row, f"{name}.heat.jpg", canvas, functools.partial(draw_heat, heat, phrase))
+    def add_maps(self, row: Row, canvas: Canvas, maps: dict[str, np.ndarray]) -> None:
+        for phrase, heat in maps.items():
+            name = _name(row, canvas, [phrase], [_slug(phrase, 48)])
+            self._add(row, f"{name}.heat.jpg", canvas, functools.partial(draw_heat, heat, phrase))
 
     def _add(self, row: Row, name: str, canvas: Canvas, draw: Callable[[Image.Image], None]) -> None:
         if _OWN_NAME.search(row.source or ""):

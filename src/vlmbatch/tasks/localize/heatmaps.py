@@ -4,16 +4,19 @@ Attention marks only a few spots on a thing. Spreading it among patches that loo
 """
 
 import numpy as np
+import scipy  # which imports `ndimage` only when it is used
 from PIL import Image
 
 from vlmbatch.models.grounding import Edges
+from vlmbatch.tasks.localize.detections import areas, shared_areas
+from vlmbatch.tasks.vectors import unit
 
 _MOST_PATCHES = 1600
 _COMPONENTS, _SMOOTHEST = 96, 32
 _COLOUR_WEIGHTS = np.array([2, 4, 4])  # of Y, Cb and Cr
 _DISTANCE_WEIGHT = 2**0.5
 _NEIGHBOUR_SHARE = 1 / 32
-_STEPS = 7
+_STEPS, _BLUR = 7, (0.2, 0.6, 0.2)
 _LEVEL = 0.5  # each region above it is one thing
 _OUTLINE_LEVELS = (0.35, 0.45, 0.55, 0.65)  # its box is the mean of those at these levels
 _STRAY_SHARE = 0.02  # of a region's cells, which may lie beyond each edge of its box
@@ -50,12 +53,7 @@ class PatchGraph:
         for _ in range(_STEPS):
             received = np.bincount(nearest.ravel(), np.repeat(values, nearest.shape[1]), len(values))
             values = (values[nearest].sum(axis=1) + received) / links
-        return _blurred(_blurred(values.reshape(self.shape)).T).T
-
-
-def _blurred(values: np.ndarray) -> np.ndarray:
-    padded = np.pad(values, ((1, 1), (0, 0)), "edge")
-    return 0.6 * values + 0.2 * (padded[:-2] + padded[2:])
+        return scipy.ndimage.convolve(values.reshape(self.shape), np.outer(_BLUR, _BLUR), mode="nearest")
 
 
 def _fewer(patches: np.ndarray) -> np.ndarray:
@@ -68,14 +66,14 @@ def _fewer(patches: np.ndarray) -> np.ndarray:
 def _smooth_part(patches: np.ndarray) -> np.ndarray:
     """The directions in which neighbours differ least. A tower's last layer is mostly speckle in the rest."""
     flat = patches.reshape(-1, patches.shape[-1])
-    flat = _unit(flat - flat.mean(axis=0))
+    flat = unit(flat - flat.mean(axis=0))
     whitened = _components(flat).reshape(*patches.shape[:2], -1)
     if not whitened.size:  # every patch is the same
         return np.zeros((len(flat), 1))
     steps = np.concatenate([np.diff(whitened, axis=axis).reshape(-1, whitened.shape[-1]) for axis in (0, 1)])
     roughness, directions = np.linalg.eigh(steps.T @ steps)
     scales = np.sqrt(np.maximum(roughness[:_SMOOTHEST], 1e-6))
-    return _unit(whitened.reshape(len(flat), -1) @ (directions[:, :_SMOOTHEST] / scales))
+    return unit(whitened.reshape(len(flat), -1) @ (directions[:, :_SMOOTHEST] / scales))
 
 
 def _components(flat: np.ndarray) -> np.ndarray:
@@ -85,10 +83,6 @@ def _components(flat: np.ndarray) -> np.ndarray:
     inner = basis.T @ flat
     variances, directions = np.linalg.eigh(inner @ inner.T)
     return basis @ directions[:, variances > 1e-5 * variances[-1]][:, -_COMPONENTS:]
-
-
-def _unit(vectors: np.ndarray) -> np.ndarray:
-    return vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-12)
 
 
 def as_heat(values: np.ndarray) -> np.ndarray:
@@ -104,33 +98,18 @@ def as_heat(values: np.ndarray) -> np.ndarray:
 
 def boxes_in(heat: np.ndarray) -> list[tuple[Edges, float]]:
     """Each separate region's box, and its mass as a share of the first's. `heat` is from 0 to 1."""
-    labels = _labelled(heat >= _LEVEL)
+    labels, *levels = (scipy.ndimage.label(heat >= level)[0] for level in (_LEVEL, *_OUTLINE_LEVELS))
     masses = np.bincount(labels.ravel(), heat.ravel())[1:]
-    levels = [_labelled(heat >= level) for level in _OUTLINE_LEVELS]
     order = [index for index in np.argsort(-masses) if masses[index] >= _LEAST_STRENGTH * masses.max()]
     regions = [labels == index + 1 for index in order[:_MOST_BOXES]]
     found: list[tuple[Edges, float]] = []
     for region, index in zip(regions, order, strict=False):
         others = np.any([other for other in regions if other is not region] or [region & False], axis=0)
         forms = [_continuing(region, others, labelled, heat) for labelled in levels]
-        x1, y1, x2, y2 = np.mean([_box(form) for form in forms], axis=0).tolist()
-        if not any(_overlap((x1, y1, x2, y2), better) > 0.5 for better, _ in found):
-            found.append(((x1, y1, x2, y2), float(masses[index] / masses.max())))
+        box = np.mean([_box(form) for form in forms], axis=0)
+        if not any(shared_areas(box, np.array(better)) > areas(box) / 2 for better, _ in found):
+            found.append((tuple(box.tolist()), float(masses[index] / masses.max())))
     return found
-
-
-def _labelled(mask: np.ndarray) -> np.ndarray:
-    """0 outside the mask, and in it a number for each region of cells that share edges."""
-    labels, left = np.zeros(mask.shape, np.int64), set(map(tuple, np.argwhere(mask).tolist()))
-    while left:
-        region = [min(left)]
-        left.remove(region[0])
-        for row, column in region:  # which grows meanwhile
-            beside = left & {(row - 1, column), (row + 1, column), (row, column - 1), (row, column + 1)}
-            left -= beside
-            region += beside
-        labels[tuple(zip(*region, strict=True))] = labels.max() + 1
-    return labels
 
 
 def _continuing(region: np.ndarray, others: np.ndarray, labels: np.ndarray, heat: np.ndarray) -> np.ndarray:
@@ -149,10 +128,3 @@ def _box(region: np.ndarray) -> list[float]:
         passed = np.concatenate([[0], counts.cumsum()]) / counts.sum()
         spans.append(np.interp([_STRAY_SHARE, 1 - _STRAY_SHARE], passed, np.linspace(0, 1, len(passed))))
     return list(np.transpose(spans).ravel())
-
-
-def _overlap(box: Edges, other: Edges) -> float:
-    """The share of `box` that lies in `other`."""
-    width = min(box[2], other[2]) - max(box[0], other[0])
-    height = min(box[3], other[3]) - max(box[1], other[1])
-    return max(0, width) * max(0, height) / ((box[2] - box[0]) * (box[3] - box[1]))

@@ -1,19 +1,17 @@
 """Finds where a model looks when it speaks of a thing. Few of its attention heads point at the thing."""
 
-from __future__ import annotations
-
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from PIL import Image, ImageDraw
 
-from vlmbatch.engine.requests import Attend, Branch, Request
+from vlmbatch.engine.requests import Attend, Branch
 from vlmbatch.media.decoded import Picture
 from vlmbatch.models.grounding import Edges
 from vlmbatch.models.prompter import PreparedMedia, Prompter
-from vlmbatch.tasks.base import Work
+from vlmbatch.tasks.base import Work, result_of
+from vlmbatch.tasks.lockstep import together
 from vlmbatch.tasks.scoring import PRESENCE_QUESTION, fill_phrase
 
 _SIDE = 512
@@ -27,9 +25,13 @@ class _Probe:
     question: str
     answer: str
 
-    def branch(self, model: Prompter, image: PreparedMedia, phrase: str) -> Branch[np.ndarray]:
+    def shares(self, model: Prompter, image: PreparedMedia, phrase: str) -> Work[np.ndarray]:
+        """How each head shares out what it gives to the image: [head, token]."""
         question, answer = fill_phrase(self.question, phrase), fill_phrase(self.answer, phrase)
-        return Branch(model.prompt([image, question], answer=answer), Attend())
+        prompt = model.prompt([image, question], answer=answer)
+        attention = yield from result_of(Branch(prompt, Attend()))
+        given = attention.reshape(-1, attention.shape[-1])[:, prompt.places[0]].astype(np.float32)
+        return given / np.maximum(given.sum(axis=1, keepdims=True), 1e-30)
 
 
 _PROBES = (
@@ -41,48 +43,33 @@ _BASELINE_PROBE = _Probe("Describe the {thing}.", "The {thing}")
 _BASELINE_PHRASE, _BASELINE_WEIGHT = "thing", 0.3
 _SCENES, _HEADS = 3, 8
 _FLATTENING = 0.4  # the power of attention: its peaks say little about how far a thing reaches
+PointingHeads = dict[_Probe, np.ndarray]  # for each probe, the heads of one model that point best
 
 
-@dataclass(frozen=True, slots=True)
-class PointingHeads:
-    """For each probe, the heads of one model that point best."""
-
-    heads: dict[_Probe, np.ndarray]
-
-    @classmethod
-    def find(cls, model: Prompter) -> Work[PointingHeads]:
-        """They are those that put most attention on the named shape in generated scenes."""
-        hits: dict[_Probe, list[np.ndarray]] = {probe: [] for probe in (*_PROBES, _BASELINE_PROBE)}
-        for picture, places in map(scene, range(_SCENES)):
-            image = model.preprocess(picture, "low")
-            asked = [(probe, name) for probe in hits for name in places]
-            branches = [probe.branch(model, image, name) for probe, name in asked]
-            completion = yield Request(branches, image.visuals)
-            for (probe, name), branch, attention in zip(asked, branches, completion.results, strict=True):
-                hits[probe].append(_shares(branch, attention) @ _covered(image, places[name]).ravel())
-        return cls({probe: np.argsort(-np.mean(own, axis=0))[:_HEADS] for probe, own in hits.items()})
-
-    def branches(self, model: Prompter, image: PreparedMedia, phrases: list[str]) -> list[Branch]:
-        own = [probe.branch(model, image, phrase) for phrase in phrases for probe in _PROBES]
-        return [_BASELINE_PROBE.branch(model, image, _BASELINE_PHRASE), *own]
-
-    def seeds(
-        self, image: PreparedMedia, branches: list[Branch], results: Sequence[np.ndarray]
-    ) -> np.ndarray:
-        """From the results of `branches`, each phrase's map of the image's tokens: [phrase, row, column]."""
-        probes = [_BASELINE_PROBE, *_PROBES * (len(branches) // len(_PROBES))]
-        baseline, *own = (
-            (_shares(branch, attention)[self.heads[probe]] ** _FLATTENING).mean(axis=0)
-            for branch, attention, probe in zip(branches, results, probes, strict=False)
-        )
-        seeds = np.reshape(own, (-1, len(_PROBES), len(baseline))).mean(axis=1) - _BASELINE_WEIGHT * baseline
-        return seeds.reshape(-1, *image.visuals[0].grid)
+def find_heads(model: Prompter) -> Work[PointingHeads]:
+    """They are those that put most attention on the named shape in generated scenes."""
+    hits: dict[_Probe, list[np.ndarray]] = {probe: [] for probe in (*_PROBES, _BASELINE_PROBE)}
+    for picture, places in map(scene, range(_SCENES)):
+        image = model.preprocess(picture, "low")
+        asked = [(probe, name) for probe in hits for name in places]
+        shares = yield from together(probe.shares(model, image, name) for probe, name in asked)
+        for (probe, name), own in zip(asked, shares, strict=True):
+            hits[probe].append(own @ _covered(image, places[name]).ravel())
+    return {probe: np.argsort(-np.mean(own, axis=0))[:_HEADS] for probe, own in hits.items()}
 
 
-def _shares(branch: Branch, attention: np.ndarray) -> np.ndarray:
-    """How each head shares out what it gives to the image: [head, token]."""
-    given = attention.reshape(-1, attention.shape[-1])[:, branch.prompt.places[0]].astype(np.float32)
-    return given / np.maximum(given.sum(axis=1, keepdims=True), 1e-30)
+def seeds(
+    heads: PointingHeads, model: Prompter, image: PreparedMedia, phrases: list[str]
+) -> Work[np.ndarray]:
+    """Gives each phrase's map of the image's tokens: [phrase, row, column]."""
+
+    def seed(probe: _Probe, phrase: str) -> Work[np.ndarray]:
+        return ((yield from probe.shares(model, image, phrase))[heads[probe]] ** _FLATTENING).mean(axis=0)
+
+    works = [seed(probe, phrase) for phrase in phrases for probe in _PROBES]
+    baseline, *own = yield from together([seed(_BASELINE_PROBE, _BASELINE_PHRASE), *works])
+    maps = np.reshape(own, (-1, len(_PROBES), len(baseline))).mean(axis=1) - _BASELINE_WEIGHT * baseline
+    return maps.reshape(-1, *image.visuals[0].grid)
 
 
 def _covered(image: PreparedMedia, box: Edges) -> np.ndarray:

@@ -2,22 +2,24 @@
 
 import itertools
 import weakref
-from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
 from PIL import Image
 
-from vlmbatch.engine.requests import Branch, Request
 from vlmbatch.media.decoded import Picture, Size
 from vlmbatch.models.grounding import Edges
 from vlmbatch.models.prompter import PreparedMedia, Prompter
-from vlmbatch.tasks.base import RunRequest, Work
+from vlmbatch.tasks.base import Work, features_of
 from vlmbatch.tasks.localize.detections import Detection, Detections
 from vlmbatch.tasks.localize.heatmaps import PatchGraph, as_heat, boxes_in
-from vlmbatch.tasks.localize.pointing import PointingHeads
-from vlmbatch.tasks.scoring import PRESENCE_QUESTION, TokenLogprobs, YesOrNo, fill_phrase
+from vlmbatch.tasks.localize.pointing import PointingHeads, find_heads, seeds
+from vlmbatch.tasks.lockstep import together
+from vlmbatch.tasks.scoring import PRESENCE_QUESTION, YesOrNo, fill_phrase
+from vlmbatch.tasks.yes_no import probability
 
+_Map = tuple[str, float, np.ndarray]  # a phrase, the probability that its thing is there, and its map
 _MIN_PRESENCE = 0.5
 _THUMBNAIL = 128
 _LONGEST_SIDE = 1024  # of an image that is cropped
@@ -33,8 +35,24 @@ class RelevanceInput:
     image: Image.Image  # as much of the pixels as is needed once the model has answered
 
 
-class Relevance(ABC):
-    """One way to get relevance maps from one model."""
+def min_size(model: Prompter, width: int, height: int) -> Size:
+    if model.gives_attention:
+        return model.min_size(width, height, "low")
+    scale = min(1, _LONGEST_SIDE / max(width, height))
+    return max(_CELLS, round(width * scale)), max(_CELLS, round(height * scale))
+
+
+def preprocess(model: Prompter, picture: Picture) -> RelevanceInput:
+    media = model.preprocess(picture, "low", patches=model.gives_attention)
+    if not model.gives_attention:
+        return RelevanceInput(media, picture.image.resize(min_size(model, *picture.image.size)))
+    small = picture.image.resize((_THUMBNAIL, _THUMBNAIL), Image.Resampling.BOX)
+    seen = [edge * _THUMBNAIL for edge in _inverse(media.content)]
+    return RelevanceInput(media, small.transform(small.size, Image.Transform.EXTENT, seen, fillcolor="grey"))
+
+
+class Relevance:
+    """Its maps cover the original, and are NaN where the model did not see it."""
 
     def __init__(self, model: Prompter, maps_absent: bool) -> None:
         """`maps_absent` asks for maps also of the things that are not there."""
@@ -43,107 +61,59 @@ class Relevance(ABC):
         self._answers = YesOrNo(model, [("\n", ""), (":", " ")])
 
     def prepare(self) -> Work[None]:
-        yield from ()
+        if self._model.gives_attention and self._model not in _known_heads:
+            _known_heads[self._model] = yield from find_heads(self._model)
 
-    @staticmethod
-    @abstractmethod
-    def min_size(model: Prompter, width: int, height: int) -> Size: ...
+    def find(self, view: RelevanceInput, phrases: list[str]) -> Work[Detections]:
+        method, found = self._by_attention if self._model.gives_attention else self._by_crops, Detections()
+        for phrase, score, values in (yield from method(view, phrases)):
+            heat = as_heat(values)
+            found.maps[phrase] = heat * score
+            if score > _MIN_PRESENCE:
+                found.boxes += [Detection(phrase, edges, score * share) for edges, share in boxes_in(heat)]
+        return found
 
-    @staticmethod
-    @abstractmethod
-    def preprocess(model: Prompter, picture: Picture) -> RelevanceInput: ...
+    def _by_attention(self, view: RelevanceInput, phrases: list[str]) -> Work[list[_Map]]:
+        """Encodes the image once, and spreads the model's attention over the patches that look alike."""
+        media, heads = view.media, _known_heads[self._model]
+        works: list[Work] = [self._presence(media, phrases), seeds(heads, self._model, media, phrases)]
+        works.append(features_of([media], "patches"))
+        presence, spots, patches = yield from together(works)
+        if not presence:
+            return []
+        graph = PatchGraph(patches[0], view.image)
+        return [
+            (phrase, score, _part(graph.spread(spots[phrases.index(phrase)]), media.content))
+            for phrase, score in presence.items()
+        ]
 
-    @abstractmethod
-    def find(self, view: RelevanceInput, phrases: list[str], run: RunRequest) -> Work[Detections]: ...
-
-    def _questions(self, media: PreparedMedia, phrases: list[str]) -> list[Branch[TokenLogprobs]]:
-        # Adding "Answer yes or no" makes small models say no to a quarter of what is there.
-        questions = (fill_phrase(PRESENCE_QUESTION, phrase) for phrase in phrases)
-        return [self._answers.branch(self._model.prompt([media, question])) for question in questions]
-
-    def _to_map(self, phrases: list[str], results: list[TokenLogprobs]) -> dict[str, float]:
-        """Gives the phrases that need a map, each with the probability that its thing is there."""
-        presence = zip(phrases, self._answers.probabilities(results).tolist(), strict=True)
-        return {phrase: p for phrase, p in presence if self._maps_absent or p > _MIN_PRESENCE}
-
-
-class ByAttention(Relevance):
-    """Encodes the image once, and spreads the model's attention over the patches that look alike."""
-
-    def prepare(self) -> Work[None]:
-        if self._model not in _known_heads:
-            _known_heads[self._model] = yield from PointingHeads.find(self._model)
-
-    @staticmethod
-    def min_size(model: Prompter, width: int, height: int) -> Size:
-        return model.min_size(width, height, "low")
-
-    @staticmethod
-    def preprocess(model: Prompter, picture: Picture) -> RelevanceInput:
-        media = model.preprocess(picture, "low", patches=True)
-        small = picture.image.resize((_THUMBNAIL, _THUMBNAIL), Image.Resampling.BOX)
-        seen = [edge * _THUMBNAIL for edge in _inverse(media.content)]
-        return RelevanceInput(
-            media, small.transform(small.size, Image.Transform.EXTENT, seen, fillcolor="grey")
-        )
-
-    def find(self, view: RelevanceInput, phrases: list[str], run: RunRequest) -> Work[Detections]:
-        media, heads, maps = view.media, _known_heads[self._model], {}
-        questions, probes = self._questions(media, phrases), heads.branches(self._model, media, phrases)
-        completion = yield from run(Request([*questions, *probes], media.visuals, ("patches",)))
-        if presence := self._to_map(phrases, completion.results[: len(questions)]):
-            seeds = heads.seeds(media, probes, completion.results[len(questions) :])
-            graph = PatchGraph(completion.features[0]["patches"], view.image)
-            for phrase in presence:
-                maps[phrase] = _part(graph.spread(seeds[phrases.index(phrase)]), media.content)
-        return _detections(presence, maps)
-
-
-class ByCrops(Relevance):
-    """Asks again about each of nine overlapping crops, for a model that does not give its attention."""
-
-    @staticmethod
-    def min_size(model: Prompter, width: int, height: int) -> Size:
-        scale = min(1, _LONGEST_SIDE / max(width, height))
-        return max(_CELLS, round(width * scale)), max(_CELLS, round(height * scale))
-
-    @staticmethod
-    def preprocess(model: Prompter, picture: Picture) -> RelevanceInput:
-        size = ByCrops.min_size(model, *picture.image.size)
-        return RelevanceInput(model.preprocess(picture, "low"), picture.image.resize(size))
-
-    def find(self, view: RelevanceInput, phrases: list[str], run: RunRequest) -> Work[Detections]:
-        completion = yield from run(Request(self._questions(view.media, phrases), view.media.visuals))
-        presence = self._to_map(phrases, completion.results)
-        maps = (yield from self._maps(view.image, list(presence))) if presence else []
-        return _detections(presence, dict(zip(presence, maps, strict=True)))
-
-    def _maps(self, image: Image.Image, phrases: list[str]) -> Work[list[np.ndarray]]:
-        """Each cell gets the mean answer of the crops that hold it."""
-        totals = np.zeros((len(phrases), _CELLS, _CELLS), np.float32)
+    def _by_crops(self, view: RelevanceInput, phrases: list[str]) -> Work[list[_Map]]:
+        """Asks again about nine overlapping crops. Each cell gets the mean answer of those that hold it."""
+        if not (presence := (yield from self._presence(view.media, phrases))):
+            return []
+        totals = np.zeros((len(presence), _CELLS, _CELLS), np.float32)
         counts = np.zeros((_CELLS, _CELLS), np.float32)
         for row, column in itertools.product(range(_CELLS - 1), repeat=2):
-            cells = zip((column, row, column + 2, row + 2), image.size * 2, strict=True)
+            cells = zip((column, row, column + 2, row + 2), view.image.size * 2, strict=True)
             left, top, right, bottom = (cell * side // _CELLS for cell, side in cells)
-            crop = image.crop((left, top, right, bottom))
+            crop = view.image.crop((left, top, right, bottom))
             media = self._model.preprocess(Picture.of(crop, crop.size), "low")
-            completion = yield Request(self._questions(media, phrases), media.visuals)
-            odds = self._answers.log_odds(completion.results)
+            odds = yield from self._log_odds(media, presence)
             totals[:, row : row + 2, column : column + 2] += np.reshape(odds, (-1, 1, 1))
             counts[row : row + 2, column : column + 2] += 1
         coarse = map(Image.fromarray, totals / counts)
-        return [np.asarray(one.resize((_MAP_SIDE, _MAP_SIDE), Image.Resampling.BILINEAR)) for one in coarse]
+        maps = (np.asarray(one.resize((_MAP_SIDE, _MAP_SIDE), Image.Resampling.BILINEAR)) for one in coarse)
+        return list(zip(presence, presence.values(), maps, strict=True))
 
+    def _presence(self, media: PreparedMedia, phrases: list[str]) -> Work[dict[str, float]]:
+        """Gives the phrases that need a map, each with the probability that its thing is there."""
+        presence = zip(phrases, map(probability, (yield from self._log_odds(media, phrases))), strict=True)
+        return {phrase: score for phrase, score in presence if self._maps_absent or score > _MIN_PRESENCE}
 
-def _detections(presence: dict[str, float], maps: dict[str, np.ndarray]) -> Detections:
-    """The maps cover the original, and are NaN where the model did not see it."""
-    found = Detections()
-    for phrase, values in maps.items():
-        heat, score = as_heat(values), presence[phrase]
-        found.maps[phrase] = heat * score
-        if score > _MIN_PRESENCE:
-            found.boxes += [Detection(phrase, edges, score * strength) for edges, strength in boxes_in(heat)]
-    return found
+    def _log_odds(self, media: PreparedMedia, phrases: Iterable[str]) -> Work[list[float]]:
+        # Adding "Answer yes or no" makes small models say no to a quarter of what is there.
+        questions = (fill_phrase(PRESENCE_QUESTION, phrase) for phrase in phrases)
+        return together(self._answers.log_odds(self._model.prompt([media, one])) for one in questions)
 
 
 def _inverse(content: Edges) -> Edges:

@@ -1,8 +1,7 @@
 """The task: it picks the phrases and the method, and fills a row's columns."""
 
-import functools
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
 from typing import Any, cast
 
 import pyarrow as pa
@@ -17,11 +16,12 @@ from vlmbatch.options.tasks import LocalizeOptions
 from vlmbatch.results.kinds import KINDS, Kind
 from vlmbatch.rows import Record, Row, column_key
 from vlmbatch.tasks.base import GeneratingTask, Sample, Work
+from vlmbatch.tasks.localize import relevance
 from vlmbatch.tasks.localize.detections import Detection, Detections
 from vlmbatch.tasks.localize.detector import DetectorBoxes
 from vlmbatch.tasks.localize.drawing import Canvas, DrawingFolder
 from vlmbatch.tasks.localize.native import NativeBoxes
-from vlmbatch.tasks.localize.relevance import ByAttention, ByCrops, Relevance, RelevanceInput
+from vlmbatch.tasks.localize.relevance import Relevance, RelevanceInput
 from vlmbatch.tasks.templates import cell_items, cell_text, message, named_cells
 
 BoxModel = Prompter | Detector
@@ -86,29 +86,21 @@ class Localize(LocalizeOptions, GeneratingTask[BoxModel, list[_PreparedFrame], B
         return KINDS["boxes"]
 
     def used_cells(self, row: Row) -> dict[str, Any]:
-        if own := self._row_phrases(row):
-            return {"query": own}
-        return named_cells(self.template, row)
+        return {"query": own} if (own := self._row_phrases(row)) else super().used_cells(row)
 
-    def check_columns(self, names: Iterable[str]) -> None:
-        super().check_columns(names := list(names))
+    def check_columns(self, names: Collection[str]) -> None:
+        super().check_columns(names)
         if not self.queries and not any(column_key(name) in _QUERY_COLUMNS for name in names):
             raise UsageError("Say what to look for: give -q PHRASE, or a manifest with a `query` column.")
 
     def columns(self, model: BoxModel | None) -> list[pa.Field]:
-        sizes = [pa.field(name, pa.int64()) for name in ("width", "height")]
+        columns = pa.schema({"boxes": pa.list_(_BOX), "width": pa.int64(), "height": pa.int64()})
         if model and self._convention(model):
-            return [
-                pa.field("boxes", pa.list_(_BOX)),
-                *sizes,
-                pa.field("raw", pa.string()),
-                *self.generation_columns(),
-            ]
+            return [*columns, pa.field("raw", pa.string()), *self.generation_columns()]
         if model:
-            self.refuse_unused(
-                *_FOR_WRITING, why=f"here, as {model.model_type} does not write its boxes as text"
-            )
-        return [pa.field("boxes", pa.list_(_BOX)), *sizes]
+            why = f"here, as {model.model_type} does not write its boxes as text"
+            self.refuse_unused(*_FOR_WRITING, why=why)
+        return list(columns)
 
     def prepare(self, model: BoxModel) -> Work[BoxFinder]:
         if isinstance(model, Detector):
@@ -120,16 +112,16 @@ class Localize(LocalizeOptions, GeneratingTask[BoxModel, list[_PreparedFrame], B
             return finder
         if not self._makes_maps(model):
             return None
-        relevance = _relevance(model)(model, maps_absent=self._heatmaps is not None)
-        yield from relevance.prepare()
-        return relevance
+        mapper = Relevance(model, maps_absent=self._heatmaps is not None)
+        yield from mapper.prepare()
+        return mapper
 
     def min_size(self, model: BoxModel, width: int, height: int) -> Size:
         if self._drawings or self._heatmaps:
             return width, height
         if isinstance(model, Detector) or self._convention(model):
             return model.min_size(width, height)
-        return _relevance(model).min_size(model, width, height)
+        return relevance.min_size(model, width, height)
 
     def preprocess(self, model: BoxModel, media: Picture | Clip | Sound) -> list[_PreparedFrame]:
         if isinstance(media, Sound):
@@ -147,21 +139,26 @@ class Localize(LocalizeOptions, GeneratingTask[BoxModel, list[_PreparedFrame], B
         record["width"], record["height"] = frames[0].size
         finder, convention, boxes = sample.prepared, self._convention(model), []
         native = NativeBoxes(self, sample, cast(Prompter, model), convention) if convention else None
-        # Beside native boxes, only the maps are kept of the relevance method, and not its embedding.
-        run = functools.partial(self.complete, replace(sample, record={}, pooled=[]) if native else sample)
         while frames:
             frame, found = frames.pop(0), Detections()  # its pixels and features go when it is done
             if frame.media and isinstance(finder, DetectorBoxes):
-                found = yield from finder.find(frame.media, frame.size, phrases, run)
+                detecting = finder.find(frame.media, frame.size, phrases)
+                found = yield from self.run(sample, [frame.media], detecting)
             if frame.view and isinstance(finder, Relevance):
-                found = yield from finder.find(frame.view, phrases, run)
+                # Beside native boxes, only the maps are kept of this method, and not its embedding.
+                mapping = finder.find(frame.view, phrases)
+                found = yield from mapping if native else self.run(sample, [frame.view.media], mapping)
             if frame.media and native:
-                found.boxes = yield from native.find(frame.media, phrases, frame.time)
+                writing = native.find(frame.media, phrases, frame.time)
+                found.boxes = yield from self.run(sample, [frame.media], writing)
             found.boxes = [box for box in found.boxes if (box.score or 0) >= (self.min_score or 0)]
             boxes += [_as_record(box, frame) for box in found.boxes]
             if frame.canvas:
                 frame.canvas.page = sample.record.get("page")
-                self._draw(sample.row, frame.canvas, phrases, found)
+                if self._drawings:
+                    self._drawings.add_boxes(sample.row, frame.canvas, phrases, found.boxes)
+                if self._heatmaps:
+                    self._heatmaps.add_maps(sample.row, frame.canvas, found.maps)
         record["boxes"] = sorted(boxes, key=lambda box: -(box["score"] or 0))
         if native:
             native.finish()
@@ -207,19 +204,8 @@ class Localize(LocalizeOptions, GeneratingTask[BoxModel, list[_PreparedFrame], B
         if isinstance(model, Detector):
             return _PreparedFrame(size, time, model.preprocess(picture), None, canvas)
         media = model.preprocess(picture) if self._convention(model) else None
-        view = _relevance(model).preprocess(model, picture) if self._makes_maps(model) else None
+        view = relevance.preprocess(model, picture) if self._makes_maps(model) else None
         return _PreparedFrame(size, time, media, view, canvas)
-
-    def _draw(self, row: Row, canvas: Canvas, phrases: list[str], found: Detections) -> None:
-        if self._drawings:
-            self._drawings.add_boxes(row, canvas, phrases, found.boxes)
-        if self._heatmaps:
-            for phrase, heat in found.maps.items():
-                self._heatmaps.add_heat(row, canvas, phrase, heat)
-
-
-def _relevance(model: Prompter) -> type[Relevance]:
-    return ByAttention if model.gives_attention else ByCrops
 
 
 def _as_record(box: Detection, frame: _PreparedFrame) -> Record:
