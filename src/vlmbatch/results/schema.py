@@ -7,7 +7,8 @@ import pyarrow as pa
 from vlmbatch.results.values import arrow_array
 from vlmbatch.rows import Record
 
-_STEPS = "*"  # the place of columns that the user named
+_STEPS = "*"  # the place of all other columns, in their own order
+# Users rely on this order. A new kind needs no entry, which would rename manifests' columns in every output.
 _ORDER = (
     *("query", "id", "source", "page", "group", "caption", "label", "score", "scores", "labels", "answers"),
     *("data", "confidence", "boxes", "width", "height", "embedding", "start", "end", "frame_times", "raw"),

@@ -73,7 +73,7 @@ function stepSummary(row, step) {
   const { error, scores } = partOf(row, step);
   return [
     stepTags(row, step, ON_CARD.labels),
-    step.kind === "caption" && value && make("p.text", value),
+    step.kind === "text" && value && make("p.text", value),
     pairs(all.slice(0, ON_CARD.pairs).map(([name, each]) => [pairName(row, step, name), asText(each)])),
     all.length > ON_CARD.pairs && make("p.note", `and ${all.length - ON_CARD.pairs} more`),
     scores && !step.name && make("div", scoreBars(row, step, 0, ON_CARD.scores)),

@@ -16,7 +16,7 @@ const STOPS = { length: "cut off", repetition: "looped" };
 const BOX_FIELDS = ["label", "x1", "y1", "x2", "y2", "score", "time"];
 
 // A row has one part for each step. The results of a single task have one step, which has no name.
-const steps = about.steps.map((step, index) => ({ ...step, index, kind: step.kind === "text" ? "caption" : step.kind }));
+const steps = about.steps.map((step, index) => ({ ...step, index }));
 const labelledSteps = steps.filter((step) => ["label", "labels", "boxes"].includes(step.kind));
 const judgedSteps = steps.filter((step) => step.truthColumn);
 const partOf = (row, step) => row.parts[step.index];
@@ -116,7 +116,7 @@ function searchText(row) {
     for (const step of steps) {
       const { value, error, raw } = partOf(row, step);
       texts.push(error, raw, ...pairsOf(step, value).map(([, each]) => asText(each)));
-      if (step.kind === "caption") texts.push(value, row.edits?.[step.column]?.value);
+      if (step.kind === "text") texts.push(value, row.edits?.[step.column]?.value);
     }
     for (const step of labelledSteps) texts.push(givenLabels(row, step).join("\n"));
     for (const [, text] of row.cells ?? NOTHING) texts.push(text);

@@ -106,7 +106,7 @@ function boxEditor(row, step, change) {
 }
 
 const EDITORS = {
-  caption: (row, step, change) => textBox(valueOf(row, step), step.name || "Caption", change),
+  text: (row, step, change) => textBox(valueOf(row, step), step.name || "Caption", change),
   answers: pairsEditor,
   data: pairsEditor,
   label: labelEditor,
