@@ -12,11 +12,11 @@ from typing import Any, ClassVar, Generic, TypeVar, cast
 import numpy as np
 import pyarrow as pa
 
-from vlmbatch.engine.requests import Branch, Completion, Generate, Prompt, Request, ResultT, Text, Visual
+from vlmbatch.engine.requests import Branch, Completion, Generate, Prompt, Request, ResultT, Text
 from vlmbatch.errors import RowError, UsageError
 from vlmbatch.media.decoded import Clip, Picture, Size, Sound
 from vlmbatch.models.encoders import TwoTowers
-from vlmbatch.models.prompter import PreparedMedia, Preprocessor, Prompter
+from vlmbatch.models.prompter import PreparedMedia, Preprocessor, Prompter, visuals_of
 from vlmbatch.options.declare import Options
 from vlmbatch.options.run import Purpose
 from vlmbatch.options.tasks import GenerationOptions
@@ -222,10 +222,6 @@ def features_of(media: Iterable[PreparedMedia], name: str) -> Work[list[np.ndarr
 
 def _features(completion: Completion, name: str) -> list[np.ndarray]:
     return [features[name] for features in completion.features if name in features]
-
-
-def visuals_of(media: Iterable[PreparedMedia]) -> tuple[Visual, ...]:
-    return tuple(visual for one in media for visual in one.visuals)
 
 
 def embedding_field(width: int) -> pa.Field:

@@ -8,6 +8,7 @@ import os
 import re
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -200,10 +201,8 @@ def _font_for(letters: frozenset[str]) -> str | None:
 def _installed() -> list[str]:
     paths = []
     for name in _FONTS:
-        try:
+        with suppress(OSError):
             paths.append(str(ImageFont.truetype(name).path))
-        except OSError:
-            continue
     return paths
 
 
