@@ -24,7 +24,7 @@ _CONTROL = re.compile(r"(?!\s)[\x00-\x1f\x7f-\x9f]")
 _Spared = Callable[[ResultStep, ReviewRow], bool] | None
 
 
-class Selection(NamedTuple):
+class ExportedColumn(NamedTuple):
     """A column or a field to export. `read` takes the step's view of a row."""
 
     step: ResultStep
@@ -61,9 +61,9 @@ class ExportJob:
         """Whether a row could not be exported, or there were rows and none was of use."""
         return bool(self.failed_ids or (self.ids and not self.exported))
 
-    def select(self, *forms: Form) -> Selection:
+    def select(self, *forms: Form) -> ExportedColumn:
         """Finds what --column names, or else the first result of the first of `forms` that there is."""
-        return Selection(*self.results.select(self.options.column, forms))
+        return ExportedColumn(*self.results.select(self.options.column, forms))
 
     def rows(
         self, steps: Sequence[ResultStep], columns: Sequence[str] | None = None, is_spared: _Spared = None
@@ -133,11 +133,11 @@ class ExportJob:
             return False
         return True
 
-    def text_of(self, view: ReviewRow, selection: Selection) -> str:
+    def text_of(self, view: ReviewRow, chosen: ExportedColumn) -> str:
         """Returns the row's text on one line. If it has none that is fit to use, the row is counted."""
-        if not self.is_finished(selection.step, view):
+        if not self.is_finished(chosen.step, view):
             return ""
-        if not (text := " ".join(_CONTROL.sub("", ", ".join(texts_of(selection.read(view)))).split())):
+        if not (text := " ".join(_CONTROL.sub("", ", ".join(texts_of(chosen.read(view)))).split())):
             self.skip("the row has no text", view["id"])
         return text
 

@@ -1,20 +1,24 @@
 """The columns of a CSV file or a sheet, and what Excel can hold of their values."""
 
 import math
+import sys
 from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import datetime
 from decimal import Decimal
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 import pyarrow as pa
 
 from vlmbatch.correct.cells import CUT_MARK, PREFIX
+from vlmbatch.errors import UsageError
 from vlmbatch.inputs.names import valid_text
 from vlmbatch.results.kinds import KINDS, Slot
 from vlmbatch.results.steps import StepColumns
 from vlmbatch.review.export.job import ExportJob
+from vlmbatch.review.export.log import ExportLog
 from vlmbatch.review.results import ReviewResults, ValueReader, field_reader
 from vlmbatch.review.rows import ReviewRow, as_text
 from vlmbatch.rows import Record
@@ -41,14 +45,34 @@ def sheet_rows(job: ExportJob, columns: list[SheetColumn]) -> Iterator[ReviewRow
         yield row
 
 
-def note_sheet(job: ExportJob, columns: list[SheetColumn], output: Path | None) -> None:
-    """Tells `correct` what the sheet shows, unless an edited one was kept in its place."""
+def values_of(job: ExportJob, row: ReviewRow, columns: list[SheetColumn]) -> list[object]:
+    """Gives None for each cell that stays empty."""
+    if row.get("error") is not None:
+        job.note("Included", "a sheet also lists the rows that failed", row["id"])
+    values = (column.read(row) for column in columns)
+    return [None if isinstance(value, float) and not math.isfinite(value) else value for value in values]
+
+
+@contextmanager
+def sheet_file(job: ExportJob, columns: list[SheetColumn], output: Path | None) -> Iterator[IO[bytes]]:
+    """Opens the output or stdout. Then `correct` is told what it shows, unless an edited sheet stays."""
+    if output is None:
+        yield sys.stdout.buffer
+    else:
+        with ExportLog(job) as log:
+            log.check(output)
+            with log.create(output) as file:
+                yield file
     if output is None or job.written or job.unchanged:
         job.sheet_notes.save(output, (column.column for column in columns))
 
 
-def is_empty(value: object) -> bool:
-    return value is None or (isinstance(value, float) and not math.isfinite(value))
+def workbook_path(job: ExportJob, ending: str = ".xlsx") -> Path:
+    # NAME.xlsx is likely to be the manifest.
+    output = job.options.output or job.results.path.with_name(f"{job.results.path.stem}-results{ending}")
+    if output.suffix.lower() not in (".xlsx", ending):
+        raise UsageError(f"The workbook {output} must be a file that ends in {ending}.")
+    return output
 
 
 def excel_value(value: object, kind: pa.DataType) -> str | float | datetime:

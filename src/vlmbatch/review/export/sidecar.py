@@ -11,7 +11,7 @@ from vlmbatch.inputs.names import KINDS, RAW, extension, valid_text
 from vlmbatch.results.terminal import counted
 from vlmbatch.review.export.destination import ExportFolder
 from vlmbatch.review.export.images import TrainingImage, place_images
-from vlmbatch.review.export.job import ExportJob, Selection
+from vlmbatch.review.export.job import ExportedColumn, ExportJob
 from vlmbatch.review.export.log import ExportLog
 from vlmbatch.review.export.names import apple_library, namesakes
 from vlmbatch.review.rows import ReviewRow, group_by_input
@@ -23,15 +23,15 @@ def write(job: ExportJob) -> str:
     ending = ".txt" if options.extension is None else "." + options.extension.removeprefix(".")
     if not re.fullmatch(r"(\.[\w-]+)+", ending) or extension(ending) in (*KINDS, "journal", "xmp"):
         raise UsageError(f"--extension {options.extension} does not suit a text file; try txt or caption.")
-    selection = job.select("text", "answers", "labels", "label")
+    chosen = job.select("text", "answers", "labels", "label")
     if options.output is None:
-        _write_beside(job, selection, ending)
+        _write_beside(job, chosen, ending)
         return f"{counted(job.exported, f'{ending} file')} beside the originals"
 
     def text_file(image: str) -> str:
         return os.path.splitext(image)[0] + ending
 
-    written, images = 0, captioned(job, selection)
+    written, images = 0, captioned(job, chosen)
     with ExportFolder(job, options.output) as folder:
         for image in place_images(
             job, folder, images, lambda image: image.stem(flat=True), companion=text_file
@@ -41,9 +41,9 @@ def write(job: ExportJob) -> str:
     return f"{counted(written, 'image')}, each with a {ending} file, in {options.output}"
 
 
-def captioned(job: ExportJob, selection: Selection) -> Iterator[TrainingImage]:
+def captioned(job: ExportJob, chosen: ExportedColumn) -> Iterator[TrainingImage]:
     """Gives an image for each row whose text is fit to train on."""
-    texts = ((row, job.text_of(row, selection)) for row in job.succeeded(selection.step))
+    texts = ((row, job.text_of(row, chosen)) for row in job.succeeded(chosen.step))
     return (TrainingImage(row, row.middle_time, text=text) for row, text in texts if text)
 
 
@@ -101,12 +101,12 @@ def exporting(job: ExportJob, row: ReviewRow, target: Path) -> Iterator[None]:
         job.fail(row, f"{error.filename or target}: {error.strerror}")
 
 
-def _write_beside(job: ExportJob, selection: Selection, ending: str) -> None:
+def _write_beside(job: ExportJob, chosen: ExportedColumn, ending: str) -> None:
     names = SidecarNames(job, ending, goes_first=lambda path: extension(path) not in RAW)
     done: set[Path] = set()
     with ExportLog(job) as log:
-        for rows in group_by_input(map(selection.step.view, job.rows([selection.step]))):
-            texts = [text for row in rows if job.has_succeeded(row) and (text := job.text_of(row, selection))]
+        for rows in group_by_input(map(chosen.step.view, job.rows([chosen.step]))):
+            texts = [text for row in rows if job.has_succeeded(row) and (text := job.text_of(row, chosen))]
             if not texts or not (target := names.beside(rows[0], len(texts))):
                 continue
             if len(texts) < len(rows):

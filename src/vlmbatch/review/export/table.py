@@ -22,7 +22,6 @@ from vlmbatch.inputs.names import format_extension
 from vlmbatch.inputs.readers import WORKBOOKS
 from vlmbatch.results.terminal import counted, printable
 from vlmbatch.review.export.job import ExportJob
-from vlmbatch.review.export.log import ExportLog
 from vlmbatch.review.export.sheet_columns import (
     MAX_DIGITS,
     SheetColumn,
@@ -30,12 +29,13 @@ from vlmbatch.review.export.sheet_columns import (
     distinct,
     excel_value,
     fitted,
-    is_empty,
-    note_sheet,
     own_columns_first,
+    sheet_file,
     sheet_rows,
     spread,
     under_own_names,
+    values_of,
+    workbook_path,
 )
 from vlmbatch.review.rows import as_text, unescaped
 
@@ -49,15 +49,10 @@ _DATE = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}( [0-9]{2}:[0-9]{2}:[0-9]{2})?")
 
 def write_csv(job: ExportJob) -> str:
     columns = distinct(chosen_columns(job) or spread(job.results, job.results.schema.names))
-    if (output := job.options.output) is None:
-        _write_csv(job, columns, sys.stdout.buffer, is_terminal=sys.stdout.isatty())
-    else:
-        with ExportLog(job) as log:
-            log.check(output)
-            with log.create(output) as file:
-                file.write(codecs.BOM_UTF8)  # without it, Excel reads the file in the local code page
-                _write_csv(job, columns, file, is_terminal=False)
-    note_sheet(job, columns, output)
+    with sheet_file(job, columns, output := job.options.output) as file:
+        if output:  # without it, Excel reads the file in the local code page
+            file.write(codecs.BOM_UTF8)
+        _write_csv(job, columns, file, is_terminal=not output and sys.stdout.isatty())
     return f"{counted(job.exported, 'row')} {f'in {output}' if output else 'to stdout'}"
 
 
@@ -70,28 +65,21 @@ def write_xlsx(job: ExportJob) -> str:
         raise UsageError(f"{job.options.output} is the run's own input; name another output with -o.")
     if (headline := fill_workbook(job)) is not None:
         return headline
-    # NAME.xlsx is likely to be the manifest.
-    output = job.options.output or job.results.path.with_name(f"{job.results.path.stem}-results.xlsx")
-    if output.suffix.lower() != ".xlsx":
-        raise UsageError(f"The workbook {output} must be a file that ends in .xlsx.")
+    output = workbook_path(job)
     columns = distinct(under_own_names(job.results, chosen_columns(job) or own_columns_first(job.results)))
     if len(columns) > _MAX_COLUMNS:
         raise UsageError(f"A sheet holds {_MAX_COLUMNS:,} columns; choose some with --columns.")
     was_text = bool(scopes) and all(format_extension(scope) in ("csv", "tsv", *WORKBOOKS) for scope in scopes)
-    types = {field.name: field.type for field in job.results.schema} | (
-        _types_in_text(job) if was_text else {}
-    )
-    with ExportLog(job) as log:
-        log.check(output)
-        with log.create(output) as file:
-            _write_workbook(job, columns, types, file, output)
-    note_sheet(job, columns, output)
+    typed = _types_in_text(job) if was_text else {}
+    types = [typed.get(column.column, job.results.schema.field(column.column).type) for column in columns]
+    with sheet_file(job, columns, output) as file:
+        file.write(_new_workbook(job, columns, types, output.parent))
     return f"{counted(job.exported, 'row')} in {output}"
 
 
 def _write_csv(job: ExportJob, columns: list[SheetColumn], file: IO[bytes], is_terminal: bool) -> None:
     def cell(value: object) -> str:
-        text = "" if is_empty(value) else as_text(value)
+        text = "" if value is None else as_text(value)
         if isinstance(value, str) and _FORMULA.match(text) and not _NEGATIVE.fullmatch(text):
             text = f"'{text}"
         return "\n".join(map(printable, text.split("\n"))) if is_terminal else text
@@ -102,22 +90,22 @@ def _write_csv(job: ExportJob, columns: list[SheetColumn], file: IO[bytes], is_t
     file.flush()
 
 
-def _write_workbook(
-    job: ExportJob, columns: list[SheetColumn], types: dict[str, pa.DataType], file: IO[bytes], output: Path
-) -> None:
+def _new_workbook(
+    job: ExportJob, columns: list[SheetColumn], types: list[pa.DataType], folder: Path
+) -> bytes:
     """XlsxWriter's own files go beside the output, so that one disk needs room and an error can name it."""
     packed = io.BytesIO()  # as its zip file, once failed, would go on to write when it is collected
-    with tempfile.TemporaryDirectory(prefix=".vlmbatch-", dir=output.parent) as scratch:
+    with tempfile.TemporaryDirectory(prefix=".vlmbatch-", dir=folder) as scratch:
         workbook = xlsxwriter.Workbook(
             packed, {"constant_memory": True, "tmpdir": scratch, "use_zip64": True}
         )
         workbook.set_properties({"created": datetime(2000, 1, 1)})  # equal results then give an equal file
         try:
-            _write_sheet(job, columns, [types[column.column] for column in columns], workbook)
+            _write_sheet(job, columns, types, workbook)
             workbook.close()
         except FileCreateError as error:
             raise error.args[0] from None
-    file.write(packed.getbuffer())
+    return packed.getvalue()
 
 
 def _write_sheet(
@@ -134,7 +122,7 @@ def _write_sheet(
         if number > _MAX_ROWS:
             raise UsageError(f"A sheet holds {_MAX_ROWS:,} rows, and the results have more; use --to csv.")
         for position, (value, kind) in enumerate(zip(values, types, strict=True)):
-            if is_empty(value) or value == "":
+            if value is None or value == "":
                 continue
             cell = excel_value(value, kind)
             widths[position] = max(widths[position], len(str(cell)) if isinstance(value, str) else 8)
@@ -186,6 +174,4 @@ def _excel_text(job: ExportJob, text: str, place: str) -> str:
 def _values(job: ExportJob, columns: list[SheetColumn]) -> Iterator[list[object]]:
     for row in sheet_rows(job, columns):
         job.exported += 1
-        if row.get("error") is not None:
-            job.note("Included", "a sheet also lists the rows that failed", row["id"])
-        yield [column.read(row) for column in columns]
+        yield values_of(job, row, columns)

@@ -20,17 +20,17 @@ from vlmbatch.inputs.readers import WORKBOOKS
 from vlmbatch.inputs.workbook import Workbook, open_workbook
 from vlmbatch.results.terminal import counted
 from vlmbatch.review.export.job import ExportJob
-from vlmbatch.review.export.log import ExportLog
 from vlmbatch.review.export.sheet_columns import (
     SheetColumn,
     chosen_columns,
     distinct,
     excel_value,
     fitted,
-    is_empty,
-    note_sheet,
+    sheet_file,
     sheet_rows,
     spread,
+    values_of,
+    workbook_path,
 )
 from vlmbatch.review.export.workbook_xml import CellValue, WorkbookCopy
 from vlmbatch.review.results import field_reader
@@ -125,9 +125,7 @@ def _write(
     columns: list[SheetColumn],
 ) -> str:
     ending = ".xlsm" if path.suffix.lower() == ".xlsm" else ".xlsx"
-    output = job.options.output or job.results.path.with_name(f"{job.results.path.stem}-results{ending}")
-    if output.suffix.lower() not in (".xlsx", ending):
-        raise UsageError(f"The workbook {output} must be a file that ends in {ending}.")
+    output = workbook_path(job, ending)
     if file_id(output) == file_id(path):
         raise UsageError(f"{output} is the workbook that is to be copied; name another output with -o.")
     if not job.columns and "error" in job.results.schema.names:
@@ -145,11 +143,8 @@ def _write(
         )
     if output.suffix.lower() != ending and copy.drop_macros():
         log.warning(f"{output} cannot hold the macros of {path}; an output that ends in .xlsm keeps them.")
-    with ExportLog(job) as exports:
-        exports.check(output)
-        with exports.create(output) as file:
-            copy.write(file)
-    note_sheet(job, columns, output)
+    with sheet_file(job, columns, output) as file:
+        copy.write(file)
     named = ", ".join(headers) if len(headers) < 6 else counted(len(headers), "column")
     return f"{counted(job.exported, 'row')} in {output}, a copy of {path} with {named} added"
 
@@ -186,15 +181,13 @@ def _cells(
             job.skip(f"{path} does not have the row, or its id, media or prompt changed", row["id"])
         elif is_elsewhere and _names_another_file(job, path, row, matcher.media):
             job.skip(f"the row of {path} names another file by the same name", row["id"])
-        elif job.results.has_changed(row) and number in pairing.edited:
+        elif (has_changed := job.results.has_changed(row)) and number in pairing.edited:
             job.skip("both the row and its file changed after the run", row["id"])
         else:
-            if job.results.has_changed(row):
+            if has_changed:
                 job.note("Results may be out of date for", "the file changed after the run", row["id"])
-            if row.get("error") is not None:
-                job.note("Included", "a sheet also lists the rows that failed", row["id"])
-                row["error"] = _PLACE.sub("", row["error"], count=1)
-            found[number][identity[-1]] = [column.read(row) for column in columns]
+            row["error"] = row.get("error") and _PLACE.sub("", row["error"], count=1)
+            found[number][identity[-1]] = values_of(job, row, columns)
     return {number: _joined(job, number, pairing.inputs[number], parts) for number, parts in found.items()}
 
 
@@ -214,7 +207,7 @@ def _joined(job: ExportJob, number: int, one: Input, parts: dict[SheetPart, list
     """Gives each page or segment a line of the cell, as new rows would shift the user's formulas."""
     cells: list[CellValue] = []
     for values in zip(*parts.values(), strict=True):
-        shown = [None if is_empty(value) else excel_value(value, pa.null()) for value in values]
+        shown = [None if value is None else excel_value(value, pa.null()) for value in values]
         cell = shown[0]
         if len(one.parts) > 1:
             lines = zip(parts, values, shown, strict=True)

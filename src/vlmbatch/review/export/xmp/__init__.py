@@ -7,7 +7,7 @@ from pathlib import Path
 from vlmbatch.errors import UsageError
 from vlmbatch.inputs.names import RAW, extension
 from vlmbatch.results.terminal import counted
-from vlmbatch.review.export.job import ExportJob, Selection
+from vlmbatch.review.export.job import ExportedColumn, ExportJob
 from vlmbatch.review.export.log import ExportLog
 from vlmbatch.review.export.sidecar import SidecarNames, exporting
 from vlmbatch.review.export.xmp.embedded import Embedded, read_embedded
@@ -63,7 +63,7 @@ def _describe_files(job: ExportJob) -> list[_Description]:
     return list(files.values())
 
 
-def _choose_columns(job: ExportJob) -> tuple[Selection | None, list[Selection]]:
+def _choose_columns(job: ExportJob) -> tuple[ExportedColumn | None, list[ExportedColumn]]:
     """Returns where the caption and the keywords come from."""
     results, options = job.results, job.options
     caption, keywords = options.column, list(job.columns)
@@ -82,15 +82,15 @@ def _choose_columns(job: ExportJob) -> tuple[Selection | None, list[Selection]]:
             f"{results.path} has no captions or labels; name the caption with --column, "
             "or the keywords with --columns."
         )
-    chosen = Selection(*results.select(caption, ())) if caption else None
+    chosen = ExportedColumn(*results.select(caption, ())) if caption else None
     return chosen, [_keyword_column(job, name) for name in keywords]
 
 
-def _keyword_column(job: ExportJob, name: str) -> Selection:
+def _keyword_column(job: ExportJob, name: str) -> ExportedColumn:
     step, read = job.results.select(name, ())
     if step.settings.get("style") != "tags":
-        return Selection(step, read)
-    return Selection(step, lambda view: str(read(view) or "").rstrip(". ").split(","))
+        return ExportedColumn(step, read)
+    return ExportedColumn(step, lambda view: str(read(view) or "").rstrip(". ").split(","))
 
 
 class _Merge:
