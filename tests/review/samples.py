@@ -111,6 +111,6 @@ def files_in(folder):
     paths = (
         path
         for path in folder.rglob("*")
-        if not path.is_dir() and not path.name.endswith(("-export", ".exports"))
+        if not path.is_dir() and not path.name.endswith(("-export", ".exports", ".sheets"))
     )
     return sorted(str(path.relative_to(folder)) for path in paths)
