@@ -76,6 +76,7 @@ with ThreadPoolExecutor(12) as pool:
 """
 
 
+@pytest.mark.long
 @pytest.mark.skipif(sys.platform != "linux", reason="it is glibc that keeps memory for each thread")
 @pytest.mark.parametrize("returned", ["by the budget", "at once"])
 def test_threads_do_not_each_keep_the_memory_of_their_largest_image(tmp_path, returned):

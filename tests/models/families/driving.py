@@ -21,6 +21,11 @@ KERNELS = ("tuned", "mlx")
 PLAIN_TOKENS = 256  # of the tiny tokenizers
 
 
+def long_on_mlx(name, kernels="mlx"):
+    """The marks of a case. MLX's CPU backend is slow, so `make test` gives it only the default families."""
+    return [pytest.mark.long] if kernels == "mlx" and name not in ("smolvlm", "qwen3_vl") else []
+
+
 class Driver:
     def __init__(self, loaded):
         self.engine, self.model, self.notes = loaded.engine, loaded.prompter, loaded.notes

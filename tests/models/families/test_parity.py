@@ -7,7 +7,17 @@ import mlx.core as mx
 import numpy as np
 import pytest
 import tiny
-from models.families.driving import KERNELS, PLAIN_TOKENS, clip, driving, picture, plain, tone, words
+from models.families.driving import (
+    KERNELS,
+    PLAIN_TOKENS,
+    clip,
+    driving,
+    long_on_mlx,
+    picture,
+    plain,
+    tone,
+    words,
+)
 from tiny.parts import VOCABULARY, WEIGHTS, WIDTH
 
 from vlmbatch.engine.requests import Attend, Branch, Generate, Score
@@ -39,7 +49,7 @@ QUESTIONS, ANSWERS = ("Who?", "Who is it?", "Where is it?"), ((7, 8, 9), (7,), (
 
 # These differ from "llava" in nothing that the kernels see.
 CASES = [
-    (name, kernels)
+    pytest.param(name, kernels, marks=long_on_mlx(name, kernels))
     for name in tiny.NAMES
     for kernels in (KERNELS[:1] if name in ("llava_padded", "llava_siglip") else KERNELS)
 ]

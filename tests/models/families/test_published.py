@@ -11,6 +11,7 @@ pytest.importorskip("torch")
 from models.families.reference import Reference
 from tiny import published
 
+pytestmark = pytest.mark.long
 SYSTEM = "Be brief."
 # For each folder: the tokens that must end an answer, and how a prompt with SYSTEM begins and ends.
 QWEN = f"<|im_start|>system\n{SYSTEM}<|im_end|>\n"

@@ -54,7 +54,7 @@ def test_classify(general, rows, name):
     assert sum(one["score"] for one in forward["scores"]) == pytest.approx(1, abs=1e-4)
 
 
-@pytest.mark.parametrize("name", ["florence2", "mllama"])
+@pytest.mark.parametrize("name", ["florence2", pytest.param("mllama", marks=pytest.mark.long)])
 def test_a_schema_holds(general, rows, name):
     schema = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
     (record,) = run(general(name), Ask(["Is it?"], schema | {"additionalProperties": False}), rows[:1])

@@ -14,7 +14,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 import tiny
-from models.families.driving import driving
+from models.families.driving import driving, long_on_mlx
 
 import vlmbatch
 from vlmbatch import machine
@@ -74,7 +74,13 @@ def crash(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "name", [*(name for name in tiny.NAMES if name != "llava_padded"), "siglip2", "clip", "owlv2"]
+    "name",
+    [
+        *(pytest.param(name, marks=long_on_mlx(name)) for name in tiny.NAMES if name != "llava_padded"),
+        "siglip2",
+        "clip",
+        "owlv2",
+    ],
 )
 def test_no_family_is_wrongly_found_broken(gpu, checkpoint, name):
     with driving(checkpoint(name), "mlx", device="gpu") as driver:
@@ -88,7 +94,7 @@ def test_a_broken_pass_is_caught(gpu, checkpoint, monkeypatch, damage, dtype):
         assert not driver.verdict.agrees and "not batched" in driver.notes[-1]
 
 
-@pytest.mark.parametrize("name", ["smolvlm", "qwen3_vl", "gemma3"])
+@pytest.mark.parametrize("name", ["smolvlm", "qwen3_vl", pytest.param("gemma3", marks=long_on_mlx("gemma3"))])
 @pytest.mark.parametrize(
     "damage",
     [
@@ -231,6 +237,7 @@ def test_a_launch_that_fails_late_changes_no_caption(
         assert captions(folder, pictures, batch_size=1, cache=tmp_path) == wanted
 
 
+@pytest.mark.long
 def test_doctor_checks_on_demand_and_exits_1_on_a_mismatch(gpu, checkpoint, monkeypatch, command):
     arguments = "doctor", "--check", "-m", checkpoint("qwen3_vl"), "--dtype", "float32"
     code, out, _ = command(*arguments)

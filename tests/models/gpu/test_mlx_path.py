@@ -56,6 +56,7 @@ def test_the_count_of_pending_operations_sees_a_chain():
 
 
 # MLX's CPU backend is slow at recurrent layers, but one operation too many would show after a few steps.
+@pytest.mark.long
 @pytest.mark.parametrize(("name", "rows", "tokens"), [("qwen3_vl", 16, 65_000), ("qwen3_5", 8, 4000)])
 def test_no_graph_or_memory_grows_in_a_batch_that_never_empties(tmp_path, name, rows, tokens):
     rng, samples, futures = np.random.default_rng(0), [], []

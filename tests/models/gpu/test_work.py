@@ -39,17 +39,20 @@ def counts():
     return json.loads(done.stdout.splitlines()[-1]).values()
 
 
+@pytest.mark.long
 def test_a_decode_layer_takes_at_most_20_launches(counts):
     for count in counts:
         assert 19 < count["theirs"]["decode"]["launches"] / LAYERS < 20  # so the count misses nothing
         assert 10 < count["ours"]["decode"]["launches"] / LAYERS <= 15
 
 
+@pytest.mark.long
 def test_prefill_moves_no_more_bytes_than_mlx_vlm(counts):
     for count in counts:
         assert 0.5 < count["ours"]["prefill"]["bytes"] / count["theirs"]["prefill"]["bytes"] <= 1
 
 
+@pytest.mark.long
 def test_no_step_makes_the_host_wait(counts):
     for count in counts:
         assert count["ours"]["prefill"]["waits"] == count["ours"]["decode"]["waits"] == 0
@@ -110,6 +113,7 @@ def complete(requests, free):
     return runner
 
 
+@pytest.mark.long
 def test_photos_of_random_sizes_need_few_shapes_of_attention(monkeypatch):
     shapes, attention, rng = set(), mx.fast.scaled_dot_product_attention, np.random.default_rng(0)
 

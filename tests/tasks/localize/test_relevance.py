@@ -98,6 +98,7 @@ def test_a_phrase_gets_one_article(phrase, text):
     assert fill_phrase("{a_thing}, {thing}", phrase) == text
 
 
+@pytest.mark.long
 @pytest.mark.real_model
 def test_a_real_model_finds_two_things_in_a_collage(smolvlm, pytestconfig):
     places = {"cat": (0.55, 0.08, 0.95, 0.5), "cup": (0.05, 0.52, 0.45, 0.94)}
