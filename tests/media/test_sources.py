@@ -9,7 +9,7 @@ import fsspec
 import pytest
 from PIL import Image
 
-from vlmbatch.inputs.names import printable_location, redacted, without_secrets
+from vlmbatch.inputs.redaction import printable_location, redacted, without_secrets
 from vlmbatch.media import is_remote, limits
 from vlmbatch.rows import Media
 

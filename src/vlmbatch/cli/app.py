@@ -92,7 +92,7 @@ class _PrintableFormatter(logging.Formatter):
         return printable(record.message)
 
     def format(self, record: logging.LogRecord) -> str:
-        from vlmbatch.inputs.names import without_secrets
+        from vlmbatch.inputs.redaction import without_secrets
 
         return without_secrets(super().format(record))
 

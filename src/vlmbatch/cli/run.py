@@ -11,7 +11,7 @@ from vlmbatch.cli.display import ProgressDisplay
 from vlmbatch.cli.signals import Signals, kept_awake
 from vlmbatch.errors import UsageError
 from vlmbatch.inputs import Dataset, open_inputs
-from vlmbatch.inputs.names import redacted
+from vlmbatch.inputs.redaction import redacted
 from vlmbatch.results.stream import ReaderGone, RowWriter
 from vlmbatch.rows import Outcome, find_column
 from vlmbatch.run.executors import DryRun, Executor

@@ -6,7 +6,7 @@ import re
 import unicodedata
 from typing import Any
 
-from vlmbatch.inputs.names import without_secrets
+from vlmbatch.inputs.redaction import without_secrets
 from vlmbatch.results.kinds import Slot
 from vlmbatch.results.steps import JobColumns, StepColumns
 from vlmbatch.rows import Record

@@ -21,7 +21,7 @@ from vlmbatch.correct.lines import EditedLine, LineReader
 from vlmbatch.correct.shown import Seen, SheetOrigin, cell_key
 from vlmbatch.correct.targets import TargetRow, Targets
 from vlmbatch.errors import VlmbatchError
-from vlmbatch.inputs.names import redacted
+from vlmbatch.inputs.redaction import redacted
 from vlmbatch.inputs.values import json_text
 from vlmbatch.results.kinds import Slot
 from vlmbatch.results.steps import StepColumns

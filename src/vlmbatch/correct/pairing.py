@@ -14,7 +14,8 @@ from itertools import islice
 from typing import NamedTuple
 
 from vlmbatch.inputs.columns import ColumnRoles, unique_names
-from vlmbatch.inputs.names import absolute, is_url, local_path, without_secrets
+from vlmbatch.inputs.names import absolute, is_url, local_path
+from vlmbatch.inputs.redaction import without_secrets
 from vlmbatch.inputs.values import as_text
 from vlmbatch.inputs.workbook import TOP_ROWS, Cell, Sheet, SheetRow, Workbook
 from vlmbatch.options import InputOptions

@@ -12,7 +12,8 @@ from vlmbatch.correct.cells import digest, digests, row_cells, typed_id
 from vlmbatch.correct.lines import EditedLine
 from vlmbatch.correct.shown import Picker, RowView, Seen, SheetOrigin
 from vlmbatch.errors import VlmbatchError
-from vlmbatch.inputs.names import is_url, redacted
+from vlmbatch.inputs.names import is_url
+from vlmbatch.inputs.redaction import redacted
 from vlmbatch.media.looks import look_alike, look_now
 from vlmbatch.results.steps import JobColumns, StepColumns
 from vlmbatch.rows import Part, Record

@@ -21,7 +21,8 @@ from vlmbatch.duplicates.pairs import Pairs
 from vlmbatch.duplicates.reading import Entry, FilePart, FileReader, InputFile, Unreadable, local_path
 from vlmbatch.duplicates.threads import Threads
 from vlmbatch.errors import RowError, UsageError
-from vlmbatch.inputs.names import redacted, shown
+from vlmbatch.inputs.names import shown
+from vlmbatch.inputs.redaction import redacted
 from vlmbatch.media import is_remote
 from vlmbatch.options import InputOptions, MediaOptions, ModelOptions
 from vlmbatch.options.duplicates import DuplicatesOptions

@@ -14,12 +14,12 @@ from vlmbatch.inputs.names import (
     format_extension,
     is_url,
     kind_of,
-    printable_location,
     scheme_of,
     shown,
     url_path,
 )
 from vlmbatch.inputs.readers import MANIFESTS
+from vlmbatch.inputs.redaction import printable_location
 from vlmbatch.inputs.table import digest
 from vlmbatch.options import InputOptions
 from vlmbatch.rows import Media, Row

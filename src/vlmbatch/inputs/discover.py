@@ -23,12 +23,12 @@ from vlmbatch.inputs.names import (
     is_data_url,
     is_url,
     local_path,
-    printable_location,
     shown,
     unreadable,
     url_path,
 )
 from vlmbatch.inputs.readers import MANIFESTS, PARQUET, SHARDS
+from vlmbatch.inputs.redaction import printable_location
 from vlmbatch.inputs.table import kind_in, locate
 from vlmbatch.options import InputOptions
 from vlmbatch.rows import Row

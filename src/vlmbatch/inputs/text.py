@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 
-from vlmbatch.errors import RowError, UsageError, VlmbatchError, option_name
+from vlmbatch.errors import RowError, VlmbatchError, option_name
 from vlmbatch.inputs import limits
 from vlmbatch.inputs.names import shown, unreadable, valid_text
 
@@ -83,8 +83,6 @@ class TextDecoder:
         try:
             is_wide = b"\0" in "a".encode(self.encoding)
             yield from codecs.iterdecode(chunks, self.encoding, "replace" if is_wide else "surrogateescape")
-        except LookupError as error:
-            raise UsageError(f"{option_name('encoding', self.encoding)} is not a known encoding.") from error
         except UnicodeError as error:
             raise VlmbatchError(self.complaint()) from error
 

@@ -19,7 +19,8 @@ import httpx
 
 import vlmbatch
 from vlmbatch.errors import RowError, describe
-from vlmbatch.inputs.names import redacted, scheme_of
+from vlmbatch.inputs.names import scheme_of
+from vlmbatch.inputs.redaction import redacted
 from vlmbatch.media import limits, transport
 from vlmbatch.media.views import View
 

@@ -14,7 +14,7 @@ from typing import IO, TYPE_CHECKING, cast
 
 from vlmbatch.errors import RowError
 from vlmbatch.files import path_below
-from vlmbatch.inputs import names
+from vlmbatch.inputs import names, redaction
 from vlmbatch.media import limits, sampling
 from vlmbatch.media.decoded import Clip, MinSize, Picture, Sound, Span
 from vlmbatch.media.readers import Readers
@@ -293,5 +293,5 @@ def _as_row_error(media: Media) -> Iterator[None]:
         yield
     except Exception as error:
         cause = limits.row_error(error)
-        name = names.printable_location(media.location or "data:", media.kind)
-        raise RowError(cause.kind, f"{name}: {names.redacted(cause.message).rstrip('.')}.") from error
+        name = redaction.printable_location(media.location or "data:", media.kind)
+        raise RowError(cause.kind, f"{name}: {redaction.redacted(cause.message).rstrip('.')}.") from error

@@ -6,7 +6,7 @@ from typing import TextIO
 import pyarrow as pa
 
 from vlmbatch.errors import VlmbatchError
-from vlmbatch.inputs.names import without_secrets
+from vlmbatch.inputs.redaction import without_secrets
 from vlmbatch.results.kinds import Kind
 from vlmbatch.results.schema import ResultSchema
 from vlmbatch.results.steps import JobColumns

@@ -6,7 +6,8 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from vlmbatch.inputs.names import extension, is_url, kind_of, url_path, without_secrets
+from vlmbatch.inputs.names import extension, is_url, kind_of, url_path
+from vlmbatch.inputs.redaction import without_secrets
 from vlmbatch.rows import Record
 
 _ESCAPED_BYTE = re.compile(rb"\\x(5c|[89a-f][0-9a-f])")

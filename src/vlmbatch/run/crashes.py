@@ -18,7 +18,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from vlmbatch.errors import ErrorKind, RowError
-from vlmbatch.inputs.names import printable_location
+from vlmbatch.inputs.redaction import printable_location
 from vlmbatch.options import MediaOptions
 from vlmbatch.rows import Record, Row
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from vlmbatch.errors import RowError
-from vlmbatch.inputs.names import printable_location
+from vlmbatch.inputs.redaction import printable_location
 from vlmbatch.ordering import Window
 from vlmbatch.rows import Outcome, Part, Row
 from vlmbatch.run.columns import RunColumns

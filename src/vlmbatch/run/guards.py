@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from vlmbatch.errors import VlmbatchError
-from vlmbatch.inputs.names import redacted
+from vlmbatch.inputs.redaction import redacted
 from vlmbatch.rows import Media, Outcome, Record, Row
 from vlmbatch.run.executors import Executor
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from vlmbatch.engine.requests import Completion
 from vlmbatch.engine.service import Service
 from vlmbatch.errors import RowError, VlmbatchError, describe
-from vlmbatch.inputs.names import redacted
+from vlmbatch.inputs.redaction import redacted
 from vlmbatch.media import is_remote
 from vlmbatch.models.prompter import Preprocessor
 from vlmbatch.results.steps import PLACE_COLUMNS

@@ -10,7 +10,8 @@ import numpy as np
 import pyarrow as pa
 
 from vlmbatch.errors import UsageError, VlmbatchError, option_name
-from vlmbatch.inputs.names import extension, is_url, kind_of, without_secrets
+from vlmbatch.inputs.names import extension, is_url, kind_of
+from vlmbatch.inputs.redaction import without_secrets
 from vlmbatch.models.encoders import DualEncoder
 from vlmbatch.options import ModelOptions
 from vlmbatch.options.search import SearchOptions

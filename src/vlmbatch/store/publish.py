@@ -12,7 +12,8 @@ from pathlib import Path
 
 from vlmbatch import files
 from vlmbatch.errors import VlmbatchError, option_name
-from vlmbatch.inputs.names import stamp_of, without_secrets
+from vlmbatch.inputs.names import stamp_of
+from vlmbatch.inputs.redaction import without_secrets
 from vlmbatch.results import formats
 from vlmbatch.results.kinds import KINDS
 from vlmbatch.results.steps import StepColumns

@@ -14,7 +14,8 @@ from typing import IO, Self
 
 from vlmbatch.errors import UsageError
 from vlmbatch.files import replacing, sync
-from vlmbatch.inputs.names import stamp_of, without_secrets
+from vlmbatch.inputs.names import stamp_of
+from vlmbatch.inputs.redaction import without_secrets
 from vlmbatch.review.export.job import ExportJob
 from vlmbatch.review.writing import is_disk_full, locked, scratch_path
 from vlmbatch.rows import Record

@@ -15,8 +15,9 @@ from vlmbatch.correct.cells import PREFIX
 from vlmbatch.correct.pairing import Input, Pairing, SheetMatcher, SheetPart
 from vlmbatch.errors import UsageError, VlmbatchError
 from vlmbatch.files import file_id
-from vlmbatch.inputs.names import extension, without_secrets
+from vlmbatch.inputs.names import extension
 from vlmbatch.inputs.readers import WORKBOOKS
+from vlmbatch.inputs.redaction import without_secrets
 from vlmbatch.inputs.workbook import Workbook, open_workbook
 from vlmbatch.results.terminal import counted
 from vlmbatch.review.export.job import ExportJob

@@ -8,7 +8,8 @@ from functools import cache
 import pyarrow as pa
 
 from vlmbatch.correct.shown import Pictures
-from vlmbatch.inputs.names import extension, is_url, printable_location
+from vlmbatch.inputs.names import extension, is_url
+from vlmbatch.inputs.redaction import printable_location
 from vlmbatch.results.steps import original_of
 from vlmbatch.results.values import is_list
 from vlmbatch.review.report.thumbnails import ThumbnailCandidate, has_picture

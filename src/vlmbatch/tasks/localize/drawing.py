@@ -16,7 +16,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from vlmbatch.errors import UsageError, describe
 from vlmbatch.files import replacing
-from vlmbatch.inputs.names import without_secrets
+from vlmbatch.inputs.redaction import without_secrets
 from vlmbatch.media.decoded import Picture
 from vlmbatch.rows import Row
 from vlmbatch.tasks.localize.detections import Detection
