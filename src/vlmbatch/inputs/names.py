@@ -73,7 +73,7 @@ def shown(name: str) -> str:
     """Write a file name as valid text. Different names stay different."""
     if "\\" in name:
         name = _ESCAPE_LOOKALIKE.sub(r"\\x5c", name)
-    return valid_text(name)
+    return name if name.isascii() else valid_text(name)
 
 
 def _escape(match: re.Match[str]) -> str:

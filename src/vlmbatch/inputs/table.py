@@ -205,7 +205,7 @@ def kind_in(name: str, column: MediaKind | None, wanted: str) -> MediaKind:
         return column
     default: MediaKind = "video" if column is None and wanted == "video" else "image"
     name = name.strip()
-    if not is_url(name):
+    if ":" not in name or not is_url(name):
         return kind_of(extension(name), wanted, default)
     if not is_data_url(name):
         return kind_of(extension(url_path(name)), wanted, default)

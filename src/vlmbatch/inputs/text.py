@@ -108,26 +108,37 @@ class TextDecoder:
 
 
 def split_lines(texts: Iterable[str], nul: bool = False) -> Iterator[Line]:
-    """Yield each line with its ending as soon as it is complete. No more than the limit is held."""
+    """Yield each line with its ending as soon as it is complete. One past the limit is never held."""
     endings = ("\0",) if nul else ("\n", "\r")
-    number, line, previous, limit = 1, "", "", limits.LINE_BYTES
+    parts: list[str] = []
+    number, size, previous = 0, 0, ""
     try:
         for text in filter(None, texts):
-            parts = re.split("(?<=\0)", text) if nul else io.StringIO(text, newline="").readlines()
+            lines = re.split("(?<=\0)", text) if nul else io.StringIO(text, newline="").readlines()
             if not nul and previous.endswith("\r") and text.startswith("\n"):
-                yield number - 1, parts.pop(0)  # the second half of a line ending, which a quoted cell keeps
+                yield number, lines.pop(0)  # the second half of a line ending, which a quoted cell keeps
             previous = text
-            for part in parts:
-                if len(line) <= limit:
-                    line += part
-                if part.endswith(endings):
-                    # Files joined with `cat` have byte order marks in the middle.
-                    yield number, line.removeprefix("\ufeff") if len(line) <= limit else too_long()
-                    number, line = number + 1, ""
-        if line:
-            yield number, line.removeprefix("\ufeff") if len(line) <= limit else too_long()
+            rest = lines.pop() if lines and not lines[-1].endswith(endings) else ""
+            if lines:
+                number += 1
+                yield number, _joined([*parts, lines[0]], size + len(lines[0]))
+                parts, size = [], 0
+            for line in lines[1:]:
+                number += 1
+                yield number, line.removeprefix("\ufeff")  # files joined with `cat` have marks in the middle
+            size += len(rest)
+            parts.append(rest)
+            if size > limits.LINE_BYTES:
+                parts.clear()
     except RowError as error:
-        yield number, error
+        yield number + 1, error
+    else:
+        if size:
+            yield number + 1, _joined(parts, size)
+
+
+def _joined(parts: list[str], size: int) -> str | RowError:
+    return too_long() if size > limits.LINE_BYTES else "".join(parts).removeprefix("\ufeff")
 
 
 def too_long() -> RowError:
