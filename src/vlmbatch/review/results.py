@@ -28,26 +28,26 @@ class ResultStep:
     """The columns that one task wrote. Only the steps of a `run` have a name."""
 
     name: str
-    result: Kind
+    kind: Kind
     columns: dict[str, str]  # from that task's name for each column to its name in the file
     settings: Record
     errors: Sequence[str] = ()  # the columns that hold the errors of the job's steps
 
     @property
-    def kind(self) -> str:
-        return self.result.main
+    def main(self) -> str:
+        return self.kind.main
 
     @property
     def column(self) -> str:
-        return self.columns.get(self.kind, "")
+        return self.columns.get(self.main, "")
 
     def view(self, row: ReviewRow) -> ReviewRow:
         """Returns the row as if this step had run alone. `corrected` then speaks of this step's result."""
         own = {name: row.get(column) for name, column in self.columns.items()}
         view = row.with_columns(
-            row | _NO_RESULT | dict.fromkeys((self.kind, *self.result.details, *STATUS)) | own
+            row | _NO_RESULT | dict.fromkeys((self.main, *self.kind.details, *STATUS)) | own
         )
-        view["corrected"] = StepColumns(self.name, self.result).is_corrected(row)
+        view["corrected"] = StepColumns(self.name, self.kind).is_corrected(row)
         if view["corrected"]:
             view.update(dict.fromkeys(STATUS))
         elif all(value is None for value in own.values()):
@@ -75,7 +75,7 @@ class ReviewResults:
     @property
     def group_column(self) -> str | None:
         """`query` for the results of `search`, and `group` for those of `duplicates`."""
-        return self.steps[0].kind if self.steps[0].result.form == "group" else None
+        return self.steps[0].main if self.steps[0].kind.form == "group" else None
 
     @cached_property
     def own_columns(self) -> list[str]:
@@ -146,7 +146,7 @@ class ReviewResults:
 
     def truth_columns(self, asked: str | None = None) -> dict[int, str]:
         """Gives the column of true labels for each step that has one, by the step's number."""
-        steps = {n: step for n, step in enumerate(self.steps) if step.result.form in ("label", "labels")}
+        steps = {n: step for n, step in enumerate(self.steps) if step.kind.form in ("label", "labels")}
         named = {n: name for n, step in steps.items() if (name := step.settings.get("truth_column"))}
         found = {n: column for n, name in named.items() if (column := self.find_column(name, own_only=True))}
         if asked is None:

@@ -77,7 +77,7 @@ def write_coco(job: ExportJob) -> str:
     if not (job.options.column or results.step("boxes", "text")):
         raise UsageError(f"{results.path} has neither boxes nor captions, which are what COCO files hold.")
     step = (selection := job.select("boxes", "text")).step
-    if step.result.form == "boxes":
+    if step.kind.form == "boxes":
         images, classes = _gather(job, step, root)
     else:
         job.options.refuse_unused("class_map", why="on captions")
@@ -124,7 +124,7 @@ def write_yolo(job: ExportJob) -> str:
     """Writes the Ultralytics layout: images/ and labels/, each with train/ and val/, and a data.yaml."""
     root = job.output
     step = job.select().step if job.options.column else job.results.step("boxes")
-    if step is None or step.result.form != "boxes":
+    if step is None or step.kind.form != "boxes":
         raise UsageError(f"{job.results.path} has no boxes; this format needs the results of `localize`.")
     images, classes = _gather(job, step, root)
     validation = held_out(job, ((image.row, ()) for image in images))
@@ -176,7 +176,7 @@ def _gather(job: ExportJob, step: ResultStep, root: Path) -> tuple[list[Training
     failed = set()
     for row in map(step.view, job.rows([step])):
         file = file_of(row), row.page
-        phrases.update(texts_of(cell_items(row.get(query))), texts_of(row[step.kind]))
+        phrases.update(texts_of(cell_items(row.get(query))), texts_of(row[step.main]))
         if not (
             job.has_succeeded(row) and job.is_finished(step, row)
         ):  # missing boxes would pass for background
@@ -184,7 +184,7 @@ def _gather(job: ExportJob, step: ResultStep, root: Path) -> tuple[list[Training
             continue
         kept = ("id", "source", "width", "height", "start", "end", "frame_times")
         for image in images_of(
-            row.with_columns({name: row.get(name) for name in kept}), row[step.kind] or []
+            row.with_columns({name: row.get(name) for name in kept}), row[step.main] or []
         ):
             known = images.setdefault((file, image.time), image)
             known.boxes += [box for box in image.boxes if box not in known.boxes]

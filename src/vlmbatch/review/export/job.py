@@ -98,9 +98,9 @@ class ExportJob:
         has_results = False
         for row in self.results.rows() if self.options.min_score is not None else ():
             for step in steps:
-                if step.result.confidence(view := step.view(row)) is not None:
+                if step.kind.confidence(view := step.view(row)) is not None:
                     return
-                has_results |= bool(view.get(step.kind))
+                has_results |= bool(view.get(step.main))
         if has_results:
             names = " or ".join(step.column for step in steps)
             raise UsageError(f"{self.results.path} has no scores for {names}, so --min-score cannot choose.")

@@ -50,7 +50,7 @@ class _LabelConfig:
                 known.add(label)
                 # Annotations hold the alias, so the label comes back as it was.
                 names = {"value": _literal(label)} | ({"alias": label} if "$" in label else {})
-                etree.SubElement(element, "Label" if step.result.form == "boxes" else "Choice", names)
+                etree.SubElement(element, "Label" if step.kind.form == "boxes" else "Choice", names)
         return element.get("name")
 
     def _add(self, step: ResultStep, title: str) -> etree._Element:
@@ -58,9 +58,9 @@ class _LabelConfig:
             raise UsageError("The rows have too many different questions for one labelling config.")
         name = f"{step.column}_{len(self._controls) + 1}" if title or step.column == "image" else step.column
         etree.SubElement(self._view, "Header", value=_literal(title or step.column))
-        if step.result.form == "boxes":
+        if step.kind.form == "boxes":
             return etree.SubElement(self._view, "RectangleLabels", name=name, toName="image")
-        if choice := _CHOICES.get(step.result.form):
+        if choice := _CHOICES.get(step.kind.form):
             return etree.SubElement(self._view, "Choices", name=name, toName="image", choice=choice)
         return etree.SubElement(
             self._view, "TextArea", name=name, toName="image", editable="true", maxSubmissions="1", rows="2"
@@ -70,7 +70,7 @@ class _LabelConfig:
 def write(job: ExportJob) -> str:
     results, (root, name) = job.results, images_and_file(job.output, "tasks.json")
     config_name = "../config.xml" if root.parent == job.output else f"{os.path.splitext(name)[0]}.xml"
-    steps = [step for step in results.steps if step.result.form != "vector" and step.kind != "group"]
+    steps = [step for step in results.steps if step.kind.form != "vector" and step.main != "group"]
     chosen, offered = [], ["id", *(step.column for step in steps), *results.own_columns]
     for each in job.columns:
         column, fields = results.find_field(each)
@@ -86,10 +86,10 @@ def write(job: ExportJob) -> str:
     config = _LabelConfig()
     for step in steps:
         phrases = (phrase for phrase in _labels(step.settings.get("queries")) if "{" not in phrase)
-        if labels := list(phrases) if step.result.form == "boxes" else _labels(step.settings.get("labels")):
+        if labels := list(phrases) if step.kind.form == "boxes" else _labels(step.settings.get("labels")):
             config.control(step, labels=labels)
     rows = (row for row in job.rows(steps) if job.has_succeeded(*(step.view(row) for step in steps)))
-    box_column = next((step.column for step in steps if step.result.form == "boxes"), "")
+    box_column = next((step.column for step in steps if step.kind.form == "boxes"), "")
     images = (image for row in rows for image in images_of(row, row[box_column] if box_column else None))
     written = 0
     with ExportFolder(job, root, name, config_name) as folder:
@@ -123,26 +123,26 @@ def _prediction(
     ]
     models = dict.fromkeys(step.settings.get("model") or "vlmbatch" for step in steps)
     result = [{"id": f"r{number}", "to_name": "image"} | each for number, each in enumerate(found, 1)]
-    scores = [score for step, view in views if (score := step.result.confidence(view)) is not None]
+    scores = [score for step, view in views if (score := step.kind.confidence(view)) is not None]
     return {"model_version": ", ".join(models), "result": result} | ({"score": min(scores)} if scores else {})
 
 
 def _results(
     job: ExportJob, image: TrainingImage, step: ResultStep, view: ReviewRow, config: _LabelConfig
 ) -> Iterator[Record]:
-    value = view[step.kind]
-    if step.result.form == "boxes":
+    value = view[step.main]
+    if step.kind.form == "boxes":
         time = image.time or 0
         boxes = [box for box in value or () if box.get("time") is None or abs(box["time"] - time) < 0.001]
         for box in one_class_each(job, image, boxes):
             yield _rectangle(box, image.size) | {"from_name": config.control(step, "", _labels(box["label"]))}
-    elif step.result.form in _CHOICES:
+    elif step.kind.form in _CHOICES:
         name = config.control(step, labels=_labels(view["scores"]) + _labels(value))
         if labels := _labels(value):
             yield {"from_name": name, "type": "choices", "value": {"choices": labels}}
     else:
         texts = value if isinstance(value, dict) else {"": value}
-        if step.result.form == "answers":
+        if step.kind.form == "answers":
             texts = {each["question"]: each["answer"] for each in value or ()}
         for title, text in texts.items():
             name = config.control(step, title)

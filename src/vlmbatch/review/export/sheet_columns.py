@@ -144,8 +144,8 @@ def spread(results: ReviewResults, names: list[str]) -> list[SheetColumn]:
     for name in names:
         own, step = kinds.get(name, ("", None))
         fields = getattr(results.schema.field(name).type, "names", ())
-        if step and own == "answers" and step.kind != "answer" and (questions := _questions(results, name)):
-            header = StepColumns(step.name, step.result).header
+        if step and own == "answers" and step.main != "answer" and (questions := _questions(results, name)):
+            header = StepColumns(step.name, step.kind).header
             # A schema may be filled in with no question, and its answer is then in the fields of `data`.
             asked = (one for one in questions if one.strip())
             columns += [SheetColumn(header(own, one), name, partial(_answer, name, one)) for one in asked]

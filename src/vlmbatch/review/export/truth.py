@@ -13,14 +13,14 @@ class TrueLabels:
     def __init__(self, job: ExportJob, step: ResultStep, column: str) -> None:
         self._job = job
         self.step, self.column = step, column
-        self._is_multi_label = step.result.form == "labels"
+        self._is_multi_label = step.kind.form == "labels"
         self._spellings: dict[str, object] = {}  # so that `Golf_Ball` and our `golf ball` are one class
         offered = set(map(label_key, texts_of(step.settings.get("labels"))))
         for row in job.results.rows([column, step.column, step.columns.get("scores", "")]):
             cell, view = row[column], step.view(row)
             for key, name in label_names(cell, self._is_multi_label).items():
                 self._spellings.setdefault(key, cell if isinstance(cell, int | float) else name)
-            offered.update(map(label_key, texts_of(view[step.kind]) + texts_of(view["scores"])))
+            offered.update(map(label_key, texts_of(view[step.main]) + texts_of(view["scores"])))
         self.is_empty = not self._spellings
         # A column with none of the labels is about something else, so no guess can fill its gaps.
         self.fits = not offered.isdisjoint(self._spellings)
@@ -40,10 +40,10 @@ class TrueLabels:
         if not self.fits:
             return row[self.column]
         view = self.step.view(row)
-        names = guessed = label_names(view[self.step.kind], False)
+        names = guessed = label_names(view[self.step.main], False)
         if not view["corrected"] and self._has(row):
             names = label_names(row[self.column], self._is_multi_label)
-        elif view[self.step.kind] is None:
+        elif view[self.step.main] is None:
             return None
         elif not view["corrected"]:
             self._job.note("Used the model's label for", f"{self.column} is empty", row["id"])

@@ -10,7 +10,7 @@ from vlmbatch.rows import Record
 
 def model_part(step: ResultStep, view: ReviewRow) -> Record:
     """Gives the step's view with what rests on the model's word alone, or nothing if no part does."""
-    form, value, original = step.result.form, view[step.kind], original_of(view)
+    form, value, original = step.kind.form, view[step.main], original_of(view)
     before, rest = original.get(step.column), view | {"corrected": False}
     if form == "labels" and step.column not in original and step.columns.get("label") in original:
         before = [label for label in value or () if label != view["label"]]  # only the best one was picked
@@ -24,21 +24,21 @@ def model_part(step: ResultStep, view: ReviewRow) -> Record:
         own = [box for box in value if box.get("score") in scores and not _is_among(box, before)]
         if any(box.get("score") is None for box in own):  # so the person has looked for what was cut off
             rest["finish_reason"] = None
-        return rest | {step.kind: [box for box in value if box not in own]}
+        return rest | {step.main: [box for box in value if box not in own]}
     kept: object = None
     if form == "data" and isinstance(value, dict) and isinstance(before, dict):
         kept = {name: each for name, each in value.items() if _is_same(each, before.get(name))}
     elif form in ("labels", "answers"):
         kept, rest["finish_reason"] = [item for item in before if _is_among(item, value)], None
-    return rest | {step.kind: kept} if kept else {}
+    return rest | {step.main: kept} if kept else {}
 
 
 def drop_weak(row: ReviewRow, step: ResultStep, min_score: float) -> bool:
     """Removes the model's results that score too low from the row. Returns whether that left none."""
-    view, form = step.view(row), step.result.form
+    view, form = step.view(row), step.kind.form
     if view["error"] is not None or not (rest := model_part(step, view)):
         return False
-    value, unchecked = view[step.kind], rest[step.kind] or ()
+    value, unchecked = view[step.main], rest[step.main] or ()
     if form == "boxes":  # the image stays, as one in which nothing was found
         boxes = [box for box in unchecked if box.get("score") is not None and box["score"] < min_score]
         row[step.column] = [box for box in value or () if box not in boxes]
@@ -49,14 +49,14 @@ def drop_weak(row: ReviewRow, step: ResultStep, min_score: float) -> bool:
         if "label" in step.columns and view["label"] not in labels:
             row[step.columns["label"]] = next(iter(labels), None)
         return not labels
-    if (confidence := step.result.confidence(view)) is None or confidence >= min_score:
+    if (confidence := step.kind.confidence(view)) is None or confidence >= min_score:
         return False
-    if rest[step.kind] is value:
+    if rest[step.main] is value:
         row[step.column] = None
     elif form == "answers":
         row[step.column] = [answer for answer in value if not _is_among(answer, unchecked)]
     else:
-        scores = step.result.field_confidences(view) or dict.fromkeys(unchecked, confidence)
+        scores = step.kind.field_confidences(view) or dict.fromkeys(unchecked, confidence)
         row[step.column] = value | {name: None for name in unchecked if scores.get(name, 1) < min_score}
     return not row[step.column]
 

@@ -86,7 +86,7 @@ def _added_columns(job: ExportJob) -> list[SheetColumn]:
         return [] if is_table else distinct(columns)
     if results.group_column:
         return []
-    main = [step.column for step in results.steps if step.column and step.kind != "embedding"]
+    main = [step.column for step in results.steps if step.column and step.main != "embedding"]
     return distinct(spread(results, main))
 
 

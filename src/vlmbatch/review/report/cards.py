@@ -118,9 +118,9 @@ class _StepCards:
             column = column if self._is_asked_for else None
         return {
             "name": step.name,
-            "kind": step.result.form,
+            "kind": step.kind.form,
             "column": step.column,
-            "isEditable": bool(step.result.settable),
+            "isEditable": bool(step.kind.settable),
             "labels": list(self._labels),
             "truthColumn": column,
             "truths": [labels.setdefault(label_key(truth), truth) for truth in self._truths]
@@ -131,7 +131,7 @@ class _StepCards:
     def part(self, view: ReviewRow, row: ReviewRow, max_scores: Callable[[], int]) -> Record:
         if view.is_skipped:
             return {"skipped": True}
-        step, kind, labels = self._step, self._step.result, self._labels
+        step, kind, labels = self._step, self._step.kind, self._labels
         value, confidence = view[kind.main], kind.confidence(view)
         for label in texts_of(value) if kind.form in ("label", "labels") else ():
             labels.setdefault(label, len(labels))

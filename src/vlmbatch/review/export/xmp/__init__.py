@@ -68,13 +68,13 @@ def _choose_columns(job: ExportJob) -> tuple[ExportedColumn | None, list[Exporte
     results, options = job.results, job.options
     caption, keywords = options.column, list(job.columns)
     for step in results.steps:
-        is_tags = step.kind == "caption" and step.settings.get("style") == "tags"
+        is_tags = step.main == "caption" and step.settings.get("style") == "tags"
         is_chosen = not job.columns or any(results.find_column(name) == step.column for name in job.columns)
         if step.column == options.column or not is_chosen:
             continue
-        if is_tags or step.result.form in ("label", "labels", "boxes") or step.kind == "query":
+        if is_tags or step.kind.form in ("label", "labels", "boxes") or step.main == "query":
             keywords += [] if job.columns else [step.column]
-        elif step.kind == "caption" and caption is None:
+        elif step.main == "caption" and caption is None:
             caption = step.column
     keywords = [name for name in keywords if results.find_column(name) != caption or caption is None]
     if not (caption or keywords):
