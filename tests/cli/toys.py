@@ -10,6 +10,7 @@ import numpy as np
 
 from vlmbatch.engine.requests import Visual
 from vlmbatch.models.encoders import Detector, DualEncoder
+from vlmbatch.models.prompter import PreparedMedia
 
 
 class WordEncoder:
@@ -21,8 +22,9 @@ class WordEncoder:
     def min_size(self, width, height, detail=None):
         return width, height
 
-    def _visual(self, picture):
-        return self.text(echo_model.spell(np.asarray(picture.image)[0, :, 0].tolist()))
+    def preprocess_picture(self, picture, detail):
+        spelled = echo_model.spell(np.asarray(picture.image)[0, :, 0].tolist())
+        return PreparedMedia("image", (self.text(spelled),))
 
     def text(self, text):
         words = set(re.findall(r"\w+", text.lower())) - {"a", "an", "photo", "of"}
