@@ -471,3 +471,14 @@ def test_a_source_is_still_known_after_its_folder_has_moved(desk):
     desk("caption", "moved", "-o", OUT)
     correct(desk, OUT, {"id": "00.jpg", "source": source, "caption": "mine"})
     assert seen(desk, OUT) == [("mine", True)]
+
+
+@pytest.mark.parametrize(
+    "use", ['question = "Why?"', 'question = "Why {alt}?"', 'question = "Why?"\nwhen = "alt != \'\'"']
+)
+def test_a_job_whose_steps_use_others_is_to_be_run_again(desk, use):
+    desk.photos(1)
+    steps = f'[[step]]\nname = "alt"\ntask = "caption"\n[[step]]\nname = "why"\ntask = "ask"\n{use}\n'
+    desk("run", desk.write("job.toml", steps), "photos", "-o", OUT)
+    said = correct(desk, OUT, {"id": "00.jpg", "alt": "mine"}).err
+    assert ("Run the job again" in said) == ("alt" in use)

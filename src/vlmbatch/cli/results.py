@@ -134,6 +134,8 @@ def correct(
         log.warning(f"Still set aside: {reason}")
     if done.corrected:
         log.info(f"Corrected {counted(done.corrected, 'row')} of {results}.")
+        if done.needs_run:
+            log.info("Run the job again to bring its later steps up to date.")
     elif done.settled:
         log.info(f"Settled {counted(len(done.settled), 'correction')}, and changed no row of {results}.")
     else:

@@ -81,5 +81,6 @@ def typed_id(id: str) -> str:
     return unicodedata.normalize("NFKC", without_secrets(id)).strip()
 
 
+@functools.lru_cache(maxsize=256)
 def _hashed(text: str) -> str:
     return hashlib.blake2s(text.encode(errors="replace"), digest_size=5).hexdigest()

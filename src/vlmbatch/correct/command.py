@@ -17,7 +17,7 @@ from vlmbatch.inputs.values import merge_fields
 from vlmbatch.results import formats
 from vlmbatch.results.kinds import Slot
 from vlmbatch.results.schema import ResultSchema
-from vlmbatch.results.steps import CORRECTION_FIELDS, JobColumns, our_columns
+from vlmbatch.results.steps import CORRECTION_FIELDS, JobColumns, StepColumns, our_columns
 from vlmbatch.results.terminal import counted
 from vlmbatch.results.values import json_line
 from vlmbatch.rows import Record
@@ -44,6 +44,7 @@ class Corrector:
     corrected: int = 0  # rows that differ from before
     settled: list[str] = field(default_factory=list)  # the keys of corrections that are no longer set aside
     left: list[str] = field(default_factory=list)  # why others stay there
+    needs_run: bool = False  # later steps may use one that was corrected
     _typed: dict[str, str] = field(default_factory=dict)
 
     def run(self) -> None:
@@ -90,6 +91,7 @@ class Corrector:
             if one.stored
         ]
         corrections.add(opened, changes)
+        self.needs_run = bool(changes) and any(map(_uses_others, steps.steps))
         return bool(changes or self.settled)
 
     def _correct_file(self) -> None:
@@ -135,11 +137,12 @@ class Corrector:
             raise VlmbatchError(f"{self.results} has no caption, label, answers or boxes to correct.")
         lines = list(reader.read(self.path, self.encoding, self.results))
         origin = SheetOrigin.find(self.results, self.path, lines, set(reader.owners))
-        targets = Targets(str(self.results), lines, origin, opened)
+        edited = list(origin.edited(lines))
+        targets = Targets(str(self.results), lines, edited, origin, opened)
         for row in rows:
             targets.add(row)
         decider = Decider(reader, origin, targets, self.path.stat().st_mtime, is_current, self.force)
-        decider.apply(lines)
+        decider.apply(edited)
         said = [(line, f"{line.place}: {error}.", error) for line, error in decider.refused]
         if faults := [(text, error) for line, text, error in said if not line.set_aside]:
             raise _refusal(faults)
@@ -168,6 +171,11 @@ def _turn(results: Path) -> Iterator[None]:
         yield
     finally:
         lock.release()
+
+
+def _uses_others(step: StepColumns) -> bool:
+    texts = step.settings.get("prompt"), *(step.settings.get("questions") or ())
+    return bool(step.name) and ("when" in step.settings or any("{" in (text or "") for text in texts))
 
 
 def _keys(steps: JobColumns, rows: Iterable[TargetRow]) -> Iterator[Slot]:

@@ -67,8 +67,6 @@ class Decider:
     _undoings: list[_StepEdit] = field(default_factory=list)
 
     def apply(self, lines: list[EditedLine]) -> None:
-        if any(line.id.startswith("0") and line.id.strip("0") for line in lines):
-            self.targets.padded.clear()  # no spreadsheet has dropped their zeros
         for line in lines:
             try:
                 self._apply(line)
@@ -89,14 +87,12 @@ class Decider:
         if line.fault or not (line.cells or line.cut or line.flags):
             names = " or ".join(self.reader.owners)
             raise VlmbatchError(line.fault or f"it has nothing to set; give {names}")
-        noted, flag = self.origin.seen(line), line.flags.get("corrected")
+        noted = self.origin.seen(line)
         line.is_exported |= bool(noted) or (line.is_table and self.targets.are_all_named)
-        if noted.shows(FLAG, flag or None) if noted else line.is_exported and (not flag or line.original):
+        if line.is_exported and not noted and (not line.flags.get("corrected") or line.original):
             line.flags.pop("corrected", None)  # it is as it was exported
         if line.is_table and not line.is_exported:
             line.cells = {slot: value for slot, value in line.cells.items() if value is not None}
-        if noted and noted.agrees(line.cells) and not (line.flags or line.cut or self.origin.last_had(line)):
-            return
         if len(found := self.targets.pick(line, noted)) > 1:
             if line.is_exported and not line.flags and self.targets.any_of(found).agrees(line.cells):
                 return
@@ -191,7 +187,7 @@ class Decider:
             return
         if source and not self.targets.has_source(target, source):
             raise Conflict(f"it is about {redacted(source)}, but {id} is {redacted(target.source or '')}")
-        if line.is_table and not source and (padded := self.targets.padded.get(line.id)):
+        if line.is_table and not source and (padded := self.targets.lost_zeros(line)):
             raise Conflict(f"the id {id} may be {padded}, of which a spreadsheet drops the zeros")
 
     def _check_cells(self, edit: _StepEdit, seen: Seen) -> None:

@@ -129,7 +129,8 @@ class LineReader:
                 line.flags[name] = flag
         for name in self._evidence & ours.keys():
             with suppress(VlmbatchError):
-                if (value := self._value((name, None), ours[name], is_table)) is not None:
+                kind = self._types.get(name, pa.string())
+                if (value := _explained(name, ours[name], kind, _parsed)) is not None:
                     line.evidence[name, None] = roughly(value)
         if FAILURE[0] in ours and FLAG[0] not in ours:  # the output had no corrections then
             line.evidence[FLAG] = None

@@ -12,8 +12,8 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
-from functools import cache, cached_property
-from itertools import product
+from functools import cached_property
+from itertools import compress
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -38,7 +38,6 @@ _PUT_IF_CHANGED = (
     "INSERT INTO shown SELECT ?1, ?2, ?3"
     " WHERE ?3 IS NOT (SELECT views FROM shown WHERE id = ?1 ORDER BY sheet DESC LIMIT 1)"
 )
-_ANY = "*"
 
 
 class RowView(NamedTuple):
@@ -55,8 +54,12 @@ class Seen:
     """The views that a line may have come from."""
 
     def __init__(self, views: list[RowView]) -> None:
-        self.views = views
-        self.digests = cache(lambda slot: {view.cells.get(name_of(slot), "") for view in views})
+        self.views, self._digests = views, dict[Slot, set[str]]()
+
+    def digests(self, slot: Slot) -> set[str]:
+        if slot not in self._digests:
+            self._digests[slot] = {view.cells.get(name_of(slot), "") for view in self.views}
+        return self._digests[slot]
 
     def shows(self, slot: Slot, value: Any) -> bool:
         return digest(value) in self.digests(slot)
@@ -69,17 +72,25 @@ class Picker(Generic[Item]):
     """Finds among the rows of one id those with a line's source, page and start, if it has them."""
 
     def __init__(self, items: Iterable[tuple[RowView, Item]]) -> None:
-        self._index: dict[Hashable, list[Item]] = defaultdict(list)
-        for view, item in items:
-            for key in product(*((_ANY, one) for one in (view.source, view.page, _rounded(view.start)))):
-                self._index[key].append(item)
+        self._items = [((view.source, view.page, _rounded(view.start)), item) for view, item in items]
+        self._indexes: dict[
+            tuple[bool, ...], dict[Hashable, list[Item]]
+        ] = {}  # by the columns that are given
         self._seen: dict[int, Seen] = {}
 
     def pick(self, line: EditedLine) -> list[Item]:
-        place = [_ANY if one is None else one for one in (line.page, _rounded(line.start))]
-        sources = (digest(line.source), _ANY)  # it changes when a folder moves
-        found = next(filter(None, (self._index.get((source, *place)) for source in sources)), [])
+        place = line.page, _rounded(line.start)
+        # The source changes when a folder moves.
+        found = self._having(digest(line.source) or None, *place) or self._having(None, *place)
         return found[line.twin : line.twin + 1] or found if line.twin is not None else found
+
+    def _having(self, *wanted: object) -> list[Item]:
+        given = tuple(one is not None for one in wanted)
+        if (index := self._indexes.get(given)) is None:
+            index = self._indexes[given] = {}
+            for key, item in self._items:
+                index.setdefault(tuple(compress(key, given)), []).append(item)
+        return index.get(tuple(compress(wanted, given)), [])
 
     def seen(self: "Picker[RowView]", line: EditedLine) -> Seen:
         """Many lines may pick the same long list, as in a sheet of segments without `start`."""
@@ -193,9 +204,9 @@ class SheetOrigin:
         # One cell that is typed back to what an earlier sheet showed must not make it that sheet.
         if last and last.distance <= least + all(one.path != name for one in closest):
             closest = [last]
-        untouched = sum(closest[0].seen(line).agrees(line.cells) for line in lines)
+        untouched = (closest[0].seen(line).agrees(line.cells) for line in lines)
         is_sheet = last or lines[0].is_exported or any(one.columns == columns for one in closest)
-        found.exports = closest if is_sheet or 2 * untouched > max(len(lines), 2) else []
+        found.exports = closest if is_sheet or 2 * sum(untouched) > max(len(lines), 2) else []
         return found
 
     def seen(self, line: EditedLine) -> Seen | None:
@@ -206,6 +217,15 @@ class SheetOrigin:
         if len(found) > 1 and any(seen.views != found[0].views for seen in found):
             return Seen([view for seen in found for view in seen.views])
         return found[0] if found else None
+
+    def edited(self, lines: list[EditedLine]) -> Iterator[EditedLine]:
+        """Leaves out the lines that are as they were exported, and takes such a flag from the others."""
+        for line in lines:
+            if (seen := self.seen(line)) and seen.shows(FLAG, line.flags.get("corrected") or None):
+                line.flags.pop("corrected", None)
+            is_untouched = seen and seen.agrees(line.cells) and not self.last_had(line)
+            if not is_untouched or line.flags or line.cut or line.fault:
+                yield line
 
     def last_had(self, line: EditedLine) -> dict[Slot, set[str]]:
         """Gives the digests of the cells that were otherwise when the path was last exported or applied."""
@@ -238,8 +258,8 @@ def _measured(database: Journal, sheets: list[Any], lines: list[EditedLine]) -> 
     for line in lines:
         flag = {FLAG: line.flags[FLAG[0]] or None} if FLAG[0] in line.flags else {}
         cells, before = line.cells | line.evidence | flag, 0
-        for number, picker in [(0, Picker[RowView](())), *rows.get(typed_id(line.id), ())]:
-            seen = picker.seen(line)
+        for number, picker in [(0, None), *rows.get(typed_id(line.id), ())]:
+            seen = picker.seen(line) if picker else Seen([])
             distance = sum(not seen.shows(slot, value) for slot, value in cells.items())
             changes[number], before = changes[number] + distance - before, distance
     return [

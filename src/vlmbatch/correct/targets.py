@@ -70,26 +70,31 @@ class Targets:
     """It is shown every row, and keeps those that have the id or the picture of a line."""
 
     def __init__(
-        self, name: str, lines: list[EditedLine], origin: SheetOrigin, journal: Journal | None
+        self,
+        name: str,
+        lines: list[EditedLine],
+        edited: list[EditedLine],
+        origin: SheetOrigin,
+        journal: Journal | None,
     ) -> None:
-        self._name, self._journal, self._ids = name, journal, {typed_id(line.id) for line in lines}
-        noted = ((line, origin.seen(line)) for line in lines)
-        edited = (seen for line, seen in noted if seen and (line.flags or not seen.agrees(line.cells)))
-        pictures = *(line.picture for line in lines), *(seen.views[0].picture for seen in edited)
+        self._name, self._journal = name, journal
+        self._named, self._ids = ({typed_id(line.id) for line in some} for some in (lines, edited))
+        self._has_zeros = any(id.startswith("0") and id.strip("0") for id in self._named)
+        pictures = (seen.views[0].picture if (seen := origin.seen(one)) else one.picture for one in edited)
         self._tokens = {token for picture in pictures for token in picture.split()}
         self._groups: dict[TargetRow, Seen] = {}
         self._by_id = defaultdict[str, list[TargetRow]](list)
         self._by_token = defaultdict[str, list[TargetRow]](list)
         self._pickers: dict[str, Picker[TargetRow]] = {}
-        self.padded: dict[str, str] = {}  # ids with leading zeros, by what a spreadsheet makes of them
+        self._padded: dict[str, str] = {}  # ids with leading zeros, by what a spreadsheet makes of them
         self.are_all_named = True
         self.all: list[TargetRow] = []
 
     def add(self, target: TargetRow) -> None:
         id, tokens = typed_id(target.id), {target.part.look, target.stored.content if target.stored else ""}
         if id.isdecimal() and (number := id.lstrip("0") or "0") != id:
-            self.padded[number] = id
-        self.are_all_named &= id in self._ids
+            self._padded[number] = id
+        self.are_all_named &= id in self._named
         if id in self._ids or tokens & self._tokens:
             self.all.append(target)
             self._by_id[id].append(target)
@@ -109,9 +114,13 @@ class Targets:
         if not found and id in self._by_id:
             raise VlmbatchError(f"no row with the id {shown} has that page or start")
         if not found:
-            hint = f"; a spreadsheet drops the zeros of {self.padded[id]}" if id in self.padded else ""
+            hint = f"; a spreadsheet drops the zeros of {self._padded[id]}" if id in self._padded else ""
             raise VlmbatchError(f"{self._name} has no row with the id {shown}{hint}")
         return found if found[0].id == found[-1].id else [one for one in found if one.id == line.id] or found
+
+    def lost_zeros(self, line: EditedLine) -> str | None:
+        """Gives another id that a spreadsheet would have turned into the line's."""
+        return None if self._has_zeros else self._padded.get(line.id)
 
     def has_source(self, target: TargetRow, source: str) -> bool:
         """Its folder may have been moved or copied, and its URL signed again."""
