@@ -149,6 +149,7 @@ def dual_encoder(tmp_path_factory):
     return str(tiny.build("siglip", tmp_path_factory.mktemp("siglip")))
 
 
+@pytest.mark.long
 @each_page_with(commands, but="recipes")
 def test_the_commands_run_on_a_checkpoint(page, tmp_path, command, monkeypatch, tiny_model, dual_encoder):
     """Its weights are random, so its answers say nothing."""

@@ -10,6 +10,7 @@ import pytest
 from correct.edits import OUT, edit_sheet
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("name", "how"), [("out.jsonl", "kill"), ("out.parquet", "fill")])
 def test_a_kill_or_a_full_disk_leaves_all_or_nothing(desk, name, how):
     paths = os.pathsep.join([os.path.dirname(echo_model.__file__), os.environ.get("PYTHONPATH", "")])

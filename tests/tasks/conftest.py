@@ -19,6 +19,13 @@ def noise(tmp_path_factory):
         yield session
 
 
+@pytest.fixture(scope="session")
+def quick_smolvlm():
+    """The real model in a CPU's default precision, which measures its lean sooner than float32."""
+    with Session(ModelOptions("HuggingFaceTB/SmolVLM-256M-Instruct", device="cpu")) as session:
+        yield session
+
+
 @pytest.fixture
 def row():
     def make(*media, **cells):

@@ -4,7 +4,7 @@ from itertools import product
 
 import numpy as np
 import pytest
-from models.families.driving import KERNELS, driving, picture, plain, words
+from models.families.driving import KERNELS, driving, long_on_mlx, picture, plain, words
 
 from vlmbatch.engine.requests import Branch, Generate
 from vlmbatch.errors import RowError
@@ -29,7 +29,14 @@ def assert_same(found, wanted):
 
 @pytest.mark.parametrize(
     ("name", "kernels", "dtype"),
-    [*product(["qwen3_5", "gemma3", "gemma4_small"], KERNELS, ["float32"]), ("smolvlm", "tuned", "int8")],
+    [
+        *(("gemma3", kernels, "float32") for kernels in KERNELS),
+        *(
+            pytest.param(name, kernels, "float32", marks=long_on_mlx(name, kernels))
+            for name, kernels in product(["qwen3_5", "gemma4_small"], KERNELS)
+        ),
+        ("smolvlm", "tuned", "int8"),
+    ],
 )
 def test_neighbours_order_and_chunk_size_change_nothing(checkpoint, name, kernels, dtype):
     wide, tall = ([picture(1, 90, 24), "Say a lot."], 8), ([picture(2, 24, 60), words(3)], 4)

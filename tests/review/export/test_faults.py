@@ -42,6 +42,7 @@ def contents(folder):
     ("format", "output"),
     [("xmp", None), ("sidecar", None), ("yolo", "out"), ("folders", "out"), ("csv", "o.csv")],
 )
+@pytest.mark.long
 def test_a_repeat_mends_a_kill_before_any_line_of_the_log(tmp_path, monkeypatch, format, output):
     record = log.ExportLog.record
 

@@ -153,13 +153,13 @@ def test_it_can_be_pickled():
 
 
 @pytest.mark.real_model
-def test_the_real_model_answers_and_fills_a_schema(smolvlm, run, row):
+def test_the_real_model_answers_and_fills_a_schema(quick_smolvlm, run, row):
     (record,) = run(
-        smolvlm, Ask(["What animal is this?", "Say <end_of_utterance> or <image>."]), [row("cat")]
+        quick_smolvlm, Ask(["What animal is this?", "Say <end_of_utterance> or <image>."]), [row("cat")]
     )
     assert "cat" in answers(record)[0].lower() and record["error"] is None
     fields = {"animal": {"enum": ["dog", "cat", "bird"]}, "colour": {"type": "string", "maxLength": 30}}
     schema = {"type": "object", "properties": fields, "required": list(fields)}
-    (record,) = run(smolvlm, Ask(schema=schema), [row("cat")])
+    (record,) = run(quick_smolvlm, Ask(schema=schema), [row("cat")])
     jsonschema.validate(record["data"], schema)
     assert record["data"]["animal"] == "cat"

@@ -175,18 +175,18 @@ def test_it_can_be_pickled():
 
 
 @pytest.mark.real_model
-def test_the_real_model_tells_labels_apart(smolvlm, run, row):
+def test_the_real_model_tells_labels_apart(quick_smolvlm, run, row):
     for labels, expected in [
         (["cat", "cat toy", "dog", "Eiffel Tower"], "cat"),
         (["A: a vehicle with wheels", "B: a furry pet"], "B"),
     ]:
-        assert run(smolvlm, Classify(labels), [row("cat")])[0]["label"] == expected
-    assert run(smolvlm, Classify("cat,bus", multi_label=True), [row("cat")])[0]["labels"] == ["cat"]
+        assert run(quick_smolvlm, Classify(labels), [row("cat")])[0]["label"] == expected
+    assert run(quick_smolvlm, Classify("cat,bus", multi_label=True), [row("cat")])[0]["labels"] == ["cat"]
 
 
 @pytest.mark.real_model
-def test_the_text_decides_where_the_image_cannot(smolvlm, run, row):
+def test_the_text_decides_where_the_image_cannot(quick_smolvlm, run, row):
     texts = {"sports": "Our team scored in the last minute.", "cooking": "Stir the soup and add salt."}
     rows = [row("cat", title=text) for text in texts.values()]
-    records = run(smolvlm, Classify(texts.keys(), text_column="title"), rows)
+    records = run(quick_smolvlm, Classify(texts.keys(), text_column="title"), rows)
     assert [record["label"] for record in records] == list(texts)
