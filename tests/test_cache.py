@@ -153,7 +153,7 @@ def test_a_table_keeps_what_is_read_and_drops_what_is_long_unused(home):
         assert is_entry(table.read(1), 1)
     with closing(sqlite3.connect(home / "thumbnails" / "thumbnails.sqlite")) as database, database:
         database.execute("UPDATE uses SET time = ?", days_ago(181)[:1])
-    with closing(cache.CacheTable("thumbnails", 1)) as table:
+    with closing(cache.CacheTable("thumbnails", 1, limit=10**7)) as table:
         assert is_entry(table.cached(1, pytest.fail), 1) and table.read(0) is None and table.read(1)
     with closing(cache.CacheTable("thumbnails", 2)) as table:
         assert table.read(1) is None

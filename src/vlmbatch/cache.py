@@ -142,7 +142,8 @@ class CacheTable:
     """Entries in one SQLite file, for any thread. `scope` is a part of every key.
 
     The file is in `folder`, or else in the cache folder, and takes at most `limit` bytes. Writes are gathered
-    for `delay` seconds, which is quicker where there are thousands a second.
+    for `delay` seconds, which is quicker where there are thousands a second. Only under a limit does a read
+    count as a use, as noting it costs a write.
     """
 
     def __init__(
@@ -167,7 +168,8 @@ class CacheTable:
                     query = "SELECT CAST(value AS BLOB) FROM entries WHERE digest = ?"
                     if found := self._connect().execute(query, [digest]).fetchall():
                         value = found[0][0]
-                        self._note(digest, None)
+            if value and self._limit < math.inf and digest not in self._pending:
+                self._note(digest, None)
         return _decoded(memoryview(value or b""), digest)
 
     def write(self, key: object, fields: Fields) -> None:
