@@ -116,6 +116,7 @@ def add(journal: Journal, changes: Iterable[Change]) -> None:
                 mark_replaced(journal, old.key)
         copies = journal.find("content", f"content = ? LIMIT {_MOST_ROWS}", [stored.content or None])
         twins = [one.id for one in copies if one.id != stored.id and is_present(one.key)]
+        twins = twins if is_present(stored.key) else []  # an absent row's copy is its file under a new name
         made = made_on(journal.notes.settings, stored, part, step, value, time.time())
         insert(journal, _with_look(replace(made, twins=twins)))
 
