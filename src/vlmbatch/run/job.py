@@ -81,7 +81,8 @@ class Job:
         tasks = [step.task for step in self.steps]
         if (output := self.output.output) is not None:
             values = (getattr(task, one.name) for task in tasks for one in task.declared() if one.is_path)
-            read = {file_id(value) for value in values if isinstance(value, str | Path)}
+            paths = [str(value) for value in values if isinstance(value, str | Path)]
+            read = {file_id(one) for path in paths for one in (path, path.rpartition("#")[0] or path)}
             if dataset.covers(output) or file_id(output) in read:
                 raise UsageError(f"The output {output} is also an input; name another file.")
         for folder in (folder for task in tasks for folder in task.folders_written):
