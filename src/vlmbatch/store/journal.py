@@ -246,6 +246,11 @@ class Journal:
     def has_moved_from(self, source: str) -> bool:
         return bool(self.query("SELECT 1 FROM folders WHERE path = ?", [source.rpartition("/")[0] + "/"]))
 
+    def forget(self, step: str) -> None:
+        """Empties a step's results. They stay, as an input needs one to keep its row in the output."""
+        emptied = "SELECT input, part, step, look, digest, is_skipped, NULL FROM results WHERE step = ?"
+        self.query(f"INSERT OR REPLACE INTO results {emptied}", [step])
+
     def has_rows(self) -> bool:
         return bool(self.query("SELECT 1 FROM inputs LIMIT 1"))
 

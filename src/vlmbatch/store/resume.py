@@ -119,10 +119,8 @@ class Output:
         if schema is not None and schema != self._schema:
             self._take_schema(schema)
         store, index = self._store, self._store.index
-        prompt, cells = (
-            self._plan.prompt(row),
-            journal.cells_text(row.cells and self._encode(row.cells), row.extra),
-        )
+        prompt = self._plan.prompt(row)
+        cells = journal.cells_text(row.cells and self._encode(row.cells), row.extra)
         key = row.id, row.source, row.scope, row.stamp, prompt
         self._scopes.add(row.scope)
         self._tally.rows += 1
@@ -234,15 +232,8 @@ class Output:
         version = origin.version if is_away and is_due else self._store.notes.version
         stamp, errors = origin.stamp if is_away else row.stamp, self._plan.columns.error_kinds(row.earlier)
         is_kept = origin is stored and before == [part.results for part in row.earlier]
-        if not is_kept or origin[1:10] != (
-            row.id,
-            row.source,
-            row.scope,
-            stamp,
-            *found.known_by,
-            version,
-            errors,
-        ):
+        now = row.id, row.source, row.scope, stamp, *found.known_by, version, errors
+        if not is_kept or origin[1:10] != now:
             self._put(found, None if is_kept else row.earlier, stamp, version, errors)
 
     def _verdict(self, row: Row, is_due: bool) -> Verdict:

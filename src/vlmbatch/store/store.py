@@ -90,7 +90,7 @@ def check_output(path: Path, wanted: Settings, overwrite: bool, redo: Collection
 
 
 class Store:
-    """Nothing is changed before the first row is put, or `finish`. Threads take turns by `lock`."""
+    """Nothing is changed before the first row is put, or `finishing`. Threads take turns by `lock`."""
 
     def __init__(
         self, path: Path, wanted: Settings, overwrite: bool = False, redo: Collection[str] = ()
@@ -258,8 +258,7 @@ class Store:
                     if self._is_afresh:
                         journal.drop("TRUE")
                     for step in self.redo:
-                        # Not deleted, as an input may have no other result to keep its row in the output.
-                        journal.query("UPDATE results SET record = NULL WHERE step = ?", [step])
+                        journal.forget(step)
                     self.notes.outputs, self.notes.last_correction = before.outputs, before.last_correction
                     journal.notes = self.notes
                 yield
