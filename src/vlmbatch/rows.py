@@ -59,7 +59,7 @@ class Row:
     columns: Collection[str] = field(default=(), compare=False)  # of its dataset, nested ones included
     content: str = ""  # the sizes and hashes of its media, where they have been read
     earlier: Sequence[Part] = ()  # what is stored of it, and need not be made again
-    corrections: Sequence[Any] = ()  # the `Correction`s that may hold for it
+    corrections: dict[object, list[Any]] = field(default_factory=dict)  # see `Candidates.of`
 
     def cell(self, name: str) -> Any:
         """The value of a column, found in any letter case and spacing; None if there is none."""

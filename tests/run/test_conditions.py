@@ -268,3 +268,43 @@ def test_shards_that_loaded_different_models_merge(desk, job):
     assert desk("merge", *desk.folder.glob("part-*"), "-o", OUT).code == 0
     assert desk.column(OUT, "name") == ["cat Name the cat.", None, None]
     assert job(KIND, step).loads == []
+
+
+@pytest.mark.parametrize("is_together", [True, False])
+@pytest.mark.parametrize("id, kind, other", [("a.jpg", "dog", "cat"), ("b.jpg", "cat", "dog")])
+def test_a_later_steps_correction_goes_with_the_earlier_one_that_was_seen(
+    desk, job, is_together, id, kind, other
+):
+    def shown():
+        assert job(KIND, NAME).code == 0
+        return next(row["name"] for row in desk.rows(OUT) if row["id"] == id)
+
+    shown()
+    if not is_together:
+        desk.correct(OUT, {"id": id, "kind": kind})
+    desk.correct(OUT, {"id": id, "name": "Tom"} | ({"kind": kind} if is_together else {}))
+    assert shown() == shown() == "Tom"
+    desk.correct(OUT, {"id": id, "kind": other})
+    assert shown() != "Tom"
+    assert desk.column(f"{OUT}.set-aside.jsonl", "name") == ["Tom"]
+
+
+def test_a_copy_from_before_a_redo_has_no_edits(desk, job):
+    job(KIND, NAME)
+    desk.manifest("copy.jsonl", desk.rows(OUT))
+    job(KIND, NAME | {"prompt": "Call it."}, flags=["--redo", "name"])
+    done = desk("correct", OUT, "copy.jsonl", "--force")
+    assert (done.code, desk.column(OUT, "name")) == (0, ["cat Call it.", None, "cat Call it."])
+
+
+@pytest.mark.parametrize("is_redo", [True, False])
+def test_a_step_that_is_due_while_files_are_out_of_reach_runs_once_they_are_back(desk, job, is_redo):
+    desk.manifest("in.jsonl", [{"image": "pets/a.jpg"}, {"image": "pets/b.jpg"}])
+    job(KIND, *[NAME] * is_redo, inputs="in.jsonl")
+    (desk.folder / "pets").rename("away")
+    done = job(KIND, NAME, inputs="in.jsonl", flags=["--redo", "name"] * is_redo)
+    assert done.code == 3
+    assert "1 left to do, as their files are out of reach" in done.err
+    assert desk.column(OUT, "kind") == ["cat", "dog"]
+    (desk.folder / "away").rename("pets")
+    assert job(KIND, NAME, inputs="in.jsonl").steps == ["pets/a.jpg name"]

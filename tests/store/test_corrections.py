@@ -8,13 +8,15 @@ import shutil
 import subprocess
 import threading
 from pathlib import Path
+from unittest import mock
 
 import echo_model
 import pytest
 from PIL import Image
 
 import vlmbatch
-from vlmbatch.store import store
+from vlmbatch.store import identity, store
+from vlmbatch.store.corrections import Correction
 
 OUT, ASIDE = "out.jsonl", Path("out.jsonl.set-aside.jsonl")
 
@@ -279,3 +281,31 @@ def test_a_run_publishes_a_correction_without_waiting_for_its_next_row(desk, nig
 
     with vlmbatch.Model() as model:
         assert list(model.caption(inputs(), output=OUT)) == []
+
+
+def test_the_work_grows_as_the_corrections_do(desk):
+    """Files of one size, as from a scanner, and the pages of one file were each compared with all."""
+    for number in range(10, 50):
+        desk.write(f"scans/{number}.jpg", f"scan {number}")
+    pages = [Image.new("L", (4, 4), shade) for shade in range(40)]
+    pages[0].save("scans/book.tif", save_all=True, append_images=pages[1:])
+    command = "caption", "scans", "--pages", "-o", "out.jsonl"
+    desk(*command)
+    lines = ({"id": row["id"], "page": row["page"], "caption": "Mine."} for row in desk.rows("out.jsonl"))
+    desk.correct("out.jsonl", *lines)
+    with (
+        mock.patch.object(identity, "has_left", wraps=identity.has_left) as has_left,
+        mock.patch.object(Correction, "is_at", autospec=True, side_effect=Correction.is_at) as is_at,
+    ):
+        assert "80 corrections kept" in desk(*command).err
+    assert has_left.call_count + is_at.call_count <= 3 * 80
+
+
+def test_a_linked_output_has_one_set_aside_file(desk):
+    desk.photos(1)
+    os.symlink("real.jsonl", "link.jsonl")
+    desk("caption", "photos", "-o", "link.jsonl")
+    desk.correct("link.jsonl", {"id": "00.jpg", "caption": "Mine."})
+    desk.write("photos/00.jpg", "another")
+    assert "real.jsonl.set-aside.jsonl" in desk("caption", "photos", "-o", "link.jsonl").err
+    assert [path.name for path in desk.folder.glob("*aside*")] == ["real.jsonl.set-aside.jsonl"]

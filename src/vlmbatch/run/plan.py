@@ -12,6 +12,7 @@ from vlmbatch.options import ModelOptions
 from vlmbatch.results.steps import JobColumns
 from vlmbatch.rows import Part, Record, Row, StepResult, find_column
 from vlmbatch.run.job import Job, Step
+from vlmbatch.store.corrections import slot
 from vlmbatch.store.settings import Settings
 from vlmbatch.tasks.templates import column_names
 
@@ -217,7 +218,7 @@ def _in_words(value: Any) -> Any:
 
 def _apply_corrections(row: Row, part: Part, step: Step, digest: str) -> None:
     part.corrections.pop(step.name, None)
-    for one in reversed(row.corrections):
+    for one in reversed(row.corrections.get(slot(part.number, part.place), ())):
         is_here = one.step == step.name and one.is_at(part) and one.digest in (None, digest)
         if is_here and one.answers(part, bool(step.otherwise)) and one.is_of(row, part.look):
             if one.value is not None:

@@ -109,7 +109,7 @@ def made_on(
 def add(journal: Journal, changes: Iterable[Change]) -> None:
     """Sets steps' columns for parts, in the place of their earlier corrections. Call it in a transaction."""
     assert journal.notes.settings is not None
-    earlier, is_present = holding(journal), _Presence(journal)
+    earlier, is_present, steps = holding(journal), _Presence(journal), list(journal.notes.settings.steps)
     for stored, part, step, value in changes:
         for old in earlier.get((stored.key, part.number), ()):
             if old.step == step:
@@ -118,7 +118,21 @@ def add(journal: Journal, changes: Iterable[Change]) -> None:
         twins = [one.id for one in copies if one.id != stored.id and is_present(one.key)]
         twins = twins if is_present(stored.key) else []  # an absent row's copy is its file under a new name
         made = made_on(journal.notes.settings, stored, part, step, value, time.time())
+        corrected = {*part.corrections, *(one.step for one in earlier.get((stored.key, part.number), ()))}
+        if not corrected.isdisjoint(steps[: steps.index(step)]):
+            # The person saw an earlier step's correction, which this step may not have followed yet.
+            made = replace(made, digest=None, was_skipped=True)
         insert(journal, _with_look(replace(made, twins=twins)))
+
+
+def bind(journal: Journal, last: int) -> None:
+    """After a whole run, those up to `last` that had no digest take that of their step's result."""
+    journal.query(
+        "UPDATE corrections SET body = json_set(body, '$.digest', digest, '$.was_skipped', is_skipped)"
+        " FROM results WHERE number <= ? AND json_extract(body, '$.digest') IS NULL AND (input, part, step)"
+        " = (json_extract(body, '$.input'), json_extract(body, '$.part'), json_extract(body, '$.step'))",
+        [last],
+    )
 
 
 def insert(journal: Journal, correction: Correction) -> None:
@@ -165,28 +179,31 @@ class Candidates:
         self._by: dict[object, list[Correction]] = defaultdict(list)
         for one in corrections:
             keys = () if one.reason else (one.input, one.former)
-            for key in {*keys, ("id", one.id), ("sizes", identity.sizes_in(one.stamp))}:
+            for key in {*keys, ("id", one.id), one.content} - {None, ""}:
                 self._by[key].append(one)
         self.inputs = {key for key in self._by if isinstance(key, int)}
+        self._sizes = {key.partition(":")[0] for key in self._by if isinstance(key, str)}
 
-    def of(self, row: Row, key: int | None) -> list[Correction]:
-        """`key` is that of the stored input with the row's media. Gives the oldest first."""
+    def of(self, row: Row, key: int | None) -> dict[object, list[Correction]]:
+        """`key` is that of the stored input with the row's media. Gives them by `slot`, the oldest first."""
         if not self._by:
-            return []
+            return {}
         own = {one.key: one.on(row) for one in self._by.get(key or 0, ())}
-        alike = [
-            *self._by.get(("id", row.id), ()),
-            *self._by.get(("sizes", identity.sizes_in(row.stamp)), ()),
-        ]
-        others = {
-            one.key: one
-            for one in alike
-            if (one.id == row.id and (one.reason or not key))
-            or (row.id not in (one.id, *one.twins) and identity.has_left(one.id, one.source, one.stamp))
-        }
-        if others and not row.content:
+        others = {one.key: one for one in self._by.get(("id", row.id), ()) if one.reason or not key}
+        if not row.content and (others or identity.sizes_in(row.stamp) in self._sizes):
             row.content = identity.content_in_time(row.media, row.stamp)
-        return sorted((others | own).values(), key=lambda one: (one.key in own, one.time))
+        for one in self._by.get(row.content, ()):
+            if row.id not in (one.id, *one.twins) and identity.has_left(one.id, one.source, one.stamp):
+                others[one.key] = one
+        found = defaultdict(list)
+        for one in sorted((others | own).values(), key=lambda one: (one.key in own, one.time)):
+            found[slot(one.part, one.where)].append(one)
+        return found
+
+
+def slot(number: int, place: Record) -> object:
+    """Names a part. Any correction that `is_at` it has the same slot."""
+    return number and (place.get("page"), place.get("start"))
 
 
 class _Presence:

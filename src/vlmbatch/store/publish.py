@@ -147,7 +147,7 @@ class Publisher:
 
 
 def set_aside_path(output: Path) -> Path:
-    return output.with_name(output.name + SET_ASIDE_SUFFIX)
+    return Path(f"{os.path.realpath(output) if output.is_symlink() else output}{SET_ASIDE_SUFFIX}")
 
 
 def free_name(path: Path, word: str) -> Path:

@@ -174,6 +174,7 @@ class Output:
         with store.finishing(inputs, is_whole):
             if is_whole:
                 matching.drop_replaced(store, self._scopes)
+                corrections.bind(store.journal, store.corrections_at_start)
             absent = store.index.absent().tolist()
             for key in absent if may_prune else ():
                 store.drop(key)
@@ -227,6 +228,8 @@ class Output:
         due = [self._plan.due(row, part) for part in row.earlier]
         is_due = any(due) or origin.version == UNFINISHED
         found.verdict = "finished" if is_away else self._verdict(row, is_due or not row.earlier)
+        if is_away and is_due:
+            found.verdict, self._leaves_work = "still missing", True
         if found.needs_work:
             return self._forget_failures(row.earlier)
         version = origin.version if is_away and is_due else self._store.notes.version
