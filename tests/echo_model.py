@@ -28,7 +28,7 @@ import numpy as np
 from PIL import Image
 
 from vlmbatch.engine.engine import Engine
-from vlmbatch.engine.plan import Plan
+from vlmbatch.engine.plan import BatchPlan
 from vlmbatch.engine.requests import Prompt, Visual
 from vlmbatch.engine.runner import Costs
 from vlmbatch.errors import ErrorKind, RowError, VlmbatchError
@@ -170,7 +170,7 @@ def load(options, borrowed=None):
         raise VlmbatchError("There is no model no/such.")
     log(load=asdict(options))
     print("a library's chatter")
-    plan = Plan(rows=options.batch_size or 4, step_tokens=1000, step_tiles=1, cached_tokens=100_000)
+    plan = BatchPlan(rows=options.batch_size or 4, step_tokens=1000, step_tiles=1, cached_tokens=100_000)
     engine, model = Engine(EchoRunner(), plan, None), EchoPrompter()
     yield types.SimpleNamespace(
         options=resolve(options), engine=engine, prompter=model, notes=[], auto_detail="low"

@@ -6,14 +6,14 @@ from concurrent.futures import Future
 import numpy as np
 
 from vlmbatch.engine.engine import Engine
-from vlmbatch.engine.plan import Plan
+from vlmbatch.engine.plan import BatchPlan
 from vlmbatch.engine.requests import Branch, Prompt, Request, Visual
 from vlmbatch.engine.runner import Costs
 from vlmbatch.engine.scheduler import SequenceGroup
 
 VOCABULARY, STOP, IMAGE = 26, 0, 100
 CRASH, NAN, HUGE = 101, 102, 103  # tokens that break the model
-ROOMY = Plan(rows=16, step_tokens=1000, step_tiles=8, cached_tokens=100_000)
+ROOMY = BatchPlan(rows=16, step_tokens=1000, step_tiles=8, cached_tokens=100_000)
 
 
 class ToyRunner:

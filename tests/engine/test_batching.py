@@ -6,7 +6,7 @@ import pytest
 from toy_model import CRASH, HUGE, NAN, ROOMY, ToyRunner, drain, request, run, state, submit
 
 from vlmbatch.engine.engine import Engine
-from vlmbatch.engine.plan import Plan, make_plan
+from vlmbatch.engine.plan import BatchPlan, make_plan
 from vlmbatch.engine.requests import Attend, Generate, Pool, Request, Score
 from vlmbatch.engine.runner import Costs
 from vlmbatch.models.ops.native_cache import footprint
@@ -64,7 +64,7 @@ def test_every_branch_gets_what_it_would_alone_under_any_plan(seed):
         [run([Request([branch], one.visuals)])[0][0] for branch in one.branches]
         for one in random_requests(seed)
     ]
-    plan = Plan(
+    plan = BatchPlan(
         rng.choice([1, 3, 16]),
         rng.choice([7, 32, 500]),
         rng.choice([1, 4]),

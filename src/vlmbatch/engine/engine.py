@@ -13,7 +13,7 @@ import numpy as np
 from vlmbatch.cache import CacheTable
 from vlmbatch.engine.faults import Backoff, is_device_fault, is_out_of_memory
 from vlmbatch.engine.features import Encoder, HostFeatures
-from vlmbatch.engine.plan import Plan
+from vlmbatch.engine.plan import BatchPlan
 from vlmbatch.engine.readout import Readout, SampledTokens
 from vlmbatch.engine.requests import Completion, Tensor
 from vlmbatch.engine.runner import Chunk, Runner
@@ -36,7 +36,7 @@ class Engine:
     def __init__(
         self,
         runner: Runner,
-        plan: Plan,
+        plan: BatchPlan,
         disk: CacheTable | None = None,
         sync: Callable[[], None] | None = None,
         on_device: Callable[[], AbstractContextManager[None]] = nullcontext,

@@ -2,7 +2,7 @@
 
 import re
 
-from vlmbatch.engine.plan import Plan
+from vlmbatch.engine.plan import BatchPlan
 from vlmbatch.errors import VlmbatchError, describe, option_name
 
 _MEMORY = re.compile(r"out of memory|insufficient memory|(unable|attempting) to allocate|bad_alloc", re.I)
@@ -26,13 +26,13 @@ class Backoff:
     """Each fault halves the plan, and each run of sound rows doubles it again."""
 
     def __init__(self) -> None:
-        self._larger: list[Plan] = []
-        self._plan: Plan | None = None  # the one that it gave last
+        self._larger: list[BatchPlan] = []
+        self._plan: BatchPlan | None = None  # the one that it gave last
         self._patience = _LEAST_PATIENCE  # batches that must finish before the plan grows
         self._sound_rows = self._faults = 0
         self._is_on_trial = False  # the plan has grown, and has not proved itself yet
 
-    def shrink(self, plan: Plan, rows: int) -> Plan:
+    def shrink(self, plan: BatchPlan, rows: int) -> BatchPlan:
         if self._is_on_trial:
             self._patience *= 2
         elif not self._larger:
@@ -42,12 +42,12 @@ class Backoff:
         self._plan = plan.shrunk(rows)
         return self._plan
 
-    def restore(self, plan: Plan) -> Plan:
+    def restore(self, plan: BatchPlan) -> BatchPlan:
         """Gives the plan from before all faults."""
         plan, self._larger = [*self._larger, plan][0], []
         return plan
 
-    def grow(self, plan: Plan) -> Plan:
+    def grow(self, plan: BatchPlan) -> BatchPlan:
         """Counts a row that has finished, and gives the plan to go on with."""
         self._sound_rows, self._faults = self._sound_rows + 1, 0
         if plan is not self._plan or self._sound_rows < self._patience * plan.rows:

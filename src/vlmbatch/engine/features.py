@@ -6,7 +6,7 @@ import numpy as np
 from cachetools import LRUCache
 
 from vlmbatch.cache import CacheTable
-from vlmbatch.engine.plan import Plan
+from vlmbatch.engine.plan import BatchPlan
 from vlmbatch.engine.requests import Features, Visual
 from vlmbatch.engine.runner import Runner
 
@@ -21,7 +21,7 @@ class Encoder:
         self._recent: LRUCache[str, Features] = LRUCache(memory, _size)
         self.tiles = 0.0  # that have gone through the vision tower
 
-    def encode(self, visuals: Sequence[Visual], plan: Plan) -> None:
+    def encode(self, visuals: Sequence[Visual], plan: BatchPlan) -> None:
         """Gives every visual its features."""
         missing: dict[str, list[Visual]] = {}
         for visual in visuals:

@@ -9,7 +9,7 @@ _FEWEST_STEP_TOKENS = 32
 
 
 @dataclass(frozen=True, slots=True)
-class Plan:
+class BatchPlan:
     rows: int  # in the engine at once
     step_tokens: int  # prefilled in one step
     step_tiles: float  # encoded in one step
@@ -20,7 +20,7 @@ class Plan:
     decode_bytes: int | None = None  # for images that are being decoded
     whole_prompts: bool = False  # a prompt waits for the next step, rather than fill up this one
 
-    def shrunk(self, rows: int) -> "Plan":
+    def shrunk(self, rows: int) -> "BatchPlan":
         """Gives the plan to go on with, after `rows` rows ran out of memory together."""
         return replace(
             self,
@@ -35,7 +35,7 @@ class Plan:
         return self.step_tokens <= _FEWEST_STEP_TOKENS and self.step_tiles <= 1
 
 
-def make_plan(costs: Costs, free: int, batch_size: int | None, cpu_cores: int | None) -> Plan:
+def make_plan(costs: Costs, free: int, batch_size: int | None, cpu_cores: int | None) -> BatchPlan:
     """Shares out `free` bytes. `cpu_cores` is None on a GPU."""
     if cpu_cores is None:
         rows, tokens, tiles = 256, 4096, 32
@@ -45,7 +45,7 @@ def make_plan(costs: Costs, free: int, batch_size: int | None, cpu_cores: int | 
     rows = batch_size or rows
     # A step's tiles, tokens and logits come one after another, so they share their part.
     step = free // 5
-    return Plan(
+    return BatchPlan(
         rows=rows,
         step_tokens=max(_FEWEST_STEP_TOKENS, min(tokens, step // costs.step_token)),
         step_tiles=max(1, min(tiles, step // costs.tile)),

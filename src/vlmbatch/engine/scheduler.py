@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from vlmbatch.engine.generation import Generation
-from vlmbatch.engine.plan import Plan
+from vlmbatch.engine.plan import BatchPlan
 from vlmbatch.engine.requests import Branch, Completion, Generate, Pool, Prompt, Request, Score
 from vlmbatch.engine.runner import CacheHandle, Costs, Footprint
 from vlmbatch.errors import RowError
@@ -61,7 +61,7 @@ class SequenceGroup:
         self.nodes: set[Node] = set()  # those that are not finished
         self.room = 0  # the cached tokens that its branches have left
 
-    def measure(self, plan: Plan, costs: Costs, shares_prefix: bool = True) -> None:
+    def measure(self, plan: BatchPlan, costs: Costs, shares_prefix: bool = True) -> None:
         """Works out the cache that it needs. Raises a RowError if it would not fit even alone."""
         branches, state = self.request.branches, -(-costs.sequence // costs.cached_token)
         self.shared_prefix, self.prefix = _shared_tokens(branches, shares_prefix)
@@ -154,7 +154,7 @@ class Scheduler:
     """A group waits, is admitted with the cache it needs reserved, and leaves when all its nodes are done."""
 
     def __init__(
-        self, plan: Plan, release: Callable[[CacheHandle], None], footprint: Footprint | None
+        self, plan: BatchPlan, release: Callable[[CacheHandle], None], footprint: Footprint | None
     ) -> None:
         self.plan, self._footprint = plan, footprint
         self.waiting: deque[SequenceGroup] = deque()

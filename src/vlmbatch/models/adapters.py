@@ -71,7 +71,7 @@ def _read(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
 
 
 @dataclass
-class Change:
+class WeightChange:
     """To one layer: `weight += scale * up @ down`, and then for DoRA, each row is given its `magnitude`."""
 
     up: Any = None
@@ -86,7 +86,7 @@ def is_adapted(module: nn.Module) -> bool:
     return bool(vars(module).get("is_adapted"))
 
 
-def _fold(model: nn.Module, changes: dict[str, Change]) -> None:
+def _fold(model: nn.Module, changes: dict[str, WeightChange]) -> None:
     modules = dict(model.named_modules())
     for name, change in changes.items():
         if name not in modules:
@@ -106,7 +106,7 @@ def _fold(model: nn.Module, changes: dict[str, Change]) -> None:
         vars(module)["is_adapted"] = True
 
 
-def _adapted(name: str, weight: Any, change: Change) -> np.ndarray:
+def _adapted(name: str, weight: Any, change: WeightChange) -> np.ndarray:
     # In numpy, as MLX would take minutes over these products on a Linux CPU.
     if weight is None:
         raise ValueError(f"the model's {name} is not a layer with a weight")
@@ -163,7 +163,9 @@ def _host(array: Any) -> np.ndarray:
     return np.asarray(array.astype(mx.float32))
 
 
-def _mlx_changes(model: nn.Module, weights: dict[str, Any], config: dict[str, Any]) -> dict[str, Change]:
+def _mlx_changes(
+    model: nn.Module, weights: dict[str, Any], config: dict[str, Any]
+) -> dict[str, WeightChange]:
     """Reads an adapter as the trainer of mlx-vlm saves it."""
     if quantisation := config.get("base_quantization"):
         from mlx_vlm.trainer.common.model import _restore_quantization
@@ -172,7 +174,7 @@ def _mlx_changes(model: nn.Module, weights: dict[str, Any], config: dict[str, An
         for name, module in model.named_modules():
             if name in quantisation:
                 vars(module)["is_adapted"] = True
-    modules, found = dict(model.named_modules()), defaultdict[str, Change](Change)
+    modules, found = dict(model.named_modules()), defaultdict[str, WeightChange](WeightChange)
     for key, array in weights.items():
         name, _, part = key.rpartition(".")
         spellings = [name, re.sub(rf"\.({'|'.join(_BASES)})$", "", name), f"language_model.{name}"]
@@ -184,9 +186,9 @@ def _mlx_changes(model: nn.Module, weights: dict[str, Any], config: dict[str, An
     return found
 
 
-def _detach(model: nn.Module) -> dict[str, Change]:
+def _detach(model: nn.Module) -> dict[str, WeightChange]:
     """Takes adapters' layers out of the model, and gives what they stood for."""
-    found, bases = defaultdict[str, Change](Change), []
+    found, bases = defaultdict[str, WeightChange](WeightChange), []
     for name, layer in model.named_modules():
         if type(layer).__module__.startswith("mlx_vlm.trainer.peft"):
             base = next(layer[key] for key in _BASES if key in layer)
@@ -204,7 +206,7 @@ def _mlx_scale(config: dict[str, Any]) -> float:
     return float(config.get("alpha", 0.1) / config["rank"])  # the older form, with its default
 
 
-def _note(change: Change, base: Any, part: str, array: Any, scale: float) -> None:
+def _note(change: WeightChange, base: Any, part: str, array: Any, scale: float) -> None:
     change.scale, is_first = scale, part in ("lora_a", "A")
     if part == "m":
         change.magnitude = array
@@ -214,7 +216,9 @@ def _note(change: Change, base: Any, part: str, array: Any, scale: float) -> Non
         setattr(change, "down" if is_first else "up", array.T if array.ndim == 2 else array)
 
 
-def _peft_changes(model: nn.Module, weights: dict[str, Any], config: dict[str, Any]) -> dict[str, Change]:
+def _peft_changes(
+    model: nn.Module, weights: dict[str, Any], config: dict[str, Any]
+) -> dict[str, WeightChange]:
     """Reads an adapter as PEFT saves it, under the names that transformers gives the layers."""
     if config["peft_type"] != "LORA":
         raise ValueError(f"it is of the kind {config['peft_type']}, and only LoRA and DoRA are supported")
@@ -222,7 +226,7 @@ def _peft_changes(model: nn.Module, weights: dict[str, Any], config: dict[str, A
         raise ValueError(f"it uses {used[0]}, so merge it into the model with PEFT")
     if str(start := config.get("init_lora_weights")).startswith(_CHANGE_THE_BASE):
         raise ValueError(f"{start} changes the base model too, so merge it into the model with PEFT")
-    names, found = _Names(model), defaultdict[str, Change](Change)
+    names, found = _Names(model), defaultdict[str, WeightChange](WeightChange)
     for key, array in weights.items():
         theirs, part = _split(key)
         change = found[names.ours(theirs)]

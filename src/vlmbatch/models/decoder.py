@@ -18,7 +18,7 @@ from vlmbatch.models.tied import is_untied
 _MOST_PREFILLED = 64  # sequences whose recurrent states are worked on at once
 
 
-class Step:
+class ForwardPass:
     """What the layers of one forward pass share."""
 
     def __init__(self, ops: Ops, cache: Cache, chunks: Sequence[Chunk], positions: np.ndarray) -> None:
@@ -93,7 +93,7 @@ class Mixer(Protocol):
     heads: Heads | None  # None if it caches no keys and values
     state_bytes: int  # that each sequence holds, whatever its length
 
-    def __call__(self, x: Tensor, step: Step, residual: Tensor | None) -> Tensor: ...
+    def __call__(self, x: Tensor, step: ForwardPass, residual: Tensor | None) -> Tensor: ...
 
 
 class Attention:
@@ -119,7 +119,7 @@ class Attention:
         self._gate = ops.fuse(lambda x, gate: x / (1 + ops.xp.exp(-gate))) if gated else None
         self._out = ops.linear(module.o_proj)
 
-    def __call__(self, x: Tensor, step: Step, residual: Tensor | None) -> Tensor:
+    def __call__(self, x: Tensor, step: ForwardPass, residual: Tensor | None) -> Tensor:
         keys = self._heads.keys
         qkv = projected = self._qkv(x).reshape(x.shape[0], -1, self._heads.dim)
         if self._gate:
@@ -160,7 +160,7 @@ class Layer:
 
         self._mlp, self._media_mlp = perceptron(True), perceptron(False) if rounds_media else None
 
-    def __call__(self, x: Tensor, step: Step) -> Tensor:
+    def __call__(self, x: Tensor, step: ForwardPass) -> Tensor:
         if self._after:
             x = x + self._after[0](self.mixer(x, step, None))
             return x + self._after[1](self._mlp(x))

@@ -9,7 +9,7 @@ import mlx.nn as nn
 import numpy as np
 
 from vlmbatch.engine.requests import Tensor
-from vlmbatch.models.decoder import Layer, Mixer, Step
+from vlmbatch.models.decoder import ForwardPass, Layer, Mixer
 from vlmbatch.models.ops import NormSpec, Ops, softmax
 
 _PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
@@ -46,7 +46,7 @@ class ExpertLayer(Layer):
         self._router, self._experts = ops.linear(mlp.gate), Experts(mlp.switch_mlp, ops, mlp.top_k, "silu")
         self._shared = _shared_expert(mlp, ops) if "shared_expert" in mlp else None
 
-    def __call__(self, x: Tensor, step: Step) -> Tensor:
+    def __call__(self, x: Tensor, step: ForwardPass) -> Tensor:
         x = self.mixer(x, step, x)
         normed = self._norm(x)
         x = x + self._experts(normed, self._router(normed))

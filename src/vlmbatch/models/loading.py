@@ -13,7 +13,7 @@ from PIL import Image
 import vlmbatch
 from vlmbatch import cache, machine
 from vlmbatch.engine.engine import Engine
-from vlmbatch.engine.plan import Plan, make_plan
+from vlmbatch.engine.plan import BatchPlan, make_plan
 from vlmbatch.engine.runner import Runner
 from vlmbatch.errors import RowError, UsageError, VlmbatchError, describe, option_name
 from vlmbatch.media.decoded import Picture
@@ -174,7 +174,7 @@ def _cpu_can_check(options: ModelOptions, borrowed: Checkpoint | None) -> bool:
     return 2 * sum(file.stat().st_size for file in files) + mx.get_active_memory() < machine.memory_limit()
 
 
-def _plan(options: ModelOptions, runner: Runner) -> Plan:
+def _plan(options: ModelOptions, runner: Runner) -> BatchPlan:
     free, costs = devices.free_memory(options.device, options.max_memory), runner.costs
     is_gpu = devices.pick(options.device) == "gpu"
     if free < (least := max(_LEAST_FREE + costs.tile, _FEWEST_CACHED_TOKENS * costs.cached_token * 5 // 2)):
@@ -189,7 +189,7 @@ def _plan(options: ModelOptions, runner: Runner) -> Plan:
     return plan
 
 
-def _holds_a_photo(plan: Plan, prompter: Prompter) -> bool:
+def _holds_a_photo(plan: BatchPlan, prompter: Prompter) -> bool:
     """Tells whether the cache has room for a phone's photo at the run's detail, and a long answer."""
     if prompter.detail == "low":
         return True

@@ -9,7 +9,7 @@ import numpy as np
 
 from vlmbatch.engine.requests import Features, Tensor, Visual
 from vlmbatch.engine.runner import Chunk, Costs
-from vlmbatch.models.decoder import Step, last_tokens
+from vlmbatch.models.decoder import ForwardPass, last_tokens
 from vlmbatch.models.family import Family
 from vlmbatch.models.groups import as_index
 from vlmbatch.models.ops import Ops
@@ -71,7 +71,7 @@ class PackedRunner:
         places = as_index(xp, rows) if pieces else None
         if pieces:
             x[places] = xp.concatenate([features["tokens"][part] for features, part in pieces])
-        step = Step(ops, self._cache, chunks, _positions(chunks))
+        step = ForwardPass(ops, self._cache, chunks, _positions(chunks))
         step.media_and_text = (places, np.delete(np.arange(len(x)), rows)) if pieces else None
         step.layer_inputs = self._decoder.layer_inputs(tokens, x)
         for number, layer in enumerate(self._decoder.layers):

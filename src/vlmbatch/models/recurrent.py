@@ -9,7 +9,7 @@ import numpy as np
 
 from vlmbatch.engine.requests import Tensor
 from vlmbatch.engine.runner import Chunk
-from vlmbatch.models.decoder import Step
+from vlmbatch.models.decoder import ForwardPass
 from vlmbatch.models.ops import Heads, NormSpec, Ops
 
 
@@ -46,7 +46,7 @@ class DeltaNet:
         )
         self.state_bytes: int = self._blank.recent.nbytes + self._blank.memory.nbytes
 
-    def __call__(self, x: Tensor, step: Step, residual: Tensor | None) -> Tensor:
+    def __call__(self, x: Tensor, step: ForwardPass, residual: Tensor | None) -> Tensor:
         projected = self._in(x)
         mixed = step.groups.map(
             lambda rows, own: self._advance(rows, [step.chunks[n] for n in own], step), projected
@@ -54,7 +54,7 @@ class DeltaNet:
         gate = projected[:, self._channels : -2 * self._value_heads]
         return self._out(self._gate(self._norm(mixed).reshape(gate.shape), gate), residual)
 
-    def _advance(self, rows: Tensor, chunks: list[Chunk], step: Step) -> Tensor:
+    def _advance(self, rows: Tensor, chunks: list[Chunk], step: ForwardPass) -> Tensor:
         """Maps the projections of equally long chunks to [token, head, dim]."""
         xp, length, heads, width = self._ops.xp, chunks[0].length, self._value_heads, self._key_width
         rows, before = rows.reshape(len(chunks), length, -1), self._recall(chunks)
@@ -84,7 +84,7 @@ class DeltaNet:
             xp.concatenate([one.recent for one in parts]), xp.concatenate([one.memory for one in parts])
         )
 
-    def _keep(self, states: _States, chunks: list[Chunk], step: Step) -> None:
+    def _keep(self, states: _States, chunks: list[Chunk], step: ForwardPass) -> None:
         if chunks[0].tokens is None:
             step.states += [states.recent, states.memory]
             for row, chunk in enumerate(chunks):

@@ -12,7 +12,7 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from vlmbatch.engine.requests import Tensor
-from vlmbatch.models.decoder import Decoder, Layer, Mixer, Step
+from vlmbatch.models.decoder import Decoder, ForwardPass, Layer, Mixer
 from vlmbatch.models.experts import Experts
 from vlmbatch.models.ops import Heads, NormSpec, Ops
 from vlmbatch.models.rotary import Rotary
@@ -59,7 +59,7 @@ class _Gemma4Attention:
         else:
             self._project, self._norms = ops.linear(own.q_proj, norm=norm), ops.norm(NormSpec.of(own.q_norm))
 
-    def __call__(self, x: Tensor, step: Step, residual: Tensor | None) -> Tensor:
+    def __call__(self, x: Tensor, step: ForwardPass, residual: Tensor | None) -> Tensor:
         projected = self._norms(self._project(x).reshape(x.shape[0], -1, self._heads.dim))
         return self._out(step.attend(self._heads, self._rotary, projected, source=self._source), residual)
 
@@ -72,7 +72,7 @@ class _Gemma4Layer(Layer):
         self._own_input = _own_input(module, ops) if module.hidden_size_per_layer_input else None
         self._finish = ops.fuse(lambda x, last, scale: (x + last) * scale)
 
-    def __call__(self, x: Tensor, step: Step) -> Tensor:
+    def __call__(self, x: Tensor, step: ForwardPass) -> Tensor:
         x = x + self._after[0](self.mixer(x, step, None))
         last = self._mlp(x)
         last = self._after[1](self._add_experts(x, last) if self._add_experts else last)
