@@ -482,3 +482,18 @@ def test_a_job_whose_steps_use_others_is_to_be_run_again(desk, use):
     desk("run", desk.write("job.toml", steps), "photos", "-o", OUT)
     said = correct(desk, OUT, {"id": "00.jpg", "alt": "mine"}).err
     assert ("Run the job again" in said) == ("alt" in use)
+
+
+@pytest.mark.parametrize("file", ["sheet.csv", OUT])
+@pytest.mark.parametrize("typed", ["mine", "cat One?"])
+def test_a_cell_picks_among_the_rows_that_ask_one_photo_many_things(desk, file, typed):
+    desk.write("a.jpg", "cat")
+    rows = [{"image": "a.jpg", "prompt": prompt} for prompt in ("One?", "Two?", "Three?")]
+    desk("caption", desk.manifest("in.jsonl", rows), "-o", OUT)
+    desk("export", OUT, "--to", "csv", "-o", "sheet.csv")
+    header, *lines = Path(file).read_text().replace("cat Two?", typed).splitlines(keepends=True)
+    Path(file).write_text("".join([header, *reversed(lines)]))
+    assert desk("correct", OUT, file).code == 0
+    assert seen(desk, OUT) == [("cat One?", False), (typed, True), ("cat Three?", False)]
+    desk("caption", desk.manifest("in.jsonl", rows[1:]), "-o", OUT, "--overwrite")
+    assert seen(desk, OUT) == [(typed, True), ("cat Three?", False)]

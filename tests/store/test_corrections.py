@@ -309,3 +309,14 @@ def test_a_linked_output_has_one_set_aside_file(desk):
     desk.write("photos/00.jpg", "another")
     assert "real.jsonl.set-aside.jsonl" in desk("caption", "photos", "-o", "link.jsonl").err
     assert [path.name for path in desk.folder.glob("*aside*")] == ["real.jsonl.set-aside.jsonl"]
+
+
+def test_overwrite_keeps_a_corrected_output_that_has_no_journal(desk, out):
+    desk.photos(1)
+    desk("caption", "photos", "-o", out)
+    shutil.copy(out, f"plain-{out}")
+    desk.correct(out, {"id": "00.jpg", "caption": "Mine."})
+    os.rename(out, f"renamed-{out}")
+    for name in ("plain", "renamed"):
+        assert desk("caption", "photos", "-o", f"{name}-{out}", "--overwrite").code == 0
+    assert [desk.column(path, "caption") for path in desk.folder.glob("*.edited.*")] == [["Mine."]]

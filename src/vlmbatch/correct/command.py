@@ -11,7 +11,7 @@ from vlmbatch.correct.cells import result_cells
 from vlmbatch.correct.decide import Conflict, Decider
 from vlmbatch.correct.lines import LineReader
 from vlmbatch.correct.shown import SheetOrigin, note_typed
-from vlmbatch.correct.targets import TargetRow, Targets
+from vlmbatch.correct.targets import TargetRow, Targets, tell_twins_apart
 from vlmbatch.errors import UsageError, VlmbatchError, option_name
 from vlmbatch.inputs.values import merge_fields
 from vlmbatch.results import formats
@@ -136,6 +136,9 @@ class Corrector:
         if not reader.owners:
             raise VlmbatchError(f"{self.results} has no caption, label, answers or boxes to correct.")
         lines = list(reader.read(self.path, self.encoding, self.results))
+        shared = opened.notes.settings.shared if opened and opened.notes.settings else {}
+        if opened and not (shared.get("pages") or shared.get("segment")):
+            tell_twins_apart(lines, opened)
         origin = SheetOrigin.find(self.results, self.path, lines, set(reader.owners))
         edited = list(origin.edited(lines))
         targets = Targets(str(self.results), lines, edited, origin, opened)

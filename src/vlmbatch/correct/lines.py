@@ -52,6 +52,7 @@ class EditedLine:
     cells: Cells = field(default_factory=dict)
     cut: Cells = field(default_factory=dict)  # the beginnings of those that the export had to cut
     evidence: Cells = field(default_factory=dict)
+    carried: Record = field(default_factory=dict)  # the manifest's cells
     flags: dict[str, bool] = field(default_factory=dict)  # `corrected`, and each `STEP_corrected`
     original: str = ""
     picture: str = ""  # the one that the report's page showed; see `RowView`
@@ -120,7 +121,7 @@ class LineReader:
         if ours.get("id") in (None, ""):
             raise VlmbatchError(f"{place} has no id.")
         line = EditedLine(place, str(as_text(ours["id"])), as_text(ours.get("source")) or None)
-        line.is_table = is_table
+        line.is_table, line.carried = is_table, {name: cells[name] for name in self._carried & cells.keys()}
         line.is_exported = not self._others.isdisjoint(cells) if is_table else "error_kind" in cells
         line.columns = {self.headers[name][0] if name in self.headers else name for name in ours}
         line.original = str(ours.get("original") or "")

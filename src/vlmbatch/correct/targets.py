@@ -4,7 +4,7 @@ import filecmp
 import json
 import os
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -64,6 +64,23 @@ class TargetRow:
         if is_alike is None and look and (path := identity.unchanged_path(self.source, self.stored.stamp)):
             is_alike = look_alike(look, look_now(path, self.part.place.get("page"), look))
         return False if is_alike is None and content and self.stored.content else is_alike
+
+
+def tell_twins_apart(lines: list[EditedLine], journal: Journal) -> None:
+    """Where a manifest asks one photo many things, a line means the row that alone has one of its cells."""
+    keys = "SELECT group_concat(key) FROM inputs WHERE NOT is_retired GROUP BY id, source HAVING count(*) > 1"
+    twins = {int(key) for (group,) in journal.query(keys) for key in group.split(",")}
+    count, having = Counter[tuple[str, str]](), defaultdict(list)
+    for stored in journal.inputs(key for key in journal.order().tolist() if key in twins):
+        row = typed_id(stored.id), digest(stored.source)
+        for name, cell in json.loads(stored.cells or "[{}]")[0].items():
+            having[row, name.removeprefix("input_"), digest(cell)].append(count[row])
+        count[row] += 1
+    for line in lines if having else ():
+        row, cells = (typed_id(line.id), digest(line.source)), line.carried.items()
+        found = (having[row, name.removeprefix("input_"), digest(cell)] for name, cell in cells)
+        if len(meant := {numbers[0] for numbers in found if len(numbers) == 1}) == 1:
+            line.twin = meant.pop()
 
 
 class Targets:

@@ -56,11 +56,6 @@ class StoredInput(NamedTuple):
 
 
 _BRIEF = "json_remove(old.record, '$.embedding', '$.scores', '$.logprobs', '$.raw')"
-_KEEP_PAST = (
-    f"ON results BEGIN INSERT OR IGNORE INTO past SELECT id, old.part, old.step, old.look, {_BRIEF}"
-    " FROM inputs WHERE key = old.input AND json_extract(old.record, '$.error') IS NULL"
-    " AND old.record IS NOT NULL; END"
-)
 _TABLES = (
     "CREATE TABLE notes (name TEXT PRIMARY KEY, value)",
     f"CREATE TABLE inputs (key INTEGER PRIMARY KEY, {', '.join(StoredInput._fields[1:])})",
@@ -75,8 +70,9 @@ _TABLES = (
     # What the model had given before, by which `correct` knows the stale rows of a copy of the output.
     "CREATE TABLE past (id TEXT, part INTEGER, step TEXT, look, record,"
     " PRIMARY KEY (id, part, step, look, record)) WITHOUT ROWID",
-    f"CREATE TRIGGER keep_past BEFORE DELETE {_KEEP_PAST}",
-    f"CREATE TRIGGER keep_redone BEFORE UPDATE {_KEEP_PAST}",
+    "CREATE TRIGGER keep_past BEFORE DELETE ON results BEGIN"
+    f" INSERT OR IGNORE INTO past SELECT id, old.part, old.step, old.look, {_BRIEF} FROM inputs"
+    " WHERE key = old.input AND json_extract(old.record, '$.error') IS NULL AND old.record IS NOT NULL; END",
 )
 _PUT_INPUT = f"INSERT OR REPLACE INTO inputs VALUES ({', '.join('?' * len(StoredInput._fields))})"
 _INDEXES = {

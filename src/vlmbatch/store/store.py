@@ -32,6 +32,7 @@ from vlmbatch.store.journal import (
 from vlmbatch.store.lock import OutputLock
 from vlmbatch.store.migrate import open_journal, read_journal
 from vlmbatch.store.publish import Publisher, free_name
+from vlmbatch.store.reader import open_results
 from vlmbatch.store.settings import Settings, StepSettings
 from vlmbatch.store.uncommitted import Uncommitted
 
@@ -70,7 +71,7 @@ def settings_to_continue(journal: Journal, wanted: Settings, redo: Collection[st
         advice = f"Name another output, or start afresh with {option_name('overwrite')}"
         if all(names := list(dict.fromkeys(name for name, _ in differences))):
             flags = " ".join(option_name("redo", name) for name in [*redo, *names])
-            advice = f"`{flags}` drops just those results, and keeps the other steps'"
+            advice += f"; a run with `{flags}` drops just those results, and keeps the other steps'"
         said = "; ".join(line for _, line in differences)
         raise VlmbatchError(f"{path} was made with other settings: {said}. {advice}.")
     if is_removed:
@@ -104,7 +105,7 @@ class Store:
             self.journal = _open_or_replace(path) if overwrite else open_journal(path)
             stack.callback(_close, self.journal)
             self._uncommitted = Uncommitted(self.journal, self._output_lock.file)
-            self.publisher = Publisher(self.journal)
+            self.publisher = Publisher(self.journal, overwrite and _has_only_copy(self.journal))
             self.is_current = not overwrite and self.publisher.is_current()
             continued = None if overwrite else settings_to_continue(self.journal, wanted, redo)
             self._is_afresh = continued is None
@@ -330,6 +331,13 @@ def _open_or_replace(path: Path) -> Journal:
         Path(os.path.realpath(path)).rename(kept)
     log.warning(f"The journal of {path} is damaged. It is kept as {path_for(kept)}, beside the old output.")
     return open_journal(path)
+
+
+def _has_only_copy(journal: Journal) -> bool:
+    """Tells whether the output has corrections and came without its journal, as one that was renamed does."""
+    with suppress(VlmbatchError):
+        return journal.notes.settings is None and open_results(journal.output).has_corrections
+    return False
 
 
 def _close(journal: Journal) -> None:
