@@ -308,3 +308,14 @@ def test_a_step_that_is_due_while_files_are_out_of_reach_runs_once_they_are_back
     assert desk.column(OUT, "kind") == ["cat", "dog"]
     (desk.folder / "away").rename("pets")
     assert job(KIND, NAME, inputs="in.jsonl").steps == ["pets/a.jpg name"]
+
+
+@pytest.mark.parametrize("more", [{}, {"otherwise": "alt"}])
+def test_a_copy_from_when_a_step_was_skipped_has_only_the_edits_made_in_it(desk, job, more):
+    alt = {"name": "alt", "task": "caption"}
+    job(KIND, alt, NAME | more)
+    rows = desk.rows(OUT)
+    job(KIND, alt, NAME | more | {"when": "TRUE"})
+    rows[0]["name"] = None
+    assert desk("correct", OUT, desk.manifest("copy.jsonl", rows), "--force").code == 0
+    assert desk.column(OUT, "name") == [None, "dog Name the dog.", "cat Name the cat."]

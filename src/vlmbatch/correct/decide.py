@@ -140,7 +140,8 @@ class Decider:
             return Seen([now, *earlier]), Seen([now] if fitting else [])
         own = {slot: value for slot, value in evidence.items() if slot[0] in evidence_columns(step)}
         fitting += [view for view in past if Seen([view]).agrees(own)]
-        blank = [now._replace(cells={})] if FAILURE in evidence else []
+        was_not_run = step.name and not own and step.column("error_kind") in line.columns
+        blank = [now._replace(cells={})] if FAILURE in evidence or was_not_run else []
         return Seen([*(fitting or [model]), *blank]), Seen(fitting)
 
     def _checked(self, edit: _StepEdit, slot: Slot) -> object:

@@ -16,7 +16,7 @@ from vlmbatch.inputs.names import is_url
 from vlmbatch.inputs.redaction import redacted
 from vlmbatch.media.looks import look_alike, look_now
 from vlmbatch.results.steps import JobColumns, StepColumns
-from vlmbatch.rows import Part, Record
+from vlmbatch.rows import Part, Record, StepResult
 from vlmbatch.store import corrections, identity
 from vlmbatch.store.journal import Journal, StoredInput
 
@@ -166,7 +166,11 @@ class Targets:
         found = self._past.get((target.id, target.part.number, step.name), ())
         blank = step.flat(dict.fromkeys(step.own_names))
         records = ((step.flat(step.kind.completed(json.loads(text))), look) for look, text in found)
-        return [target.view(target.model | blank | record, f" {look}") for record, look in records]
+        views = [target.view(target.model | blank | record, f" {look}") for record, look in records]
+        if step.otherwise:  # it may have been skipped then
+            results = target.part.results | {step.name: StepResult(None, "", is_skipped=True)}
+            views.append(target.view(target.steps.record(Part(0, target.part.place, results))))
+        return views
 
     def history(self, target: TargetRow, step: StepColumns) -> list[corrections.Correction]:
         """Gives the corrections that the row's id has had, the newest first."""
