@@ -147,6 +147,7 @@ def test_a_sheets_questions_and_own_columns(desk):
         ({"label": "c"}, "c", ["c", "b"]),
         ({"label": "b"}, "b", ["a", "b"]),
         ({"label": None}, None, []),
+        ({"label": ""}, None, []),
     ],
 )
 def test_the_best_label_stays_one_of_the_labels(desk, line, label, labels):
@@ -497,3 +498,11 @@ def test_a_cell_picks_among_the_rows_that_ask_one_photo_many_things(desk, file, 
     assert seen(desk, OUT) == [("cat One?", False), (typed, True), ("cat Three?", False)]
     desk("caption", desk.manifest("in.jsonl", rows[1:]), "-o", OUT, "--overwrite")
     assert seen(desk, OUT) == [(typed, True), ("cat Three?", False)]
+
+
+def test_each_bad_line_is_named_on_a_line_of_its_own(desk):
+    desk.photos(1)
+    desk("caption", "photos", "-o", OUT)
+    *named, last = correct(desk, OUT, *({"id": id, "caption": "x"} for id in range(12))).err.splitlines()
+    assert all(f"fixes.jsonl, line {number}: " in text for number, text in enumerate(named, 1))
+    assert (len(named), last) == (10, "Error: Nothing was applied, as 12 lines cannot be taken.")

@@ -1,5 +1,6 @@
 """Applies a person's file to an output: every line, or none."""
 
+import logging
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -28,6 +29,7 @@ from vlmbatch.store.lock import OutputBusy, OutputLock
 from vlmbatch.store.reader import open_results
 from vlmbatch.store.store import writing
 
+log = logging.getLogger("vlmbatch")
 _MOST_NAMED = 10  # of the lines that are refused
 
 
@@ -191,12 +193,16 @@ def _keys(steps: JobColumns, rows: Iterable[TargetRow]) -> Iterator[Slot]:
 
 
 def _refusal(faults: list[tuple[str, VlmbatchError]]) -> VlmbatchError:
-    said = [text for text, _ in faults[:_MOST_NAMED]]
-    if more := len(faults) - len(said):
-        said.append(f"And {counted(more, 'more line')}.")
-    if any(isinstance(error, Conflict) for _, error in faults):
-        said.append(
-            "Nothing was applied, because of a conflict. Delete such rows from the file, and edit them in "
-            f"a new sheet or report; or set their values all the same with {option_name('force')}."
-        )
-    return VlmbatchError("\n".join(said))
+    """An error is one line, so several are logged before it."""
+    has_conflict = any(isinstance(error, Conflict) for _, error in faults)
+    if len(faults) == 1 and not has_conflict:
+        return VlmbatchError(faults[0][0])
+    for text, _ in faults[:_MOST_NAMED]:
+        log.warning(text)
+    refused = f"{counted(len(faults), 'line')} cannot be taken"
+    if not has_conflict:
+        return VlmbatchError(f"Nothing was applied, as {refused}.")
+    return VlmbatchError(
+        f"Nothing was applied, because of a conflict; {refused}. Delete such rows from the file, and edit "
+        f"them in a new sheet or report; or set their values all the same with {option_name('force')}."
+    )

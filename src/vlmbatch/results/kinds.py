@@ -107,7 +107,9 @@ class LabelKind(Kind):
         is_open = not settings or bool(settings.get("examples") and (settings.get("top_k") or not scored))
         if labels := value.get("labels"):
             return {"labels": list(dict.fromkeys(matched(one, known, is_open) for one in labels))}
-        return {"label": matched(value["label"], known, is_open)} if value.get("label") else value
+        if isinstance(label := value.get("label"), str):
+            return {"label": matched(label, known, is_open) if label.strip() else None}
+        return value
 
     def fits(self, value: Record, settings: Record) -> bool:
         known = {*(settings.get("labels") or ()), settings.get("other"), None}
