@@ -304,7 +304,7 @@ def test_a_step_that_is_due_while_files_are_out_of_reach_runs_once_they_are_back
     (desk.folder / "pets").rename("away")
     done = job(KIND, NAME, inputs="in.jsonl", flags=["--redo", "name"] * is_redo)
     assert done.code == 3
-    assert "1 left to do, as their files are out of reach" in done.err
+    assert "1 waiting for files that are out of reach" in done.err
     assert desk.column(OUT, "kind") == ["cat", "dog"]
     (desk.folder / "away").rename("pets")
     assert job(KIND, NAME, inputs="in.jsonl").steps == ["pets/a.jpg name"]
@@ -319,3 +319,26 @@ def test_a_copy_from_when_a_step_was_skipped_has_only_the_edits_made_in_it(desk,
     rows[0]["name"] = None
     assert desk("correct", OUT, desk.manifest("copy.jsonl", rows), "--force").code == 0
     assert desk.column(OUT, "name") == [None, "dog Name the dog.", "cat Name the cat."]
+
+
+def test_a_row_whose_only_result_is_stale_while_its_file_is_out_of_reach_stays(desk, job):
+    def run(note):
+        desk.manifest("in.jsonl", [{"image": "pets/a.jpg", "note": note}])
+        done = job({"name": "alt", "task": "caption", "prompt": "{note}"}, inputs="in.jsonl")
+        return done.code, desk.column(OUT, "alt")
+
+    run("old")
+    (desk.folder / "pets").rename("away")
+    assert run("new") == run("new") == (3, [None])
+    (desk.folder / "away").rename("pets")
+    assert run("new") == (0, ["cat new"])
+
+
+def test_a_row_with_a_failed_step_keeps_its_others_while_its_file_is_out_of_reach(desk, job):
+    desk.manifest("in.jsonl", [{"image": "pets/a.jpg"}])
+    steps = KIND, NAME | {"when": "json_extract(kind, '$.field')"}
+    assert job(*steps, inputs="in.jsonl").code == 3
+    before = desk.rows(OUT)
+    (desk.folder / "pets").rename("away")
+    job(*steps, inputs="in.jsonl")
+    assert desk.rows(OUT) == before

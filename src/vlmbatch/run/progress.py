@@ -97,7 +97,7 @@ class Progress:
             parts.append(f"{standing:,} failed ({named})")
         parts += [f"{count:,} {words}" for words, count in sorted(self.unfinished.items())]
         if (waiting := self.still_missing - tally.errors.get("not_found", 0)) > 0:
-            parts.append(f"{waiting:,} left to do, as their files are out of reach")
+            parts.append(f"{waiting:,} waiting for files that are out of reach")
         if self.finished_before:
             parts.append(f"{self.finished_before:,} already finished")
         if tally.pruned:

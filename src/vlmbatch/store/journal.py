@@ -331,7 +331,7 @@ def record_encoder(fields: Iterable[pa.Field]) -> Callable[[Record], Record]:
 
 def result_rows(part: Part, encoders: dict[str, Callable[[Record], Record]]) -> Iterator[ResultRow]:
     """`encoders` are for the steps whose records may not be in their JSON form yet."""
-    if part.place:
+    if part.place or not part.results:  # or it would have no row in the output
         yield part.number, PLACE, part.look, "", False, dumps(encoders.get(PLACE, dict)(part.place))
     for step, (record, digest, is_skipped) in part.results.items():
         if record is not None:

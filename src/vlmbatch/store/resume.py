@@ -211,7 +211,9 @@ class Output:
     def _find(self, found: Lookup, match: matching.Match) -> None:
         """Sets the verdict, and brings the stored input up to date if it needs no work."""
         row, stored = found.row, match.stored
-        is_away = bool(stored and not (match.is_same or stored.errors) and self._is_out_of_reach(row))
+        is_away = bool(
+            stored and not match.is_same and self._is_out_of_reach(row) and self._has_result(stored)
+        )
         match.is_same |= is_away
         found.slot, found.stored = match.slot(found.position), stored
         origin = stored if match.is_same else match.renamed()
@@ -227,12 +229,13 @@ class Output:
             part.results = {name: result for name, result in part.results.items() if name in kept}
         due = [self._plan.due(row, part) for part in row.earlier]
         is_due = any(due) or origin.version == UNFINISHED
-        found.verdict = "finished" if is_away else self._verdict(row, is_due or not row.earlier)
-        if is_away and is_due:
+        found.verdict, version = self._verdict(row, is_due or not row.earlier), self._store.notes.version
+        if is_away and found.needs_work:
             found.verdict, self._leaves_work = "still missing", True
         if found.needs_work:
             return self._forget_failures(row.earlier)
-        version = origin.version if is_away and is_due else self._store.notes.version
+        if is_away and is_due:
+            version = UNFINISHED
         stamp, errors = origin.stamp if is_away else row.stamp, self._plan.columns.error_kinds(row.earlier)
         is_kept = origin is stored and before == [part.results for part in row.earlier]
         now = row.id, row.source, row.scope, stamp, *found.known_by, version, errors
@@ -257,6 +260,11 @@ class Output:
                 kind = name not in part.corrections and (result.record or {}).get("error_kind")
                 if kind and (self._options.retry_errors or kind in TRANSIENT_ERRORS):
                     del part.results[name]
+
+    def _has_result(self, stored: StoredInput) -> bool:
+        parts = self._store.journal.parts([stored.key]).get(stored.key, [])
+        records = (result.record for part in parts for result in part.results.values())
+        return not stored.errors or any(record and not record.get("error") for record in records)
 
     def _is_out_of_reach(self, row: Row) -> bool:
         """A file that is not there, as on an unmounted disk, keeps its result until it is surely gone."""
