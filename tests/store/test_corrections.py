@@ -320,3 +320,13 @@ def test_overwrite_keeps_a_corrected_output_that_has_no_journal(desk, out):
     for name in ("plain", "renamed"):
         assert desk("caption", "photos", "-o", f"{name}-{out}", "--overwrite").code == 0
     assert [desk.column(path, "caption") for path in desk.folder.glob("*.edited.*")] == [["Mine."]]
+
+
+def test_it_finds_its_prompt_among_very_many_of_one_photo(desk, monkeypatch):
+    monkeypatch.setattr("vlmbatch.store.corrections._MOST_ROWS", 2)
+    desk.write("a.jpg", "cat")
+    desk.manifest("in.jsonl", [{"id": "a", "image": "a.jpg", "prompt": f"Q{n}"} for n in range(8)])
+    desk("caption", "in.jsonl", "-o", OUT)
+    desk.correct(OUT, *(row | {"caption": row["prompt"]} for row in desk.rows(OUT)))
+    desk("caption", "in.jsonl", "-o", OUT, "--overwrite")
+    assert desk.column(OUT, "caption") == desk.column(OUT, "prompt")

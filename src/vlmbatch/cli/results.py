@@ -21,7 +21,7 @@ _ExportFormat = Literal[
     "sidecar", "xmp", "srt", "imagefolder", "coco", "yolo", "label-studio", "folders", "csv", "xlsx"
 ]
 _STATES = {
-    "interrupted": "interrupted; run the same command to go on",
+    "interrupted": "interrupted; run it again, without any --overwrite or --redo, to go on",
     "unknown": "unknown, as it has no journal beside it",
 }
 

@@ -260,7 +260,8 @@ class _Settler:
         if owner and self._is_present(owner.key):
             yield owner
         journal, limit = self._journal, f"AND NOT is_retired LIMIT {_MOST_ROWS}"
-        rows = journal.find("id", f"id = ? {limit}", [correction.id])
+        by_id = f"id = ? AND NOT is_retired ORDER BY prompt IS NOT ? LIMIT {_MOST_ROWS}"
+        rows = journal.find("id", by_id, [correction.id, correction.digest])
         # Another name may take it only once its own is known to be gone.
         if journal.notes.is_whole or identity.has_left(correction.id, correction.source, correction.stamp):
             by_look = "key IN (SELECT input FROM results WHERE look = ?)"
@@ -277,7 +278,7 @@ class _Settler:
             names = [os.path.basename(one.source or "") for one in (stored, correction)]
             same = [self._is_present(stored.key), stored is owner, stored.id == correction.id]
             same += stored.source == correction.source, stored.stamp == correction.stamp, names[0] == names[1]
-            return *(not one for one in same), stored.key
+            return *(not one for one in same), stored.prompt != correction.digest, stored.key
 
         yield from sorted([*others, *([owner] if owner and is_gone else [])], key=unlikeness)
 
