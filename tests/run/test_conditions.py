@@ -342,3 +342,10 @@ def test_a_row_with_a_failed_step_keeps_its_others_while_its_file_is_out_of_reac
     (desk.folder / "pets").rename("away")
     job(*steps, inputs="in.jsonl")
     assert desk.rows(OUT) == before
+
+
+@pytest.mark.parametrize("when", ["page = 1", '"end" > 1'])
+def test_a_condition_on_pages_or_segments_that_the_run_lacks_is_refused(job, when):
+    done = job(KIND, NAME | {"when": when})
+    assert (done.code, done.steps) == (2, [])
+    assert "which is no column" in done.err

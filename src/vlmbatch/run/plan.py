@@ -73,7 +73,8 @@ class Plan:
 
     def check_columns(self, names: Collection[str]) -> list[str]:
         """Refuses a step that uses a column which the input lacks. Returns any warnings."""
-        warnings = []
+        warnings, own = [], ["id", "source"]
+        own += ["page"] * bool(self.job.input.pages) + ["start", "end"] * bool(self.job.media.segment)
         for number, step in enumerate(self.job.steps):
             needs, earlier = self._needs[step.name], _columns_of(self.job.steps[:number])
             try:
@@ -81,8 +82,8 @@ class Plan:
                     [*names, *(name for name in _named(step) if _head(name) in needs.named)]
                 )
                 for name in needs.condition.names if needs.condition else ():
-                    if not (name in needs.tested or name.lower() in _ROW_COLUMNS or _in_input(name, names)):
-                        listed = ", ".join([*earlier, *names, "id", "source"])
+                    if not (name in needs.tested or name.lower() in own or _in_input(name, names)):
+                        listed = ", ".join([*earlier, *names, *own])
                         raise UsageError(
                             f"`when` names {name}, which is no column of the input or of an earlier step; "
                             f"there are {listed}. Text goes in single quotes."
