@@ -349,3 +349,11 @@ def test_a_condition_on_pages_or_segments_that_the_run_lacks_is_refused(job, whe
     done = job(KIND, NAME | {"when": when})
     assert (done.code, done.steps) == (2, [])
     assert "which is no column" in done.err
+
+
+def test_a_correction_of_one_step_does_not_shield_an_unrelated_one_from_a_changed_cell(desk, job):
+    step = {"name": "ask", "task": "caption", "prompt": "Is it {hue}?"}
+    job(KIND, step, inputs=desk.write("m.csv", "id,image,hue\na,pets/a.jpg,red\n"))
+    assert "Run the job again" not in desk.correct(OUT, {"id": "a", "kind": "dog", "ask": "Yes."}).err
+    job(KIND, step, inputs=desk.write("m.csv", "id,image,hue\na,pets/a.jpg,blue\n"))
+    assert (desk.column(OUT, "kind"), desk.column(OUT, "ask")) == (["dog"], ["cat Is it blue?"])

@@ -18,7 +18,7 @@ from vlmbatch.inputs.values import merge_fields
 from vlmbatch.results import formats
 from vlmbatch.results.kinds import Slot
 from vlmbatch.results.schema import ResultSchema
-from vlmbatch.results.steps import CORRECTION_FIELDS, JobColumns, StepColumns, our_columns
+from vlmbatch.results.steps import CORRECTION_FIELDS, JobColumns, our_columns
 from vlmbatch.results.terminal import counted
 from vlmbatch.results.values import json_line
 from vlmbatch.rows import Record
@@ -93,7 +93,8 @@ class Corrector:
             if one.stored
         ]
         corrections.add(opened, changes)
-        self.needs_run = bool(changes) and any(map(_uses_others, steps.steps))
+        needed = {name for step in steps.steps for name in step.settings.get("needs", ())}
+        self.needs_run = any(one.step in needed for one in changes)
         return bool(changes or self.settled)
 
     def _correct_file(self) -> None:
@@ -176,11 +177,6 @@ def _turn(results: Path) -> Iterator[None]:
         yield
     finally:
         lock.release()
-
-
-def _uses_others(step: StepColumns) -> bool:
-    texts = step.settings.get("prompt"), *(step.settings.get("questions") or ())
-    return bool(step.name) and ("when" in step.settings or any("{" in (text or "") for text in texts))
 
 
 def _keys(steps: JobColumns, rows: Iterable[TargetRow]) -> Iterator[Slot]:

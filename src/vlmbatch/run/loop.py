@@ -79,13 +79,12 @@ class Run:
         with self._lock:
             self._dataset, self._open_executor = dataset, open_executor
             if options.output is not None and job.run.dry_run:
-                check_output(options.output, job.settings(), options.overwrite, job.redo)
+                check_output(options.output, self.plan.settings(), options.overwrite, job.redo)
             if options.output is None or job.run.dry_run or self.is_closed:
                 self.columns = RunColumns(self.plan, None)
             else:
-                self._open_output(
-                    job, known, Store(options.output, job.settings(), options.overwrite, job.redo)
-                )
+                store = Store(options.output, self.plan.settings(), options.overwrite, job.redo)
+                self._open_output(job, known, store)
 
     @property
     def wants_row(self) -> bool:
@@ -235,9 +234,8 @@ class Run:
         except BaseException:
             store.close()
             raise
-        if not (self._gives_finished or options.retry_errors or options.prune) and (
-            tally := output.unchanged()
-        ):
+        has_work = self._gives_finished or options.retry_errors or options.prune
+        if not has_work and (tally := output.unchanged()):
             self.progress.take_unchanged(tally)
             self.has_all_rows, self._output = True, None
             store.close()

@@ -67,6 +67,14 @@ class Plan:
         self.has_rounds = any(needs.steps for needs in self._needs.values())
         self.steps_by_id = [step.name for step in steps if step.task.depends_on_id]
 
+    def settings(self) -> Settings:
+        """Each step also records all the steps that it depends on, for `correct`, which has no plan."""
+        settings, needs = self.job.settings(), dict[str, set[str]]()
+        for name, own in self._needs.items():
+            needs[name] = set(own.steps).union(*(needs[step] for step in own.steps))
+            settings.steps[name].values.update({"needs": sorted(needs[name])} if own.steps else {})
+        return settings
+
     def with_models(self, models: Mapping[str, ModelOptions]) -> "Plan":
         steps = tuple(replace(step, model=models.get(step.name, step.model)) for step in self.job.steps)
         return Plan(replace(self.job, steps=steps), self._names)

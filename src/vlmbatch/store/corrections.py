@@ -109,7 +109,7 @@ def made_on(
 def add(journal: Journal, changes: Iterable[Change]) -> None:
     """Sets steps' columns for parts, in the place of their earlier corrections. Call it in a transaction."""
     assert journal.notes.settings is not None
-    earlier, is_present, steps = holding(journal), _Presence(journal), list(journal.notes.settings.steps)
+    earlier, is_present, steps = holding(journal), _Presence(journal), journal.notes.settings.steps
     for stored, part, step, value in changes:
         for old in earlier.get((stored.key, part.number), ()):
             if old.step == step:
@@ -119,7 +119,7 @@ def add(journal: Journal, changes: Iterable[Change]) -> None:
         twins = twins if is_present(stored.key) else []  # an absent row's copy is its file under a new name
         made = made_on(journal.notes.settings, stored, part, step, value, time.time())
         corrected = {*part.corrections, *(one.step for one in earlier.get((stored.key, part.number), ()))}
-        if not corrected.isdisjoint(steps[: steps.index(step)]):
+        if not corrected.isdisjoint(steps[step].values.get("needs", ())):
             # The person saw an earlier step's correction, which this step may not have followed yet.
             made = replace(made, digest=None, was_skipped=True)
         insert(journal, _with_look(replace(made, twins=twins)))
@@ -129,7 +129,8 @@ def bind(journal: Journal, last: int) -> None:
     """After a whole run, those up to `last` that had no digest take that of their step's result."""
     journal.query(
         "UPDATE corrections SET body = json_set(body, '$.digest', digest, '$.was_skipped', is_skipped)"
-        " FROM results WHERE number <= ? AND json_extract(body, '$.digest') IS NULL AND (input, part, step)"
+        " FROM results WHERE number <= ? AND json_extract(body, '$.digest') IS NULL"
+        " AND NOT is_unclaimed(input) AND (input, part, step)"
         " = (json_extract(body, '$.input'), json_extract(body, '$.part'), json_extract(body, '$.step'))",
         [last],
     )

@@ -1,7 +1,7 @@
 """Which stored inputs a run has claimed, and the order that the output has now."""
 
 from array import array
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from functools import cached_property
 from typing import NamedTuple
 
@@ -41,17 +41,14 @@ class Index:
     def is_unclaimed(self, key: int) -> bool:
         return self._first <= key < self._first_new and bool(self._is_unclaimed[key - self._first])
 
-    def claim_next(self, fields: tuple[object, ...]) -> StoredInput | None:
+    def claim_next(self, fields: tuple[object, ...], but: Container[int] = ()) -> StoredInput | None:
         """Claims the input after the last one claimed, if it has these fields from `id` on, as most have."""
-        if (found := self._next) is None or found[1 : 1 + len(fields)] != fields:
+        if (found := self._next) is None or found[1 : 1 + len(fields)] != fields or found.key in but:
             return None
-        self.release(found.key)
+        self._is_unclaimed[found.key - self._first] = 0
+        self.unclaimed -= 1
         self._next = next(self._following, None)
         return found
-
-    @property
-    def next_key(self) -> int | None:
-        return self._next and self._next.key
 
     def claim(self, stored: StoredInput) -> StoredInput:
         self.release(stored.key)
@@ -101,9 +98,7 @@ class Index:
         size, is_unclaimed, first = 1, self._is_unclaimed, self._first
         while self.unclaimed and (keys := self.old_order[place : place + size].tolist()):
             wanted = [key for key in keys if is_unclaimed[key - first]]
-            for found in self._journal.inputs(wanted) if wanted else ():
-                if is_unclaimed[found.key - first]:
-                    yield found
+            yield from self._journal.inputs(wanted) if wanted else ()
             place, size = (
                 place + size,
                 min(4 * size, PAGE),

@@ -14,6 +14,7 @@ import struct
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -56,6 +57,7 @@ class StoredInput(NamedTuple):
 
 
 _BRIEF = "json_remove(old.record, '$.embedding', '$.scores', '$.logprobs', '$.raw')"
+_as_input = partial(tuple.__new__, StoredInput)  # as `_make`, at a third of its time
 _TABLES = (
     "CREATE TABLE notes (name TEXT PRIMARY KEY, value)",
     f"CREATE TABLE inputs (key INTEGER PRIMARY KEY, {', '.join(StoredInput._fields[1:])})",
@@ -194,13 +196,13 @@ class Journal:
     def inputs(self, keys: Iterable[int]) -> list[StoredInput]:
         """Gives those that exist, in the order asked for."""
         query = "SELECT inputs.* FROM json_each(?) AS asked CROSS JOIN inputs ON inputs.key = asked.value"
-        return list(map(StoredInput._make, self.query(query, [dumps(list(keys))])))
+        return list(map(_as_input, self.query(query, [dumps(list(keys))])))
 
     def find(self, index: str, condition: str, values: Sequence[Any]) -> list[StoredInput]:
         """An index is made when it is first needed, so that a first run does not pay for it."""
         if self.notes.next_key > _SCANNED_ROWS:
             self.query(f"CREATE INDEX IF NOT EXISTS by_{index} ON {_INDEXES[index]}")
-        return list(map(StoredInput._make, self.query(f"SELECT * FROM inputs WHERE {condition}", values)))
+        return list(map(_as_input, self.query(f"SELECT * FROM inputs WHERE {condition}", values)))
 
     def parts(self, keys: Iterable[int], as_arrays: bool = False) -> dict[int, list[Part]]:
         """Values are in their JSON form. `as_arrays` makes vectors numpy's."""

@@ -121,7 +121,7 @@ def _problems(parts: list[_ShardOutput], common: Settings) -> Iterator[str]:
         if differences := [line for _, line in common.differences(part.settings)]:
             yield f"from shard {first.number} to shard {part.number}, {', '.join(differences)}"
             break
-        if [one[:3] for one in part.settings.outline] != [one[:3] for one in common.outline]:
+        if [one[:-1] for one in part.settings.outline] != [one[:-1] for one in common.outline]:
             yield f"shards {first.number} and {part.number} differ in their steps or conditions"
             break
 

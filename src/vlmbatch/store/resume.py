@@ -120,13 +120,13 @@ class Output:
             self._take_schema(schema)
         store, index = self._store, self._store.index
         prompt = self._plan.prompt(row)
-        cells = journal.cells_text(row.cells and self._encode(row.cells), row.extra)
+        cells = journal.cells_text(self._encode(row.cells), row.extra) if row.cells or row.extra else ""
         key = row.id, row.source, row.scope, row.stamp, prompt
         self._scopes.add(row.scope)
         self._tally.rows += 1
         with store.lock:
-            may_skip = not self._gives_finished and index.next_key not in self._candidates.inputs
-            if may_skip and (same := index.claim_next((*key, cells, self._columns, store.notes.version, ""))):
+            fields = *key, cells, self._columns, store.notes.version, ""
+            if not self._gives_finished and (same := index.claim_next(fields, but=self._candidates.inputs)):
                 store.keep(position, same.key)
                 return None
             found = Lookup(position, row, known_by=(prompt, cells, self._columns))

@@ -15,7 +15,7 @@ from vlmbatch.results.steps import JobColumns
 from vlmbatch.rows import Record
 from vlmbatch.store.identity import file_hash
 
-_CHOICE = ("when", "otherwise")  # they choose a step's rows, and change no result
+_CHOICE = ("when", "otherwise", "needs")  # they choose a step's rows, and change no result
 _REMARKS = ("result", "truth_column", "row_prompts", *_CHOICE)  # recorded, but never a reason to refuse
 # The files of a local model that decide its results, which its training's state and checkpoints do not.
 _MODEL_FILE = re.compile(

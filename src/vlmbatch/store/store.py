@@ -115,7 +115,7 @@ class Store:
         self.corrections_at_start = self.journal.last_correction()
         self.most_present: int | None = None  # where the last inputs that were placed count as absent
         self.encoders: dict[str, Callable[[Record], Record]] = {}  # for the steps' new records
-        self._positions = array("I")  # of a shard's inputs
+        self._is_shard, self._positions = "shard" in wanted.shared, array("I")
         self._has_new_notes = True  # which rows must not get ahead of
         self._failure: Exception | None = None
         self._stop = threading.Event()
@@ -159,7 +159,7 @@ class Store:
     def keep(self, position: int, key: int) -> None:
         """Gives a stored input the next place, as it is."""
         self.index.keys.append(key)
-        if "shard" in self.settings.shared:
+        if self._is_shard:
             self._positions.append(position)
 
     def put(
