@@ -38,7 +38,7 @@ def essence(rows):
     return [tuple(row[key] for key in ("id", "caption", "error_kind", "input_label", "sku")) for row in rows]
 
 
-@pytest.fixture(params=range(1, 3))
+@pytest.fixture(params=range(1, journal.FORMAT + 1))
 def old(request, desk):
     shutil.copytree(FIXTURES / f"format-{request.param}", desk.folder, dirs_exist_ok=True)
     lay_out_inputs(desk.folder)
@@ -65,8 +65,9 @@ def test_a_killed_run_goes_on_with_its_model(desk, old, monkeypatch):
     assert essence(desk.rows("killed.parquet")) == EXPECTED
 
 
-def test_corrections_and_vectors_of_format_2_are_read(desk):
-    shutil.copy(FIXTURES / "format-2/corrected.jsonl.journal", desk.folder)
+@pytest.mark.parametrize("version", range(2, journal.FORMAT + 1))
+def test_corrections_and_vectors_are_read(desk, version):
+    shutil.copy(FIXTURES / f"format-{version}/corrected.jsonl.journal", desk.folder)
     lay_out_inputs(desk.folder)
     assert desk(*COMMAND, "--embeddings", "-o", "corrected.jsonl").loads == []
     cat = desk.rows("corrected.jsonl")[0]

@@ -93,16 +93,16 @@ class FolderSource(Source):
         self._prefix = prefix
         self._count: int | None = None
         if options.media != "image":
-            self.has_video = any(self._kinds.get(extension(file.name)) == "video" for file in self._files())
+            self.has_video = any(kind == "video" for _, kind in self._files())
 
     def is_empty(self) -> bool:
-        return all(file.error for file in self._files())
+        return all(file.error for file, _ in self._files())
 
     def rows(self) -> Iterator[Row]:
         base, scope = self._path.rstrip("/") + "/", shown(self._real_path)
-        for name, _, error, _ in self._files():
+        for (name, _, error, _), kind in self._files():
             if error is None:
-                yield _file_row(self._prefix + name, base + name, self._kinds[extension(name)], scope)
+                yield _file_row(self._prefix + name, base + name, kind, scope)
             else:
                 yield unlisted_row(self._prefix + name, base + name, scope, error)
 
@@ -114,13 +114,13 @@ class FolderSource(Source):
     def covers(self, real_path: str) -> bool:
         return extension(real_path) in self._kinds and is_reached(real_path, self._real_path)
 
-    def _files(self) -> Iterator[WalkedFile]:
+    def _files(self) -> Iterator[tuple[WalkedFile, MediaKind]]:
         left_out: Counter[str] = Counter()
         try:
             for file in walk(self._path):
                 ending = extension(file.name)
                 if ending in self._kinds and ending not in _SIGNATURES and not (file.skipped or file.error):
-                    yield file  # the usual case
+                    yield file, self._kinds[ending]  # the usual case
                     continue
                 if file.may_hide_media:
                     self.unlisted.add(shown(os.path.join(self._path, file.name)))
@@ -128,7 +128,7 @@ class FolderSource(Source):
                     file.skipped or ending not in _SIGNATURES or has_signature(f"{self._path}/{file.name}")
                 )
                 if file.error or (not file.skipped and ending in self._kinds and is_media):
-                    yield file
+                    yield file, self._kinds.get(ending, "image")
                 else:
                     left_out[kind_left_out(file.name, file.skipped, is_media)] += 1
         except OSError as error:
@@ -188,7 +188,7 @@ def unlisted_row(name: str, path: str, scope: str, error: OSError) -> Row:
 
 
 def _file_row(name: str, path: str, kind: MediaKind, scope: str) -> Row:
-    return Row(shown(name), shown(path), (Media(kind, path),), scope=scope, stamp=stamp_of(path))
+    return Row(shown(name), shown(path), (Media(kind, path),), {}, "", scope, stamp_of(path))
 
 
 def is_hidden(name: str) -> bool:

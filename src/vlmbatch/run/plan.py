@@ -114,7 +114,9 @@ class Plan:
     def prompt(self, row: Row) -> str:
         """A plain command knows an input by its prompt too, as a manifest may ask a photo many things."""
         step = self.job.steps[0]
-        return "" if step.name or row.error else _digest(step.task.used_cells(row))
+        if step.name or row.error or not (row.cells or row.columns or step.task.text_column):
+            return ""
+        return _digest(step.task.used_cells(row))
 
     def due(self, row: Row, part: Part) -> list[Due]:
         """Gives the steps whose results are stale and that can run now.
