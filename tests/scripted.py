@@ -58,7 +58,8 @@ class Script:
             tokens = list(vocabulary.continuation("\n", text))
             for end in range(len(text) + 1) if branch.goal.on_text else ():
                 branch.goal.on_text(" ".join(text.split(" ")[:end]))
-            return Text(text.strip(), "stop", tokens, [-0.01] * len(tokens), [-0.01] * len(tokens))
+            pieces, logprobs = [vocabulary.decode([token]) for token in tokens], [-0.01] * len(tokens)
+            return Text(text.strip(), "stop", len(tokens), pieces, logprobs, logprobs)
         texts = [vocabulary.decode(answer).strip().lower() for answer in branch.goal.answers]
         if set(texts) == {"yes", "no"}:
             odds = self.belief(prompt, branch)

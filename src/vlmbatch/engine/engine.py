@@ -155,7 +155,8 @@ class Engine:
         for visual in group.request.visuals if names else ():
             known = visual.features or {}
             features.append({name: self.runner.to_host(known[name]) for name in names if name in known})
-        return Completion(group.results, features)
+        lengths = [len(branch.prompt.tokens) for branch in group.request.branches]
+        return Completion(group.results, features, lengths)
 
     def _drop_cancelled(self) -> None:
         for group in [group for group in self.scheduler.waiting if group.future.cancelled()]:

@@ -1,5 +1,6 @@
 """Generates answers: samples each next token, in numpy or MLX, and decides when an answer ends."""
 
+import itertools
 import random
 from collections.abc import Callable, Sequence
 from types import ModuleType
@@ -68,7 +69,15 @@ class Generation:
         text = (self._text() if text is None else text).strip()
         if self.goal.on_text:
             self.goal.on_text(text)
-        return Text(text, reason, self.tokens, self._logprobs, self._allowed_logprobs)
+        pieces = self._pieces() if self.goal.logprobs or self.grammar else []
+        scores = self._logprobs, self._allowed_logprobs
+        return Text(text, reason, len(self.tokens), pieces, *scores, tokens=self.tokens)
+
+    def _pieces(self) -> list[str]:
+        """A token's text is what it adds, as alone it may lack its space or be half a character."""
+        starts = (self._decode(self.tokens[:count], True) for count in range(len(self.tokens) + 1))
+        ends, whole = list(itertools.accumulate(map(len, starts), max)), self._decode(self.tokens, True)
+        return [whole[start:end] for start, end in itertools.pairwise(ends)]
 
 
 class LoopDetector:

@@ -1,6 +1,6 @@
 """The requests that the engine takes, and the completions that it returns."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, Generic, Literal, Protocol, TypeVar
 
@@ -27,6 +27,8 @@ class Visual:
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Prompt:
+    """Tasks hand it from a `Prompter` to its service, and read only `visuals`, `key` and `media_start`."""
+
     tokens: np.ndarray
     visuals: tuple[Visual, ...] = ()
     places: tuple[np.ndarray, ...] = ()  # for each visual, the indices of the tokens that it fills
@@ -35,6 +37,16 @@ class Prompt:
     shared_prefix: int = 0  # leading tokens that other rows are likely to have too
     inputs: dict[str, Any] | None = None  # for a model that must be given its processor's output whole
     sees_only_in_windows: bool = False  # `sees` holds only in layers with a window, and within it
+
+    @property
+    def key(self) -> bytes:
+        """Equal texts have equal keys."""
+        return self.tokens.tobytes()
+
+    @property
+    def media_start(self) -> Hashable:
+        """Prompts that are the same up to the end of their media have the same one. None without media."""
+        return (self.visuals, self.tokens[: self.places[-1][-1]].tobytes()) if self.places else None
 
     def cut_before(self, index: int) -> int:
         """Gives the last place at or before `index` that splits no block of two-way attention."""
@@ -86,7 +98,8 @@ class Generate(Goal["Text"]):
     repetition_penalty: float = 1.0
     logprobs: bool = False
     keep_special: bool = False  # in the text, for answers that are made of special tokens
-    grammar: Callable[[], Grammar] | None = None
+    schema: dict[str, Any] | None = None  # of the JSON that the answer must be
+    grammar: Callable[[], Grammar] | None = None  # which `Prompter.fitted` makes of the schema
     is_complete: Callable[[str], bool] | None = None  # is given the text so far, and may end the answer
     on_text: Callable[[str], None] | None = None  # is given the text so far, as it grows
 
@@ -127,14 +140,22 @@ class Request:
 
 @dataclass(frozen=True, slots=True)
 class Text:
+    """The last three lists have an item for each token where `logprobs` or a schema was asked for.
+
+    They are empty if the model gives no log-probabilities.
+    """
+
     text: str
     finish_reason: FinishReason
-    tokens: list[int]
-    logprobs: list[float]
+    output_tokens: int
+    pieces: list[str] = field(default_factory=list)  # they join up to the text before it was stripped
+    logprobs: list[float] = field(default_factory=list)
     allowed_logprobs: list[float] = field(default_factory=list)  # each among the tokens a grammar allowed
+    tokens: list[int] = field(default_factory=list, kw_only=True)  # our own engine's ids; not for tasks
 
 
 @dataclass(frozen=True, slots=True)
 class Completion:
     results: list[Any]  # one for each branch, as its goal says
     features: list[dict[str, np.ndarray]] = field(default_factory=list)  # one for each visual
+    prompt_tokens: list[int] = field(default_factory=list)  # one count for each branch

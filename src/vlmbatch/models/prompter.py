@@ -4,12 +4,13 @@ All of it is safe on any thread, and none of it touches the weights.
 """
 
 import copy
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
-from vlmbatch.engine.requests import Prompt, Visual
+from vlmbatch.engine.requests import Generate, Prompt, Text, Visual
 from vlmbatch.errors import RowError
 from vlmbatch.media.decoded import Clip, Picture, Size, Sound
 from vlmbatch.models.grounding import Convention, convention_of
@@ -49,6 +50,7 @@ class Preprocessor(ABC):
     kind: ClassVar[str] = "a model"  # what messages call a model that has this class's capabilities
     model_type: str
     detail: Detail = "low"  # the run's own
+    is_remote: bool = False  # it runs on a server
     vision_width: int | None  # of the "pooled" features; None if the model gives none
 
     @abstractmethod
@@ -90,13 +92,18 @@ class Preprocessor(ABC):
 
 
 class Prompter(Preprocessor):
-    """A model with a decoder: it generates text and scores given answers, from the prompts made here."""
+    """A model with a decoder: it generates text and scores given answers, from the prompts made here.
+
+    Tasks know no tokens. What depends on them is a method here, and `vocabulary` is the model's own affair.
+    """
 
     kind = "a vision-language model"
     vocabulary: Vocabulary
     context: int  # the most tokens of a prompt and its answer
     language_width: int | None  # of the hidden states; None if the model does not give them
     gives_attention: bool  # and patches
+    can_score: bool = True  # it gives the probability of any given answer, and can be made to begin with one
+    gives_logprobs: bool = True  # of what it writes
     identity: str | None = None  # of its weights and arithmetic, as a key for what is measured of them
 
     @abstractmethod
@@ -126,6 +133,29 @@ class Prompter(Preprocessor):
         if self.model_type.startswith("moondream"):
             return "is loaded by mlx-vlm without the weights that give boxes"
         return "has no known way to write boxes"
+
+    def fitted(self, prompt: Prompt, goal: Generate) -> Generate:
+        """Gives a goal as the model can follow it after that prompt."""
+        grammar = None if goal.schema is None else self.vocabulary.grammar(goal.schema)
+        return replace(goal, max_tokens=min(goal.max_tokens, self.room_after(prompt)), grammar=grammar)
+
+    def check_schema(self, schema: dict[str, Any]) -> None:
+        """Raises a UsageError if no answer can be held to it."""
+        self.vocabulary.grammar(schema)
+
+    def as_written(self, text: str, probability: float) -> Text:
+        """Gives an answer that was scored, as if it had been written. Its first token has its probability."""
+        pieces = [self.vocabulary.decode([token], True) for token in self.answer_after("\n", text)]
+        logprobs = [math.log(max(probability, 1e-300))] + [0.0] * (len(pieces) - 1)
+        return Text(text, "stop", len(pieces), pieces, logprobs)
+
+    def answer_after(self, before: str, text: str) -> tuple[int, ...]:
+        """Gives a text in the form that `Score` takes, for a prompt that ends as `before` does."""
+        return self.vocabulary.continuation(before, text)
+
+    def ends_in_a_word(self, prompt: Prompt) -> bool:
+        """Some prompts end in "Assistant:" or a word, and others in a line break or a special token."""
+        return bool(self.vocabulary.decode(prompt.tokens[-1:].tolist())[-1:].strip())
 
     def room_after(self, prompt: Prompt, least: int = 1) -> int:
         """How many tokens can follow a prompt. Too few is the row's error."""

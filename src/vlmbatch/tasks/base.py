@@ -147,7 +147,6 @@ class Task(Options, ABC, Generic[ModelT, MediaT, PreparedT]):
                 request = work.send(completion)  # type: ignore[arg-type]
             except StopIteration as end:
                 return end.value
-            sample.prompt_tokens += sum(len(branch.prompt.tokens) for branch in request.branches)
             if self.embeddings and set(request.visuals) == set(visuals):
                 completion = yield Request(request.branches, visuals, (*request.features, "pooled"))
                 sample.pooled += _features(completion, "pooled")
@@ -155,6 +154,7 @@ class Task(Options, ABC, Generic[ModelT, MediaT, PreparedT]):
                     sample.record["embedding"] = unit_vector(np.mean(sample.pooled, axis=0))
             else:
                 completion = yield request
+            sample.prompt_tokens += sum(completion.prompt_tokens)
 
 
 class GeneratingTask(GenerationOptions, Task[ModelT, MediaT, PreparedT]):
@@ -180,10 +180,10 @@ class GeneratingTask(GenerationOptions, Task[ModelT, MediaT, PreparedT]):
         As it grows, its `settled` part is streamed as the row's answer with that `number`.
         """
         seed = hashlib.sha256(ascii((self.seed, sample.row.id, sample.record.get("start"))).encode())
-        seed.update(prompt.tokens.tobytes())
+        seed.update(prompt.key)
         listener = sample.on_text
         generate = Generate(
-            max_tokens=min(max_tokens, model.room_after(prompt)),
+            max_tokens=max_tokens,
             temperature=self.temperature,
             top_p=self.top_p,
             seed=int.from_bytes(seed.digest()[:8]),
@@ -192,7 +192,7 @@ class GeneratingTask(GenerationOptions, Task[ModelT, MediaT, PreparedT]):
             logprobs=self.logprobs,
             on_text=listener and settled and (lambda text: listener(number, settled(text))),
         )
-        return result_of(Branch(prompt, replace(generate, **goal)))
+        return result_of(Branch(prompt, model.fitted(prompt, replace(generate, **goal))))
 
     def generation_record(self, sample: Sample, model: Prompter, texts: list[Text]) -> Record:
         """Fills the generation columns. A row's finish reason is that of its worst answer."""
@@ -200,13 +200,13 @@ class GeneratingTask(GenerationOptions, Task[ModelT, MediaT, PreparedT]):
         record: Record = {
             "finish_reason": next((one for one in ("repetition", "length") if one in reasons), "stop"),
             "prompt_tokens": sample.prompt_tokens,
-            "output_tokens": sum(len(text.tokens) for text in texts),
+            "output_tokens": sum(text.output_tokens for text in texts),
         }
         if self.logprobs:
             record["logprobs"] = [
-                {"token": model.vocabulary.decode([token], keep_special=True), "logprob": logprob}
+                {"token": piece, "logprob": logprob}
                 for text in texts
-                for token, logprob in zip(text.tokens, text.logprobs, strict=True)
+                for piece, logprob in zip(text.pieces, text.logprobs, strict=True)
             ]
         return record
 

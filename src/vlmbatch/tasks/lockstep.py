@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
+from itertools import accumulate, pairwise
 
 from vlmbatch.engine.requests import Completion, Pool, Request, ResultT
 from vlmbatch.errors import RowError
@@ -33,11 +34,9 @@ def in_lockstep(works: Sequence[Work[ResultT]], is_one_group: bool = False) -> W
 
 
 def _shared_start(request: Request) -> Hashable:
-    """Gives the media and the tokens up to its end, if all branches have the same; else None."""
+    """Gives the `media_start` of its prompts, if all branches have the same; else None."""
     starts = {
-        (prompt.visuals, prompt.tokens[: prompt.places[-1][-1]].tobytes())
-        if prompt.visuals == request.visuals and prompt.places and branch.goal != Pool("mean")
-        else None
+        prompt.media_start if prompt.visuals == request.visuals and branch.goal != Pool("mean") else None
         for branch in request.branches
         for prompt in [branch.prompt]
     }
@@ -56,7 +55,8 @@ def _joined(requests: list[Request]) -> Work[list[Completion | Exception]]:
         for request in requests:  # one step's failure must not be the others'
             apart += yield from _joined([request])
         return apart
-    results = iter(completion.results)
+    ends = accumulate((len(request.branches) for request in requests), initial=0)
     return [
-        Completion([next(results) for _ in request.branches], completion.features) for request in requests
+        Completion(completion.results[start:end], completion.features, completion.prompt_tokens[start:end])
+        for start, end in pairwise(ends)
     ]

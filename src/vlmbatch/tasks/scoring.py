@@ -77,9 +77,7 @@ class YesOrNo(Choices):
 
 
 def spacing_after(model: Prompter, prompt: Prompt) -> Spacing:
-    """Some prompts end in "Assistant:" or a word, and others in a line break or a special token."""
-    end = model.vocabulary.decode(prompt.tokens[-1:].tolist())
-    return ("a", " ") if end[-1:].strip() else ("\n", "")
+    return ("a", " ") if model.ends_in_a_word(prompt) else ("\n", "")
 
 
 def spoken(name: str) -> str:
@@ -97,7 +95,7 @@ def fill_phrase(template: str, phrase: str) -> str:
 
 
 def _tokens(model: Prompter, before: str, text: str) -> tuple[int, ...]:
-    if tokens := model.vocabulary.continuation(before, text):
+    if tokens := model.answer_after(before, text):
         return tokens
     raise RowError("unsupported", f"The model has no tokens for the label {text.strip()!r}.")
 

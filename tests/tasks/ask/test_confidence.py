@@ -2,7 +2,6 @@ import json
 import math
 import shutil
 from pathlib import Path
-from types import SimpleNamespace
 
 import pyarrow as pa
 import pytest
@@ -20,9 +19,9 @@ LEGS = {"type": "object", "properties": {"legs": {"type": "integer"}}}
 
 def confidence_of(pieces, *fields):
     """Each piece is a token's text and its probability."""
-    vocabulary = SimpleNamespace(decode=lambda tokens: "".join(pieces[token][0] for token in tokens))
-    answer = Text("", "stop", list(range(len(pieces))), [], [math.log(share) for _, share in pieces])
-    return confidences(value_type_of({"properties": dict.fromkeys(fields, True)}), answer, vocabulary)
+    texts, shares = zip(*pieces, strict=True)
+    answer = Text("", "stop", len(pieces), list(texts), [], list(map(math.log, shares)))
+    return confidences(value_type_of({"properties": dict.fromkeys(fields, True)}), answer)
 
 
 def test_a_field_counts_the_tokens_of_its_value_and_not_those_of_keys():

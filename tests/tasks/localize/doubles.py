@@ -136,7 +136,7 @@ class Eye(Prompter):
             return attention.reshape(5, 8, -1)
         assert branch.goal.keep_special
         text = self._write(box_of(image, colour), image.size)
-        return text if isinstance(text, Text) else Text(text, "stop", [65], [-1.0])
+        return text if isinstance(text, Text) else Text(text, "stop", 1, ["A"], [-1.0])
 
 
 @functools.cache

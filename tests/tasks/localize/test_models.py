@@ -40,7 +40,7 @@ def test_a_box_in_pixels_of_the_processors_own_size_comes_back_in_the_sources(se
     answer = json.dumps([{"bbox_2d": (np.tile(seen, 2) * RECTANGLE).tolist(), "label": "red"}])
     model, completion = (
         session("qwen2_5_vl", batched).prompter,
-        Completion([Text(answer, "stop", [65], [])], []),
+        Completion([Text(answer, "stop", 1)], []),
     )
     record = run(Localize(["red"]), model, row_of(photo(size)), lambda _: completion)
     assert (record["width"], record["height"]) == size

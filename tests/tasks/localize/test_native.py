@@ -79,7 +79,7 @@ def files(tmp_path_factory):
 
 
 def answered(text, model_type="qwen3_vl", phrases=("red",), reason="stop", **options):
-    model = Eye(model_type, lambda *_: Text(text, reason, [65], [-1.0]))
+    model = Eye(model_type, lambda *_: Text(text, reason, 1, ["A"], [-1.0]))
     return run(Localize(phrases, **options), model, row_of(photo((1000, 500))))
 
 

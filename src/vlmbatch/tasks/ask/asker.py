@@ -1,6 +1,5 @@
 """What the answers of one row share: the model, the row's media and the limit on tokens."""
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -45,6 +44,4 @@ class Asker:
         return self.task.write(self.sample, self.model, prompt, limit, **how)
 
     def scored(self, text: str, probability: float) -> Text:
-        """Gives an answer that was scored, as if it had been written. Its first token has its probability."""
-        tokens = list(self.model.vocabulary.continuation("\n", text))
-        return Text(text, "stop", tokens, [math.log(max(probability, 1e-300))] + [0.0] * (len(tokens) - 1))
+        return self.model.as_written(text, probability)

@@ -4,11 +4,11 @@ import json
 import math
 import re
 from collections.abc import Iterator
+from itertools import accumulate
 
 import pyarrow as pa
 
 from vlmbatch.engine.requests import Text
-from vlmbatch.models.vocabulary import Vocabulary
 from vlmbatch.tasks.ask.value_types import ValueType
 
 FieldName = str | None  # a top-level field, or None for the whole value
@@ -25,12 +25,11 @@ def confidence_type(value_type: ValueType) -> pa.DataType:
     )
 
 
-def confidences(value_type: ValueType, answer: Text, vocabulary: Vocabulary) -> dict[FieldName, float | None]:
+def confidences(value_type: ValueType, answer: Text) -> dict[FieldName, float | None]:
     """Multiplies the probabilities of a value's tokens, each among those that the schema allowed."""
     if not value_type.is_record:
         return {None: math.exp(sum(answer.allowed_logprobs))}
-    text = vocabulary.decode(answer.tokens)
-    ends = [len(vocabulary.decode(answer.tokens[: count + 1])) for count in range(len(answer.tokens))]
+    text, ends = "".join(answer.pieces), list(accumulate(map(len, answer.pieces)))
     tokens = list(zip([0, *ends], ends, answer.allowed_logprobs, strict=False))
     found: dict[FieldName, float | None] = dict.fromkeys(value_type.fields)
     for name, start, end in value_spans(text):

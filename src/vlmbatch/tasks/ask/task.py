@@ -81,7 +81,7 @@ class Ask(AskOptions, GeneratingTask[Prompter, PreparedMedia, YesNoScorer]):
 
     def prepare(self, model: Prompter) -> Work[YesNoScorer]:
         for field in self._schema.fields if self._schema else ():
-            model.vocabulary.grammar(field.overrunning_answer)  # it may refuse the model's tokenizer
+            model.check_schema(field.overrunning_answer)  # it may refuse the model's tokenizer
         return (yield from yes_no_scorer(model, self.system))
 
     def work(self, sample: Sample[PreparedMedia, YesNoScorer], model: Prompter) -> Work[None]:

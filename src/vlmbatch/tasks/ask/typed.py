@@ -53,7 +53,7 @@ class CutOff(RowError):
         answer = f"The answer for {'.'.join(field.path)}" if field.path else "The answer"
         causes = {
             "repetition": "fell into a loop before its JSON ended; `raw` has its text",
-            "length": f"was cut off at {len(text.tokens)} tokens; raise --max-tokens, or see `raw`",
+            "length": f"was cut off at {text.output_tokens} tokens; raise --max-tokens, or see `raw`",
             "stop": "is not complete JSON; `raw` has its text",
         }
         super().__init__("parse", f"{answer} {causes[text.finish_reason]}.")
@@ -167,7 +167,7 @@ class FieldAsker:
         number = re.fullmatch(r"(\d{1,6})\.?", text.text)
         if not (number and self._field.accepts(int(number[1]))):
             return None
-        digits = len(asker.model.vocabulary.continuation("\n", number[1]))
+        digits = asker.scored(number[1], 1).output_tokens
         return self._scored(int(number[1]), math.exp(sum(text.logprobs[:digits])))
 
     def _write_and_confirm(self) -> Work[FieldAnswer]:
@@ -215,8 +215,7 @@ class FieldAsker:
         asker, field = self._asker, self._field
         key = field.path[-1] if field.path else None
         schema = field.overrunning_answer if overruns else field.exact_answer
-        grammar = asker.model.vocabulary.grammar(schema)
-        text = yield from asker.write(self._prompt(key), grammar=grammar, is_complete=gives_up)
+        text = yield from asker.write(self._prompt(key), schema=schema, is_complete=gives_up)
         try:
             if text.finish_reason != "stop" or (gives_up and gives_up(text.text)):
                 raise CutOff(field, text)
@@ -227,7 +226,7 @@ class FieldAsker:
         if schema != field.exact_answer and not field.accepts(value):
             return (yield from self._write(overruns=False))
         kind = self._type if key is None else ValueType("object", {key: self._type})
-        found = confidences(kind, text, asker.model.vocabulary)
+        found = confidences(kind, text)
         return FieldAnswer(value, found if key is None else {None: found[key]}, text)
 
     def _prompt(self, key: str | None, lead: str = "") -> Prompt:
