@@ -116,7 +116,8 @@ class _Console:
     def _open_executor(self, plan: Plan, needed: Collection[str]) -> Executor:
         job, stack = plan.job, self._stack
         executor: Executor
-        if needed and not (job.run.dry_run or self._sessions):
+        needs_model = any(step.task.uses_model for step in job.steps if step.name in needed)
+        if needs_model and not (job.run.dry_run or self._sessions):
             log.info("Loading the model.")  # before its imports, which take seconds
         if job.run.dry_run:
             executor = stack.enter_context(closing(DryRun(plan)))

@@ -43,7 +43,10 @@ def _start(steps: "Task | list[Step]", flags: RunFlags) -> None:
     from vlmbatch.run.job import Job
 
     values = vars(flags) | ({"output": None} if str(flags.output) == "-" else {})
-    raise typer.Exit(run_job(Job.of(steps, values)))
+    job = Job.of(steps, values)
+    if not any(step.task.uses_model for step in job.steps):
+        job.model.refuse_all("here, as no model is used")
+    raise typer.Exit(run_job(job))
 
 
 def caption(options: CaptionOptions, flags: JobFlags) -> None:

@@ -118,6 +118,12 @@ class MediaLoader:
         return self._downloader_for(media.location).fetch(media.location, _byte_limit(media))
 
     @contextmanager
+    def reading(self, media: Media) -> Iterator[IO[bytes]]:
+        """Open it for a reader of its metadata. Any failure within the block names the file."""
+        with _as_row_error(media), self._reading(media) as file:
+            yield file
+
+    @contextmanager
     def _reading(self, media: Media, is_part: bool = False) -> Iterator[IO[bytes]]:
         """Open it, and blame the disk or the server rather than the content where they may be at fault."""
         with self.open(media) as file:

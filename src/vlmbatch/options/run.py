@@ -208,6 +208,9 @@ class ModelOptions(Options):
         """Takes the choices that an output recorded, so that a new default cannot change a job."""
         return self.inheriting(**{name: recorded[name] for name in self.settings() if name in recorded})
 
+    def refuse_all(self, why: str) -> None:
+        self.refuse_unused(*(one.name for one in ModelOptions.declared()), why=why)
+
     @property
     def cache_bytes(self) -> int:
         return self.cache_size or _size("10GB")
@@ -216,6 +219,14 @@ class ModelOptions(Options):
         places = {"model": self.model, "adapter": self.adapter}
         local = {name: os.path.realpath(at) for name, at in places.items() if at and os.path.exists(at)}
         return super().settings() | local
+
+
+@dataclass(frozen=True)
+class NoModel(ModelOptions):
+    """The model of a step whose task uses none."""
+
+    def settings(self) -> dict[str, Any]:
+        return {}
 
 
 @dataclass(frozen=True)

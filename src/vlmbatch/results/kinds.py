@@ -11,7 +11,7 @@ from vlmbatch.rows import Record
 # How the page and the exports treat a result. `data` suits any value, and `group` is no task's.
 Form = Literal["text", "label", "labels", "answers", "data", "boxes", "vector", "group"]
 Slot = tuple[str, str | None]  # a cell of a sheet: a column, and the question or field in it, if it has such
-KINDS: dict[str, "Kind"] = {}  # by their main columns
+KINDS: dict[str, "Kind"] = {}  # by their names
 _GENERATED = ("finish_reason", "prompt_tokens", "output_tokens", "logprobs")
 
 
@@ -22,9 +22,15 @@ class Kind:
     details: ClassVar[tuple[str, ...]] = ()  # the other columns that it may have
     form: ClassVar[Form] = "data"
     is_named: ClassVar[bool] = False  # only a job's step gives it
+    is_prefixed: ClassVar[bool] = False  # no column stands for it, so a step's name goes before `main` too
 
     def __init_subclass__(cls) -> None:
-        KINDS[cls.main] = cls()
+        KINDS[cls().name] = cls()
+
+    @property
+    def name(self) -> str:
+        """Outputs record it."""
+        return self.main
 
     def lines(self, record: Record) -> Iterator[str]:
         """Gives the result in words, for a terminal."""
@@ -258,6 +264,23 @@ class VectorKind(Kind):
     def lines(self, record: Record) -> Iterator[str]:
         vector = record["embedding"]
         yield f"[{', '.join(f'{value:.3f}' for value in vector[:4])}, ...] ({len(vector)} numbers)"
+
+
+class FactsKind(Kind):
+    """What `inspect` found."""
+
+    main, is_prefixed, name, settable = "sharpness", True, "facts", ()
+    details = (
+        *("name", "folder", "bytes", "width", "height", "taken", "camera"),
+        *("latitude", "longitude", "place", "brightness", "duration"),
+    )
+
+    def lines(self, record: Record) -> Iterator[str]:
+        forms = {"bytes": "{:,} bytes", "duration": "{:g} s", "taken": "{}", "camera": "{}", "place": "{}"}
+        forms |= {"sharpness": "sharpness {:.2f}", "brightness": "brightness {:.2f}"}
+        size = ["{width}x{height}".format(**record)] if record.get("width") else []
+        known = (form.format(record[name]) for name, form in forms.items() if record.get(name) is not None)
+        yield "; ".join([*size, *known])
 
 
 class HitKind(Kind):

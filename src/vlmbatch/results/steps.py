@@ -38,7 +38,7 @@ class StepColumns:
         """Gives the published name of one of the task's columns."""
         if not self.name:
             return own
-        return self.name if own == self.kind.main else f"{self.name}_{own}"
+        return self.name if own == self.kind.main and not self.kind.is_prefixed else f"{self.name}_{own}"
 
     def header(self, own: str, key: str | None) -> str:
         """Gives the header of a `Slot` in a sheet. A plain command's questions stand by themselves."""
@@ -70,7 +70,8 @@ class StepColumns:
         if not self.name:
             return list(own)
         # A main column that the task lacks is a text that its kind adds.
-        fields = {name: pa.field(name, pa.string()) for name in [self.kind.main]} | {f.name: f for f in own}
+        first = [] if self.kind.is_prefixed else [self.kind.main]
+        fields = {name: pa.field(name, pa.string()) for name in first} | {f.name: f for f in own}
         fields |= {name: pa.field(name, pa.string()) for name in STATUS}
         return [field.with_name(self.column(name)) for name, field in fields.items()]
 
@@ -217,7 +218,9 @@ def our_columns(names: Sequence[str]) -> list[str]:
 def _likeliest(name: str, schema: pa.Schema) -> StepColumns:
     """Takes the kind that accounts for the most columns, and of those the first that suits the type."""
     form, names = _form_of(schema.field(name).type), dict.fromkeys(schema.names)
-    steps = (StepColumns(name, kind) for kind in KINDS.values() if kind.form != "group")
+    steps = (
+        StepColumns(name, kind) for kind in KINDS.values() if kind.form != "group" and not kind.is_prefixed
+    )
     return max(steps, key=lambda step: (len(step.own(names)), step.kind.form == form))
 
 

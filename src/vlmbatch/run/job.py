@@ -9,7 +9,7 @@ from vlmbatch.errors import UsageError, option_name
 from vlmbatch.files import file_id
 from vlmbatch.inputs import Dataset
 from vlmbatch.options import InputOptions, MediaOptions, ModelOptions, OutputOptions, RunOptions
-from vlmbatch.options.run import RedoOptions
+from vlmbatch.options.run import NoModel, RedoOptions
 from vlmbatch.results.steps import StepColumns
 from vlmbatch.store.settings import Settings, StepSettings
 from vlmbatch.tasks.base import Task
@@ -25,13 +25,17 @@ class Step:
     when: str | None = None  # the condition under which it runs
     otherwise: str | None = None  # the step whose result it takes where it does not
 
+    def __post_init__(self) -> None:
+        if not self.task.uses_model:
+            object.__setattr__(self, "model", NoModel())
+
     @property
     def columns(self) -> StepColumns:
         return StepColumns(self.name, self.task.kind(is_named=bool(self.name)), self.otherwise)
 
     def settings(self) -> StepSettings:
         choice = {"when": self.when, "otherwise": self.otherwise, "truth_column": self.task.truth_column}
-        return StepSettings.of(self.model, self.task, self.task.name, result=self.columns.kind.main, **choice)
+        return StepSettings.of(self.model, self.task, self.task.name, result=self.columns.kind.name, **choice)
 
 
 @dataclass(frozen=True, slots=True)

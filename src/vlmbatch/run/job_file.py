@@ -83,8 +83,10 @@ class JobFile:
                 made.refuse_without("temperature", "seed")
             if task == "classify":
                 made.refuse_without("examples", "no_remote", "allow_paths")  # the rows' are set at the top
-            choice = _ChoiceOptions.pick(own)
-            return Step(made, ModelOptions.pick(values), name, choice.when, choice.otherwise)
+            choice, model = _ChoiceOptions.pick(own), ModelOptions.pick(values)
+            if not made.uses_model:
+                model.refuse_all("here, as the step uses no model")
+            return Step(made, model, name, choice.when, choice.otherwise)
         except UsageError as error:
             raise UsageError(f"{self._path}, step {name}: {error}") from error
 

@@ -2,17 +2,20 @@
 
 import functools
 from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 from vlmbatch.media import MediaLoader
-from vlmbatch.media.decoded import Clip, Picture, Size, Sound, Span
+from vlmbatch.media.decoded import Clip, MinSize, Picture, Size, Sound, Span
 from vlmbatch.media.looks import look_of
+from vlmbatch.media.source import Source
 from vlmbatch.models.prompter import Preprocessor
 from vlmbatch.rows import Part, Record, Row
 from vlmbatch.run.job import Job
 from vlmbatch.tasks.base import Task
 
 Decoded = Picture | Clip | Sound
+Deadline = Callable[[], AbstractContextManager[None]]
 
 
 class Extent(NamedTuple):
@@ -43,10 +46,24 @@ class PartMedia:
     It notes in the part what the decoder finds, such as its frames' times and its look.
     """
 
-    def __init__(self, load: Callable[..., Decoded], row: Row, part: Part, extent: Extent) -> None:
-        self._load, self._media, self._part, self._extent = load, row.media, part, extent
+    def __init__(self, loader: MediaLoader, deadline: Deadline, row: Row, part: Part, extent: Extent) -> None:
+        self._loader, self._deadline = loader, deadline
+        self._media, self._part, self._extent = row.media, part, extent
         self._original: dict[int, Size] = {}
         self._kept: dict[Hashable, Any] = {}
+
+    def sources(self) -> list[Source]:
+        def decode(index: int, min_size: MinSize | None) -> Decoded:
+            decoded = self._decode(index, min_size or (lambda *size: size))
+            if len(self._media) == 1:
+                self._part.look = self._part.look or look_of([decoded])
+            return decoded[0]
+
+        page, reading = self._extent.page, (self._loader, self._deadline)
+        return [
+            Source(media, None if index else page, functools.partial(decode, index), *reading)
+            for index, media in enumerate(self._media)
+        ]
 
     def preprocessed(self, task: Task, model: Preprocessor) -> list[Any]:
         min_size = functools.partial(task.min_size, model)
@@ -64,7 +81,7 @@ class PartMedia:
             self._kept[key] = task.preprocess(model, decoded)
         return self._kept[key]
 
-    def _decode(self, index: int, min_size: Callable[[int, int], Size]) -> tuple[Decoded, Size | None]:
+    def _decode(self, index: int, min_size: MinSize) -> tuple[Decoded, Size | None]:
         def noted(width: int, height: int) -> Size:
             self._original[index] = width, height
             return min_size(width, height)
@@ -74,9 +91,10 @@ class PartMedia:
 
         if (index, size()) not in self._kept:
             media, (span, page), place = self._media[index], self._extent, self._part.place
-            decoded = self._load(
-                media, noted, span if media.kind == "video" else None, None if index else page
-            )
+            with self._deadline():
+                decoded = self._loader.load(
+                    media, noted, span if media.kind == "video" else None, None if index else page
+                )
             self._kept[index, size()] = decoded
             if isinstance(decoded, Clip) and "frame_times" not in place:
                 place.update(start=decoded.start, end=decoded.end, frame_times=decoded.times)

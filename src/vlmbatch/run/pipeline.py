@@ -15,11 +15,11 @@ from vlmbatch.inputs.redaction import redacted
 from vlmbatch.media import is_remote
 from vlmbatch.models.prompter import Preprocessor
 from vlmbatch.results.steps import PLACE_COLUMNS
-from vlmbatch.rows import Media, Part, Row, StepResult
+from vlmbatch.rows import Part, Row, StepResult
 from vlmbatch.run.executors import NO_LISTENER, Capacity, Listener, Resolved, failed_parts
 from vlmbatch.run.feeder import Feeder
 from vlmbatch.run.job import Step
-from vlmbatch.run.parts import Decoded, Extent, PartMedia, extents_of
+from vlmbatch.run.parts import Extent, PartMedia, extents_of
 from vlmbatch.run.plan import Due, Plan
 from vlmbatch.run.workers import DOWNLOADS, READ_SECONDS, WorkerPool
 from vlmbatch.tasks.base import Sample, Task, Work
@@ -31,8 +31,8 @@ _WINDOW = 4  # times the rows in the engine: how far the others may run ahead of
 class LoadedStep(NamedTuple):
     task: Task
     resolved: Resolved
-    service: Service
-    model: Preprocessor
+    service: Service | None  # both are None if the task uses no model
+    model: Preprocessor | None
     prepared: object
 
 
@@ -90,6 +90,7 @@ class Pipeline:
     ) -> None:
         self.plan, self._load_step, self._loading = plan, load, threading.Lock()
         self._active: set[_ActiveRow] = set()
+        self._reads_late = plan.has_rounds or not all(step.task.uses_model for step in plan.job.steps)
         self._error: BaseException | None = None
         self._loader, self._pools = feeder.open(self, plan.job.media)
         self._take_steps(steps)
@@ -111,7 +112,8 @@ class Pipeline:
 
     def _take_steps(self, steps: dict[str, LoadedStep]) -> None:
         workers = self._pools.load.size
-        most_rows = max((one.service.engine.scheduler.plan.rows for one in steps.values()), default=1)
+        services = [one.service for one in steps.values() if one.service]
+        most_rows = max((service.engine.scheduler.plan.rows for service in services), default=1)
         unloaded = 2 * max(workers, self._pools.fetch.size or DOWNLOADS)
         rows = 1 if most_rows == 1 and not workers else _WINDOW * most_rows + unloaded
         self.capacity = Capacity(rows, unloaded, max(1, 2 * workers))
@@ -149,28 +151,35 @@ class Pipeline:
         self._active.discard(active)
         for request in list(active.requests):
             request.cancel()
-        if self.plan.has_rounds:
+        if self._reads_late:
             active.release_media()
 
     def _open(self, active: _ActiveRow) -> None:
         row, pool, job = active.row, self._loading_pool(active), self.plan.job
+        is_read_again = len(job.steps) > 1 or job.input.pages or job.media.segment or self._reads_late
         try:
             if row.error:
                 raise row.error
             with self._deadline(active, pool):
-                for media in row.media if len(job.steps) > 1 or job.input.pages or job.media.segment else ():
+                for media in row.media if is_read_again else ():
                     active.held.enter_context(self._loader.holding(media))
                 extents = extents_of(row, job, self._loader)
             earlier = {part.number: part for part in row.earlier}
             active.parts = [earlier.get(number) or Part(number) for number in range(len(extents))]
             for part, extent in zip(active.parts, extents, strict=True):
                 part.place = extent.columns | part.place
-                if not active.future.done():
-                    self._start_round(active, pool, part, extent, self.plan.due(row, part))
+                if active.future.done():
+                    break
+                due = self.plan.due(row, part)
+                if len(extents) > 1 and not all(one.step.task.uses_model for one in due):
+                    active.unfinished.add()  # such work is done on the loaders, so all of them take pages
+                    self._go_on(active, self._pools.load, part, extent, due)
+                else:
+                    self._start_round(active, pool, part, extent, due)
         except RowError as error:
             active.parts = failed_parts(self.plan, row, error)
         finally:
-            if active.future.done() or not self.plan.has_rounds:
+            if active.future.done() or not self._reads_late:
                 active.release_media()
             active.listener.on_loaded()
         active.unfinished.done()
@@ -191,20 +200,18 @@ class Pipeline:
         self, active: _ActiveRow, pool: WorkerPool, part: Part, extent: Extent, due: list[Due]
     ) -> None:
         """Starts the steps that are due. Those on one model go side by side, to share a prefill."""
-
-        def load(media: Media, *arguments: Any) -> Decoded:
-            with self._deadline(active, pool):
-                return self._loader.load(media, *arguments)
-
-        media, works = PartMedia(load, active.row, part, extent), dict[Service, list[Work[None]]]()
-        for one in due:
+        deadline = functools.partial(self._deadline, active, pool)
+        media = PartMedia(self._loader, deadline, active.row, part, extent)
+        works: dict[Service | None, list[Work[None]]] = {}
+        for one in sorted(due, key=lambda one: not one.step.task.uses_model):  # the engine must not wait
             step = self._loaded(one.step)
             works.setdefault(step.service, []).append(self._work(active, step, one, media, part))
         if works:
             active.unfinished.add()
         running = _Countdown(len(works), functools.partial(self._end_round, active, part, extent))
         for service, own in works.items():
-            service.wait_for_room(active.future.done)
+            if service:
+                service.wait_for_room(active.future.done)
             if not active.future.done():
                 self._advance(active, service, own[0] if len(own) == 1 else in_lockstep(own), running, None)
         media.clear()
@@ -212,15 +219,22 @@ class Pipeline:
     def _end_round(self, active: _ActiveRow, part: Part, extent: Extent) -> None:
         due = self.plan.due(active.row, part) if self.plan.has_rounds or active.row.corrections else []
         if due:
-            self._start(self._pools.later, self._go_on, active, part, extent, due)
+            self._go_on(active, self._pools.later, part, extent, due)
             return
         if len(active.parts) > 1:
             active.listener.on_part(part)
         active.unfinished.done()
 
-    def _go_on(self, active: _ActiveRow, part: Part, extent: Extent, due: list[Due]) -> None:
-        self._start_round(active, self._pools.later, part, extent, due)
-        active.unfinished.done()
+    def _go_on(
+        self, active: _ActiveRow, pool: WorkerPool, part: Part, extent: Extent, due: list[Due]
+    ) -> None:
+        """Hands a round to `pool`, and with it one count of the row's unfinished work."""
+
+        def start(active: _ActiveRow) -> None:
+            self._start_round(active, pool, part, extent, due)
+            active.unfinished.done()
+
+        self._start(pool, start, active)
 
     def _work(
         self, active: _ActiveRow, step: LoadedStep, due: Due, media: PartMedia, part: Part
@@ -230,7 +244,8 @@ class Pipeline:
         failure = None
         try:
             due.row.check_cells(step.task.used_cells)
-            sample.media = media.preprocessed(step.task, step.model)
+            sample.sources = media.sources()
+            sample.media = [] if step.model is None else media.preprocessed(step.task, step.model)
             sample.record |= part.place
             yield from step.task.work(sample, step.model)
         except (VlmbatchError, CancelledError):
@@ -245,7 +260,7 @@ class Pipeline:
     def _advance(
         self,
         active: _ActiveRow,
-        service: Service,
+        service: Service | None,
         work: Work[Any],
         running: _Countdown,
         done: Future[Completion] | None,
@@ -260,6 +275,7 @@ class Pipeline:
         except StopIteration:
             running.done()
             return
+        assert service is not None
         active.requests.add(future := service.submit(request))
         finish = functools.partial(
             self._start, self._pools.finish, self._advance, active, service, work, running

@@ -116,6 +116,7 @@ class Sessions:
         self.loaded: dict[ModelOptions, Session] = {}
         self._lock, self.is_closed = threading.Lock(), False
         self._feeder = Feeder(machine.memory_limit() // 4)  # for a job that starts without a model
+        self._prepared: dict[str, object] = {}  # of the tasks that use no model
 
     def get(self, options: ModelOptions) -> Session:
         from vlmbatch.models import loading
@@ -139,16 +140,32 @@ class Sessions:
         """Loads the models of the `needed` steps, by default all, and the others when a row needs them."""
         steps = [step for step in plan.job.steps if needed is None or step.name in needed]
         loaded = {step.name: self._load(step) for step in steps}
-        if len(steps) == len(plan.job.steps):
-            _check_detail(plan.job.model, list(loaded.values()))
-        feeder = self.get(self._model_of(steps[0])).feeder if steps else self._feeder
+        on_models = [step for step in steps if step.task.uses_model]
+        if on_models and len(steps) == len(plan.job.steps):
+            _check_detail(plan.job.model, [loaded[step.name] for step in on_models])
+        feeder = self.get(self._model_of(on_models[0])).feeder if on_models else self._feeder
         return Pipeline(plan, loaded, self._load, feeder)
 
     def _load(self, step: Step) -> LoadedStep:
+        if not step.task.uses_model:
+            resolved = Resolved(step.model, step.task.fields(None))
+            return LoadedStep(step.task, resolved, None, None, self._prepare_alone(step.task))
         model = self._model_of(step)
         loaded = self.get(model).load(replace(step, model=model))
         _check_detail(model, [loaded])
         return loaded
+
+    def _prepare_alone(self, task: Task) -> object:
+        key = json.dumps([task.name, task.settings()], default=str)
+        with self._lock:
+            if key not in self._prepared:
+                try:
+                    next(task.prepare(None))
+                except StopIteration as end:
+                    self._prepared[key] = end.value
+                for note in task.notes(self._prepared[key]):
+                    logging.getLogger("vlmbatch").log(*note)
+            return self._prepared[key]
 
     def _model_of(self, step: Step) -> ModelOptions:
         return step.model if self._borrowed else _model_for(step)
@@ -157,6 +174,7 @@ class Sessions:
         self.is_closed = True
         self._feeder.close()
         with self._lock:
+            self._prepared.clear()
             while self.loaded:
                 self.loaded.popitem()[1].close()
 

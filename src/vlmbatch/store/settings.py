@@ -49,7 +49,7 @@ class StepSettings:
     def resolved(self, model: ModelOptions) -> "StepSettings":
         """Takes the choices of the loaded model, and reads its files if they are local."""
         values = self.values | model.settings()
-        paths = [path for key in ("model", "adapter") for path in _files_of(values[key] or "")]
+        paths = [path for key in ("model", "adapter") for path in _files_of(values.get(key) or "")]
         return StepSettings(values, self.asked, True, {path: _hashed(path, stamp_of(path)) for path in paths})
 
     def files_now(self) -> dict[str, list[str]]:

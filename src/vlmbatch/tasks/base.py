@@ -15,6 +15,7 @@ import pyarrow as pa
 from vlmbatch.engine.requests import Branch, Completion, Generate, Prompt, Request, ResultT, Text
 from vlmbatch.errors import RowError, UsageError
 from vlmbatch.media.decoded import Clip, Picture, Size, Sound
+from vlmbatch.media.source import Source
 from vlmbatch.models.encoders import TwoTowers
 from vlmbatch.models.prompter import PreparedMedia, Preprocessor, Prompter, visuals_of
 from vlmbatch.options.declare import Options
@@ -45,6 +46,7 @@ class Sample(Generic[MediaT, PreparedT]):
     on_text: Callable[[int, str], None] | None = None  # is given a branch's number and its text so far
     pooled: list[np.ndarray] = field(default_factory=list)  # the features that its embedding is the mean of
     prompt_tokens: int = 0  # of all that `Task.run` has run for it
+    sources: list[Source] = field(default_factory=list)  # the row's media, as they are stored
 
 
 class Task(Options, ABC, Generic[ModelT, MediaT, PreparedT]):
@@ -55,6 +57,11 @@ class Task(Options, ABC, Generic[ModelT, MediaT, PreparedT]):
     text_column: str | None = None
     truth_column: str | None = None
     folders_written: tuple[Path, ...] = ()
+
+    @property
+    def uses_model(self) -> bool:
+        """If not, its `model` is None, it makes no request, and it reads `Sample.sources` itself."""
+        return True
 
     @property
     def capabilities(self) -> tuple[type[Preprocessor], ...]:
