@@ -11,7 +11,7 @@ from vlmbatch.rows import Media
 
 
 @dataclass(frozen=True, slots=True)
-class Source:
+class MediaSource:
     """Use it before the task's first request, as a download is kept no longer. It raises only RowError."""
 
     media: Media

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from vlmbatch.media import MediaLoader
 from vlmbatch.media.decoded import Clip, MinSize, Picture, Size, Sound, Span
 from vlmbatch.media.looks import look_of
-from vlmbatch.media.source import Source
+from vlmbatch.media.source import MediaSource
 from vlmbatch.models.prompter import Preprocessor
 from vlmbatch.rows import Part, Record, Row
 from vlmbatch.run.job import Job
@@ -52,7 +52,7 @@ class PartMedia:
         self._original: dict[int, Size] = {}
         self._kept: dict[Hashable, Any] = {}
 
-    def sources(self) -> list[Source]:
+    def sources(self) -> list[MediaSource]:
         def decode(index: int, min_size: MinSize | None) -> Decoded:
             decoded = self._decode(index, min_size or (lambda *size: size))
             if len(self._media) == 1:
@@ -61,7 +61,7 @@ class PartMedia:
 
         page, reading = self._extent.page, (self._loader, self._deadline)
         return [
-            Source(media, None if index else page, functools.partial(decode, index), *reading)
+            MediaSource(media, None if index else page, functools.partial(decode, index), *reading)
             for index, media in enumerate(self._media)
         ]
 

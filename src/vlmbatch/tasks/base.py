@@ -15,7 +15,7 @@ import pyarrow as pa
 from vlmbatch.engine.requests import Branch, Completion, Generate, Prompt, Request, ResultT, Text
 from vlmbatch.errors import RowError, UsageError
 from vlmbatch.media.decoded import Clip, Picture, Size, Sound
-from vlmbatch.media.source import Source
+from vlmbatch.media.source import MediaSource
 from vlmbatch.models.encoders import TwoTowers
 from vlmbatch.models.prompter import PreparedMedia, Preprocessor, Prompter, visuals_of
 from vlmbatch.options.declare import Options
@@ -46,7 +46,7 @@ class Sample(Generic[MediaT, PreparedT]):
     on_text: Callable[[int, str], None] | None = None  # is given a branch's number and its text so far
     pooled: list[np.ndarray] = field(default_factory=list)  # the features that its embedding is the mean of
     prompt_tokens: int = 0  # of all that `Task.run` has run for it
-    sources: list[Source] = field(default_factory=list)  # the row's media, as they are stored
+    sources: list[MediaSource] = field(default_factory=list)  # the row's media, as they are stored
 
 
 class Task(Options, ABC, Generic[ModelT, MediaT, PreparedT]):
