@@ -57,9 +57,15 @@ class Row:
     extra: str | None = None  # JSON of a streamed row's fields that did not fit the schema
     error: RowError | None = None  # set when the row could not even be read
     columns: Collection[str] = field(default=(), compare=False)  # of its dataset, nested ones included
+    place: Record = field(default_factory=dict)  # the one page or segment that a result's row is about
     content: str = ""  # the sizes and hashes of its media, where they have been read
     earlier: Sequence[Part] = ()  # what is stored of it, and need not be made again
     corrections: dict[object, list[Any]] = field(default_factory=dict)  # see `Candidates.of`
+
+    @property
+    def own_place(self) -> Record:
+        """Its `place`, without the columns that only other rows fill."""
+        return {name: value for name, value in self.place.items() if value is not None}
 
     def cell(self, name: str) -> Any:
         """The value of a column, found in any letter case and spacing; None if there is none."""

@@ -3,6 +3,7 @@
 import csv
 import json
 import re
+import sqlite3
 import tomllib
 from dataclasses import dataclass
 from itertools import takewhile
@@ -64,7 +65,19 @@ class Example:
 
 def check(example):
     print("vlmbatch", *example.arguments)  # shown if it fails
-    CHECKS[example.arguments[0]](example)
+    (chosen if "--where" in example.arguments else CHECKS[example.arguments[0]])(example)
+
+
+def chosen(example):
+    """The command gave some rows of a result and not all: those that plain SQLite chooses."""
+    rows, db = Desk.rows(example.paths[0]), sqlite3.connect(":memory:")
+    query = f"SELECT 1 FROM (SELECT :label AS label, :score AS score) WHERE {example.value('--where')}"
+    ids = [row["id"] for row in rows if db.execute(query, row).fetchall()]
+    assert 0 < len(ids) < len(rows)
+    path = Path(example.output or Path(example.paths[0]).with_suffix(".html"))
+    text = path.read_text() if example.arguments[0] in ("report", "export") else None
+    given = [row["id"] for row in (rows if text else example.rows) if not text or row["id"] in text]
+    assert given == ids
 
 
 def _files():

@@ -169,9 +169,12 @@ def test_a_manifest_with_urls_and_inline_images(folder, monkeypatch):
         server.shutdown()
 
 
-def test_a_result_of_embed_is_refused(folder):
-    pq.write_table(pa.table({"id": ["a"], "embedding": [[1.0]], "error_kind": [None]}), "vectors.parquet")
-    assert folder.rows("vectors.parquet", code=2) == [] and "holds only vectors" in folder.err
+def test_a_result_gives_its_pictures(folder):
+    folder.put(PAIR)
+    sources = [str(path.absolute()) for path in sorted(Path().rglob("*.jpg"))]
+    empty = dict.fromkeys(("embedding", "error", "error_kind"), [None] * len(sources))
+    pq.write_table(pa.table({"id": list("xyz"), "source": sources} | empty), "vectors.parquet")
+    assert list(map(sorted, folder.groups("vectors.parquet"))) == [["x", "y"]]
 
 
 @pytest.mark.parametrize("kind", ["pdf", "tiff", "gif"])

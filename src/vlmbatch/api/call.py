@@ -51,7 +51,7 @@ class Call:
             self.run.job = replace(job, media=replace(job.media, workers=1))
         with keyword_names():
             inputs.open()
-            self.run.open(inputs.dataset, open_executor, inputs.names)
+            self.run.open(inputs.dataset, open_executor, inputs.names, inputs.carried)
             if job.output.output is None:
                 self.run.start()
         for note in inputs.notes:
@@ -77,8 +77,13 @@ class Call:
         columns = None
         if self.run.job.output.output and (dataset is None or row.cells.keys() - dataset.schema.names):
             columns = schema_of_cells(row.cells, self.inputs.carried)
+        left_out = self.run.progress.left_out
         with keyword_names():
             self.run.add(row, on_text, columns)
+        if self.run.progress.left_out > left_out:
+            self._texts.pop(index, None)
+            if self._bar is not None:
+                self._bar.update()
 
     def end_input(self, error: BaseException | None = None) -> None:
         try:

@@ -9,7 +9,9 @@ from typing import Any
 
 import pyarrow as pa
 
+from vlmbatch.api.arrow import table_of
 from vlmbatch.api.items import RowMaker, holds_pixels, is_media
+from vlmbatch.api.records import Result
 from vlmbatch.errors import RowError, UsageError
 from vlmbatch.inputs import limits
 from vlmbatch.inputs.buckets import is_bucket_listing
@@ -84,6 +86,9 @@ class Inputs:
         self._maker = RowMaker(options, self.notes, fingerprint)
         self._no_remote = no_remote
         self._seen: dict[str, None] = {}
+        given = [given] if isinstance(given, Result) else given
+        if isinstance(given, list | tuple) and given and all(isinstance(one, Result) for one in given):
+            given = table_of(given)
         self.place = _place_in(given)
         self._has_rows = True  # and not items to make rows of
         if self.place is not None:
@@ -114,6 +119,7 @@ class Inputs:
         return self.size if self.dataset is None else self.dataset.count()
 
     def row_of(self, item: Any, index: int) -> Row:
+        item = table_of([item]).to_pylist()[0] if isinstance(item, Result) else item
         row = item if self._has_rows else self._maker.row_of(item, index + 1)
         if self.dataset is None:
             row.columns = self._columns_with(row)
@@ -134,7 +140,7 @@ class Inputs:
         if self.names is not None:
             return self.names
         if len(self._seen) < limits.JSON_COLUMNS:
-            self._seen.update(dict.fromkeys(row.cells))
+            self._seen.update(dict.fromkeys([*row.cells, *row.place]))
         return list(self._seen)
 
     def _take_many(self, given: Any) -> None:
@@ -157,7 +163,7 @@ class Inputs:
         sample = first[0] if first and isinstance(first[0], dict) else {}
         self._maker.check(dict.fromkeys(types) | sample, roles)
         self.items, self.names = chain(first, records), list(column_names(pa.schema(known)))
-        self.carried = {name: kind for name, kind in types.items() if name not in (roles.id, *inline)}
+        self.carried = {name: kind for name, kind in types.items() if name not in (*roles.uncarried, *inline)}
 
 
 def _place_in(given: Any) -> str | None:

@@ -26,7 +26,7 @@ from vlmbatch.options import (
     VideoOptions,
 )
 from vlmbatch.options.duplicates import DuplicatesOptions
-from vlmbatch.options.run import RedoOptions
+from vlmbatch.options.run import RedoOptions, WhereOptions
 from vlmbatch.options.search import SearchOptions
 from vlmbatch.run.executors import Executor
 from vlmbatch.run.job import Job, Step
@@ -43,7 +43,7 @@ from vlmbatch.tasks.localize import Localize
 
 StrPath = str | os.PathLike[str]
 PerInputTexts = Iterable[str | Sequence[str] | None]
-_EVERY_TASK = (InputOptions, VideoOptions, OutputOptions)
+_EVERY_TASK = (InputOptions, VideoOptions, OutputOptions, WhereOptions)
 
 
 class Model:
@@ -201,13 +201,12 @@ class Model:
 
         A model that was named proposes further pairs, such as deep crops.
         """
-        from vlmbatch.duplicates.finder import CopyFinder, Headway, refuse_vectors
+        from vlmbatch.duplicates.finder import CopyFinder, Headway
 
         if self._sessions.is_closed:
             raise VlmbatchError("The model is closed.")
         job, headway = Job.of(Embed(), self._keywords | options), Headway()
         with closing(Inputs(inputs, job.input, no_remote=job.media.no_remote)) as given, ExitStack() as stack:
-            refuse_vectors([given.place] if given.place else [])
             given.open()
             for note in given.notes:
                 logging.getLogger("vlmbatch").warning(note)

@@ -83,12 +83,11 @@ def _find(options: DuplicatesOptions, flags: SearchFlags, headway: "Headway") ->
     """Gives the rows, and the kinds of files that were left out."""
     from vlmbatch.cli.display import ProgressDisplay
     from vlmbatch.cli.run import open_sessions
-    from vlmbatch.duplicates.finder import CopyFinder, refuse_vectors
+    from vlmbatch.duplicates.finder import CopyFinder
     from vlmbatch.inputs import open_inputs
 
     values, sessions = vars(flags), None
     inputs, media, model = InputOptions.pick(values), MediaOptions.pick(values), ModelOptions.pick(values)
-    refuse_vectors(flags.inputs)
     with ExitStack() as stack:
         dataset = stack.enter_context(open_inputs(flags.inputs, inputs, no_remote=flags.no_remote))
         for note in dataset.notes:

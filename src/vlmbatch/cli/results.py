@@ -78,6 +78,7 @@ def report(
     Examples:
       vlmbatch report captions.jsonl -o report.html
       vlmbatch report labels.parquet --truth-column species
+      vlmbatch report labels.parquet --where "score < 0.8" -o doubtful.html
     """
     from vlmbatch.review.report import write_report
     from vlmbatch.store import open_results

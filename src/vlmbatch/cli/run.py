@@ -104,7 +104,7 @@ class _Console:
             for line in [*([f"Step {step.name}:"] if step.name else []), *accuracy.lines()]:
                 log.warning(line)  # asked for, so --quiet leaves it
         self._summarise("Done" if progress.done or progress.failures else "Nothing to do")
-        return SOME_ROWS_FAILED if progress.failures else 0
+        return SOME_ROWS_FAILED if progress.failures or progress.unjudged else 0
 
     def _check_truth_column(self) -> None:
         names = self._dataset.names

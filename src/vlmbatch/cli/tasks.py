@@ -57,6 +57,7 @@ def caption(options: CaptionOptions, flags: JobFlags) -> None:
       vlmbatch caption photos/
       vlmbatch caption photos/ --style detailed -o captions.parquet
       vlmbatch caption products.csv --prompt "Describe this {category}." -o out.jsonl
+      vlmbatch caption labels.parquet --where "label = 'cat' AND score > 0.9" -o cats.parquet
       find . -name '*.heic' -print0 | vlmbatch caption -
     """
     _run("caption", options, flags)

@@ -18,7 +18,7 @@ from vlmbatch.media.looks import look_alike, look_now
 from vlmbatch.results.steps import JobColumns, StepColumns
 from vlmbatch.rows import Part, Record, StepResult
 from vlmbatch.store import corrections, identity
-from vlmbatch.store.journal import Journal, StoredInput
+from vlmbatch.store.journal import PLACE_MARK, Journal, StoredInput
 
 _PICTURE = re.compile(r"(\S*) (?:(\S*@[^@:\s]*:\w+))?")
 
@@ -68,7 +68,8 @@ class TargetRow:
 
 def tell_twins_apart(lines: list[EditedLine], journal: Journal) -> None:
     """Where a manifest asks one photo many things, a line means the row that alone has one of its cells."""
-    keys = "SELECT group_concat(key) FROM inputs WHERE NOT is_retired GROUP BY id, source HAVING count(*) > 1"
+    whole = f"NOT is_retired AND NOT instr(prompt, '{PLACE_MARK}')"  # pages are told apart by their numbers
+    keys = f"SELECT group_concat(key) FROM inputs WHERE {whole} GROUP BY id, source HAVING count(*) > 1"
     twins = {int(key) for (group,) in journal.query(keys) for key in group.split(",")}
     count, having = Counter[tuple[str, str]](), defaultdict(list)
     for stored in journal.inputs(key for key in journal.order().tolist() if key in twins):

@@ -4,7 +4,7 @@ import logging
 import math
 import os
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from typing import IO, TYPE_CHECKING, Literal
@@ -20,7 +20,7 @@ from vlmbatch.duplicates.groups import Group, find_groups
 from vlmbatch.duplicates.pairs import Pairs
 from vlmbatch.duplicates.reading import Entry, FilePart, FileReader, InputFile, Unreadable, local_path
 from vlmbatch.duplicates.threads import Threads
-from vlmbatch.errors import RowError, UsageError
+from vlmbatch.errors import RowError
 from vlmbatch.inputs.names import shown
 from vlmbatch.inputs.redaction import redacted
 from vlmbatch.media import is_remote
@@ -190,15 +190,6 @@ class CopyFinder:
                     file.size,
                 )
                 yield dict(zip(_COLUMNS, (*values, *(part.span or (None, None)), part.page), strict=True))
-
-
-def refuse_vectors(inputs: Sequence[str]) -> None:
-    if any(name.lower().endswith((".jsonl", ".parquet")) for name in inputs):
-        from vlmbatch.search.vectors import given_vectors  # slow to import
-
-        if given := given_vectors(inputs):
-            advice = "which cannot tell a copy from a look-alike; give the media itself"
-            raise UsageError(f"{given.results.path} holds only vectors, {advice}.")
 
 
 def _place(member: tuple[InputFile, FilePart, float]) -> tuple[int, object]:

@@ -49,6 +49,7 @@ _MEDIA_NAMES = (
 )
 _MEDIA_KEYS = {key for usual in _MEDIA_NAMES for key in usual.keys}
 _TEXT_KEYS = {"prompt", "question", "questions", "text"}
+_PLACES = ("page", "start", "end", "frame_times")
 _NUMBERED = re.compile(r"(?:image|img|photo)\d{1,2}")
 
 
@@ -135,9 +136,23 @@ class ColumnRoles:
             self.media = self._usual_columns(candidates)
         else:
             self.media = _named_columns(names, options.image_column)
+        self.is_result = options.image_column is None and self._shows_result(names)
+        self.places: list[str] = []  # a result's columns that say which part of its file a row is about
+        if self.is_result:
+            self.media, self.unused = [MediaColumn("source", None, False, named=True)], []
+            self.places = [name for name in _PLACES if name in names and not _is_carried(name, names)]
+        self.uncarried = [*filter(None, [self.id]), *(["source"] if self.is_result else []), *self.places]
         # The common case, which has a fast path: one column, with one path or URL in each cell.
         plain = len(self.media) == 1 and not self.media[0].several and self.media[0].kind != "video"
         self.only = self.media[0] if plain else None
+
+    def _shows_result(self, names: Sequence[str]) -> bool:
+        """Hits and groups of copies have no errors."""
+        if not {"id", "source"} <= (present := set(names)):
+            return False
+        is_bare = not self.text and all(column.name == "bytes" for column in self.media)
+        is_found = "score" in present and not present.isdisjoint(("query", "group"))
+        return {"error", "error_kind"} <= present or (is_bare and is_found)
 
     def _usual_columns(self, names: list[str]) -> list[MediaColumn]:
         keys = {name: column_key(name) for name in names}
@@ -162,6 +177,12 @@ class ColumnRoles:
             return cells
         # Beside a photo, `video` may be the name of its clip; beside a video, `url` may be its web page.
         return [cell for cell in cells if _is_surely_media(*cell)] or cells[:1]
+
+
+def _is_carried(name: str, names: Sequence[str]) -> bool:
+    """Tell a manifest's own `page` from ours. It follows `error_kind`, unless the columns were sorted."""
+    last = names.index("error_kind") if "error_kind" in names else len(names)
+    return name == "page" and names.index("source") < last < names.index(name)
 
 
 def _named_columns(names: Sequence[str], wanted: str) -> list[MediaColumn]:

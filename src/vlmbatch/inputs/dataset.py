@@ -26,7 +26,7 @@ class Dataset:
     """The rows of all inputs, in order. It can be iterated again, unless `streamed`.
 
     `schema` has the carried columns. A row's cells fit it, and lack the columns that its own input lacks.
-    `names` has those columns and the fields nested in them, such as `data.title`.
+    `names` has those columns and the fields nested in them, such as `data.title`, and a result's `places`.
     """
 
     def __init__(
@@ -46,7 +46,9 @@ class Dataset:
             if not holds(merged.field(name).type, kind, name not in source.wide_integers)
         }
         self.schema = pa.schema(f.with_type(pa.string()) if f.name in self._as_text else f for f in merged)
-        self.names = list(column_names(self.schema))
+        places = (name for source in sources for name in source.places if name != "frame_times")
+        self.places = list(dict.fromkeys(places))
+        self.names = [*column_names(self.schema), *self.places]
 
     def __enter__(self) -> Self:
         return self

@@ -67,6 +67,7 @@ class Source:
         self.unlisted: set[str] = set()  # what could not be listed or read, and so may hide rows
         self.late_columns: set[str] = set()  # those that a pipe showed only after its first row
         self.columns: dict[str, pa.DataType] = {}  # the carried ones, which the rows' cells fit
+        self.places: list[str] = []  # a result's columns for its pages or segments, which are not carried
         self.wide_integers: frozenset[str] = frozenset()  # columns with integers that a float might round
         self._rows = rows
         self._takes = takes

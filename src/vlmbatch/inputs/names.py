@@ -25,6 +25,7 @@ BUCKET_SCHEMES = frozenset(("s3", "s3a", "gs", "gcs", "az", "abfs", "abfss", "ad
 _SCHEME = re.compile(r"(data|file)(?=:(?!:))|([a-z][a-z0-9+._-]+)(?=://|::.*://)", re.IGNORECASE)
 _LOCAL_URL = re.compile(r"file:(?://(?:localhost)?(?=/)|(?!//))", re.IGNORECASE)
 _ESCAPE_LOOKALIKE = re.compile(r"\\(?=x(?:5c|[89a-f][0-9a-f]))")
+_ESCAPED_BYTE = re.compile(rb"\\x(5c|[89a-f][0-9a-f])")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -74,6 +75,13 @@ def shown(name: str) -> str:
     if "\\" in name:
         name = _ESCAPE_LOOKALIKE.sub(r"\\x5c", name)
     return name if name.isascii() else valid_text(name)
+
+
+def unescaped(source: str) -> str:
+    """Return the path that `shown` wrote."""
+    if "\\x" not in source:
+        return source
+    return os.fsdecode(_ESCAPED_BYTE.sub(lambda match: bytes([int(match[1], 16)]), os.fsencode(source)))
 
 
 def _escape(match: re.Match[str]) -> str:

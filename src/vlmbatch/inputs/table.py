@@ -8,7 +8,7 @@ import unicodedata
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import lru_cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from vlmbatch.errors import RowError
 from vlmbatch.files import file_id
@@ -30,6 +30,9 @@ from vlmbatch.inputs.names import (
 )
 from vlmbatch.inputs.values import JsonText, as_text
 from vlmbatch.rows import Media, MediaKind, Record, Row
+
+if TYPE_CHECKING:
+    from vlmbatch.inputs.result_rows import ResultReader
 
 PlacedRecord = tuple[str, Record | RowError]  # a place such as "line 12", and what is there
 
@@ -58,6 +61,7 @@ class ManifestSource(Source):
         self.dropped: list[str] = []  # columns that are not carried, whatever they hold
         self._roles_of_names = lru_cache(maxsize=256)(lambda names: ColumnRoles(names, manifest.options))
         self._root = manifest.root.rstrip("/") + "/"
+        self._result_reader = lru_cache(maxsize=16)(self._open_results)
 
     def records(self) -> Iterator[PlacedRecord]:
         raise NotImplementedError
@@ -97,11 +101,14 @@ class ManifestSource(Source):
                 yield record, roles
 
     def check(self, sample: Record, roles: ColumnRoles) -> None:
+        self.places = roles.places
         if note := check_columns(self.manifest.name, sample, self.manifest.options, roles):
             self.manifest.note(note)
 
     def is_video(self, record: Record, roles: ColumnRoles) -> bool:
         wanted = self.manifest.options.media
+        if roles.is_result:
+            return "end" in roles.places
         if roles.only is not None and isinstance(value := record[roles.only.name], str):
             is_photo = KINDS.get(value[-3:]) == "image" and wanted == "image" and ":" not in value
             return not is_photo and kind_in(value, roles.only.kind, wanted) == "video"
@@ -115,10 +122,11 @@ class ManifestSource(Source):
         """Make a row whose cells are `record` itself."""
         manifest = self.manifest
         given = None if roles.id is None else record[roles.id]
-        row = ManifestRow("", None, (), record, f"{manifest.name}, {place}", manifest.scope)
-        written = None
+        results = self._result_reader(tuple(record)) if roles.is_result else None
+        kind = results.row_type if results else ManifestRow
+        row, written = kind("", None, (), record, f"{manifest.name}, {place}", manifest.scope), None
         try:
-            written = self._find_media(row, roles)
+            written = (results.find_media if results else self._find_media)(row, roles)
         except RowError as error:
             self.fail(row, error)
         if given is not None and not is_blank(given):
@@ -144,6 +152,11 @@ class ManifestSource(Source):
         self.fail(row, error)
         return row
 
+    def _open_results(self, names: tuple[str, ...]) -> "ResultReader":
+        from vlmbatch.inputs.result_rows import ResultReader
+
+        return ResultReader(self.manifest, list(names))
+
     def _find_media(self, row: Row, roles: ColumnRoles) -> str | None:
         """Fill in the media, source and stamp. Return the cell as written, unless that is inline data."""
         wanted, only = self.manifest.options.media, roles.only
@@ -155,7 +168,7 @@ class ManifestSource(Source):
             cells = roles.filled(row.cells)
             pairs = [(item, column.kind) for column, cell in cells for item in items_of(column, cell)]
             if not pairs:
-                _require_text(row.cells, roles)
+                require_text(row.cells, roles)
                 return None
             found = [locate(item, kind_in(name_in(item), kind, wanted), self._root) for item, kind in pairs]
             row.media = tuple(media for media, _ in found)
@@ -178,7 +191,7 @@ class ManifestSource(Source):
         return shown(name if first.location.endswith(name) else name.strip())
 
 
-def _require_text(record: Record, roles: ColumnRoles) -> None:
+def require_text(record: Record, roles: ColumnRoles) -> None:
     if all(is_blank(record[name]) for name in roles.text):
         cause = f"column {roles.media[0].name} is empty" if roles.media else "there is no media column"
         raise RowError("manifest", f"{cause}, and the row has no prompt, question or text")
@@ -189,8 +202,8 @@ def drop_uncarried(record: Record, roles: ColumnRoles) -> None:
         value = record[column.name]
         if is_inline(value) or (column.several and is_inline(items_of(column, value))):
             del record[column.name]
-    if roles.id is not None:
-        record.pop(roles.id, None)
+    for name in roles.uncarried:
+        record.pop(name, None)
 
 
 def digest(data: bytes | str) -> str:

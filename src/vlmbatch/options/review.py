@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 from vlmbatch.options.declare import Option, Options
-from vlmbatch.options.run import Encoding, NoRemote
+from vlmbatch.options.run import Encoding, NoRemote, Where
 
 MovedTo = Annotated[Path | None, Option("The folder that the files have moved to since the run.", "DIR")]
 
@@ -32,6 +32,7 @@ class ExportOptions(Options):
     min_score: Annotated[
         float | None, Option("Leave out labels, boxes and hits that score less.", "P", least=0, most=1)
     ] = None
+    where: Where = None
     prefix: Annotated[str, Option("sidecar: goes before each caption, exactly as given.", "TEXT")] = ""
     suffix: Annotated[str, Option("sidecar: goes after each caption, exactly as given.", "TEXT")] = ""
     extension: Annotated[str | None, Option("sidecar: the text files' ending. Default: txt.", "EXT")] = None
@@ -69,3 +70,4 @@ class ReportOptions(Options):
     )
     no_remote: NoRemote = False
     moved_to: MovedTo = None
+    where: Where = None

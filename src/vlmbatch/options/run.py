@@ -4,7 +4,7 @@ import codecs
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Integral
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, Self
@@ -85,6 +85,7 @@ AllowPaths = Annotated[
     Option("Refuse files outside this folder.", "DIR", ("--allow-path",), parse=absolute_path),
 ]
 Quiet = Annotated[bool, Option("Say nothing unless something fails.")]
+Where = Annotated[str | None, Option("Take only the rows of which this SQL condition is true.", "CONDITION")]
 Overwrite = Annotated[bool, Option("Start the output afresh. Its corrections are kept.")]
 
 
@@ -257,13 +258,18 @@ class RedoOptions(Options):
 
 
 @dataclass(frozen=True)
-class RunOptions(Options):
+class WhereOptions(Options):
+    where: Where = field(default=None, kw_only=True)
+
+
+@dataclass(frozen=True)
+class RunOptions(WhereOptions):
     """Which rows a command takes, and where it runs them."""
 
     inputs: Annotated[
         tuple[str, ...],
         Option(
-            "Folders, media files, globs, URLs, manifests, or - for stdin. "
+            "Folders, media files, globs, URLs, manifests, earlier results, or - for stdin. "
             "Default: stdin if it is a pipe, else .",
             "INPUT",
             may_be_path=True,

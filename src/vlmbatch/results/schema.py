@@ -46,11 +46,12 @@ class ResultSchema:
         columns = sorted(own.values(), key=lambda field: _RANK.get(field.name, _RANK[_STEPS]))
         carried = list(carried)
         # Manifests had a `confidence` column under --schema before we did, so theirs keeps the name.
-        self._yields = "confidence" in own and any(field.name == "confidence" for field in carried)
+        names = [field.name for field in carried]
+        self._yields = "confidence" in own and "confidence" in names and "error_kind" not in names
         if self._yields:
             columns[columns.index(own["confidence"])] = own["confidence"].with_name(YIELDED)
         self._blank: Record = {field.name: False if field.name == "corrected" else None for field in columns}
-        self._names = carried_names([field.name for field in carried], self._blank)
+        self._names = carried_names(names, self._blank)
         self.carried = list(self._names.values())
         columns += [field.with_name(self._names[field.name]) for field in carried]
         self.schema = pa.schema(field.with_nullable(True) for field in columns)
@@ -83,7 +84,8 @@ def to_table(rows: Sequence[Record], schema: pa.Schema) -> pa.Table:
 
 def carried_names(names: Sequence[str], own: Iterable[str] = ()) -> dict[str, str]:
     """Names each manifest column in an output that has our columns `own`. A clash takes `input_`."""
-    ours = {*COLUMNS, *own}
+    # An earlier result's corrections must not pass for this one's.
+    ours = {*COLUMNS, *own, *(("corrected", "original") if "error_kind" in names else ())}
     taken = {*ours, *names}
     renamed = {}
     for name in names:

@@ -6,21 +6,19 @@ import shutil
 import tempfile
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack
 from typing import IO, TypeVar
 
 from vlmbatch import machine
-from vlmbatch.errors import RowError, VlmbatchError
-from vlmbatch.inputs import open_inputs
+from vlmbatch.errors import RowError
+from vlmbatch.inputs.inline import InlineMedia, manifest_of
 from vlmbatch.media import Clip, MediaLoader, Picture, is_remote
 from vlmbatch.media.decoded import MinSize
-from vlmbatch.options import InputOptions, MediaOptions
+from vlmbatch.options import MediaOptions
 from vlmbatch.ordering import ordered_map
-from vlmbatch.results.schema import carried_names
 from vlmbatch.review.results import ReviewResults
-from vlmbatch.review.rows import ReviewRow, manifest_of
+from vlmbatch.review.rows import ReviewRow
 from vlmbatch.review.writing import cannot_write
-from vlmbatch.rows import Media, Row
+from vlmbatch.rows import Media
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -33,7 +31,7 @@ class Originals:
     def __init__(self, results: ReviewResults, no_remote: bool = False) -> None:
         options = MediaOptions(no_remote=no_remote, frames=1)
         self._loader = MediaLoader(options, memory=machine.memory_limit() // 4)
-        self._inline = _InlineMedia(results)
+        self._inline = InlineMedia(results.schema.names, os.path.getmtime(results.path))
         self._downloading = threading.Lock()
         self._download = functools.lru_cache(maxsize=4)(self._copy)
 
@@ -87,54 +85,7 @@ class Originals:
         return copy
 
     def _find(self, row: ReviewRow) -> Media | RowError:
-        if manifest := manifest_of(row.location or ""):
-            return self._inline.find(manifest, row)
+        if row.location and manifest_of(row.location):
+            found = self._inline.find(row.location, row.stored_id)
+            return found if isinstance(found, RowError) else found.media[0]
         return Media("video" if row.is_video else "image", row.path or row.location)
-
-
-class _InlineMedia:
-    """Looks up media stored inside a manifest, fastest in input order. It never guesses between rows."""
-
-    def __init__(self, results: ReviewResults) -> None:
-        self._columns = set(results.schema.names)
-        self._written = os.path.getmtime(results.path)
-        self._stack = ExitStack()
-        self._path: str | None = None
-        self._dataset: Iterable[Row] = ()
-        self._positions: dict[tuple[str | None, str], int | None] = {}  # None where two rows look alike
-        self._rows: Iterator[Row] = iter(())
-        self._position = -1
-        self._row = Row("")
-
-    def close(self) -> None:
-        self._stack.close()
-
-    def find(self, path: str, row: ReviewRow) -> Media | RowError:
-        if path != self._path:
-            self._open(path)
-        position = self._positions.get((row.location, row.stored_id))
-        if position is None:
-            return RowError("not_found", f"Its inline data cannot be found again in {path}.")
-        if position < self._position:
-            self._rows, self._position = iter(self._dataset), -1
-        while self._position < position:
-            self._row, self._position = next(self._rows), self._position + 1
-        return self._row.media[0]
-
-    def _open(self, path: str) -> None:
-        self.close()
-        self._path, self._positions = path, {}
-        if not os.path.isfile(path) or os.path.getmtime(path) > self._written:
-            return  # rows may have moved since the run
-        try:
-            dataset = self._stack.enter_context(open_inputs([path], InputOptions()))
-            if not self._columns.issuperset(carried_names(dataset.schema.names).values()):
-                return  # the run took its ids or its media from other columns than we would
-            positions: dict[tuple[str | None, str], int | None] = {}
-            for position, row in enumerate(dataset):
-                positions[row.source, row.id] = (
-                    None if (row.source, row.id) in positions or not row.media else position
-                )
-        except VlmbatchError:
-            return
-        self._dataset, self._rows, self._position, self._positions = dataset, iter(dataset), -1, positions

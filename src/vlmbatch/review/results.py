@@ -1,19 +1,21 @@
 """A result file as the report and the exports see it, whether one task, a job or a search wrote it."""
 
 import os
+import re
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from vlmbatch.conditions import RowFilter
 from vlmbatch.errors import UsageError
-from vlmbatch.inputs.names import extension, shown
+from vlmbatch.inputs.names import extension, shown, unescaped
 from vlmbatch.results.kinds import KINDS, Form, Kind
 from vlmbatch.results.schema import COLUMNS
-from vlmbatch.results.steps import STATUS, StepColumns
-from vlmbatch.review.rows import ReviewRow, public, unescaped
+from vlmbatch.results.steps import STATUS, StepColumns, our_columns
+from vlmbatch.review.rows import ReviewRow, public
 from vlmbatch.rows import Record, find_column
 from vlmbatch.store import ResultFile
 
@@ -59,7 +61,7 @@ class ResultStep:
 
 
 class ReviewResults:
-    def __init__(self, file: ResultFile, moved_to: Path | None = None) -> None:
+    def __init__(self, file: ResultFile, moved_to: Path | None = None, where: str | None = None) -> None:
         self.file = file
         self.path = file.path
         self.schema = file.schema
@@ -70,6 +72,8 @@ class ReviewResults:
             ResultStep(step.name, step.kind, columns, public(step.settings) or self.settings, errors)
             for step, columns in found
         ]
+        types = dict(zip(self.schema.names, self.schema.types, strict=True))
+        self.where = RowFilter(where, types, str(self.path)) if where is not None and types else None
         self._moved = self._find_move(moved_to) if moved_to else None
 
     @property
@@ -81,22 +85,31 @@ class ReviewResults:
     def own_columns(self) -> list[str]:
         """The columns that came from the user's manifest."""
         ours = {*_ROW_COLUMNS, *(column for step in self.steps for column in step.columns.values())}
-        if self.settings.get("pages") or self.group_column:
+        has_pages = self.file.settings is not None and "page" in our_columns(self.schema.names)
+        if has_pages or self.settings.get("pages") or self.group_column:
             ours.add("page")
         if self.file.has_corrections:
             ours.update(("corrected", "original"))
         return [name for name in self.schema.names if name not in ours]
 
-    def rows(self, columns: Sequence[str] | None = None) -> Iterator[ReviewRow]:
+    def rows(self, columns: Sequence[str] | None = None, every: bool = False) -> Iterator[ReviewRow]:
         """Reads the `columns` that exist. By default, that is all but embeddings, which are large.
 
+        Unless `every` row is wanted, it gives those that meet `where`.
         Every export and the report get their rows here, so this is where URLs lose their secrets.
         """
         if columns is None:
             embeddings = {step.columns.get("embedding") for step in self.steps}
             columns = [name for name in self.schema.names if name not in embeddings]
+        names = [name for name in dict.fromkeys(columns) if name in self.schema.names]
+        return self.shown(
+            self._chosen(names, self.where) if self.where and not every else self.file.rows(names)
+        )
+
+    def shown(self, rows: Iterable[Record]) -> Iterator[ReviewRow]:
+        """Gives published rows as `rows` does, whether or not they meet `where`."""
         may_have_pages = self.file.settings is None or "page" not in self.own_columns
-        for row in self.file.rows([name for name in dict.fromkeys(columns) if name in self.schema.names]):
+        for row in rows:
             source, page = row.get("source"), row.get("page")
             is_page = may_have_pages and isinstance(page, int) and _may_be_paged(source, self.settings)
             if self._moved and source and source.startswith(self._moved[0]):
@@ -151,6 +164,7 @@ class ReviewResults:
         found = {n: column for n, name in named.items() if (column := self.find_column(name, own_only=True))}
         if asked is None:
             column = self.find_column("input_label", True) or self.find_column("input_labels", True)
+            column = None if self._is_earlier_guess(column) else column
             return found or ({min(steps): column} if steps and column else {})
         if not steps:
             raise UsageError(f"{self.path} has no labels; --truth-column needs the results of `classify`.")
@@ -184,6 +198,16 @@ class ReviewResults:
         name = column.removeprefix("input_")
         was_taken = name in COLUMNS or name in self.schema.names
         return name if column in self.own_columns and was_taken and name not in self.own_columns else column
+
+    def _chosen(self, names: list[str], where: RowFilter) -> Iterator[Record]:
+        for number, row in enumerate(self.file.rows(list(dict.fromkeys([*names, *where.columns, "id"]))), 1):
+            if where.takes(row.get, f"{self.path}, row {number}"):
+                yield {name: row[name] for name in names}
+
+    def _is_earlier_guess(self, column: str | None) -> bool:
+        """Where the input was a result, each `classify` before left labels and scores, which are no truth."""
+        own = Counter(re.sub(r"\A(input_)+", "", name) for name in self.own_columns)
+        return bool(column and own["error_kind"]) and own["label"] <= own["scores"] > 0
 
     def _find_move(self, folder: Path) -> tuple[str, str]:
         """Finds the folder that became `folder`: the one that accounts for the most files."""

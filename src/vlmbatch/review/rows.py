@@ -1,21 +1,13 @@
 """One row of results: its text, labels and confidence, and the file that it is about."""
 
 import json
-import os
-import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from vlmbatch.inputs.names import extension, is_url, kind_of, url_path
+from vlmbatch.inputs.inline import manifest_of
+from vlmbatch.inputs.names import extension, is_url, kind_of, unescaped, url_path
 from vlmbatch.inputs.redaction import without_secrets
 from vlmbatch.rows import Record
-
-_ESCAPED_BYTE = re.compile(rb"\\x(5c|[89a-f][0-9a-f])")
-_MANIFEST = re.compile(
-    r"(.*?\.(?:csv|tsv|txt|lst|list|json|jsonl|ndjson|parquet|pq|xlsx)(?:\.gz)?$)"
-    r"|(.*?\.(?:tar|tar\.gz|tgz))(?:#|$)",
-    re.IGNORECASE | re.DOTALL,
-)
 
 
 class ReviewRow(dict[str, Any]):
@@ -79,19 +71,6 @@ def public(value: Any) -> Any:
     if isinstance(value, list | tuple) and value and not isinstance(value[0], float):
         return type(value)(map(public, value))
     return value
-
-
-def manifest_of(source: str) -> str | None:
-    """Returns the path of the manifest or archive, if the source is media stored inside one."""
-    match = None if is_url(source) else _MANIFEST.match(source)
-    return match and (match[1] or match[2])
-
-
-def unescaped(source: str) -> str:
-    """Returns the path that a source names. A source escapes the bytes that are not UTF-8."""
-    if "\\x" not in source:
-        return source
-    return os.fsdecode(_ESCAPED_BYTE.sub(lambda match: bytes([int(match[1], 16)]), os.fsencode(source)))
 
 
 def group_by_input(rows: Iterable[ReviewRow]) -> Iterator[list[ReviewRow]]:

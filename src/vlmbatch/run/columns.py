@@ -17,7 +17,7 @@ class RunColumns:
     def __init__(self, plan: Plan, store: Store | None) -> None:
         self._plan, self._store, self._own = plan, store, dict[str, list[pa.Field]]()
         self._resolved: dict[str, Resolved] = {}
-        self._has_video = False
+        self._has_video, self._has_pages = False, plan.job.input.pages
         for step in plan.job.steps:
             if not (store and store.settings.steps[step.name].is_resolved):
                 self._declare(step.name, step.task.fields(None))
@@ -32,8 +32,14 @@ class RunColumns:
                 self._declare(name, resolved[name].fields, resolved[name].model)
             self._resolved = resolved
 
+    def expect_pages(self) -> None:
+        """The rows of a result bring their pages with them."""
+        if not self._has_pages:
+            self._has_pages = True
+            self._declare_place()
+
     def _declare_place(self) -> None:
-        pages = [pa.field("page", pa.int64())] if self._plan.job.input.pages else []
+        pages = [pa.field("page", pa.int64())] if self._has_pages else []
         self._declare(
             PLACE, [*pages, *(VIDEO_FIELDS if self._has_video or self._plan.job.media.segment else ())]
         )

@@ -60,7 +60,7 @@ def failed_parts(plan: Plan, row: Row, error: RowError, parts: Sequence[Part] = 
     kept = {part.number: part for part in copies if part.results}
     number = next(n for n in count() if n not in kept or len(kept[n].results) < len(plan.job.steps))
     failed = kept.setdefault(number, Part(number))
-    failed.place |= row.status(error)
+    failed.place = row.own_place | failed.place | row.status(error)
     if row.corrections:
         plan.due(row, failed)
     return [kept[number] for number in sorted(kept)]
@@ -96,5 +96,5 @@ class DryRun:
             for media in row.media:
                 self._loader.check(media)
         except RowError as error:
-            return [Part(place=row.status(error))]
-        return [Part(place=row.status(None))]
+            return [Part(place=row.own_place | row.status(error))]
+        return [Part(place=row.own_place | row.status(None))]

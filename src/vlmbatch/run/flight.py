@@ -140,7 +140,7 @@ class Flight:
                     return self.wake()
                 name = printable_location(row.source or row.id)
                 error = RowError("fetch", f"{name}: it changed while it was being read.")
-                outcome = self._outcome(found, [Part(place=row.status(error))])
+                outcome = self._outcome(found, [Part(place=row.own_place | row.status(error))])
             with self.lock:
                 if not self._is_cancelled:
                     self._receive(found, outcome)

@@ -3,7 +3,7 @@
 import logging
 import threading
 from collections import deque
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import closing, suppress
 
 import pyarrow as pa
@@ -59,15 +59,21 @@ class Run:
         self._changed, self._lock = threading.Event(), threading.RLock()
         self._input_error: BaseException | None = None
         self._is_checked = False
+        self._count: int | None = None  # of the inputs
         self._output: Output | None = None
         self._crashes: CrashLog | None = None
 
     def open(
-        self, dataset: Dataset | None, open_executor: OpenExecutor, names: Collection[str] | None = None
+        self,
+        dataset: Dataset | None,
+        open_executor: OpenExecutor,
+        names: Collection[str] | None = None,
+        types: Mapping[str, pa.DataType | None] | None = None,
     ) -> None:
         """Opens the output, if there is one, and plans the run.
 
-        `dataset` is None where the rows are Python objects. `names` are then their columns, if known.
+        `dataset` is None where the rows are Python objects. `names` are then their columns, if known,
+        and `types` those of some.
         """
         if dataset is not None:
             self.job.check_paths(dataset)
@@ -76,6 +82,10 @@ class Run:
         self.plan = Plan(job, known)  # so that a wrong job is refused before its output is touched
         if names is not None:
             self._check_columns(names)
+        if self._selection.needs_columns:
+            self._check_condition(
+                dataset, None if names is None else dict.fromkeys(names) | dict(types or {})
+            )
         with self._lock:
             self._dataset, self._open_executor = dataset, open_executor
             if options.output is not None and job.run.dry_run:
@@ -112,12 +122,18 @@ class Run:
                 self.flight = Flight(executor, *saving, self._window, is_ordered, self._lock, self.wake)
                 if self._crashes:
                     self._crashes.begin(executor.capacity.rows)
-                self.progress.start(self._selection.expected(None if dataset is None else dataset.count()))
+                self._count = None if dataset is None else dataset.count()
+                self.progress.start(self._selection.expected(self._count))
 
     def add(self, row: Row, on_text: OnText | None = None, columns: pa.Schema | None = None) -> None:
         """Takes the next input. `columns` are those of its cells, where they are not the dataset's."""
-        if (position := self._selection.place(row)) is None:
+        selection = self._selection
+        if selection.needs_columns:
+            self._check_condition(None, dict.fromkeys([*row.cells, *row.place]))
+        if (position := selection.place(row, is_taken := selection.meets(row))) is None:
             return
+        if not is_taken:
+            return self._leave_out(position, row, columns)
         if not self._is_checked and self._dataset is not None:
             self._check_columns(dict.fromkeys([*self._dataset.names, *row.cells]))
         with self._lock:
@@ -199,6 +215,7 @@ class Run:
             flight.settle_faults()
         if self._input_error is not None:
             raise self._input_error
+        self.progress.unjudged = self._selection.unjudged
         self._end(is_complete=True)
 
     def suspend(self) -> None:
@@ -220,6 +237,22 @@ class Run:
         for warning in self.plan.check_columns(names):
             log.warning(warning)
 
+    def _check_condition(
+        self, dataset: Dataset | None, columns: dict[str, pa.DataType | None] | None
+    ) -> None:
+        """An empty input has no columns to be wrong about, and a pipe's types may be those of nulls."""
+        if dataset is not None:
+            types = {field.name: None if dataset.streamed else field.type for field in dataset.schema}
+            columns = types | dict.fromkeys(dataset.places) if types or dataset.count() != 0 else None
+        self._selection.take_columns(columns, self.job.input.id_column)
+
+    def _leave_out(self, position: int, row: Row, columns: pa.Schema | None) -> None:
+        progress = self.progress
+        progress.left_out, progress.expected = progress.left_out + 1, self._selection.expected(self._count)
+        with self._lock:
+            if self._output and not self.is_closed:
+                self._output.leave_out(position, row, columns)
+
     def _open_output(self, job: Job, names: Collection[str], store: Store) -> None:
         dataset, options = self._dataset, job.output
         wins = [getattr(step.task, "columns_win", False) for step in job.steps]
@@ -227,7 +260,8 @@ class Run:
         try:
             self.plan = Plan(job, names, store.settings)
             self.columns = RunColumns(self.plan, store)
-            manifests = manifests_digest(job.run.inputs, reading)
+            # A condition may name today's date, so its rows are judged by every run.
+            manifests = manifests_digest(job.run.inputs, reading) if job.run.where is None else ""
             self._output = output = Output(
                 store, self.plan, options, dataset, self._gives_finished, manifests
             )
@@ -261,6 +295,8 @@ class Run:
     def _submit(self, found: Lookup, on_text: OnText | None) -> None:
         if self.flight is None:
             self.start(found.row)
+        if "page" in found.row.place:
+            self.columns.expect_pages()
         if flight := self.flight:
             flight.submit(found, on_text)
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from vlmbatch.media import MediaLoader
 from vlmbatch.media.decoded import Clip, MinSize, Picture, Size, Sound, Span
 from vlmbatch.media.looks import look_of
+from vlmbatch.media.sampling import segments
 from vlmbatch.media.source import MediaSource
 from vlmbatch.models.prompter import Preprocessor
 from vlmbatch.rows import Part, Record, Row
@@ -33,6 +34,12 @@ class Extent(NamedTuple):
 
 def extents_of(row: Row, job: Job, loader: MediaLoader) -> list[Extent]:
     video = next((media for media in row.media if media.kind == "video"), None)
+    if page := row.place.get("page"):
+        return [Extent(page=page)]
+    if video and (end := row.place.get("end")) is not None:
+        start = row.place.get("start") or 0.0
+        starts = [round(start + offset, 6) for offset, _ in segments(end - start, job.media.segment)]
+        return [Extent(span) for span in zip(starts, [*starts[1:], end], strict=True)]
     if video and job.media.segment:
         return [Extent(span) for span in loader.segments(video)]
     if job.input.pages and row.media and (count := loader.page_count(row.media[0])):

@@ -171,12 +171,16 @@ class Plan:
 
 
 def _needs_of(step: Step, before: tuple[Step, ...], names: Collection[str]) -> _Needs:
-    earlier, condition = _columns_of(before), None if step.when is None else Condition(step.when)
+    earlier, condition = _columns_of(before), None if step.when is None else Condition(step.when, names)
 
     def among_earlier(wanted: list[str]) -> dict[str, _Earlier]:
         return {name: earlier[found] for name in wanted if (found := find_column(earlier, name))}
 
     tested = among_earlier(condition.names if condition else [])
+    for name in tested if condition else ():
+        theirs = next(one for one in before if one.name == tested[name].step)
+        types = {field.name: field.type for field in theirs.columns.fields(theirs.task.fields(None))}
+        condition.check_fields(name, types.get(theirs.columns.column(tested[name].own)))  # type: ignore[union-attr]
     named = among_earlier([head for head in map(_head, _named(step)) if not find_column(names, head)])
     steps = {one.step for one in (*tested.values(), *named.values())}
     if step.otherwise is not None:

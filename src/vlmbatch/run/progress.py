@@ -22,6 +22,8 @@ class Progress:
     finished_before: int = 0
     failed_before: int = 0  # for a lasting cause, and not tried again
     still_missing: int = 0  # not found, as in the run before
+    left_out: int = 0  # by `--where`
+    unjudged: int = 0  # the rows that its condition failed on
     parts: Counter[str] = field(
         default_factory=Counter
     )  # the pages and segments that were saved, by that word
@@ -100,6 +102,10 @@ class Progress:
             parts.append(f"{waiting:,} waiting for files that are out of reach")
         if self.finished_before:
             parts.append(f"{self.finished_before:,} already finished")
+        if self.left_out:
+            parts.append(f"{self.left_out:,} left out by --where")
+        if self.unjudged:
+            parts.append(f"{self.unjudged:,} that it could not judge")
         if tally.pruned:
             parts.append(f"{tally.pruned:,} pruned")
         if tally.absent:

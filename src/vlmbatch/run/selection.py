@@ -3,10 +3,11 @@
 import hashlib
 import heapq
 import random
-import sys
-from collections.abc import Iterable, Iterator
-from itertools import islice
+from collections.abc import Iterable, Iterator, Mapping
 
+import pyarrow as pa
+
+from vlmbatch.conditions import Condition, RowFilter
 from vlmbatch.options import RunOptions
 from vlmbatch.rows import Record, Row
 
@@ -17,30 +18,63 @@ def shard_of(id: str, shards: int) -> int:
 
 
 class Selection:
-    """Applies `--sample`, then `--limit`, then `--shard`."""
+    """Applies `--where`, then `--sample`, then `--limit`, then `--shard`."""
 
     def __init__(self, options: RunOptions) -> None:
         self._options = options
         self._ids = hashlib.sha256()
         self._is_sampled = False
-        self.seen = 0  # rows of all shards
+        self._filter: RowFilter | None = None
+        self._id_names = ["id"]
+        self.seen = self.taken = 0  # rows of all shards, and those of them that meet the condition
+
+    @property
+    def unjudged(self) -> int:
+        """How many rows the condition failed on."""
+        return len(self._filter.failed) if self._filter else 0
+
+    @property
+    def needs_columns(self) -> bool:
+        return self._options.where is not None and self._filter is None
+
+    def take_columns(self, columns: Mapping[str, pa.DataType | None] | None, id_column: str | None) -> None:
+        """Refuses a condition that does not suit the input's columns. None means that they are unknown."""
+        if columns is None:
+            Condition(self._options.where or "")
+        elif self._options.where is not None:
+            self._id_names += filter(None, [id_column])
+            own = dict.fromkeys([*self._id_names, "source"], pa.string())
+            self._filter = RowFilter(self._options.where, own | dict(columns), "the input")
+
+    def meets(self, row: Row) -> bool:
+        """A line that could not be read has nothing to be judged by, and so is reported as ever."""
+        if self._filter is None or (row.error and not row.cells):
+            return True
+        own = dict.fromkeys(self._id_names, row.id) | {"source": row.source}
+        return self._filter.takes(
+            lambda name: own[name] if name in own and name not in row.cells else row.cell(name),
+            row.origin or row.id,
+        )
 
     @property
     def is_whole(self) -> bool:
         """Whether no row was left out by `--sample` or `--limit`."""
-        return not self._is_sampled and self.seen != self._options.limit
+        return not self._is_sampled and self.taken != self._options.limit
 
     def limited(self, rows: Iterable[Row]) -> Iterator[Row]:
-        sample, limit = self._options.sample, self._options.limit
-        return islice(
-            rows if sample is None else self._sample(rows, sample), limit and min(limit, sys.maxsize)
-        )
+        """Rows that the condition leaves out still pass, so that they keep their places in the output."""
+        sample, left = self._options.sample, self._options.limit
+        for row in () if left == 0 else rows if sample is None else self._sample(rows, sample):
+            is_counted = left is not None and self.meets(row)  # before the run takes the row over
+            yield row
+            if left is not None and not (left := left - is_counted):
+                return
 
-    def place(self, row: Row) -> int | None:
+    def place(self, row: Row, is_taken: bool) -> int | None:
         """Gives the next row its position among the rows of all shards, or None if it is another shard's."""
-        self.seen += 1
+        self.seen, self.taken = self.seen + 1, self.taken + is_taken
         if (shard := self._options.shard) is not None:
-            self._ids.update(row.id.encode("utf-8", "surrogatepass") + b"\0")
+            self._ids.update(row.id.encode("utf-8", "surrogatepass") + (b"\0" if is_taken else b"\1"))
             if shard_of(row.id, shard.of) != shard.number:
                 return None
         return self.seen - 1
@@ -51,7 +85,9 @@ class Selection:
         return min((bound for bound in bounds if bound is not None), default=None)
 
     def expected(self, count: int | None) -> int | None:
-        """How many rows it gives from `count` inputs. A shard's share is an estimate."""
+        """How many rows it gives from `count` inputs. The shares of a shard and a condition are estimates."""
+        if count and self.taken < self.seen:
+            count = round(count * self.taken / self.seen)
         most, shard = self.most(count), self._options.shard
         return most and -(-most // (shard.of if shard else 1))
 
@@ -62,6 +98,6 @@ class Selection:
     def _sample(self, rows: Iterable[Row], size: int) -> Iterator[Row]:
         """Keeps input order. It draws one row more than `size`, to know whether any was left out."""
         rng = random.Random(self._options.seed)
-        drawn = heapq.nsmallest(size + 1, enumerate(rows), key=lambda _: rng.random())
-        self._is_sampled = len(drawn) > size
+        drawn = heapq.nsmallest(size + 1, enumerate(filter(self.meets, rows)), key=lambda _: rng.random())
+        self._is_sampled = len(drawn) > size or self._filter is not None
         yield from (row for _, row in sorted(drawn[:size], key=lambda pair: pair[0]))

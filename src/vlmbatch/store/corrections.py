@@ -18,7 +18,7 @@ from vlmbatch.media.looks import look_alike, look_now
 from vlmbatch.results.kinds import KINDS
 from vlmbatch.rows import Part, Record, Row
 from vlmbatch.store import identity
-from vlmbatch.store.journal import Journal, StoredInput, dumps
+from vlmbatch.store.journal import PLACE_MARK, Journal, StoredInput, dumps
 from vlmbatch.store.settings import Settings
 
 _WHERE = ("page", "start", "end")
@@ -97,7 +97,7 @@ def made_on(
     settings: Settings, stored: StoredInput, part: Part, step: str, value: Record | None, at: float
 ) -> Correction:
     result = part.results.get(step)
-    digest = result.digest if result else None if step else stored.prompt
+    digest = result.digest if result else None if step else stored.prompt.partition(PLACE_MARK)[0]
     key = hashlib.sha256(
         ascii((stored.id, part.number, step, value, at, at or stored.key)).encode()
     ).hexdigest()

@@ -31,6 +31,7 @@ FORMAT = 3
 SUFFIX = ".journal"
 PAGE = 512  # inputs that are read at a time
 UNFINISHED = -1  # the version of an input of which only some parts are saved
+PLACE_MARK = "@"  # in `prompt`, before the page or segment of an input that is a row of another result
 NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP)  # some cluster file systems are mounted so
 _SCANNED_ROWS = 500  # so few need no index
 _BUSY_SECONDS = 900  # the other process may be publishing a large output

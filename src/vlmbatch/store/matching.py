@@ -9,7 +9,7 @@ from vlmbatch.inputs.names import is_url, stamp_of
 from vlmbatch.rows import Media
 from vlmbatch.store import identity
 from vlmbatch.store.index import MOST_BY_CONTENT, RowKey
-from vlmbatch.store.journal import PAGE, StoredInput
+from vlmbatch.store.journal import PAGE, PLACE_MARK, StoredInput
 from vlmbatch.store.store import Slot, Store
 
 _ARCHIVE_ROUNDING = 2 * 10**9  # tar keeps times to the second, and zip and FAT to two
@@ -54,7 +54,7 @@ class Match:
 
     def _search(self, cells: str) -> None:
         key, same_id = self._key, self._index.with_id(self._key.id)
-        if same_id and (stored := self._index.with_source(key, cells)) is not None:
+        if (same_id or key.prompt) and (stored := self._index.with_source(key, cells)) is not None:
             self.stored = self._index.claim(stored)
             self.is_same = stored.stamp == key.stamp or self._has_content(stored.content)
         else:
@@ -106,6 +106,7 @@ def drop_replaced(store: Store, scopes: set[str]) -> None:
         for older in index.with_id(newer.id):
             # A pipe may be a new input each time.
             is_known = newer.scope != "-" or older.source == newer.source
+            is_known &= older.prompt.partition(PLACE_MARK)[2] == newer.prompt.partition(PLACE_MARK)[2]
             if is_known and newer.scope in (older.scope, moved.get(older.scope)):
                 store.drop(older.key)
                 break

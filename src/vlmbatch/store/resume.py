@@ -89,6 +89,8 @@ class Output:
         self._candidates = corrections.Candidates(fitting)
         self._scopes: set[str] = set()
         self._tally, self._leaves_work = Tally(), False
+        self._spared: set[int] = set()  # absent inputs that stand for one which was left out
+        self._leaves_corrected = False
 
     def unchanged(self) -> Tally | None:
         """Returns the last run's tally if its manifests, and the files that they name, are just as they were.
@@ -116,14 +118,33 @@ class Output:
 
         It may return None for a finished row, unless the output was opened to give those.
         """
+        found = self._claim(position, row, schema)
+        self._tally.rows += 1
+        if found is not None:
+            self._tally.missing += found.verdict == "still missing"
+            self._tally.failed += found.verdict == "failed"
+        return found
+
+    def leave_out(self, position: int, row: Row, schema: pa.Schema | None = None) -> None:
+        """Keeps what is stored of an input that will not run, in its place and safe from pruning."""
+        found = self._claim(position, row, schema)
+        if found is not None and found.needs_work:
+            self._leaves_corrected |= bool(row.corrections)
+            with self._store.lock:
+                self._spared.update(one.key for one in self._store.index.with_id(row.id) if not found.stored)
+
+    def _claim(self, position: int, row: Row, schema: pa.Schema | None) -> Lookup | None:
         if schema is not None and schema != self._schema:
             self._take_schema(schema)
         store, index = self._store, self._store.index
         prompt = self._plan.prompt(row)
+        if row.place and (place := row.own_place):
+            prompt += journal.PLACE_MARK + ",".join(
+                f"{name}={value}" for name, value in sorted(place.items())
+            )
         cells = journal.cells_text(self._encode(row.cells), row.extra) if row.cells or row.extra else ""
         key = row.id, row.source, row.scope, row.stamp, prompt
         self._scopes.add(row.scope)
-        self._tally.rows += 1
         with store.lock:
             fields = *key, cells, self._columns, store.notes.version, ""
             if not self._gives_finished and (same := index.claim_next(fields, but=self._candidates.inputs)):
@@ -131,8 +152,6 @@ class Output:
                 return None
             found = Lookup(position, row, known_by=(prompt, cells, self._columns))
             self._find(found, matching.Match(store, RowKey(*key), cells, row.media))
-        self._tally.missing += found.verdict == "still missing"
-        self._tally.failed += found.verdict == "failed"
         return found
 
     def read_content(self, found: Lookup, outcome: Outcome) -> bool:
@@ -171,14 +190,15 @@ class Output:
     def complete(self, inputs: Record, is_whole: bool, may_prune: bool) -> Tally:
         """Publishes the file after all `inputs`."""
         store, tally, manifests = self._store, self._tally, self._manifests
-        with store.finishing(inputs, is_whole):
+        with store.finishing(inputs, is_whole and not self._leaves_corrected):
             if is_whole:
                 matching.drop_replaced(store, self._scopes)
+            if is_whole and not self._leaves_corrected:
                 corrections.bind(store.journal, store.corrections_at_start)
-            absent = store.index.absent().tolist()
+            absent = [key for key in store.index.absent().tolist() if key not in self._spared]
             for key in absent if may_prune else ():
                 store.drop(key)
-            tally.pruned, tally.absent = len(absent) - store.index.unclaimed, store.index.unclaimed
+            tally.pruned, tally.absent = (len(absent), 0) if may_prune else (0, len(absent))
         self._count_standing()
         is_settled = manifests and not (self._leaves_work or store.publisher.moved)
         last = {"seen": [manifests, store.corrections_at_start], "tally": asdict(replace(tally, pruned=0))}
@@ -268,7 +288,7 @@ class Output:
 
     def _is_out_of_reach(self, row: Row) -> bool:
         """A file that is not there, as on an unmounted disk, keeps its result until it is surely gone."""
-        if row.stamp or row.error:
+        if row.stamp or (row.error and row.error.kind != "not_found"):
             return False
         return not self._options.prune or not all(map(_is_in_readable_folder, _local_paths(row)))
 

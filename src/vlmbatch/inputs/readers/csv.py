@@ -38,7 +38,7 @@ class CsvSource(ManifestSource):
                 if self.dropped:
                     self.dropped = [name for name in self.dropped if not record[name]]
         self.check(dict.fromkeys(names) | first, roles)
-        uncarried = {roles.id, *self.dropped}
+        uncarried = {*roles.uncarried, *self.dropped}
         self.columns = {name: pa.string() for name in names if name not in uncarried}
 
     def records(self) -> Iterator[PlacedRecord]:

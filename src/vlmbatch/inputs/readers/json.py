@@ -75,7 +75,7 @@ class JsonSource(ManifestSource):
         self.wide_integers = self._json.wide_integers()
         if sample:
             roles = ColumnRoles(list(sample), self.manifest.options)
-            if self.total == 1:
+            if self.total == 1 and not roles.is_result:
                 self._refuse_wrapper(sample, roles)
             roles.unused = with_media.unused if with_media else []  # rows may each use another name
             self.check(without_surrogates(sample), roles)
@@ -99,7 +99,8 @@ class JsonSource(ManifestSource):
         for _, record in islice(self.records(), _MOST_ERRORS_FIRST):
             self.streamed = self.has_video = True
             if not isinstance(record, RowError):
-                self._json.add(_carried(record, self.roles_of(record)))
+                self.places = (roles := self.roles_of(record)).places
+                self._json.add(_carried(record, roles))
                 break
         self.columns = self._json.settle(pa.string())
         self.wide_integers = frozenset(self.columns)

@@ -82,7 +82,7 @@ class ParquetSource(ManifestSource):
         types |= dict.fromkeys(self._partition, pa.string())
         roles, self.dropped = roles_of_types(types, self.manifest.options)
         self.roles = roles
-        uncarried = {roles.id, *self.dropped}
+        uncarried = {*roles.uncarried, *self.dropped}
         self.columns = {name: kind for name, kind in types.items() if name not in uncarried}
         self.wide_integers = frozenset(n for n, kind in types.items() if kind in (pa.int64(), pa.uint64()))
         self.total = sum(file.metadata.row_group(group).num_rows for group in range(file.num_row_groups))
@@ -94,6 +94,8 @@ class ParquetSource(ManifestSource):
 
     def _has_video(self, file: pq.ParquetFile, roles: ColumnRoles) -> bool:
         """Look at the names of the media, and at none of their bytes."""
+        if roles.is_result:
+            return self.is_video({}, roles)
         stored = dict(zip(self._names, file.schema_arrow.names, strict=True))
         media = [column.name for column in roles.media]
         inline = [column for column in roles.media if column.name in self.dropped]

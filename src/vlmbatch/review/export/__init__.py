@@ -51,7 +51,9 @@ def export_results(file: ResultFile, format: str, options: ExportOptions) -> Exp
     if options.output and (library := apple_library(options.output)):
         raise UsageError(f"{options.output} is inside {library}, which only Photos may change.")
     has_rows = next(file.rows(["id"]), None) is not None
-    job = ExportJob(ReviewResults(file, options.moved_to if has_rows else None), format, options)
+    results = ReviewResults(file, options.moved_to if has_rows else None, options.where)
+    has_rows = has_rows and next(results.rows(["id"]), None) is not None
+    job = ExportJob(results, format, options)
     try:
         with closing(job.originals):
             if has_rows or (format in ("csv", "xlsx") and file.schema.names):  # a table still has its header
@@ -73,7 +75,7 @@ def _check_options(format: str, options: ExportOptions) -> None:
     """Refuses each option that would do nothing, with the reason."""
     if format == "xmp":
         options.refuse_unused("output", why="on --to xmp, as photo managers look beside each original")
-    accepted = ("overwrite", "min_score", *_FORMATS[format][1])
+    accepted = ("overwrite", "min_score", "where", *_FORMATS[format][1])
     others = (one.name for one in options.declared() if one.name not in accepted)
     options.refuse_unused(*others, why=f"on --to {format}")
     if format == "sidecar":

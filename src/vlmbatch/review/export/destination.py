@@ -241,8 +241,11 @@ class ExportFolder(ExportLog):
     def _remove_outdated(self) -> None:
         """Removes a row's files that it no longer gives, as when its label was corrected."""
         job = self._job
+        ids = (
+            {str(row["id"]) for row in job.results.rows(["id"], every=True)} if job.results.where else job.ids
+        )
         for path, entry in list(self._entries.items()):
-            is_ours = entry.get("origin") == self._origin and entry["id"] in job.ids
+            is_ours = entry.get("origin") == self._origin and entry["id"] in ids
             if not is_ours or path in self._in_use or entry["id"] in job.failed_ids:
                 continue
             if self._has_hand_work(entry):
@@ -250,7 +253,8 @@ class ExportFolder(ExportLog):
             elif os.path.lexists(self._root / path):
                 for each in filter(None, (entry["companion"], path)):
                     self._remove(each)
-                job.note("Removed", "the results no longer give the file", path)
+                cause = "the results no longer give the file"
+                job.note("Removed", cause if entry["id"] in job.ids else "--where leaves its row out", path)
         folders = {path for path, entry in self._entries.items() if entry.get("digest") == FOLDER}
         for path in sorted(folders - set(self._folders.values()), reverse=True):  # those that are now empty
             self._remove(path)
@@ -279,7 +283,7 @@ class ExportFolder(ExportLog):
         ours = (path for path, entry in self._entries.items() if entry.get("digest") != _ORIGINAL)
         written = {_entry_id(self._root / path) for path in ours}
         sources = set()
-        for row in self._job.results.rows(["source"]):
+        for row in self._job.results.rows(["source"], every=True):
             sources.add(row.get("source", ""))
             if (
                 row.path

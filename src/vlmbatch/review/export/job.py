@@ -59,7 +59,8 @@ class ExportJob:
     @property
     def failures(self) -> bool:
         """Whether a row could not be exported, or there were rows and none was of use."""
-        return bool(self.failed_ids or (self.ids and not self.exported))
+        is_unjudged = self.results.where and self.results.where.failed
+        return bool(self.failed_ids or is_unjudged or (self.ids and not self.exported))
 
     def select(self, *forms: Form) -> ExportedColumn:
         """Finds what --column names, or else the first result of the first of `forms` that there is."""
@@ -159,7 +160,9 @@ class ExportJob:
 
     def lines(self) -> Iterator[str]:
         verbs = {verb for verb, _ in self._counts}
-        if not self.ids:
+        if not self.ids and self.results.where:
+            yield f"No row of {self.results.path} meets --where, so none was exported."
+        elif not self.ids:
             yield f"{self.results.path} has no rows, as when a search finds nothing, so none was exported."
         elif not self.exported:
             yield f"Nothing was exported: no row of {self.results.path} can be used for {self.format}."

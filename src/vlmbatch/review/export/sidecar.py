@@ -55,7 +55,7 @@ class SidecarNames:
         self._job = job
         self._ending = ending
         self._goes_first = goes_first
-        paths = (row.path for row in job.results.rows(["source"]) if row.path)
+        paths = (row.path for row in job.results.rows(["source"], every=True) if row.path)
         self._namesakes = namesakes(paths) if goes_first else {}
 
     def beside(self, row: ReviewRow, count: int = 1) -> Path | None:

@@ -4,8 +4,9 @@ import hashlib
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
+from vlmbatch.inputs.inline import manifest_of
 from vlmbatch.review.export.job import ExportJob
-from vlmbatch.review.rows import ReviewRow, manifest_of
+from vlmbatch.review.rows import ReviewRow
 
 
 def held_out(job: ExportJob, rows: Iterable[tuple[ReviewRow, Sequence[str]]]) -> set[object]:

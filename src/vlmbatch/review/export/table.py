@@ -18,7 +18,7 @@ from xlsxwriter.exceptions import FileCreateError
 
 from vlmbatch.errors import UsageError
 from vlmbatch.files import file_id
-from vlmbatch.inputs.names import format_extension
+from vlmbatch.inputs.names import format_extension, unescaped
 from vlmbatch.inputs.readers import WORKBOOKS
 from vlmbatch.results.terminal import counted, printable
 from vlmbatch.review.export.job import ExportJob
@@ -37,7 +37,7 @@ from vlmbatch.review.export.sheet_columns import (
     values_of,
     workbook_path,
 )
-from vlmbatch.review.rows import as_text, unescaped
+from vlmbatch.review.rows import as_text
 
 _FORMULA = re.compile(r"[\t\r\n]|[\s\0\ufeff\u200b]*[=+\-@＝＋－＠]")
 _NEGATIVE = re.compile(r"-[0-9]+(\.[0-9]+)?")

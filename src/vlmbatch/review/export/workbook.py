@@ -15,7 +15,7 @@ from vlmbatch.correct.cells import PREFIX
 from vlmbatch.correct.pairing import Input, Pairing, SheetMatcher, SheetPart
 from vlmbatch.errors import UsageError, VlmbatchError
 from vlmbatch.files import file_id
-from vlmbatch.inputs.names import extension
+from vlmbatch.inputs.names import extension, unescaped
 from vlmbatch.inputs.readers import WORKBOOKS
 from vlmbatch.inputs.redaction import without_secrets
 from vlmbatch.inputs.workbook import Workbook, open_workbook
@@ -35,7 +35,7 @@ from vlmbatch.review.export.sheet_columns import (
 )
 from vlmbatch.review.export.workbook_xml import CellValue, WorkbookCopy
 from vlmbatch.review.results import field_reader
-from vlmbatch.review.rows import ReviewRow, as_text, unescaped
+from vlmbatch.review.rows import ReviewRow, as_text
 from vlmbatch.rows import column_key
 
 log = logging.getLogger("vlmbatch")
@@ -112,7 +112,7 @@ def _rows_from(job: ExportJob, path: Path) -> Iterator[ReviewRow]:
     same = {scope for scope in scopes if file_id(unescaped(scope)) == wanted}
     same = same or {scope for scope in scopes if os.path.basename(unescaped(scope)) == path.name} or scopes
     ours = {(one.id, one.source) for one in file.origins() if one.scope in same} if same != scopes else None
-    for row in job.results.rows(["id", "source", "page", "start", *job.results.own_columns]):
+    for row in job.results.rows(["id", "source", "page", "start", *job.results.own_columns], every=True):
         if ours is None or (row.stored_id, row["source"]) in ours or (row.stored_id, row.location) in ours:
             yield row
 

@@ -37,7 +37,7 @@ _BLOCK = 1000  # items in one JSON block; browsers limit the length of a string
 
 def write_report(result_file: ResultFile, path: Path, options: ReportOptions) -> list[str]:
     """Writes the page, and returns the lines of a summary."""
-    results = ReviewResults(result_file, options.moved_to)
+    results = ReviewResults(result_file, options.moved_to, options.where)
     if path.suffix.lower() not in (".html", ".htm") or (path.exists() and not path.is_file()):
         raise UsageError(f"The report {path} must be a file that ends in .html.")
     if path.exists() and path.samefile(results.path):
