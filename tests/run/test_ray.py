@@ -74,10 +74,10 @@ class LocalActor:
 def test_a_row_that_kills_each_worker_fails_alone(desk, env, monkeypatch):
     from vlmbatch.run import ray as executor
 
-    def run(worker, job, rows, run=executor.Worker.run):
+    def run(worker, plan, needed, rows, run=executor.Worker.run):
         if "02.jpg" in [row.id for row in rows]:
             raise executor.RayActorError()
-        return run(worker, job, rows)
+        return run(worker, plan, needed, rows)
 
     placed = SimpleNamespace(remote=lambda *arguments: LocalActor(executor.Worker(*arguments)))
     ray = SimpleNamespace(
