@@ -42,6 +42,19 @@ class Picture:
 
 
 @dataclass(frozen=True, slots=True)
+class Word:
+    """A word of a PDF's own text, in the pixels of its page."""
+
+    text: str
+    start: complex  # of its baseline, as x + yj
+    end: complex
+    em: float
+    font: int  # tells the fonts of a page apart
+    follows_space: bool  # and not a line break, which a raised letter also brings
+    is_invisible: bool  # as the text that a scanner lays over its picture is
+
+
+@dataclass(frozen=True, slots=True)
 class Clip:
     """Frames sampled from a segment of video. All times are seconds from the video's first frame."""
 

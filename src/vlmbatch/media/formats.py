@@ -7,7 +7,7 @@ from typing import IO, TYPE_CHECKING, Any
 
 from vlmbatch.errors import RowError
 from vlmbatch.media import animation, images, limits, tiff
-from vlmbatch.media.decoded import MinSize, Picture
+from vlmbatch.media.decoded import MinSize, Picture, Word
 from vlmbatch.media.readers import FINISHED
 
 if TYPE_CHECKING:
@@ -78,6 +78,9 @@ class Tiff:
             self.position = FINISHED
         page: Any = tiff.Page(self._file, self._offsets[number - 1])
         return decode_still(page, min_size, self._budget)
+
+    def words(self, number: int) -> list[Word]:
+        return []
 
     def close(self) -> None:
         self._offsets.clear()

@@ -16,7 +16,7 @@ from vlmbatch.errors import RowError
 from vlmbatch.files import path_below
 from vlmbatch.inputs import names, redaction
 from vlmbatch.media import limits, sampling
-from vlmbatch.media.decoded import Clip, MinSize, Picture, Sound, Span
+from vlmbatch.media.decoded import Clip, MinSize, Picture, Sound, Span, Word
 from vlmbatch.media.readers import Readers
 from vlmbatch.options import MediaOptions
 from vlmbatch.rows import Media
@@ -78,6 +78,20 @@ class MediaLoader:
             self._pin_version(media, file)
             with self._readers.borrow(media.location, file, open_document) as document:
                 return document.count if document else None
+
+    def words(self, media: Media, page: int | None = None) -> list[Word]:
+        """List the words of a PDF page's own text. Other media have none."""
+        if media.kind != "image" or _is_pixels(media):
+            return []
+        from vlmbatch.media.formats import open_document
+
+        with (
+            _as_row_error(media),
+            self._reading(media, is_part=page is not None) as file,
+            self._readers.borrow(media.location, file, open_document, keep=bool(page)) as document,
+        ):
+            limits.check_page(page or 1, document.count if document else 1)
+            return document.words(page or 1) if document else []
 
     @contextmanager
     def holding(self, media: Media) -> Iterator[None]:

@@ -10,7 +10,8 @@ import pypdfium2
 
 from vlmbatch.errors import RowError
 from vlmbatch.media import images, limits
-from vlmbatch.media.decoded import MinSize, Picture
+from vlmbatch.media.decoded import MinSize, Picture, Size, Word
+from vlmbatch.media.pdf_text import words_of
 from vlmbatch.media.readers import FINISHED
 
 _DPI = 200
@@ -50,8 +51,7 @@ class Pdf:
             self.position = FINISHED
         with _pdfium, closing(self._document[number - 1]) as page:
             width, height = page.get_size()
-            scale = min(_DPI / 72, _MAX_SIDE / max(width, height))
-            size = max(1, round(width * scale)), max(1, round(height * scale))
+            size = _size_of(page)
             least = images.stored_min_size(size, 1, min_size)
             shrink = min(1, _OVERSAMPLING * max(least[0] / size[0], least[1] / size[1]))
             with self._budget.reserve(round(_PIXEL_BYTES * size[0] * size[1] * shrink**2)):
@@ -59,6 +59,16 @@ class Pdf:
                 scale = min((size[0] - 0.01) / width, (size[1] - 0.01) / height) * shrink
                 with closing(page.render(scale, rev_byteorder=True)) as bitmap:
                     return Picture.of(bitmap.to_pil().convert("RGB"), size)
+
+    def words(self, number: int) -> list[Word]:
+        with _pdfium, closing(self._document[number - 1]) as page:
+            return words_of(page, _size_of(page))
+
+
+def _size_of(page: pypdfium2.PdfPage) -> Size:
+    width, height = page.get_size()
+    scale = min(_DPI / 72, _MAX_SIDE / max(width, height))
+    return max(1, round(width * scale)), max(1, round(height * scale))
 
 
 def _close(document: pypdfium2.PdfDocument) -> None:

@@ -1,0 +1,88 @@
+"""Read the letters in a strip, and tell which way up it is."""
+
+import functools
+import itertools
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+from PIL import Image
+
+from vlmbatch.ocr.networks import FLIP_CLASSIFIER, RECOGNISER, on_all_cores
+from vlmbatch.ocr.strips import Strip
+
+_HEIGHT, _STEP = 48, 8  # the recogniser names a letter or a blank for each step
+_MOST_WIDTH = 6400
+_FLIP_WIDTH = 192
+_SPACE = 0.15  # the probability from which a gap is a space
+
+
+@functools.cache
+def alphabet() -> list[str]:
+    return ["", *RECOGNISER.session.get_modelmeta().custom_metadata_map["character"].split("\n"), " "]
+
+
+def recognise(image: Image.Image, strips: Sequence[Strip]) -> list[Strip]:
+    """Gives the strips with their text, and its mean probability as their score."""
+    return on_all_cores(functools.partial(_read, image), strips)
+
+
+def is_upside_down(image: Image.Image, strips: Sequence[Strip]) -> bool:
+    """Judges by the middles of the longest strips, each of which the classifier is shown both ways up."""
+
+    def lead(strip: Strip) -> float:
+        middle = replace(strip, length=strip.height * _FLIP_WIDTH / _HEIGHT, bend=0)
+        cut = middle.cut_from(image, (_FLIP_WIDTH, _HEIGHT))
+        return float(FLIP_CLASSIFIER(cut)[1] - FLIP_CLASSIFIER(cut.rotate(180))[1])
+
+    longest = sorted(strips, key=lambda one: -one.length / one.height)[:6]
+    leads = on_all_cores(lead, longest)
+    if abs(sum(leads)) >= max(2, 0.6 * len(leads)):
+        return sum(leads) > 0
+    # It knows few scripts and typefaces, so the recogniser has the last word.
+    middles = [replace(one, length=min(one.length, 10 * one.height), bend=0) for one in longest]
+    upright, flipped = (legibility(recognise(image, [one.turned(n) for one in middles])) for n in (0, 2))
+    return flipped * (1 + 0.1 * float(np.mean(leads))) > 1.05 * upright
+
+
+def legibility(strips: Sequence[Strip]) -> float:
+    return sum(one.score**4 * len(one.text) for one in strips)
+
+
+def _read(image: Image.Image, strip: Strip) -> Strip:
+    steps = round(_HEIGHT * strip.length / strip.height / _STEP)
+    cut = strip.cut_from(image, (min(_MOST_WIDTH, max(2, steps) * _STEP), _HEIGHT))
+    padded = Image.new(
+        "RGB", (max(cut.width + _STEP, 2 * _HEIGHT), _HEIGHT), (128, 128, 128)
+    )  # as in training
+    padded.paste(cut)
+    text, score = _decoded(RECOGNISER(padded))
+    return replace(strip, text=_plain(text), score=score)
+
+
+def _decoded(probabilities: np.ndarray) -> tuple[str, float]:
+    """Takes the likeliest letter of each step, once for steps in a row. It is shy of spaces."""
+    best, letters = probabilities.argmax(axis=1).tolist(), alphabet()
+    text, scores, space = "", [], 0.0
+    for index, group in itertools.groupby(range(len(best)), best.__getitem__):
+        steps, letter = list(group), letters[index]
+        if not letter.strip():
+            space = max(space, 1.0 if letter else probabilities[steps, -1].max())
+            continue
+        is_in_number = letter in "0123456789.," and text[-1:] in "0123456789.,"
+        text += " " * bool(text and space > (0.5 if is_in_number else _SPACE)) + letter
+        scores.append(probabilities[steps, index].max())
+        space = 0.0
+    return text, float(np.mean(scores)) if scores else 0.0
+
+
+def _plain(text: str) -> str:
+    """The recogniser also writes Chinese brackets and colons between Latin words."""
+    widths = [unicodedata.east_asian_width(letter) for letter in text]
+    if "W" in widths or "F" not in widths:
+        return text
+    return "".join(
+        unicodedata.normalize("NFKC", letter) if width == "F" else letter
+        for letter, width in zip(text, widths, strict=True)
+    )
