@@ -31,7 +31,7 @@ from vlmbatch.files import SharedFolderError, cache_folder, is_private
 
 Fields = dict[str, Any]  # arrays, and values that JSON can hold
 
-_KINDS = ("kernels", "weights", "checks")  # of the files that share the size limit
+_KINDS = ("kernels", "weights", "checks", "places")  # of the files that share the size limit
 _LIMIT_VARIABLE, _DEFAULT_GIGABYTES = "VLMBATCH_CACHE_HOME_GB", "10"
 _UNUSED_SECONDS = 180 * 24 * 3600
 _LEAST_FREE_DISK = 1 << 30  # a run's results matter more than its next start

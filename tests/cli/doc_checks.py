@@ -211,6 +211,12 @@ def embed(example):
     )
 
 
+def inspect(example):
+    for row, _ in rows_of_task(example):
+        file = Path(row["source"])
+        assert (row["name"], row["bytes"], row["width"]) == (file.name, file.stat().st_size, len(shown(row)))
+
+
 def run(example):
     name, *paths = example.paths
     job = tomllib.loads(Path(name).read_text())
@@ -218,7 +224,7 @@ def run(example):
         example.arguments += ["-o", job["output"]]
     for row, _ in rows_of_task(example, paths or job["inputs"], tuple(step["name"] for step in job["step"])):
         for step in job["step"]:
-            value = row[step["name"]]
+            value = row[step["name"] + "_width" * (step["task"] == "inspect")]
             assert value is not None or "when" in step
             if value is not None and step["task"] == "caption":
                 assert value.startswith(shown(row))
@@ -358,7 +364,7 @@ def to_csv(example, rows, path):
     assert list(lines[0]) == example.value("--columns", default=",".join(rows[0])).split(",")
 
 
-_TASKS = (caption, classify, ask, localize, embed, run)
+_TASKS = (caption, classify, ask, localize, embed, inspect, run)
 _OTHERS = (search, duplicates, status, report, merge, export, models, doctor, bench)
 CHECKS = {function.__name__: function for function in _TASKS + _OTHERS}
 EXPORTS = {

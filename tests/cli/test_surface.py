@@ -45,6 +45,7 @@ def columns(folder):
     from vlmbatch.tasks.caption import Caption
     from vlmbatch.tasks.classify import Classify
     from vlmbatch.tasks.embed import Embed
+    from vlmbatch.tasks.inspect import Inspect
     from vlmbatch.tasks.localize import Localize
 
     schema = {"type": "object", "properties": {"count": {"type": "integer"}}, "required": ["count"]}
@@ -58,11 +59,15 @@ def columns(folder):
         "localize": Localize(["cat"]),
         "embed": Embed(),
         "embed --media video": Embed(),
+        "inspect": Inspect(),
     }
     with Session(ModelOptions(str(tiny.build("smolvlm", folder)), device="cpu", dtype="float32")) as session:
         for name, task in runs.items():
             layout = ResultSchema(
-                [*task.fields(session.prompter), *(VIDEO_FIELDS if "video" in name else ())]
+                [
+                    *task.fields(session.prompter if task.uses_model else None),
+                    *(VIDEO_FIELDS if "video" in name else ()),
+                ]
             )
             yield from (f"{name} -> {field.name}: {spelled(field.type)}" for field in layout.schema)
 

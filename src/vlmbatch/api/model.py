@@ -153,6 +153,16 @@ class Model:
         task = Localize.pick(options | {"queries": queries, "columns_win": bool(each)})
         return self._call(task, inputs, options, each)
 
+    @takes(*_EVERY_TASK)
+    def inspect(self, inputs: Any, **options: Any) -> Results:
+        """Give each file's size, date, camera, position, `place`, `sharpness` and `brightness`.
+
+        No model is loaded for it.
+        """
+        from vlmbatch.tasks.inspect import Inspect
+
+        return self._call(Inspect(), inputs, options, None)
+
     @takes(*_EVERY_TASK, RedoOptions)
     def run(self, job: StrPath | Iterable[Mapping[str, Any]], inputs: Any = None, **options: Any) -> Results:
         """Run several tasks over each input in one pass. A result's `steps` has each one's own result.

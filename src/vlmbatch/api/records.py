@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field, fields
+from datetime import datetime
 from typing import Any
 
 import numpy as np
@@ -79,6 +80,16 @@ class Result:
     width: int | None = None
     height: int | None = None
     bytes: int | None = None
+    name: str | None = None  # of the file
+    folder: str | None = None
+    taken: datetime | None = None
+    camera: str | None = None
+    latitude: float | None = None
+    longitude: float | None = None
+    place: str | None = None
+    sharpness: float | None = None
+    brightness: float | None = None
+    duration: float | None = None
     embedding: NDArray[np.float32] | None = None
     start: float | None = None
     end: float | None = None
@@ -145,6 +156,7 @@ _SHOWN = (
         "answers",
         "data",
     ),
+    *("taken", "place", "sharpness", "brightness"),
     *("boxes", "embedding", "steps", "error_kind", "error"),
 )
 
@@ -185,6 +197,8 @@ def _values(record: Record) -> Record:
     values = {name: value for name, value in record.items() if name in _FROM_RECORD and value is not None}
     if isinstance(values.get("original"), str):
         values["original"] = json.loads(values["original"])
+    if "taken" in values:
+        values["taken"] = datetime.fromisoformat(values["taken"])
     if "scores" in values:
         values["scores"] = {one["label"]: one["score"] for one in values["scores"]}
     if "logprobs" in values:

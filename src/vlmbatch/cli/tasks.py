@@ -1,4 +1,4 @@
-"""The five task commands, and `run`, which joins them."""
+"""The task commands, and `run`, which joins them."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,6 +28,11 @@ class JobFlags(RunFlags):
 
 
 @dataclass(frozen=True)
+class InspectFlags(RunOptions, MediaOptions, InputOptions, OutputOptions):
+    config: ConfigFile = None
+
+
+@dataclass(frozen=True)
 class StepFlags(RunFlags, RedoOptions):
     """The flags of `run`."""
 
@@ -38,7 +43,7 @@ def _run(name: str, options: Options, flags: JobFlags) -> None:
     _start(task_class(name).pick(vars(options)), flags)
 
 
-def _start(steps: "Task | list[Step]", flags: RunFlags) -> None:
+def _start(steps: "Task | list[Step]", flags: RunFlags | InspectFlags) -> None:
     from vlmbatch.cli.run import run_job
     from vlmbatch.run.job import Job
 
@@ -109,6 +114,19 @@ def embed(options: EmbedOptions, flags: JobFlags) -> None:
       vlmbatch embed posts.csv --pool mean --text-column title -o vectors.parquet
     """
     _run("embed", options, flags)
+
+
+def inspect(flags: InspectFlags) -> None:
+    """Give each file's size, date, camera, place, sharpness and brightness. It needs no model.
+
+    \b
+    Examples:
+      vlmbatch inspect photos/
+      vlmbatch inspect photos/ --media all -o facts.parquet
+    """
+    from vlmbatch.tasks.inspect import Inspect
+
+    _start(Inspect(), flags)
 
 
 def run(

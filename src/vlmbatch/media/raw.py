@@ -40,6 +40,14 @@ def decode_raw(file: IO[bytes], min_size: MinSize | None, budget: limits.MemoryB
             raise RowError("decode", "it is a camera RAW file that is damaged or cut short") from error
 
 
+def preview_of(file: IO[bytes]) -> bytes:
+    """Return the embedded JPEG, or nothing if the preview is a bitmap. It raises LibRaw's errors."""
+    with rawpy.RawPy() as raw:
+        _open(raw, file)
+        data = raw.extract_thumb().data
+    return data if isinstance(data, bytes) else b""
+
+
 def _open(raw: rawpy.RawPy, file: IO[bytes]) -> None:
     """Given a path, LibRaw reads only the parts that it needs. rawpy takes only paths that are UTF-8."""
     path = getattr(file, "name", None)

@@ -170,10 +170,16 @@ class EmbedOptions(Options):
     text_column: TextColumn = None
 
 
+@dataclass(frozen=True)
+class InspectOptions(Options):
+    """It has none."""
+
+
 TASK_OPTIONS: dict[str, type[Options]] = {
     "caption": CaptionOptions,
     "classify": ClassifyOptions,
     "ask": AskOptions,
     "localize": LocalizeOptions,
     "embed": EmbedOptions,
+    "inspect": InspectOptions,
 }

@@ -49,6 +49,9 @@ def arrow_array(values: list[Any], kind: pa.DataType) -> pa.Array:
         return pa.array(values, kind)
     except UnicodeEncodeError:
         return pa.array(without_surrogates(values), kind)
+    except pa.ArrowTypeError:  # a task gives its times as text
+        spelled = map_type(kind, lambda one: pa.string() if types.is_timestamp(one) else one)
+        return pa.array(values, spelled).cast(kind)
 
 
 def decoded_array(values: list[Any], kind: pa.DataType) -> pa.Array:
@@ -127,7 +130,9 @@ def _encode_leaf(kind: pa.DataType) -> Convert | None:
     if isinstance(kind, pa.UuidType):
         return lambda value: str(uuid.UUID(bytes=value) if isinstance(value, bytes) else value)
     if types.is_temporal(kind) and not types.is_interval(kind):
-        return lambda value: _format_time(pa.array([value], kind)[0].value, kind)
+        return lambda value: (
+            value if isinstance(value, str) else _format_time(pa.array([value], kind)[0].value, kind)
+        )
     return None
 
 

@@ -116,6 +116,8 @@ class Plan:
         step = self.job.steps[0]
         if step.name or row.error or not (row.cells or row.columns or step.task.text_column):
             return ""
+        if not step.task.uses_model:
+            return ""
         return _digest(step.task.used_cells(row))
 
     def due(self, row: Row, part: Part) -> list[Due]:
