@@ -4,6 +4,7 @@ Wordings and limits were chosen on the even-numbered photos, so the default is t
 Each photo is asked about up to two things that it shows, however small, and as many that it does not.
 """
 
+import itertools
 import random
 import re
 import tempfile
@@ -11,12 +12,15 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from benchmarks import label_sets
 from benchmarks.common import DATA, arguments, coco_truth, print_table, records, rows
 from benchmarks.quality import HALVES
 from vlmbatch.options import ModelOptions
+from vlmbatch.results.kinds import Kind
 from vlmbatch.rows import Row
 from vlmbatch.run.session import Session
 from vlmbatch.tasks.ask import Ask
@@ -48,6 +52,14 @@ GROUPS = {
 PLURALS = {"person": "people", "sheep": "sheep", "knife": "knives", "mouse": "computer mice"}
 NUMBERS = "no one two three four five six seven eight nine ten".split()  # noqa: SIM905
 Figures = Iterator[tuple[str, Iterable[bool]]]
+BANDS = (0, 0.6, 0.8, 0.95, 1.01)  # of confidence
+
+
+class Said(NamedTuple):
+    thing: str
+    true: int  # how many the photo shows
+    answer: str
+    confidence: float
 
 
 @dataclass
@@ -95,15 +107,27 @@ def answers_to(
     photos: list[Photo],
     question: Callable[[str], str],
     things: Callable[[Photo], list[str]],
-) -> list[tuple[str, int, str]]:
-    """Gives each thing, its true count and the answer."""
+) -> list[Said]:
     photos = [photo for photo in photos if things(photo)]
     asked = [replace(one.row, cells={"questions": list(map(question, things(one)))}) for one in photos]
     return [
-        (thing, photo.counts[thing], answer["answer"])
+        Said(thing, photo.counts[thing], answer["answer"], answer["confidence"])
         for photo, record in zip(photos, records(session, Ask(max_tokens=16), asked), strict=True)
         for thing, answer in zip(things(photo), record["answers"], strict=True)
     ]
+
+
+def calibration(title: str, marks: list[bool], confidences: list[float]) -> Figures:
+    """An answer that is given with a confidence of 0.9 should be right nine times in ten."""
+    right, sure = np.array(marks), np.array(confidences)
+    yield f"{title}: the more confident half", right[np.argsort(-sure, kind="stable")[: len(sure) // 2]]
+    yield f"{title}: those that are not doubtful", right[sure >= Kind.sure_from]
+    for low, high in itertools.pairwise(BANDS):
+        if (band := (low <= sure) & (sure < high)).any():
+            yield (
+                f"{title}: from {low} to {min(high, 1)}, with a mean of {sure[band].mean():.2f}",
+                right[band],
+            )
 
 
 def presence(session: Session, photos: list[Photo]) -> Figures:
@@ -113,7 +137,9 @@ def presence(session: Session, photos: list[Photo]) -> Figures:
         lambda thing: fill_phrase("Is there {a_thing} in the image?", thing),
         lambda one: one.things,
     )
-    yield '"Is there a ... in the image?"', (answer.startswith("Yes") == bool(n) for _, n, answer in found)
+    marks = [one.answer.startswith("Yes") == bool(one.true) for one in found]
+    yield '"Is there a ... in the image?"', marks
+    yield from calibration("Yes or no", marks, [one.confidence for one in found])
 
 
 def labels(session: Session, photos: list[Photo]) -> Figures:
@@ -183,11 +209,13 @@ def counts(session: Session, photos: list[Photo]) -> Figures:
                 f"How many {title}, as {form}: 0 where there are none",
                 [said == 0 for n, said in own if not n],
             )
+    marks = [one.true == number_in(one.answer) for one in texts]
+    yield from calibration("Counts", marks, [one.confidence for one in texts])
 
 
 def premises(session: Session, photos: list[Photo]) -> Figures:
     found = answers_to(session, photos, "What colour is the {}?".format, lambda one: one.things)
-    denied = [(n, bool(re.search(r"\b(no|not)\b", answer))) for _, n, answer in found]
+    denied = [(one.true, bool(re.search(r"\b(no|not)\b", one.answer))) for one in found]
     yield '"What colour is the ...?" is answered where it is there', [not no for n, no in denied if n]
     yield "and denied where it is not", [no for n, no in denied if not n]
 

@@ -28,7 +28,7 @@ class Script:
             dict(writes),
             dict(prefers),
         )
-        self.prompts, self.requests = [], 0
+        self.prompts, self.requests, self.lean = [], 0, Lean(can_judge=True)
 
     def drive(self, steps):
         try:
@@ -42,7 +42,7 @@ class Script:
     def record(self, task, on_text=None, **cells):
         with Image.open(PHOTO) as image:
             media = [self.model.preprocess(Picture.of(image.convert("RGB"), image.size))]
-        scorer = YesNoScorer(self.model, Lean(can_judge=True), None)
+        scorer = YesNoScorer(self.model, self.lean, None)
         sample = Sample(Row("row", cells=cells), media, scorer, on_text=on_text)
         self.drive(task.work(sample, self.model))
         return sample.record

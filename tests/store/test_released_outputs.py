@@ -147,8 +147,16 @@ def brought_up_to_date(row):
     return row
 
 
+def without_null_confidences(value):
+    """Answers gain them once a model has been loaded for their output."""
+    if isinstance(value, dict):
+        kept = (name for name in value if value[name] is not None or not name.endswith("confidence"))
+        return {name: without_null_confidences(value[name]) for name in kept}
+    return list(map(without_null_confidences, value)) if isinstance(value, list) else value
+
+
 def results(path):
-    return [brought_up_to_date(placeless(row)) for row in open_results(path).rows()]
+    return [brought_up_to_date(placeless(without_null_confidences(row))) for row in open_results(path).rows()]
 
 
 def run_again(desk, kept, name):

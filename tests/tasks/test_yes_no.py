@@ -39,16 +39,16 @@ def measured(script):
 @pytest.mark.parametrize(("lean", "endings"), [(3, (INSTRUCTION,)), (-3, ("", INSTRUCTION))])
 def test_a_lean_either_way_is_measured(model, lean, endings):
     near = pytest.approx(lean, abs=0.7)
-    assert measured(Leaning(model, {"": lean})) == (endings, near, near, True)
+    assert measured(Leaning(model, {"": lean}))[:4] == (endings, near, near, True)
 
 
 def test_a_model_that_is_right_as_it_is_gets_neither_a_correction_nor_an_instruction(model):
-    assert measured(Leaning(model, {"": 2}, margin=8)) == (("",), 0, 0, True)
+    assert measured(Leaning(model, {"": 2}, margin=8))[:4] == (("",), 0, 0, True)
 
 
 def test_a_lean_for_some_wordings_gets_the_instruction_once(model):
     found = measured(Leaning(model, {"yes or no": 0, "Are there": 4}))
-    assert found == ((INSTRUCTION,), pytest.approx(0, abs=0.7), 0, True)
+    assert found[:4] == ((INSTRUCTION,), pytest.approx(0, abs=0.7), 0, True)
     for text in ("Is there a cow? Answer yes or no.", "Is it raining?"):
         prompt = next(yes_no.YesNoScorer(model, found, None).question([text])).branches[0].prompt
         assert model.vocabulary.decode(prompt.tokens.tolist()).count(INSTRUCTION) == 1

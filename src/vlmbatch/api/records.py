@@ -24,6 +24,7 @@ class Answer:
     question: str
     answer: str
     finish_reason: str
+    confidence: float | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,7 +76,7 @@ class Result:
     labels: list[str] | None = None
     answers: list[Answer] | None = None
     data: Any = None
-    confidence: dict[str, float | None] | float | None = None  # for each field of `data`, or for all of it
+    confidence: dict[str, float | None] | float | None = None  # of `data`'s fields, or of a lone value
     boxes: list[Box] | None = None
     width: int | None = None
     height: int | None = None

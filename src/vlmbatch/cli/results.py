@@ -36,6 +36,7 @@ def status(
       vlmbatch status captions.parquet
       vlmbatch status captions.parquet --json | jq .failed
     """
+    from vlmbatch.run.progress import doubt_command
     from vlmbatch.store import read_status
     from vlmbatch.store.publish import set_aside_path
 
@@ -43,17 +44,16 @@ def status(
     if as_json:
         print(json.dumps(found))
         return
+    path = Path(found["output"])
     lines = [
         f"output: {found['output']}",
         f"state: {_STATES.get(found['state'], found['state'])}",
         *(f"{name}: {found[name]}" for name in ("rows", "succeeded", "failed")),
         *(f"  {kind}: {count}" for kind, count in found["errors"].items()),
+        *([f"worth a look: {found['doubtful']}"] if found["doubtful"] else []),
+        *([f"  to see them: {doubt_command(path)}"] if found["doubtful"] and path.exists() else []),
         *([f"corrections: {found['corrected']}"] if found["corrected"] or found["set_aside"] else []),
-        *(
-            [f"  set aside: {found['set_aside']}, in {set_aside_path(Path(found['output']))}"]
-            if found["set_aside"]
-            else []
-        ),
+        *([f"  set aside: {found['set_aside']}, in {set_aside_path(path)}"] if found["set_aside"] else []),
         *(["settings:"] if found["settings"] else []),
     ]
     for name, value in (found["settings"] or {}).items():

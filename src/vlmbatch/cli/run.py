@@ -13,11 +13,13 @@ from vlmbatch.errors import UsageError
 from vlmbatch.inputs import Dataset, open_inputs
 from vlmbatch.inputs.redaction import redacted
 from vlmbatch.results.stream import ReaderGone, RowWriter
+from vlmbatch.results.terminal import counted
 from vlmbatch.rows import Outcome, find_column
 from vlmbatch.run.executors import DryRun, Executor
 from vlmbatch.run.job import Job
 from vlmbatch.run.loop import Run
 from vlmbatch.run.plan import Plan
+from vlmbatch.run.progress import doubt_command
 from vlmbatch.tasks.accuracy import Accuracy
 
 if TYPE_CHECKING:
@@ -63,6 +65,10 @@ def _log_model(session: "Session") -> None:
         log.info(line)
 
 
+def _worth_a_look(rows: int) -> str:
+    return f"{counted(rows, 'row is', 'rows are')} worth a look"
+
+
 class _Console:
     def __init__(
         self, job: Job, dataset: Dataset, signals: Signals, stack: ExitStack, sessions: "Sessions | None"
@@ -73,7 +79,7 @@ class _Console:
         self._judged = [(step, Accuracy(step.task.settings().get("labels") or ())) for step in judged]
         self._run = Run(job, gives_finished=bool(self._judged), is_command=True)
         self._display = ProgressDisplay(self._run.progress)
-        self._notes_shown = self._failures = 0
+        self._notes_shown = self._failures = self._doubtful = 0
 
     def show_run(self, stdout: TextIO | None) -> int:
         run, progress = self._run, self._run.progress
@@ -146,6 +152,7 @@ class _Console:
             if writer:
                 with self._display.hidden():
                     writer.write(outcome, self._run.columns.fields)
+                self._doubtful = writer.doubtful
             elif outcome.is_new and outcome.failure:
                 self._show_failure(outcome)
             for step, accuracy in self._judged:
@@ -183,6 +190,10 @@ class _Console:
             if ending == "Interrupted":
                 flag = "--overwrite" if job.output.overwrite else job.redo and "--redo"
                 line += f" Run it again{f' without {flag}' if flag else ''} to go on."
+            elif progress.tally and progress.tally.doubtful:
+                line += f" {_worth_a_look(progress.tally.doubtful)}: `{doubt_command(output)}`."
+        elif self._doubtful:
+            line += f" {_worth_a_look(self._doubtful)}; with -o FILE, a report can show just those."
         is_news = (
             progress.failures
             or ending == "Interrupted"

@@ -88,9 +88,18 @@ class RowFilter:
     """`--where`, on rows with these `columns`, whose types are None where they are not known.
 
     `owner` names the rows for a message. The `columns` that it keeps are those that it uses.
+    `derived` are further columns, each worked out from a row's cells.
     """
 
-    def __init__(self, text: str, columns: Mapping[str, pa.DataType | None], owner: str) -> None:
+    def __init__(
+        self,
+        text: str,
+        columns: Mapping[str, pa.DataType | None],
+        owner: str,
+        derived: Mapping[str, Callable[[Callable[[str], Any]], bool]] | None = None,
+    ) -> None:
+        self._derived = derived or {}
+        columns = {**columns, **dict.fromkeys(self._derived, pa.bool_())}
         self._condition, self._flag = Condition(text, columns), option_name("where")
         self.columns: list[str] = []
         self.failed: set[str] = set()  # the rows that it could not judge
@@ -107,7 +116,8 @@ class RowFilter:
         """`cell` gives a column of the row that is called `name`. One that cannot be judged is left out."""
         condition, had_misfit = self._condition, self._condition.misfit
         try:
-            is_taken = condition.holds(list(map(cell, self.columns)))
+            values = [self._derived[one](cell) if one in self._derived else cell(one) for one in self.columns]
+            is_taken = condition.holds(values)
         except RowError as error:
             if name not in self.failed and len(self.failed) < _FAILURES_SHOWN:
                 log.warning(redacted(f"{name} is left out. {error}"))

@@ -35,7 +35,7 @@ _PLACES = ("id", "source", "page", "start")
 _ESCAPED = re.compile(r"'(?=[\t\r\n]|[\s\0\ufeff\u200b]*[=+\-@＝＋－＠])")  # see the CSV export
 _DECIMAL_COMMA = re.compile(r"-?\d+,(?!\d{3}$)\d+")
 _TRUTHS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
-_OPTIONAL_FIELDS = ("score", "time", "finish_reason", "answer")  # of a box or an answer
+_OPTIONAL_FIELDS = ("score", "time", "finish_reason", "confidence", "answer")  # of a box or an answer
 
 
 @dataclass(slots=True)
@@ -241,7 +241,7 @@ def _described(kind: pa.DataType) -> str:
     if is_list(kind):
         return f"a list, each item {_described(kind.value_type)}"
     if pa.types.is_struct(kind):
-        return f"an object with {', '.join(name for name in kind.names if name not in _OPTIONAL_FIELDS[:3])}"
+        return f"an object with {', '.join(name for name in kind.names if name not in _OPTIONAL_FIELDS[:-1])}"
     if pa.types.is_integer(kind):
         return "a whole number"
     return "text" if is_text(kind) else "true or false" if pa.types.is_boolean(kind) else "a number"

@@ -13,6 +13,8 @@ Form = Literal["text", "label", "labels", "answers", "data", "boxes", "vector", 
 Slot = tuple[str, str | None]  # a cell of a sheet: a column, and the question or field in it, if it has such
 KINDS: dict[str, "Kind"] = {}  # by their names
 _GENERATED = ("finish_reason", "prompt_tokens", "output_tokens", "logprobs")
+# Prose has many wordings, so it is less probable than a value that is just as true.
+_LONGEST_VALUE, _SURE_OF_PROSE = 80, 0.3  # characters, and a confidence
 
 
 class Kind:
@@ -23,6 +25,7 @@ class Kind:
     form: ClassVar[Form] = "data"
     is_named: ClassVar[bool] = False  # only a job's step gives it
     is_prefixed: ClassVar[bool] = False  # no column stands for it, so a step's name goes before `main` too
+    sure_from: ClassVar[float] = 0.8  # a result with a lower confidence is worth a look
 
     def __init_subclass__(cls) -> None:
         KINDS[cls().name] = cls()
@@ -40,6 +43,9 @@ class Kind:
         """Gives the probability of the model's weakest decision."""
         logprobs = _numbers(record.get("logprobs"), "logprob")
         return math.exp(min(0, sum(logprobs) / len(logprobs))) if logprobs else None
+
+    def is_doubtful(self, record: Record) -> bool:
+        return (confidence := self.confidence(record)) is not None and confidence < self.sure_from
 
     def field_confidences(self, record: Record) -> dict[str, float]:
         """Gives the probability of each field of the result that has one."""
@@ -86,7 +92,7 @@ class Kind:
 
 class CaptionKind(Kind):
     main, details = "caption", _GENERATED
-    form = "text"
+    form, sure_from = "text", _SURE_OF_PROSE
 
     def lines(self, record: Record) -> Iterator[str]:
         yield _ended(record[self.main], record)
@@ -106,6 +112,11 @@ class LabelKind(Kind):
     def confidence(self, record: Record) -> float | None:
         return max(_numbers([record], "score") or _numbers(record.get("scores"), "score"), default=None)
 
+    def is_doubtful(self, record: Record) -> bool:
+        """A row that was left without a label, as its score was too low, waits for one."""
+        is_withheld = self.form == "label" and record.get("label") is None and bool(record.get("scores"))
+        return is_withheld or super().is_doubtful(record)
+
     def checked(self, value: Record, record: Record, settings: Record) -> Record:
         """The labels that examples added are known only by their scores."""
         scored = [one["label"] for one in record.get("scores") or ()]
@@ -124,7 +135,7 @@ class LabelKind(Kind):
 
 class LabelsKind(LabelKind):
     main, details = "labels", ("label", "score", "scores")
-    form = "labels"
+    form, sure_from = "labels", 0.6  # of many labels, one is nearly always less sure than 0.8
 
     def lines(self, record: Record) -> Iterator[str]:
         yield ", ".join(record["labels"] or ["no label"])
@@ -157,7 +168,21 @@ class AnswersKind(Kind):
     form = "answers"
 
     def lines(self, record: Record) -> Iterator[str]:
-        yield from (f"{one['question']} {_ended(one['answer'], one)}" for one in record["answers"] or ())
+        for one in record["answers"] or ():
+            doubt = one["confidence"] if _is_unsure(one["answer"], one.get("confidence")) else None
+            yield f"{one['question']} {_scored(_ended(one['answer'], one), doubt)}"
+
+    def confidence(self, record: Record) -> float | None:
+        return min(_numbers(record.get("answers"), "confidence"), default=super().confidence(record))
+
+    def is_doubtful(self, record: Record) -> bool:
+        return any(
+            _is_unsure(one.get("answer"), one.get("confidence")) for one in record.get("answers") or ()
+        )
+
+    def field_confidences(self, record: Record) -> dict[str, float]:
+        answers = record.get("answers") or ()
+        return {one["question"]: one["confidence"] for one in answers if one.get("confidence") is not None}
 
     def cells(self, record: Record) -> dict[Slot, Any]:
         """A list that has a question twice stays in one cell."""
@@ -179,10 +204,11 @@ class AnswersKind(Kind):
 
     def corrected(self, record: Record, value: Record) -> Record:
         """The questions that a correction leaves out keep the model's answers."""
-        if ("answers", None) in self.cells(value):
-            return record | value
-        mine = {one["question"]: one for one in value["answers"]}
         before = record.get("answers") or []
+        given = value["answers"] and [one | _certain(record) for one in value["answers"]]
+        if ("answers", None) in self.cells(value):
+            return record | {"answers": given}
+        mine = {one["question"]: one for one in given}
         others = [one for question, one in mine.items() if all(question != old["question"] for old in before)]
         return record | {"answers": [*(mine.get(one["question"], one) for one in before), *others]}
 
@@ -197,17 +223,25 @@ class AnswersKind(Kind):
 class AnswerKind(Kind):
     """The answer of a step with one question, as plain text."""
 
-    main, details = "answer", ("answers", *_GENERATED)
+    main, details = "answer", ("confidence", "answers", *_GENERATED)
     form, is_named = "text", True
 
     def lines(self, record: Record) -> Iterator[str]:
         return KINDS["answers"].lines(record)
 
+    def confidence(self, record: Record) -> float | None:
+        return KINDS["answers"].confidence(record)
+
+    def is_doubtful(self, record: Record) -> bool:
+        return KINDS["answers"].is_doubtful(record)
+
     def completed(self, record: Record) -> Record:
-        return record | {"answer": record["answers"][0]["answer"]} if record.get("answers") else record
+        only = record["answers"][0] if record.get("answers") else {}
+        return record | {name: only[name] for name in ("answer", "confidence") if name in only}
 
     def corrected(self, record: Record, value: Record) -> Record:
         (model, *_) = record.get("answers") or [{"question": "", "finish_reason": None}]
+        value = value | _certain(record)
         return record | value | {"answers": [model | value]}
 
     def question(self, settings: Record) -> Any:
@@ -219,6 +253,11 @@ class DataKind(Kind):
 
     def confidence(self, record: Record) -> float | None:
         return min(self.field_confidences(record).values(), default=super().confidence(record))
+
+    def is_doubtful(self, record: Record) -> bool:
+        data = record.get("data")
+        values = data if isinstance(record.get("confidence"), dict) and data else {"data": data}
+        return any(_is_unsure(values.get(name), one) for name, one in self.field_confidences(record).items())
 
     def field_confidences(self, record: Record) -> dict[str, float]:
         fields = record.get("confidence")
@@ -245,7 +284,7 @@ class DataKind(Kind):
 
 class BoxesKind(Kind):
     main, details = "boxes", ("width", "height", "raw", *_GENERATED)
-    form = "boxes"
+    form, sure_from = "boxes", 0.2  # a detector gives a clear thing no more than 0.6
 
     def lines(self, record: Record) -> Iterator[str]:
         yield from map(_box, record["boxes"]) if record["boxes"] else ["nothing found"]
@@ -259,7 +298,7 @@ class BoxesKind(Kind):
 
 class VectorKind(Kind):
     main = "embedding"
-    form = "vector"
+    form, sure_from = "vector", 0.0
 
     def lines(self, record: Record) -> Iterator[str]:
         vector = record["embedding"]
@@ -288,7 +327,7 @@ class HitKind(Kind):
 
     main = "query"
     details: ClassVar[tuple[str, ...]] = ("score",)
-    form = "group"
+    form, sure_from = "group", 0.0  # its score is a likeness
 
     def confidence(self, record: Record) -> float | None:
         return record.get("score")
@@ -302,6 +341,17 @@ class CopyKind(HitKind):
 
 def _numbers(items: list[Record] | None, key: str) -> list[float]:
     return [one[key] for one in items or () if one.get(key) is not None]
+
+
+def _is_unsure(value: Any, confidence: float | None) -> bool:
+    if confidence is None or confidence >= Kind.sure_from:
+        return False
+    return confidence < _SURE_OF_PROSE or not isinstance(value, str) or len(value) <= _LONGEST_VALUE
+
+
+def _certain(record: Record) -> Record:
+    """Gives the confidence of an answer that a person set, in a row whose answers have one."""
+    return {"confidence": 1.0} if any("confidence" in one for one in record.get("answers") or ()) else {}
 
 
 def _ended(text: str | None, record: Record) -> str:

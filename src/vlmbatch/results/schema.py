@@ -54,6 +54,7 @@ class ResultSchema:
         self._names = carried_names(names, self._blank)
         self.carried = list(self._names.values())
         columns += [field.with_name(self._names[field.name]) for field in carried]
+        self._answers = [field.name for field in own.values() if has_confidences(field.type)]
         self.schema = pa.schema(field.with_nullable(True) for field in columns)
 
     def flatten(
@@ -70,11 +71,20 @@ class ResultSchema:
             row = blank | record
             if self._yields:
                 row[YIELDED] = row.pop("confidence", None)
+            for name in self._answers:  # those of an earlier release have none
+                if row[name] and any("confidence" not in one for one in row[name]):
+                    row[name] = [one | {"confidence": one.get("confidence")} for one in row[name]]
             if len(row) > len(blank):  # a record may hold more than is published
                 row = {name: row[name] for name in blank}
             row.update(shared)
             rows.append(row)
         return rows
+
+
+def has_confidences(kind: pa.DataType) -> bool:
+    """Tells whether a column is a list of answers that have them, which those of older outputs do not."""
+    names = getattr(getattr(kind, "value_type", None), "names", ())
+    return {"question", "answer", "finish_reason", "confidence"} <= {*names}
 
 
 def to_table(rows: Sequence[Record], schema: pa.Schema) -> pa.Table:

@@ -9,7 +9,7 @@ import pyarrow as pa
 from vlmbatch.errors import TRANSIENT_ERRORS, UsageError
 from vlmbatch.inputs.values import is_list, is_text, json_text
 from vlmbatch.results.kinds import KINDS, Form, Kind
-from vlmbatch.results.schema import COLUMNS, OPTIONAL_COLUMNS, YIELDED
+from vlmbatch.results.schema import COLUMNS, OPTIONAL_COLUMNS, YIELDED, has_confidences
 from vlmbatch.rows import Part, Record, StepResult
 
 PLACE_COLUMNS = ("start", "end", "frame_times", "page", "pages_left_out")  # which all steps share
@@ -71,7 +71,10 @@ class StepColumns:
             return list(own)
         # A main column that the task lacks is a text that its kind adds.
         first = [] if self.kind.is_prefixed else [self.kind.main]
-        fields = {name: pa.field(name, pa.string()) for name in first} | {f.name: f for f in own}
+        fields = {name: pa.field(name, pa.string()) for name in first}
+        if self.kind.is_named and any(has_confidences(field.type) for field in own):
+            fields["confidence"] = pa.field("confidence", pa.float64())
+        fields |= {field.name: field for field in own}
         fields |= {name: pa.field(name, pa.string()) for name in STATUS}
         return [field.with_name(self.column(name)) for name, field in fields.items()]
 

@@ -7,6 +7,7 @@ import pyarrow as pa
 
 from vlmbatch.errors import VlmbatchError
 from vlmbatch.inputs.redaction import without_secrets
+from vlmbatch.results.doubt import Doubt
 from vlmbatch.results.kinds import Kind
 from vlmbatch.results.schema import ResultSchema
 from vlmbatch.results.steps import JobColumns
@@ -26,14 +27,17 @@ class RowWriter:
         self._stream, self._carried, self._has_extra, self._steps = stream, carried, has_extra, steps
         self._encode_cells = encoder(carried)
         self._fields: list[pa.Field] | None = None
+        self.doubtful = 0  # rows
 
     def write(self, outcome: Outcome, fields: list[pa.Field]) -> None:
         """The steps' `fields` grow when a model is loaded, or a pipe brings its first video."""
         if fields is not self._fields:
             self._fields, self._encode = fields, encoder(fields)
             self._schema = ResultSchema(fields, self._carried, self._has_extra)
+            self._doubt = Doubt(self._steps, self._schema.schema.names)
         row, records = outcome.row, map(self._encode, outcome.records)
         rows = self._schema.flatten(row.id, row.source, records, self._encode_cells(row.cells), row.extra)
+        self.doubtful += sum(map(self._doubt.holds, rows))
         write_lines(self._stream, rows, readable(outcome, self._steps))
 
 

@@ -73,7 +73,8 @@ class ReviewResults:
             for step, columns in found
         ]
         types = dict(zip(self.schema.names, self.schema.types, strict=True))
-        self.where = RowFilter(where, types, str(self.path)) if where is not None and types else None
+        derived = {file.doubt.name: file.doubt.holds_of_cells}
+        self.where = RowFilter(where, types, str(self.path), derived) if where is not None and types else None
         self._moved = self._find_move(moved_to) if moved_to else None
 
     @property
@@ -200,7 +201,9 @@ class ReviewResults:
         return name if column in self.own_columns and was_taken and name not in self.own_columns else column
 
     def _chosen(self, names: list[str], where: RowFilter) -> Iterator[Record]:
-        for number, row in enumerate(self.file.rows(list(dict.fromkeys([*names, *where.columns, "id"]))), 1):
+        doubt = self.file.doubt
+        tested = (one for name in where.columns for one in (doubt.columns if name == doubt.name else [name]))
+        for number, row in enumerate(self.file.rows(list(dict.fromkeys([*names, *tested, "id"]))), 1):
             if where.takes(row.get, f"{self.path}, row {number}"):
                 yield {name: row[name] for name in names}
 

@@ -1,5 +1,7 @@
 """How far a run has got, in counts and in words."""
 
+import os
+import shlex
 import time
 from collections import Counter
 from dataclasses import dataclass, field
@@ -8,6 +10,7 @@ from pathlib import Path
 from vlmbatch.results.terminal import counted
 from vlmbatch.rows import Outcome
 from vlmbatch.store.publish import set_aside_path
+from vlmbatch.store.reader import open_results
 from vlmbatch.store.resume import Tally
 
 _UNFINISHED = {"length": "cut off", "repetition": "looped"}
@@ -130,6 +133,12 @@ def correction_counts(holding: int, set_aside: int, output: Path | None) -> list
     if set_aside and output:
         counts.append(f"{counted(set_aside, 'correction')} set aside in {set_aside_path(output)}")
     return counts
+
+
+def doubt_command(output: Path) -> str:
+    """Gives the command that shows an output's doubtful rows."""
+    name = os.path.join(".", output) if str(output).startswith("-") else str(output)
+    return shlex.join(["vlmbatch", "report", name, "--where", open_results(output).doubt.name])
 
 
 def duration(seconds: float) -> str:

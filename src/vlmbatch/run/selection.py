@@ -2,14 +2,17 @@
 
 import hashlib
 import heapq
+import os
 import random
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from typing import Any
 
 import pyarrow as pa
 
 from vlmbatch.conditions import Condition, RowFilter
 from vlmbatch.options import RunOptions
 from vlmbatch.rows import Record, Row
+from vlmbatch.store.reader import open_results
 
 
 def shard_of(id: str, shards: int) -> int:
@@ -44,7 +47,9 @@ class Selection:
         elif self._options.where is not None:
             self._id_names += filter(None, [id_column])
             own = dict.fromkeys([*self._id_names, "source"], pa.string())
-            self._filter = RowFilter(self._options.where, own | dict(columns), "the input")
+            self._filter = RowFilter(
+                self._options.where, own | dict(columns), "the input", self._doubt(columns)
+            )
 
     def meets(self, row: Row) -> bool:
         """A line that could not be read has nothing to be judged by, and so is reported as ever."""
@@ -94,6 +99,16 @@ class Selection:
     def described(self) -> Record:
         """By this, `merge` tells that all shards saw the same inputs."""
         return {"count": self.seen} | ({"ids": self._ids.hexdigest()} if self._options.shard else {})
+
+    def _doubt(self, columns: Collection[str]) -> dict[str, Callable[[Callable[[str], Any]], bool]]:
+        """Where the inputs are result files, a condition may test for doubt. The first tells their steps."""
+        first = next(map(str, self._options.inputs), "")
+        if not ("error_kind" in columns and first.endswith((".jsonl", ".parquet")) and os.path.isfile(first)):
+            return {}
+        if "doubtful" not in (self._options.where or "").lower():  # to open a result can take a pass over it
+            return {}
+        doubt = open_results(first).doubt
+        return {doubt.name: doubt.holds_of_cells}
 
     def _sample(self, rows: Iterable[Row], size: int) -> Iterator[Row]:
         """Keeps input order. It draws one row more than `size`, to know whether any was left out."""

@@ -3,11 +3,13 @@
 import json
 from collections import Counter
 from collections.abc import Iterator
+from itertools import chain
 from typing import NamedTuple
 
 import pyarrow as pa
 
 from vlmbatch.inputs.values import merge_fields
+from vlmbatch.results.doubt import Doubt
 from vlmbatch.results.schema import ResultSchema
 from vlmbatch.results.steps import CORRECTION_FIELDS
 from vlmbatch.rows import Part, Record
@@ -83,6 +85,14 @@ class Contents:
             rows.update(kinds)
         reasons = [one.reason for one in corrections.read(self._journal) if one.value is not None]
         return Standing(inputs, rows, reasons.count(None), len(reasons) - reasons.count(None))
+
+    def count_doubtful(self) -> int:
+        """Of the rows in the file. They were counted as it was written, unless by an earlier release."""
+        if not (written := self._journal.notes.outputs) or "doubtful" in written[-1]:
+            return written[-1]["doubtful"] if written else 0
+        schema = self.schema()
+        doubt = Doubt(self.columns, schema.schema.names)
+        return sum(map(doubt.holds, chain.from_iterable(self.chunks(schema, as_arrays=True))))
 
     def count_rows(self) -> int:
         parts = "SELECT DISTINCT input, part FROM results JOIN inputs ON key = input WHERE NOT is_retired"

@@ -15,6 +15,7 @@ from vlmbatch.errors import VlmbatchError, option_name
 from vlmbatch.inputs.names import stamp_of
 from vlmbatch.inputs.redaction import without_secrets
 from vlmbatch.results import formats
+from vlmbatch.results.doubt import Doubt
 from vlmbatch.results.kinds import KINDS
 from vlmbatch.results.steps import StepColumns
 from vlmbatch.results.values import json_line
@@ -85,17 +86,19 @@ class Publisher:
             self.moved |= {one.key: one for one in corrections.settle(journal)}
             contents = Contents(journal)
             schema = contents.schema()
-            if formats.is_parquet(self._path):
+            doubt, is_parquet = Doubt(contents.columns, schema.schema.names), formats.is_parquet(self._path)
+            chunks = doubt.counting(contents.chunks(schema, as_arrays=is_parquet))
+            if is_parquet:
                 about = {"format": FORMAT, "settings": contents.settings.published}
-                formats.write_parquet(draft, contents.chunks(schema, as_arrays=True), schema.schema, about)
+                formats.write_parquet(draft, chunks, schema.schema, about)
             else:
-                draft.writelines(map(json_line, chain.from_iterable(contents.chunks(schema))))
+                draft.writelines(map(json_line, chain.from_iterable(chunks)))
             draft.flush()
             files.sync(draft.fileno())
             self._write_set_aside()
             # The journal knows both files before the rename, and so whichever a crash leaves.
             new = files.signature(files.draft_path(self._target)) | {"schema": schema_text(schema.schema)}
-            notes.outputs = [*self._keep_edits(), new]
+            notes.outputs = [*self._keep_edits(), new | {"doubtful": doubt.count}]
             notes.is_stale, notes.last_correction = False, journal.last_correction()
             journal.write_notes()
         self._known_stamp = f"{new['size']}:{new['mtime_ns']}"

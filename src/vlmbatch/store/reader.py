@@ -23,6 +23,7 @@ from vlmbatch.inputs.values import JsonColumns, without_surrogates
 from vlmbatch.media.looks import look_now
 from vlmbatch.options import InputOptions
 from vlmbatch.results import formats
+from vlmbatch.results.doubt import Doubt
 from vlmbatch.results.steps import JobColumns, StepColumns
 from vlmbatch.results.values import encoder
 from vlmbatch.rows import Record
@@ -62,6 +63,10 @@ class ResultFile:
                 }
             )
         return JobColumns.guessed(self.schema)
+
+    @cached_property
+    def doubt(self) -> Doubt:
+        return Doubt(self.steps, self.schema.names)
 
     @property
     def has_corrections(self) -> bool:
@@ -194,7 +199,7 @@ def read_status(output: Path) -> Record:
     if output.name.endswith(journal.SUFFIX):
         output = output.with_suffix("")
     kinds: Counter[str] = Counter()
-    corrected = set_aside = 0
+    corrected = set_aside = doubtful = 0
     if journal.path_for(output).exists():
         running = is_running(output)
         with read_journal(output) as opened:
@@ -202,14 +207,15 @@ def read_status(output: Path) -> Record:
             if notes.settings:
                 _, kinds, corrected, set_aside = (contents := Contents(opened)).standing()
                 kinds[""] = contents.count_rows() - kinds.total()
+                doubtful = contents.count_doubtful()
         state = "running" if running else "finished" if notes.inputs and not notes.is_stale else "interrupted"
         settings = notes.settings and notes.settings.published
     else:
         results = open_results(output)
         state, settings = "unknown", results.settings
-        for row in results.rows(
-            [name for name in results.schema.names if name in ("id", "error_kind", "corrected")]
-        ):
+        read = {"id", "error_kind", *results.doubt.columns}
+        for row in results.rows([name for name in results.schema.names if name in read]):
+            doubtful += results.doubt.holds(row)
             kinds[str(row.get("error_kind") or "")] += 1
             corrected += row.get("corrected") is True
     succeeded = kinds.pop("", 0)
@@ -219,6 +225,7 @@ def read_status(output: Path) -> Record:
         "state": state,
         **counts,
         "errors": dict(kinds.most_common()),
+        "doubtful": doubtful,
         "corrected": corrected,
         "set_aside": set_aside,
         "settings": settings,

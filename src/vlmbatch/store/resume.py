@@ -51,6 +51,7 @@ class Tally:
     corrected: int = 0  # corrections that hold
     set_aside: int = 0
     newly_set_aside: bool = False  # whether this run set one aside
+    doubtful: int = 0  # rows of the output that are worth a look
 
 
 @dataclass(slots=True)
@@ -215,8 +216,9 @@ class Output:
 
     def _count_standing(self) -> Tally:
         if self._store.journal.notes.settings:
-            errors, _, self._tally.corrected, self._tally.set_aside = Contents(self._store.journal).standing()
-            self._tally.errors = dict(errors)
+            contents = Contents(self._store.journal)
+            errors, _, self._tally.corrected, self._tally.set_aside = contents.standing()
+            self._tally.errors, self._tally.doubtful = dict(errors), contents.count_doubtful()
             self._tally.newly_set_aside = any(
                 one.reason and one.value for one in self._store.publisher.moved.values()
             )

@@ -43,6 +43,9 @@ _PROBES = {
 # How many standard deviations lie between the log-odds of things that are there and of those that are not.
 _APART = 1.2
 _MARGIN = 0.1  # of the gap between their means
+# A model that puts the probes further apart than this is surer than it is right. Its log-odds are then
+# shrunk in proportion, but at most by half, as a better model has more cause to be sure.
+_TRUSTED_GAP, _LEAST_SCALE = 4.7, 0.5
 
 
 class Lean(NamedTuple):
@@ -52,6 +55,7 @@ class Lean(NamedTuple):
     of_questions: float = 0.0
     of_claims: float = 0.0
     can_judge: bool = False  # whether its answers tell what is there from what is not
+    gap: float = 0.0  # between the mean log-odds of the two
 
 
 class YesNoScorer:
@@ -60,6 +64,8 @@ class YesNoScorer:
     def __init__(self, model: Prompter, lean: Lean, system: str | None) -> None:
         self._model, self._lean, self._system, self.can_judge = model, lean, system, lean.can_judge
         self._answers: YesOrNo | None = None
+        # Log-odds times this give a probability that is as often right as it says.
+        self.scale = max(_TRUSTED_GAP / max(lean.gap, _TRUSTED_GAP), _LEAST_SCALE)
 
     def question(self, message: Message) -> Work[float]:
         """`message` ends in the question."""
@@ -102,7 +108,7 @@ def probability(log_odds: float) -> float:
 
 def yes_no_scorer(model: Prompter, system: str | None) -> Work[YesNoScorer]:
     key = "lean", model.identity, cache.source_digest(Path(__file__))
-    if model.caption_prompts:  # it knows only fixed tasks
+    if model.caption_prompts or not model.can_score:  # it knows only fixed tasks, or only writes
         lean = Lean()
     elif model.identity and (known := cache.read("checks", key)):
         lean = Lean(**known)._replace(endings=tuple(known["endings"]))
@@ -181,4 +187,4 @@ def _measure(model: Prompter) -> Work[Lean]:
     claims = yield from probe("", as_claims=True)
     of_claims = np.sign(claims.middle) * max(abs(claims.middle) - _MARGIN / 2 * claims.gap, 0)
     leans = plain.mistakes > 1 or claims.mistakes > 1
-    return Lean(endings, lean, float(of_claims) if leans else 0.0, can_judge=True)
+    return Lean(endings, lean, float(of_claims) if leans else 0.0, can_judge=True, gap=answers.gap)

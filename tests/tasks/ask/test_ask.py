@@ -129,7 +129,8 @@ def test_an_answer_that_is_cut_off_is_an_error_that_keeps_its_text(noise, run, r
 
 def test_several_questions_under_a_schema_give_one_value(noise, run, row):
     (record,) = run(noise, Ask(["A?", "B?"], {"type": "boolean"}), [row("cat")])
-    assert record["answers"] == [{"question": "A?\nB?", "answer": record["raw"], "finish_reason": "stop"}]
+    only = {"question": "A?\nB?", "answer": record["raw"], "finish_reason": "stop"}
+    assert record["answers"] == [only | {"confidence": round(record["confidence"], 4)}]
     assert record["data"] is json.loads(record["raw"])
 
 

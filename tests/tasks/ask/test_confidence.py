@@ -11,7 +11,7 @@ from vlmbatch.engine.requests import Text
 from vlmbatch.review.results import ReviewResults
 from vlmbatch.store.reader import open_results
 from vlmbatch.tasks.ask import Ask
-from vlmbatch.tasks.ask.confidence import confidences
+from vlmbatch.tasks.ask.confidence import confidences, of_words
 from vlmbatch.tasks.ask.value_types import value_type_of
 
 LEGS = {"type": "object", "properties": {"legs": {"type": "integer"}}}
@@ -41,6 +41,28 @@ def test_a_nested_value_and_text_that_looks_like_keys_belong_to_their_field():
         (" null", 0.9),
     ]
     assert confidence_of([*pieces, ("}", 1)], "a", "b") == pytest.approx({"a": 0.25, "b": 0.9})
+
+
+def test_a_text_does_not_lose_confidence_by_its_length():
+    pieces = [('{"a": "', 1), ("red", 0.5), (" car", 0.5), (" door", 0.5), ('"}', 1)]
+    assert confidence_of(pieces, "a") == pytest.approx({"a": 0.5})
+
+
+@pytest.mark.parametrize(
+    ("pieces", "reason", "expected"),
+    [
+        ({" The": 0.4, " dog": 0.9, " is": 0.9, " brown": 0.6, ".": 0.5}, "stop", 0.6),
+        ({" 1": 0.9, "2": 0.5, ".": 1, "5": 0.8}, "stop", 0.36),
+        ({" Black": 0.9, " with": 0.3, " spots": 0.1}, "length", 0.3),
+        ({" A": 0.5, " dog": 0.5}, "stop", 0.25),
+        ({"棕": 0.4, "色": 0.9}, "stop", 0.6),
+        ({" no": 0.99, " no no": 0.99}, "repetition", 0),
+        ({}, "stop", 0),
+    ],
+)
+def test_an_answer_in_words_is_as_sure_as_its_new_words(pieces, reason, expected):
+    answer = Text("", reason, len(pieces), list(pieces), list(map(math.log, pieces.values())))
+    assert of_words(answer, "What colour is the dog?") == pytest.approx(expected)
 
 
 def test_the_confidences_of_a_choice_add_up_to_one(noise, run, row):
@@ -84,6 +106,8 @@ def test_an_output_from_before_confidence_goes_on_and_its_new_rows_have_one(desk
     assert desk("ask", "photos", "--schema", "schema.json", "-o", "schema.parquet").ran == ["new.jpg"]
     rows = {row["id"]: row for row in desk.rows("schema.parquet")}
     assert rows.pop("new.jpg")["confidence"].keys() == {"animal", "colour"}
+    for row in before:
+        row["answers"] = row["answers"] and [one | {"confidence": None} for one in row["answers"]]
     assert list(rows.values()) == [row | {"confidence": None} for row in before]
 
 

@@ -127,3 +127,37 @@ def test_under_sampling_the_question_is_put_as_it_is(noise):
 def test_each_alternative_is_asked_alone(noise):
     script = Script(noise.prompter, {r"Is this animal a dog\?": 1, "": -1})
     assert answers(script, "Is this animal a cat, a dog or a bird?") == ["A dog"]
+
+
+def test_every_answer_has_a_confidence(noise):
+    odds = {"dog": -math.log(3), "people": math.log(4), "horse": -math.log(19), "dented": math.log(9)}
+    odds |= {r"indoors\?": math.log(3), r"outdoors\?": 0}
+    writes = {"with a number": "2.", "colour": "Brown.", "dented": "Yes, at the rim."}
+    expected = {
+        "Is there a dog?": 0.75,
+        "Is it dented? Say where.": 0.9,
+        "Is it indoors or outdoors?": 0.75,
+        "How many dogs?": 0.75,
+        "How many people?": 0.8,
+        "What colour is the horse?": 0.95,
+        "What colour is the dog?": 0.25,  # it is answered, although there may well be none
+    }
+    record = Script(noise.prompter, odds, writes).record(Ask(list(expected)))
+    found = {one["question"]: one["confidence"] for one in record["answers"]}
+    assert found == pytest.approx(expected, abs=0.02)
+
+
+def test_a_model_without_probabilities_gives_no_confidence(noise, monkeypatch):
+    monkeypatch.setattr(noise.prompter, "gives_logprobs", False)
+    record = Script(noise.prompter, writes={"": "A cat."}).record(Ask(["What is it?"]))
+    assert record["answers"][0]["confidence"] is None
+
+
+@pytest.mark.parametrize(("gap", "expected"), [(2, 16 / 17), (4.7 * 4 / 3, 8 / 9), (30, 0.8)])
+def test_a_model_that_is_too_sure_of_the_probes_is_believed_less(noise, gap, expected):
+    script = Script(noise.prompter, {"dog": math.log(16)})
+    script.lean = script.lean._replace(gap=gap)
+    assert script.record(Ask(["Is it a dog?"]))["answers"][0]["confidence"] == pytest.approx(
+        expected, abs=1e-4
+    )
+    assert script.record(Ask(["Is it a dog?"], {"type": "boolean"}))["confidence"] == pytest.approx(expected)

@@ -51,10 +51,11 @@ def drop_weak(row: ReviewRow, step: ResultStep, min_score: float) -> bool:
         return not labels
     if (confidence := step.kind.confidence(view)) is None or confidence >= min_score:
         return False
-    if rest[step.main] is value:
+    if form == "answers":  # one of an earlier release has only the row's confidence
+        low = [one for one in unchecked if (one.get("confidence") or confidence) < min_score]
+        row[step.column] = [answer for answer in value if not _is_among(answer, low)] or None
+    elif rest[step.main] is value:
         row[step.column] = None
-    elif form == "answers":
-        row[step.column] = [answer for answer in value if not _is_among(answer, unchecked)]
     else:
         scores = step.kind.field_confidences(view) or dict.fromkeys(unchecked, confidence)
         row[step.column] = value | {name: None for name in unchecked if scores.get(name, 1) < min_score}
@@ -66,9 +67,10 @@ def _is_among(item: object, items: Iterable[object]) -> bool:
 
 
 def _is_same(one: object, other: object) -> bool:
-    """A key that is missing is like one that is null. People leave out why an answer ended."""
+    """A key that is missing is like one that is null. People leave out what the model says of an answer."""
     if isinstance(one, dict) and isinstance(other, dict):
-        return all(_is_same(one.get(key), other.get(key)) for key in {*one, *other} - {"finish_reason"})
+        remarks = {"finish_reason", "confidence"} if "question" in one else set()
+        return all(_is_same(one.get(key), other.get(key)) for key in {*one, *other} - remarks)
     if isinstance(one, list) and isinstance(other, list):
         return len(one) == len(other) and all(map(_is_same, one, other))
     return one == other

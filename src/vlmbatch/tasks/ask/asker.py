@@ -7,7 +7,7 @@ from vlmbatch.engine.requests import Prompt, Text
 from vlmbatch.models.prompter import Message, PreparedMedia, Prompter
 from vlmbatch.tasks.base import GeneratingTask, Sample, Work
 from vlmbatch.tasks.templates import message
-from vlmbatch.tasks.yes_no import YesNoScorer
+from vlmbatch.tasks.yes_no import YesNoScorer, probability
 
 
 @dataclass
@@ -39,9 +39,13 @@ class Asker:
         """Of yes, to a question of yes or no."""
         return self.sample.prepared.question(self.message(template, then))
 
+    def chance(self, log_odds: float) -> float:
+        """Gives the calibrated probability of yes."""
+        return probability(log_odds * self.sample.prepared.scale)
+
     def write(self, prompt: Prompt, most_tokens: int | None = None, **how: Any) -> Work[Text]:
         limit = min(self.token_limit, most_tokens or self.token_limit)
         return self.task.write(self.sample, self.model, prompt, limit, **how)
 
-    def scored(self, text: str, probability: float) -> Text:
-        return self.model.as_written(text, probability)
+    def scored(self, text: str, confidence: float) -> Text:
+        return self.model.as_written(text, confidence)

@@ -42,6 +42,7 @@ class Schema:
             {"allOf": [{"$id": "urn:vlmbatch:schema"} | usable, self.value_type.closed()]}, name
         )
         self.fields: list[Field] = fields_of(usable, self.value_type, self.enforced)
+        self.whole = Field((), self.value_type, usable)  # for a model that can only be asked to write it
 
 
 def _usable(schema: dict[str, Any], name: str) -> dict[str, Any]:

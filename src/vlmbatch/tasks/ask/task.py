@@ -14,7 +14,7 @@ from vlmbatch.models.prompter import PreparedMedia, Prompter
 from vlmbatch.options.run import Purpose
 from vlmbatch.options.tasks import AskOptions
 from vlmbatch.results.kinds import KINDS, Kind
-from vlmbatch.rows import Row, column_key
+from vlmbatch.rows import Record, Row, column_key
 from vlmbatch.tasks.ask.asker import Asker
 from vlmbatch.tasks.ask.confidence import FieldName, confidence_type
 from vlmbatch.tasks.ask.schema import Schema, read_schema
@@ -26,7 +26,8 @@ from vlmbatch.tasks.lockstep import together
 from vlmbatch.tasks.templates import cell_items, cell_text
 from vlmbatch.tasks.yes_no import YesNoScorer, yes_no_scorer
 
-_ANSWERS = pa.list_(pa.struct([(name, pa.string()) for name in ("question", "answer", "finish_reason")]))
+_ANSWER_FIELDS = dict.fromkeys(("question", "answer", "finish_reason"), pa.string())
+_ANSWERS = pa.list_(pa.struct(_ANSWER_FIELDS | {"confidence": pa.float64()}))
 _ANSWER_TOKENS, _DATA_TOKENS = 128, 512
 
 
@@ -93,39 +94,41 @@ class Ask(AskOptions, GeneratingTask[Prompter, PreparedMedia, YesNoScorer]):
         if self._schema:
             return (yield from self.run(sample, sample.media, self._fill(asker, self._schema, questions)))
         works = (answer_in_words(asker, question, number) for number, question in enumerate(questions))
-        texts = yield from self.run(sample, sample.media, together(works))
-        sample.record.update(self.generation_record(sample, model, texts))
+        answers = yield from self.run(sample, sample.media, together(works))
+        sample.record.update(self.generation_record(sample, model, [one.text for one in answers]))
         sample.record["answers"] = [
-            _answer(question, text.text, text.finish_reason)
-            for question, text in zip(questions, texts, strict=True)
+            _answer(question, text.text, text.finish_reason, confidence)
+            for question, (text, confidence) in zip(questions, answers, strict=True)
         ]
 
     def _fill(self, asker: Asker, schema: Schema, questions: list[str]) -> Work[None]:
         """A row has one value, which answers all its questions."""
         record = asker.sample.record
 
-        def note(raw: str, texts: list[Text]) -> None:
+        def note(raw: str, texts: list[Text], confidence: float | None = None) -> None:
             record.update(self.generation_record(asker.sample, asker.model, texts), raw=raw)
-            record["answers"] = [_answer("\n".join(questions), raw, record["finish_reason"])]
+            record["answers"] = [_answer("\n".join(questions), raw, record["finish_reason"], confidence)]
 
+        fields = schema.fields if asker.model.can_score else [schema.whole]
         try:
-            values = yield from field_values(asker, schema.fields, questions)
+            values = yield from field_values(asker, fields, questions)
         except CutOff as error:
             note(error.text.text, [error.text])
             raise
         root: dict[str, Any] = {}
         confidence: dict[FieldName, float | None] = {}
-        for field, (value, own, _) in zip(schema.fields, values, strict=True):
+        for field, (value, own, _) in zip(fields, values, strict=True):
             holder, path = root, ("data", *field.path)
             for key in path[:-1]:
                 holder = holder.setdefault(key, {})
             if value is not LEFT_OUT:
                 holder[path[-1]] = value
             if field.path:
-                known = (own[None], confidence.get(field.path[0]))
-                own = {field.path[0]: math.prod(one for one in known if one is not None)}
+                known = [one for one in (own[None], confidence.get(field.path[0])) if one is not None]
+                own = {field.path[0]: math.prod(known) if known else None}
             confidence |= own
-        note(json.dumps(root["data"], ensure_ascii=False), [one.text for one in values])
+        lowest = min((one for one in confidence.values() if one is not None), default=None)
+        note(json.dumps(root["data"], ensure_ascii=False), [one.text for one in values], lowest)
         record.update(data=schema.value_type.typed(root["data"]), confidence=confidence.get(None, confidence))
 
     def _row_questions(self, row: Row) -> list[str]:
@@ -145,5 +148,6 @@ def _json_schema(value: Any) -> dict[str, Any]:
     return dict(value)
 
 
-def _answer(question: str, answer: str, finish_reason: str) -> dict[str, str]:
-    return {"question": question, "answer": answer, "finish_reason": finish_reason}
+def _answer(question: str, answer: str, finish_reason: str, confidence: float | None) -> Record:
+    rounded = confidence and round(confidence, 4)
+    return {"question": question, "answer": answer, "finish_reason": finish_reason, "confidence": rounded}

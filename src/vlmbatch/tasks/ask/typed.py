@@ -77,6 +77,8 @@ class FieldAsker:
 
     def value(self) -> Work[FieldAnswer]:
         asker, field, kind = self._asker, self._field, self._type
+        if not asker.model.can_score:
+            return (yield from self._write(overruns=False))
         choices = sorted(one for one in kind.choices if field.accepts(one))
         if asker.checks and kind.kind == "boolean" and field.accepts(True) and field.accepts(False):
             return (yield from self._yes_or_no(True, False))
@@ -103,7 +105,7 @@ class FieldAsker:
             is_named = name.rpartition(" ")[2][:4] in description.lower()
             claim = description if is_named else ": ".join(filter(None, [name, description]))
             odds = yield from self._claim(claim)
-        return self._scored(yes if odds > 0 else no, probability(abs(odds)))
+        return self._scored(yes if odds > 0 else no, asker.chance(abs(odds)))
 
     def _choose(self, choices: list[str]) -> Work[FieldAnswer]:
         """Likelihoods only rank the choices, so the model is then asked whether the best ones hold."""
@@ -131,10 +133,10 @@ class FieldAsker:
         # People often leave out `required` by oversight, so a field that is only optional is seldom dropped.
         if odds[place] > (0 if fallbacks or self._field.accepts(None) else _REFUTED):
             share = math.exp(weights[place] - np.logaddexp.reduce(weights))
-            return self._scored(choices[best[place]], share * probability(odds[place]))
+            return self._scored(choices[best[place]], share * asker.chance(odds[place]))
         # With `other` and `none`, it matters whether there is any such thing.
         fallbacks.sort(key=lambda one: bool(_NOTHING.fullmatch(_words(one))) == (odds[-1] > 0))
-        return self._scored(fallbacks[0] if fallbacks else self._lack, probability(-odds[place]))
+        return self._scored(fallbacks[0] if fallbacks else self._lack, asker.chance(-odds[place]))
 
     def _choose_several(self, listed: tuple[str, ...]) -> Work[FieldAnswer | None]:
         """Gives the choices that hold, the likeliest first; or None if the schema takes no such list."""
@@ -163,12 +165,13 @@ class FieldAsker:
         works: list[Work] = [asker.write(prompt, _COUNT_TOKENS, logprobs=True), *premises]
         text, *odds = yield from together(works)
         if odds and odds[0] < 0:
-            return self._scored(0, probability(-odds[0]))
+            return self._scored(0, asker.chance(-odds[0]))
         number = re.fullmatch(r"(\d{1,6})\.?", text.text)
         if not (number and self._field.accepts(int(number[1]))):
             return None
         digits = asker.scored(number[1], 1).output_tokens
-        return self._scored(int(number[1]), math.exp(sum(text.logprobs[:digits])))
+        is_there = math.prod(map(asker.chance, odds))
+        return self._scored(int(number[1]), is_there * math.exp(sum(text.logprobs[:digits])))
 
     def _write_and_confirm(self) -> Work[FieldAnswer]:
         asker, kind = self._asker, self._type
@@ -187,7 +190,7 @@ class FieldAsker:
             return written
         odds = yield from together([self._has_value(words), self._presence()])
         if odds[0] < 0 and np.mean(odds) < _UNCONFIRMED:
-            return self._scored(self._lack, probability(-float(np.mean(odds))))
+            return self._scored(self._lack, asker.chance(-float(np.mean(odds))))
         return written
 
     def _name_and_confirm(self) -> Work[FieldAnswer | None]:
@@ -206,7 +209,7 @@ class FieldAsker:
         return self._first_valid((kept[:length] for length in range(len(kept), -1, -1)), odds)
 
     def _first_valid(self, lists: Iterable[list[str]], odds: list[float]) -> FieldAnswer | None:
-        confidence = math.prod(probability(abs(one)) for one in odds)
+        confidence = math.prod(self._asker.chance(abs(one)) for one in odds)
         return next((self._scored(one, confidence) for one in lists if self._field.accepts(one)), None)
 
     def _write(
@@ -232,6 +235,9 @@ class FieldAsker:
     def _prompt(self, key: str | None, lead: str = "") -> Prompt:
         """Asks for the value in words, which small models follow, and then as JSON."""
         kind, name = self._type, self._field.name
+        if not self._asker.model.can_score:  # nothing is checked, so it must know the choices and the nulls
+            schema = json.dumps(self._field.schema, ensure_ascii=False)
+            return self._asker.prompt(self._context, f"Answer in JSON that fits this schema: {schema}")
         question = kind.description if kind.description.endswith("?") else ""
         if question:
             kind = replace(kind, description="")
