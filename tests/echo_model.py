@@ -70,7 +70,10 @@ class EchoPrompter(Prompter):
     model_type, context, vision_width, language_width, gives_attention = "echo", 4096, 2, VOCABULARY, False
     caption_prompts = dict.fromkeys(["brief", "long", "tags"], READY_PROMPT)
     vocabulary = types.SimpleNamespace(
-        decode=spell, continuation=lambda before, text: tuple(text.encode()), grammar=lambda schema: None
+        has_token=lambda spelling: False,
+        decode=spell,
+        continuation=lambda before, text: tuple(text.encode()),
+        grammar=lambda schema: None,
     )
 
     def min_size(self, width, height, detail=None):

@@ -4,19 +4,30 @@ TYPE_CHECKING = False  # importing `typing` would take longer than all the rest
 if TYPE_CHECKING:
     from vlmbatch.api.arrow import to_arrow
     from vlmbatch.api.model import Model
-    from vlmbatch.api.records import Answer, Box, Delta, Result
+    from vlmbatch.api.records import Answer, Box, Delta, Result, TextLine
     from vlmbatch.api.results import Results
     from vlmbatch.errors import UsageError, VlmbatchError
 
     __version__: str
 
-__all__ = ["Answer", "Box", "Delta", "Model", "Result", "Results", "UsageError", "VlmbatchError", "to_arrow"]
+__all__ = [
+    "Answer",
+    "Box",
+    "Delta",
+    "Model",
+    "Result",
+    "Results",
+    "TextLine",
+    "UsageError",
+    "VlmbatchError",
+    "to_arrow",
+]
 
 _HOMES = {
     "Model": "api.model",
     "Results": "api.results",
     "to_arrow": "api.arrow",
-    **dict.fromkeys(("Answer", "Box", "Delta", "Result"), "api.records"),
+    **dict.fromkeys(("Answer", "Box", "Delta", "Result", "TextLine"), "api.records"),
     **dict.fromkeys(("UsageError", "VlmbatchError"), "errors"),
 }
 

@@ -217,6 +217,12 @@ def inspect(example):
         assert (row["name"], row["bytes"], row["width"]) == (file.name, file.stat().st_size, len(shown(row)))
 
 
+def ocr(example):
+    """A toy photo has no print."""
+    for row, _ in rows_of_task(example):
+        assert (row["text"], row["lines"], row["method"]) == ("", [], "ocr")
+
+
 def run(example):
     name, *paths = example.paths
     job = tomllib.loads(Path(name).read_text())
@@ -364,7 +370,7 @@ def to_csv(example, rows, path):
     assert list(lines[0]) == example.value("--columns", default=",".join(rows[0])).split(",")
 
 
-_TASKS = (caption, classify, ask, localize, embed, inspect, run)
+_TASKS = (caption, classify, ask, localize, embed, inspect, ocr, run)
 _OTHERS = (search, duplicates, status, report, merge, export, models, doctor, bench)
 CHECKS = {function.__name__: function for function in _TASKS + _OTHERS}
 EXPORTS = {

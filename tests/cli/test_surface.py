@@ -13,7 +13,7 @@ from vlmbatch.errors import ErrorKind
 from vlmbatch.options import ModelOptions
 from vlmbatch.results.schema import COLUMNS, VIDEO_FIELDS, ResultSchema
 
-TASKS = ("caption", "classify", "ask", "localize", "embed")
+TASKS = ("caption", "classify", "ask", "localize", "embed", "ocr")
 HERE = Path(__file__).parent
 DOCS = HERE.parents[1] / "docs"
 
@@ -47,6 +47,7 @@ def columns(folder):
     from vlmbatch.tasks.embed import Embed
     from vlmbatch.tasks.inspect import Inspect
     from vlmbatch.tasks.localize import Localize
+    from vlmbatch.tasks.ocr import Ocr
 
     schema = {"type": "object", "properties": {"count": {"type": "integer"}}, "required": ["count"]}
     runs = {
@@ -60,6 +61,8 @@ def columns(folder):
         "embed": Embed(),
         "embed --media video": Embed(),
         "inspect": Inspect(),
+        "ocr": Ocr(),
+        "ocr --markdown": Ocr(markdown=True),
     }
     with Session(ModelOptions(str(tiny.build("smolvlm", folder)), device="cpu", dtype="float32")) as session:
         for name, task in runs.items():

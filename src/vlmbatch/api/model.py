@@ -40,6 +40,7 @@ from vlmbatch.tasks.caption import Caption
 from vlmbatch.tasks.classify import Classify
 from vlmbatch.tasks.embed import Embed
 from vlmbatch.tasks.localize import Localize
+from vlmbatch.tasks.ocr import Ocr
 
 StrPath = str | os.PathLike[str]
 PerInputTexts = Iterable[str | Sequence[str] | None]
@@ -162,6 +163,11 @@ class Model:
         from vlmbatch.tasks.inspect import Inspect
 
         return self._call(Inspect(), inputs, options, None)
+
+    @takes(Ocr, *_EVERY_TASK)
+    def ocr(self, inputs: Any, **options: Any) -> Results:
+        """Read the `text` and `lines` of each picture or PDF page. Only `markdown=True` uses this model."""
+        return self._call(Ocr.pick(options), inputs, options, None)
 
     @takes(*_EVERY_TASK, RedoOptions)
     def run(self, job: StrPath | Iterable[Mapping[str, Any]], inputs: Any = None, **options: Any) -> Results:

@@ -40,6 +40,19 @@ class Box:
     time: float | None = None
 
 
+@dataclass(frozen=True, slots=True)
+class TextLine:
+    """A line of text, in pixels of the original. `time` is that of the first frame to show it, in a video."""
+
+    text: str
+    x1: float
+    y1: float
+    x2: float
+    y2: float
+    score: float
+    time: float | None = None
+
+
 @dataclass(slots=True)
 class CallColumns:
     """What is known of a call's columns before its first row."""
@@ -70,6 +83,10 @@ class Result:
     group: int | None = None
     keep: bool | None = None  # true for the one of a group of copies that is the original
     caption: str | None = None
+    text: str | None = None
+    lines: list[TextLine] | None = None
+    method: str | None = None  # how `text` was read
+    fallback: str | None = None  # why `text` is plain, where Markdown was asked for
     label: str | None = None
     score: float | None = None
     scores: dict[str, float] | None = None  # best first
@@ -150,7 +167,9 @@ _SHOWN = (
         "id",
         "start",
         "end",
+        "page",
         "caption",
+        "text",
         "label",
         "score",
         "labels",
@@ -204,7 +223,7 @@ def _values(record: Record) -> Record:
         values["scores"] = {one["label"]: one["score"] for one in values["scores"]}
     if "logprobs" in values:
         values["logprobs"] = [(one["token"], one["logprob"]) for one in values["logprobs"]]
-    for name, kind in (("answers", Answer), ("boxes", Box)):
+    for name, kind in (("answers", Answer), ("boxes", Box), ("lines", TextLine)):
         if name in values:
             values[name] = [kind(**one) for one in values[name]]
     return values

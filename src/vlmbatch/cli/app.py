@@ -15,7 +15,8 @@ from vlmbatch.errors import UsageError, VlmbatchError, describe
 from vlmbatch.results.terminal import printable
 
 COMMANDS = (
-    *(tasks.caption, tasks.classify, tasks.ask, tasks.localize, tasks.embed, tasks.inspect, tasks.run),
+    *(tasks.caption, tasks.classify, tasks.ask, tasks.localize, tasks.embed),
+    *(tasks.ocr, tasks.inspect, tasks.run),
     *(search.search, duplicates.duplicates),
     *(results.status, results.report, results.correct, results.export, results.merge),
     *(system.models, system.bench, system.doctor),

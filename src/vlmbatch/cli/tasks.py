@@ -10,7 +10,14 @@ from vlmbatch.cli.command import ConfigFile
 from vlmbatch.options import InputOptions, MediaOptions, ModelOptions, OutputOptions, RunOptions
 from vlmbatch.options.declare import Option, Options
 from vlmbatch.options.run import RedoOptions
-from vlmbatch.options.tasks import AskOptions, CaptionOptions, ClassifyOptions, EmbedOptions, LocalizeOptions
+from vlmbatch.options.tasks import (
+    AskOptions,
+    CaptionOptions,
+    ClassifyOptions,
+    EmbedOptions,
+    LocalizeOptions,
+    OcrOptions,
+)
 
 if TYPE_CHECKING:
     from vlmbatch.run.job import Step
@@ -127,6 +134,17 @@ def inspect(flags: InspectFlags) -> None:
     from vlmbatch.tasks.inspect import Inspect
 
     _start(Inspect(), flags)
+
+
+def ocr(options: OcrOptions, flags: JobFlags) -> None:
+    """Read the text in each picture, and in each page of a PDF.
+
+    \b
+    Examples:
+      vlmbatch ocr scans/ -o text.parquet
+      vlmbatch ocr report.pdf --markdown -o report.jsonl
+    """
+    _run("ocr", options, flags)
 
 
 def run(

@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
@@ -74,6 +75,7 @@ def load(
             model, runner = stack.enter_context(
                 _opened(options, borrowed, notes, None if is_batched else "mlx-vlm")
             )
+        model.name = os.path.basename(options.model or "")
         is_gpu, plan = devices.pick(options.device) == "gpu", _plan(options, runner)
         if is_gpu:
             stack.enter_context(devices.wired_weights())

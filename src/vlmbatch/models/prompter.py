@@ -13,6 +13,7 @@ from typing import Any, ClassVar, Self
 from vlmbatch.engine.requests import Generate, Prompt, Text, Visual
 from vlmbatch.errors import RowError
 from vlmbatch.media.decoded import Clip, Picture, Size, Sound
+from vlmbatch.models.documents import DOCTAGS, DocumentStyle, style_of
 from vlmbatch.models.grounding import Convention, convention_of
 from vlmbatch.models.vocabulary import Vocabulary
 from vlmbatch.options import Detail
@@ -49,6 +50,7 @@ class Preprocessor(ABC):
 
     kind: ClassVar[str] = "a model"  # what messages call a model that has this class's capabilities
     model_type: str
+    name = ""  # its id or its folder's name, where it has one
     detail: Detail = "low"  # the run's own
     is_remote: bool = False  # it runs on a server
     vision_width: int | None  # of the "pooled" features; None if the model gives none
@@ -119,6 +121,13 @@ class Prompter(Preprocessor):
     def caption_prompts(self) -> dict[str, str]:
         """The prompts for a "brief" and a "long" caption, if the model knows only fixed tasks."""
         return _CAPTION_PROMPTS.get(self.model_type, {})
+
+    @property
+    def document_style(self) -> DocumentStyle:
+        """How to ask the model to write a page out. A copy under any name is known by its tags."""
+        if not self.is_remote and self.vocabulary.has_token("<doctag>"):
+            return DOCTAGS
+        return style_of(f"{self.name} {self.model_type}")
 
     @property
     def box_convention(self) -> Convention | None:

@@ -12,6 +12,7 @@ GPU_MODEL = "Qwen/Qwen3-VL-2B-Instruct"
 _DEFAULTS = {  # by purpose: on a CPU, and on a GPU
     "generative": ("HuggingFaceTB/SmolVLM2-500M-Video-Instruct", GPU_MODEL),
     "answering": ("HuggingFaceTB/SmolVLM-500M-Instruct", GPU_MODEL),
+    "document": ("ibm-granite/granite-docling-258M",) * 2,
     "dual_encoder": ("google/siglip2-base-patch16-224",) * 2,
     "detector": ("google/owlvit-base-patch32",) * 2,
 }

@@ -96,6 +96,9 @@ class Vocabulary:
                 return ""
         return text if keep_special else self.decode(tokens)
 
+    def has_token(self, spelling: str) -> bool:
+        return len(self._encode(spelling)) == 1
+
     def token(self, spelling: str) -> int:
         return int(self._original.convert_tokens_to_ids(spelling))
 

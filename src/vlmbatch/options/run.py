@@ -14,7 +14,7 @@ from vlmbatch.options.declare import Option, Options, Setting, absolute_path, pa
 
 Device = Literal["auto", "cpu", "gpu"]
 Dtype = Literal["auto", "float32", "bfloat16", "float16", "int8"]
-Purpose = Literal["generative", "answering", "dual_encoder", "detector"]
+Purpose = Literal["generative", "answering", "document", "dual_encoder", "detector"]
 Detail = Literal["auto", "low", "medium", "high"]
 
 DEFAULT_FRAMES = 8

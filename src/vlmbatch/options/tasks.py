@@ -175,11 +175,18 @@ class InspectOptions(Options):
     """It has none."""
 
 
+@dataclass(frozen=True)
+class OcrOptions(Options):
+    markdown: Annotated[bool, Setting("Write headings, lists and tables, with a document model.")] = False
+    max_tokens: MaxTokens = None
+
+
 TASK_OPTIONS: dict[str, type[Options]] = {
     "caption": CaptionOptions,
     "classify": ClassifyOptions,
     "ask": AskOptions,
     "localize": LocalizeOptions,
     "embed": EmbedOptions,
+    "ocr": OcrOptions,
     "inspect": InspectOptions,
 }

@@ -296,6 +296,28 @@ class BoxesKind(Kind):
         return sorted(settings.get("queries") or ())
 
 
+class TextKind(Kind):
+    """The text that was read in a picture. A correction sets the text, and leaves its `lines`."""
+
+    main = "text"
+    details = ("lines", "width", "height", "method", "fallback", "prompt_tokens", "output_tokens")
+    form, sure_from = "text", 0.9
+
+    def lines(self, record: Record) -> Iterator[str]:
+        yield record["text"] or "no text"
+        if record.get("fallback"):
+            yield f"[not Markdown: {record['fallback']}]"
+
+    def confidence(self, record: Record) -> float | None:
+        """Gives the mean score of its letters."""
+        lines = [line for line in record.get("lines") or () if line.get("score") is not None]
+        letters = sum(len(line["text"]) for line in lines)
+        return sum(line["score"] * len(line["text"]) for line in lines) / letters if letters else None
+
+    def question(self, settings: Record) -> Any:
+        return bool(settings.get("markdown"))
+
+
 class VectorKind(Kind):
     main = "embedding"
     form, sure_from = "vector", 0.0

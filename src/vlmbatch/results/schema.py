@@ -33,6 +33,7 @@ VIDEO_FIELDS = list(
     pa.schema({"start": pa.float64(), "end": pa.float64(), "frame_times": pa.list_(pa.float64())})
 )
 _RANK = {name: rank for rank, name in enumerate(_ORDER)}
+_RANK |= dict.fromkeys(("text", "lines"), _RANK["caption"])
 
 
 class ResultSchema:

@@ -47,6 +47,7 @@ class Job:
     run: RunOptions = field(default_factory=RunOptions)
     model: ModelOptions = field(default_factory=ModelOptions)  # the run's own, from which the steps' follow
     redo: tuple[str, ...] = ()  # the steps whose stored results are dropped
+    implied: tuple[str, ...] = ()  # the input's settings that a task has chosen, and an output's own beat
 
     @classmethod
     def of(cls, steps: Task | Sequence[Step], values: Mapping[str, Any]) -> Self:
@@ -54,6 +55,8 @@ class Job:
         groups = MediaOptions, InputOptions, OutputOptions, RunOptions, ModelOptions
         media, reading, output, run, model = (cast(Any, group.pick(values)) for group in groups)
         steps = (Step(steps, model),) if isinstance(steps, Task) else tuple(steps)
+        implied = ("pages",) * (not reading.pages and any(step.task.takes_pages for step in steps))
+        reading = replace(reading, pages=True) if implied else reading
         if run.sample is None and not any(getattr(step.task, "temperature", 0) for step in steps):
             run.refuse_unused("seed", why=f"without {option_name('temperature')} or a sample")
         redo = RedoOptions.pick(values)
@@ -62,7 +65,7 @@ class Job:
                 f"with {option_name('overwrite')}" if output.overwrite else f"without {option_name('output')}"
             )
             redo.refuse_unused("redo", why=why)
-        return cls(steps, media, reading, output, run, model, redo.redo)
+        return cls(steps, media, reading, output, run, model, redo.redo, implied)
 
     @property
     def name(self) -> str:
@@ -78,7 +81,7 @@ class Job:
     def settings(self) -> Settings:
         shared = self.media.settings() | self.input.settings() | self.run.settings()
         defaults = {step.name: step.task.default_settings() for step in self.steps}
-        return Settings(shared, {step.name: step.settings() for step in self.steps}, defaults)
+        return Settings(shared, {step.name: step.settings() for step in self.steps}, defaults, self.implied)
 
     def check_paths(self, dataset: Dataset) -> None:
         """A run must not write what it, or the next one, would read."""

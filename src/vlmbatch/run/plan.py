@@ -55,7 +55,8 @@ class Plan:
             else {}
         )
         steps = tuple(replace(step, model=step.model.pinned(known.get(step.name, {}))) for step in job.steps)
-        self.job, self._names = replace(job, steps=steps), names
+        kept: Record = {name: recorded.shared.get(name) for name in job.implied} if recorded else {}
+        self.job, self._names = replace(job, steps=steps, input=replace(job.input, **kept)), names
         self.columns = JobColumns(step.columns for step in steps)
         self.columns.check_names()
         self._needs: dict[str, _Needs] = {}

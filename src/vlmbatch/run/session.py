@@ -208,6 +208,8 @@ def _model_for(step: Step) -> ModelOptions:
     options, task = step.model, step.task
     if options.detail == "auto" and task.needs_little_detail:
         options = replace(options, detail="low")
+    elif options.detail == "auto" and task.needs_all_detail:
+        options = options.inheriting(detail="high")
     if options.model:
         return options
     from vlmbatch.models import devices

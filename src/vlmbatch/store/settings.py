@@ -89,6 +89,7 @@ class Settings:
     shared: Record  # how inputs are cut into parts, and which shard of them is taken
     steps: dict[str, StepSettings]
     defaults: dict[str, Record] = field(default_factory=dict, compare=False)  # of each step's options
+    implied: tuple[str, ...] = field(default=(), compare=False)  # of `shared`, those that nobody asked for
 
     @property
     def columns(self) -> JobColumns:
@@ -124,7 +125,8 @@ class Settings:
                 continue
             for line in step.differences(wanted.steps[name], wanted.defaults.get(name, {})):
                 yield name, f"in the step {name}, {line}" if name else line
-        yield from (("", line) for line in _differences("", self.shared, wanted.shared))
+        shared = wanted.shared | {key: self.shared.get(key) for key in wanted.implied}
+        yield from (("", line) for line in _differences("", self.shared, shared))
 
     def with_files_of(self, recorded: "Settings") -> "Settings":
         """Adds the hashes that the recorded files have now."""

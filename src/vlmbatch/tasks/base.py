@@ -53,6 +53,7 @@ class Task(Options, ABC, Generic[ModelT, MediaT, PreparedT]):
     """A task derives from its group of options too, so its fields and its settings are those options."""
 
     name: ClassVar[str]
+    takes_pages: ClassVar[bool] = False  # whether --pages is its default
     embeddings: bool = False
     text_column: str | None = None
     truth_column: str | None = None
@@ -71,6 +72,11 @@ class Task(Options, ABC, Generic[ModelT, MediaT, PreparedT]):
     @property
     def needs_little_detail(self) -> bool:
         """Tells whether `low` is its default detail on a GPU too."""
+        return False
+
+    @property
+    def needs_all_detail(self) -> bool:
+        """Tells whether `high` is its default detail."""
         return False
 
     def sees_one_tile(self, model: ModelT) -> bool:
