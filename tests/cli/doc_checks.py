@@ -232,7 +232,9 @@ def run(example):
         for step in job["step"]:
             value = row[step["name"] + "_width" * (step["task"] == "inspect")]
             assert value is not None or "when" in step
-            if value is not None and step["task"] == "caption":
+            if value is not None and "crops" in step:
+                assert len(value) == len(row[step["crops"]])
+            elif value is not None and step["task"] == "caption":
                 assert value.startswith(shown(row))
 
 

@@ -13,6 +13,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from vlmbatch.errors import ErrorKind
+from vlmbatch.results.crops import CropsKind
 from vlmbatch.results.steps import JobColumns
 from vlmbatch.rows import Outcome, Record
 
@@ -124,6 +125,7 @@ class Result:
     error_kind: ErrorKind | None = None
     columns: dict[str, Any] = field(default_factory=dict)  # the input's other columns, by their own names
     steps: dict[str, Result] | None = None  # of `run`, by name
+    crops: list[Result] | None = None  # of a step with `crops`, one for each box
     _written: Written | None = None
 
     @property
@@ -157,6 +159,7 @@ _FROM_RECORD = {one.name for one in fields(Result)} - {
     "source",
     "columns",
     "steps",
+    "crops",
     "_written",
 }
 _SHOWN = (
@@ -177,7 +180,7 @@ _SHOWN = (
         "data",
     ),
     *("taken", "place", "sharpness", "brightness"),
-    *("boxes", "embedding", "steps", "error_kind", "error"),
+    *("boxes", "embedding", "steps", "crops", "error_kind", "error"),
 )
 
 
@@ -195,7 +198,13 @@ def results_from(outcome: Outcome, call: CallColumns, steps: JobColumns) -> Iter
         if not steps.steps[0].name:
             yield Result(**shared, **_values(record), _written=written)
             continue
-        own = {name: Result(**shared, **_values(part.place | one)) for name, one in steps.shown(part).items()}
+        own = {}
+        for step, one in zip(steps.steps, steps.shown(part).values(), strict=True):
+            items = step.kind.items(one) if isinstance(step.kind, CropsKind) and "crops" in one else None
+            crops = (
+                None if items is None else [Result(**shared, **_values(part.place | item)) for item in items]
+            )
+            own[step.name] = Result(**shared, **_values(part.place | one), crops=crops)
         common = {
             name: record.get(name) for name in (*part.place, "corrected", "original", "error", "error_kind")
         }

@@ -18,7 +18,7 @@ log = logging.getLogger("vlmbatch")
 _RESULT_FILE = "The .jsonl or .parquet file of a run."
 ResultPath = Annotated[Path, Option(_RESULT_FILE, "RESULTS", is_positional=True)]
 _ExportFormat = Literal[
-    "sidecar", "xmp", "srt", "imagefolder", "coco", "yolo", "label-studio", "folders", "csv", "xlsx"
+    "sidecar", "xmp", "srt", "imagefolder", "coco", "yolo", "label-studio", "folders", "crops", "csv", "xlsx"
 ]
 _STATES = {
     "interrupted": "interrupted; run it again, without any --overwrite or --redo, to go on",

@@ -184,6 +184,8 @@ class LineReader:
         if key is None and name in self.owners and self.owners[name][0].kind.form != "data" and is_text(kind):
             _explained(name, cell, kind, _scalar)
         cell = _explained(name, cell, kind, _parsed) if is_table or not is_text(kind) else cell
+        if isinstance(cell, list) and name in self.owners and self.owners[name][0].crops:  # some may be null
+            return [_explained(name, item, kind.value_type, _typed) for item in cell]
         return _explained(name, cell, kind, _typed)
 
 

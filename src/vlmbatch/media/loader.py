@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from vlmbatch.media.download import Download, Downloader
 
 _MAX_VERSIONS = 4096  # far more files than a run has in flight
+_INSTANT, _ONE_FRAME = 0.0002, MediaOptions(frames=1)  # the first in seconds
 _NO_SUCH_FILE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG)
 
 
@@ -44,18 +45,31 @@ class MediaLoader:
         self._versions: dict[str | None, _Version] = {}  # of the files that were split into parts
 
     def load(
-        self, media: Media, min_size: MinSize | None = None, span: Span | None = None, page: int | None = None
+        self,
+        media: Media,
+        min_size: MinSize | None = None,
+        span: Span | None = None,
+        page: int | None = None,
+        frames: MediaOptions | None = None,
     ) -> Picture | Clip | Sound:
         """Fetch and decode. An "image" that proves to be a video gives a Clip; a "video" always does.
 
         `min_size(width, height)` of the upright original gives the smallest size that the model needs.
         Decoding may shrink the image, but never below that. `page` counts from 1, which is the default.
+        `frames` says how to sample a video, in the place of the loader's own options.
         """
         with _as_row_error(media):
             if _is_pixels(media):
                 return self._load_pixels(media, min_size)
             with self._reading(media, is_part=span is not None or page is not None) as file:
-                return self._decode(media, file, min_size, span, page)
+                return self._decode(media, file, min_size, span, page, frames or self._options)
+
+    def frame(self, media: Media, time: float | None, page: int | None, min_size: MinSize | None) -> Picture:
+        """Decode one upright picture. Of a video, it is the frame at `time`, or else the middle one."""
+        span = None if time is None or media.kind != "video" else (time, time + _INSTANT)
+        if isinstance(decoded := self.load(media, min_size, span, page, _ONE_FRAME), Sound):
+            raise RowError("unsupported", "It is a sound.")
+        return decoded.frames[0] if isinstance(decoded, Clip) else decoded
 
     def segments(self, media: Media) -> list[Span]:
         """List the spans that `options.segment` gives. For a download, see `holding`."""
@@ -215,7 +229,13 @@ class MediaLoader:
         return Clip.still(picture) if media.kind == "video" else picture
 
     def _decode(
-        self, media: Media, file: IO[bytes], min_size: MinSize | None, span: Span | None, page: int | None
+        self,
+        media: Media,
+        file: IO[bytes],
+        min_size: MinSize | None,
+        span: Span | None,
+        page: int | None,
+        frames: MediaOptions,
     ) -> Picture | Clip | Sound:
         from vlmbatch.media import formats, images
 
@@ -229,7 +249,7 @@ class MediaLoader:
         with self._readers.borrow(media.location, file, formats.open_video, start, bool(span)) as video:
             span = sampling.clamp(span, video.duration if video else 0.0)
             if video:
-                return video.sample(span, self._options, min_size)
+                return video.sample(span, frames, min_size)
         return Clip.still(self._decode_page(media, file, min_size, page))
 
     def _decode_page(

@@ -33,9 +33,11 @@ class ExportOptions(Options):
         float | None, Option("Leave out labels, boxes and hits that score less.", "P", least=0, most=1)
     ] = None
     where: Where = None
-    prefix: Annotated[str, Option("sidecar: goes before each caption, exactly as given.", "TEXT")] = ""
-    suffix: Annotated[str, Option("sidecar: goes after each caption, exactly as given.", "TEXT")] = ""
-    extension: Annotated[str | None, Option("sidecar: the text files' ending. Default: txt.", "EXT")] = None
+    prefix: Annotated[str, Option("sidecar, crops: goes before each caption, exactly as given.", "TEXT")] = ""
+    suffix: Annotated[str, Option("sidecar, crops: goes after each caption, exactly as given.", "TEXT")] = ""
+    extension: Annotated[
+        str | None, Option("sidecar, crops: the text files' ending. Default: txt.", "EXT")
+    ] = None
     include_unfinished: Annotated[bool, Option("Keep rows whose text or boxes were cut off or looped.")] = (
         False
     )
@@ -46,7 +48,8 @@ class ExportOptions(Options):
     val_fraction: Annotated[
         float | None,
         Option(
-            "yolo, coco, imagefolder, folders: the share held out. Default: 0.2 for yolo, else 0.", "SHARE"
+            "yolo, coco, imagefolder, folders, crops: the share held out. Default: 0.2 for yolo, else 0.",
+            "SHARE",
         ),
     ] = None
     seed: Annotated[int | None, Option("Picks the split. Default: 0.", "N")] = None

@@ -11,10 +11,23 @@ from vlmbatch.rows import Record
 # How the page and the exports treat a result. `data` suits any value, and `group` is no task's.
 Form = Literal["text", "label", "labels", "answers", "data", "boxes", "vector", "group"]
 Slot = tuple[str, str | None]  # a cell of a sheet: a column, and the question or field in it, if it has such
-KINDS: dict[str, "Kind"] = {}  # by their names
 _GENERATED = ("finish_reason", "prompt_tokens", "output_tokens", "logprobs")
 # Prose has many wordings, so it is less probable than a value that is just as true.
 _LONGEST_VALUE, _SURE_OF_PROSE = 80, 0.3  # characters, and a confidence
+
+
+class _Kinds(dict[str, "Kind"]):
+    """The kinds by their names. Any of them can be given for each crop, and those are not listed."""
+
+    def __missing__(self, name: str) -> "Kind":
+        from vlmbatch.results.crops import EACH, CropsKind
+
+        if not name.startswith(EACH):
+            raise KeyError(name)
+        return CropsKind(self[name.removeprefix(EACH)])
+
+
+KINDS = _Kinds()
 
 
 class Kind:
@@ -27,8 +40,9 @@ class Kind:
     is_prefixed: ClassVar[bool] = False  # no column stands for it, so a step's name goes before `main` too
     sure_from: ClassVar[float] = 0.8  # a result with a lower confidence is worth a look
 
-    def __init_subclass__(cls) -> None:
-        KINDS[cls().name] = cls()
+    def __init_subclass__(cls, is_listed: bool = True) -> None:
+        if is_listed:
+            KINDS[cls().name] = cls()
 
     @property
     def name(self) -> str:

@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from vlmbatch.errors import TRANSIENT_ERRORS, UsageError
 from vlmbatch.inputs.values import is_list, is_text, json_text
+from vlmbatch.results.crops import EACH, CropsKind, boxes_in, places_of
 from vlmbatch.results.kinds import KINDS, Form, Kind
 from vlmbatch.results.schema import COLUMNS, OPTIONAL_COLUMNS, YIELDED, has_confidences
 from vlmbatch.rows import Part, Record, StepResult
@@ -28,17 +29,20 @@ class StepColumns:
     kind: Kind
     otherwise: str | None = None  # the step whose result it takes where it is skipped
     settings: Record = field(default_factory=dict, compare=False)  # as they were recorded, if they were
+    crops: str | None = None  # the step on each of whose boxes it runs
 
     @property
     def own_names(self) -> tuple[str, ...]:
         """The columns that it may have, by the task's names for them."""
-        return tuple(dict.fromkeys((self.kind.main, *self.kind.details, "embedding", *STATUS)))
+        vector = () if isinstance(self.kind, CropsKind) else ("embedding",)
+        return tuple(dict.fromkeys((self.kind.main, *self.kind.details, *vector, *STATUS)))
 
     def column(self, own: str) -> str:
         """Gives the published name of one of the task's columns."""
         if not self.name:
             return own
-        return self.name if own == self.kind.main and not self.kind.is_prefixed else f"{self.name}_{own}"
+        is_main = own == self.kind.main and not self.kind.is_prefixed
+        return self.name if is_main else f"{self.name}_{own.removeprefix(EACH)}"
 
     def header(self, own: str, key: str | None) -> str:
         """Gives the header of a `Slot` in a sheet. A plain command's questions stand by themselves."""
@@ -69,6 +73,9 @@ class StepColumns:
     def fields(self, own: Sequence[pa.Field]) -> list[pa.Field]:
         if not self.name:
             return list(own)
+        if isinstance(self.kind, CropsKind):
+            single, status = replace(self, kind=self.kind.item).fields(own), set(map(self.column, STATUS))
+            return [one if one.name in status else one.with_type(pa.list_(one.type)) for one in single]
         # A main column that the task lacks is a text that its kind adds.
         first = [] if self.kind.is_prefixed else [self.kind.main]
         fields = {name: pa.field(name, pa.string()) for name in first}
@@ -90,7 +97,7 @@ class JobColumns:
     def of(cls, settings: Mapping[str, Record]) -> "JobColumns":
         """`settings` are the recorded ones, by step."""
         return cls(
-            StepColumns(name, KINDS[own["result"]], own.get("otherwise"), own)
+            StepColumns(name, KINDS[own["result"]], own.get("otherwise"), own, own.get("crops"))
             for name, own in settings.items()
         )
 
@@ -142,15 +149,32 @@ class JobColumns:
                 record = step.kind.completed(result.record or {})
             elif result and step.otherwise:
                 record = shown[step.otherwise]
-            if (value := part.corrections.get(step.name)) is not None:
+            value = part.corrections.get(step.name)
+            if isinstance(step.kind, CropsKind) and step.crops and (value or "crops" in record):
+                record = step.kind.aligned({"crops": []} | record, places_of(boxes_in(shown[step.crops])))
+            if value is not None:
                 model = record | record.get("original", {})
                 record = step.kind.corrected(record, value) | _SUCCESS
                 changed = (name for name in step.kind.settable if record.get(name) != model.get(name))
                 names = *value, *changed, *(STATUS if model.get("error") else ())
-                original = {name: model.get(name) for name in names}
+                original = {name: model.get(name) for name in names if name != "crops"}
                 record |= {"corrected": True, "original": original}
             shown[step.name] = record
         return shown
+
+    def with_boxes(self, part: Part, name: str, value: Record | None) -> Record | None:
+        """Makes a correction of a step on crops name the boxes that it is about."""
+        step = next(one for one in self.steps if one.name == name)
+        if value is None or not step.crops or "crops" in value:
+            return value
+        shown = self.shown(replace(part, corrections=part.corrections | {name: value}))[name]
+        given, before = shown[step.kind.main], shown["original"][step.kind.main]
+        # A box that has no result yet, and was given none, is left to the model.
+        boxes = zip(shown["crops"], given, before, strict=True)
+        return {
+            step.kind.main: given,
+            "crops": [None if new is old is None else box for box, new, old in boxes],
+        }
 
     def record(self, part: Part) -> Record:
         """Gives a part's columns as they are published. One that it lacks is null."""
@@ -176,10 +200,12 @@ class JobColumns:
         part = Part(number, {name: flat[name] for name in PLACE_COLUMNS if flat.get(name) is not None})
         for step in self.steps:
             record = step.own(flat | original)
+            finder = next((one for one in self.steps if step.crops and one.name == step.crops), None)
+            boxes = {"crops": places_of(boxes_in(finder.own(flat)))} if finder else {}
             if any(value is not None for value in record.values()):
-                part.results[step.name] = StepResult(record, "")
+                part.results[step.name] = StepResult(record | boxes, "")
             if set_columns := [own for own in step.own(original) if own not in STATUS]:
-                part.corrections[step.name] = {own: flat.get(step.column(own)) for own in set_columns}
+                part.corrections[step.name] = {own: flat.get(step.column(own)) for own in set_columns} | boxes
         if not part.results and (model := flat | original).get("error_kind"):
             part.place |= {name: model[name] for name in STATUS}
         return part

@@ -11,7 +11,7 @@ from typing import IO, TypeVar
 from vlmbatch import machine
 from vlmbatch.errors import RowError
 from vlmbatch.inputs.inline import InlineMedia, manifest_of
-from vlmbatch.media import Clip, MediaLoader, Picture, is_remote
+from vlmbatch.media import MediaLoader, Picture, is_remote
 from vlmbatch.media.decoded import MinSize
 from vlmbatch.options import MediaOptions
 from vlmbatch.ordering import ordered_map
@@ -22,14 +22,13 @@ from vlmbatch.rows import Media
 
 T = TypeVar("T")
 U = TypeVar("U")
-_INSTANT = 0.0002  # seconds
 
 
 class Originals:
     """Reads the media of a result file. `open` and `picture` are thread-safe, and raise only RowError."""
 
     def __init__(self, results: ReviewResults, no_remote: bool = False) -> None:
-        options = MediaOptions(no_remote=no_remote, frames=1)
+        options = MediaOptions(no_remote=no_remote)
         self._loader = MediaLoader(options, memory=machine.memory_limit() // 4)
         self._inline = InlineMedia(results.schema.names, os.path.getmtime(results.path))
         self._downloading = threading.Lock()
@@ -66,13 +65,7 @@ class Originals:
             with self._downloading:  # once for all of a video's frames, or a document's pages
                 copy = self._download(media)
             return self.picture(Media(media.kind, copy.name), time, page, min_size)
-        span = None if time is None else (time, time + _INSTANT)
-        decoded = self._loader.load(media, min_size, span, page=page)
-        if isinstance(decoded, Clip):
-            return decoded.frames[0]
-        if not isinstance(decoded, Picture):
-            raise RowError("unsupported", "It is a sound.")
-        return decoded
+        return self._loader.frame(media, time, page, min_size)
 
     def _copy(self, media: Media) -> IO[bytes]:
         copy = tempfile.NamedTemporaryFile(prefix="vlmbatch-")  # noqa: SIM115 (it lasts while it is cached)

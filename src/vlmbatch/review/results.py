@@ -12,6 +12,7 @@ from pathlib import Path
 from vlmbatch.conditions import RowFilter
 from vlmbatch.errors import UsageError
 from vlmbatch.inputs.names import extension, shown, unescaped
+from vlmbatch.results.crops import EACH
 from vlmbatch.results.kinds import KINDS, Form, Kind
 from vlmbatch.results.schema import COLUMNS
 from vlmbatch.results.steps import STATUS, StepColumns, our_columns
@@ -42,6 +43,10 @@ class ResultStep:
     @property
     def column(self) -> str:
         return self.columns.get(self.main, "")
+
+    def column_of(self, own: str) -> str | None:
+        """Finds one of the task's columns, also where it is a list for the crops."""
+        return self.columns.get(own) or self.columns.get(EACH + own)
 
     def view(self, row: ReviewRow) -> ReviewRow:
         """Returns the row as if this step had run alone. `corrected` then speaks of this step's result."""
@@ -100,7 +105,7 @@ class ReviewResults:
         Every export and the report get their rows here, so this is where URLs lose their secrets.
         """
         if columns is None:
-            embeddings = {step.columns.get("embedding") for step in self.steps}
+            embeddings = {step.column_of("embedding") for step in self.steps}
             columns = [name for name in self.schema.names if name not in embeddings]
         names = [name for name in dict.fromkeys(columns) if name in self.schema.names]
         return self.shown(

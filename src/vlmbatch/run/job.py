@@ -10,6 +10,7 @@ from vlmbatch.files import file_id
 from vlmbatch.inputs import Dataset
 from vlmbatch.options import InputOptions, MediaOptions, ModelOptions, OutputOptions, RunOptions
 from vlmbatch.options.run import NoModel, RedoOptions
+from vlmbatch.results.crops import CropsKind
 from vlmbatch.results.steps import StepColumns
 from vlmbatch.store.settings import Settings, StepSettings
 from vlmbatch.tasks.base import Task
@@ -24,6 +25,7 @@ class Step:
     name: str = ""
     when: str | None = None  # the condition under which it runs
     otherwise: str | None = None  # the step whose result it takes where it does not
+    crops: str | None = None  # the step on each of whose boxes it runs
 
     def __post_init__(self) -> None:
         if not self.task.uses_model:
@@ -31,10 +33,12 @@ class Step:
 
     @property
     def columns(self) -> StepColumns:
-        return StepColumns(self.name, self.task.kind(is_named=bool(self.name)), self.otherwise)
+        kind = self.task.kind(is_named=bool(self.name))
+        return StepColumns(self.name, CropsKind(kind) if self.crops else kind, self.otherwise, {}, self.crops)
 
     def settings(self) -> StepSettings:
         choice = {"when": self.when, "otherwise": self.otherwise, "truth_column": self.task.truth_column}
+        choice["crops"] = self.crops
         return StepSettings.of(self.model, self.task, self.task.name, result=self.columns.kind.name, **choice)
 
 
@@ -55,7 +59,8 @@ class Job:
         groups = MediaOptions, InputOptions, OutputOptions, RunOptions, ModelOptions
         media, reading, output, run, model = (cast(Any, group.pick(values)) for group in groups)
         steps = (Step(steps, model),) if isinstance(steps, Task) else tuple(steps)
-        implied = ("pages",) * (not reading.pages and any(step.task.takes_pages for step in steps))
+        takes_pages = any(step.task.takes_pages and not step.crops for step in steps)
+        implied = ("pages",) * (takes_pages and not reading.pages)
         reading = replace(reading, pages=True) if implied else reading
         if run.sample is None and not any(getattr(step.task, "temperature", 0) for step in steps):
             run.refuse_unused("seed", why=f"without {option_name('temperature')} or a sample")

@@ -25,6 +25,7 @@ class _ChoiceOptions(Options):
 
     when: Annotated[str | None, Option("The condition under which it runs.")] = None
     otherwise: Annotated[str | None, Option("The step whose result it takes elsewhere.")] = None
+    crops: Annotated[str | None, Option("The `localize` step on each of whose boxes it runs.")] = None
 
 
 class JobFile:
@@ -84,9 +85,11 @@ class JobFile:
             if task == "classify":
                 made.refuse_without("examples", "no_remote", "allow_paths")  # the rows' are set at the top
             choice, model = _ChoiceOptions.pick(own), ModelOptions.pick(values)
+            if choice.crops is not None and (made.folders_written or made.truth_column):
+                raise UsageError("A step with `crops` can have no draw, heatmaps or truth-column.")
             if not made.uses_model:
                 model.refuse_all("here, as the step uses no model")
-            return Step(made, model, name, choice.when, choice.otherwise)
+            return Step(made, model, name, choice.when, choice.otherwise, choice.crops)
         except UsageError as error:
             raise UsageError(f"{self._path}, step {name}: {error}") from error
 

@@ -3,15 +3,17 @@
 import functools
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from vlmbatch.media import MediaLoader
+from vlmbatch.media.crops import Cutter
 from vlmbatch.media.decoded import Clip, MinSize, Picture, Size, Sound, Span
 from vlmbatch.media.looks import look_of
 from vlmbatch.media.sampling import segments
 from vlmbatch.media.source import MediaSource
 from vlmbatch.models.prompter import Preprocessor
-from vlmbatch.rows import Part, Record, Row
+from vlmbatch.rows import Media, Part, Record, Row
 from vlmbatch.run.job import Job
 from vlmbatch.tasks.base import Task
 
@@ -53,9 +55,11 @@ class PartMedia:
     It notes in the part what the decoder finds, such as its frames' times and its look.
     """
 
-    def __init__(self, loader: MediaLoader, deadline: Deadline, row: Row, part: Part, extent: Extent) -> None:
+    def __init__(
+        self, loader: MediaLoader, deadline: Deadline, media: tuple[Media, ...], part: Part, extent: Extent
+    ) -> None:
         self._loader, self._deadline = loader, deadline
-        self._media, self._part, self._extent = row.media, part, extent
+        self._media, self._part, self._extent = media, part, extent
         self._original: dict[int, Size] = {}
         self._kept: dict[Hashable, Any] = {}
 
@@ -81,6 +85,12 @@ class PartMedia:
     def clear(self) -> None:
         self._kept.clear()
 
+    def frame(self, time: float | None, min_size: MinSize) -> Picture:
+        if time is None and (times := self._part.place.get("frame_times")):  # a box that a person drew
+            time = times[len(times) // 2]
+        with self._deadline():
+            return self._loader.frame(self._media[0], time, self._extent.page, min_size)
+
     def _preprocess(self, task: Task, model: Preprocessor, decoded: Decoded) -> Any:
         if type(task).preprocess is not Task.preprocess:
             return task.preprocess(model, decoded)
@@ -97,14 +107,34 @@ class PartMedia:
             return min_size(*self._original[index]) if index in self._original else None
 
         if (index, size()) not in self._kept:
-            media, (span, page), place = self._media[index], self._extent, self._part.place
-            with self._deadline():
-                decoded = self._loader.load(
-                    media, noted, span if media.kind == "video" else None, None if index else page
-                )
+            decoded = self._load(index, noted)
             self._kept[index, size()] = decoded
-            if isinstance(decoded, Clip) and "frame_times" not in place:
-                place.update(start=decoded.start, end=decoded.end, frame_times=decoded.times)
-            elif isinstance(decoded, Picture) and decoded.pages > 1 and not page:
-                place["pages_left_out"] = decoded.pages - 1
         return self._kept[index, size()], size()
+
+    def _load(self, index: int, min_size: MinSize) -> Decoded:
+        media, (span, page), place = self._media[index], self._extent, self._part.place
+        with self._deadline():
+            decoded = self._loader.load(
+                media, min_size, span if media.kind == "video" else None, None if index else page
+            )
+        if isinstance(decoded, Clip) and "frame_times" not in place:
+            place.update(start=decoded.start, end=decoded.end, frame_times=decoded.times)
+        elif isinstance(decoded, Picture) and decoded.pages > 1 and not page:
+            place["pages_left_out"] = decoded.pages - 1
+        return decoded
+
+
+class CropMedia(PartMedia):
+    """One box of a part, in the place of its media."""
+
+    def __init__(self, whole: PartMedia, cutter: Cutter, box: Record) -> None:
+        super().__init__(whole._loader, whole._deadline, whole._media[:1], Part(), whole._extent)
+        self._cutter, self.box = cutter, box
+        self.whole: Size | None = None  # the size of the picture, once the box has been cut from it
+
+    def sources(self) -> list[MediaSource]:
+        return [replace(source, is_crop=True) for source in super().sources()]
+
+    def _load(self, index: int, min_size: MinSize) -> Picture:
+        picture, self.whole = self._cutter.cut(self.box, min_size), self._cutter.whole
+        return picture

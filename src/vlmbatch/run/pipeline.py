@@ -3,6 +3,7 @@
 import functools
 import logging
 import threading
+from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import CancelledError, Future, InvalidStateError
 from contextlib import AbstractContextManager, ExitStack, suppress
@@ -13,13 +14,16 @@ from vlmbatch.engine.service import Service
 from vlmbatch.errors import RowError, VlmbatchError, describe
 from vlmbatch.inputs.redaction import redacted
 from vlmbatch.media import is_remote
+from vlmbatch.media.crops import Cutter, cutting_order
 from vlmbatch.models.prompter import Preprocessor
+from vlmbatch.results.crops import CropsKind
 from vlmbatch.results.steps import PLACE_COLUMNS
-from vlmbatch.rows import Part, Row, StepResult
+from vlmbatch.rows import Part, Record, Row, StepResult
+from vlmbatch.run.crops import CropResults
 from vlmbatch.run.executors import NO_LISTENER, Capacity, Listener, Resolved, failed_parts
 from vlmbatch.run.feeder import Feeder
 from vlmbatch.run.job import Step
-from vlmbatch.run.parts import Extent, PartMedia, extents_of
+from vlmbatch.run.parts import CropMedia, Extent, PartMedia, extents_of
 from vlmbatch.run.plan import Due, Plan
 from vlmbatch.run.workers import DOWNLOADS, READ_SECONDS, WorkerPool
 from vlmbatch.tasks.base import Sample, Task, Work
@@ -199,22 +203,48 @@ class Pipeline:
     def _start_round(
         self, active: _ActiveRow, pool: WorkerPool, part: Part, extent: Extent, due: list[Due]
     ) -> None:
-        """Starts the steps that are due. Those on one model go side by side, to share a prefill."""
+        """Starts the steps that are due. Those on one model and picture go together, to share a prefill."""
         deadline = functools.partial(self._deadline, active, pool)
-        media = PartMedia(self._loader, deadline, active.row, part, extent)
-        works: dict[Service | None, list[Work[None]]] = {}
-        for one in sorted(due, key=lambda one: not one.step.task.uses_model):  # the engine must not wait
-            step = self._loaded(one.step)
-            works.setdefault(step.service, []).append(self._work(active, step, one, media, part))
-        if works:
+        whole = PartMedia(self._loader, deadline, active.row.media, part, extent)
+        works = self._works(active, part, due, whole, cutter := Cutter(whole.frame))
+        if count := sum(map(len, works.values())):
             active.unfinished.add()
-        running = _Countdown(len(works), functools.partial(self._end_round, active, part, extent))
-        for service, own in works.items():
-            if service:
-                service.wait_for_room(active.future.done)
-            if not active.future.done():
-                self._advance(active, service, own[0] if len(own) == 1 else in_lockstep(own), running, None)
-        media.clear()
+        running = _Countdown(count, functools.partial(self._end_round, active, part, extent))
+        for media, by_service in works.items():
+            for service, own in by_service.items():
+                if service:
+                    service.wait_for_room(active.future.done)
+                if not active.future.done():
+                    work = own[0] if len(own) == 1 else in_lockstep(own)
+                    self._advance(active, service, work, running, None)
+            media.clear()
+        cutter.clear()
+
+    def _works(
+        self, active: _ActiveRow, part: Part, due: list[Due], whole: PartMedia, cutter: Cutter
+    ) -> dict[PartMedia, dict[Service | None, list[Work[None]]]]:
+        """Gives the work on the whole part, and then that on each of its boxes. None of it has begun."""
+        works: dict[PartMedia, dict[Service | None, list[Work[None]]]] = defaultdict(dict)
+        crops: dict[tuple[str | None, int], CropMedia] = {}
+
+        def add(step: LoadedStep, asked: Due, media: PartMedia, keep: Callable[[Record], None]) -> None:
+            work = self._work(active, step, asked, media, part, keep)
+            works[media].setdefault(step.service, []).append(work)
+
+        for one in sorted(due, key=lambda one: not one.step.task.uses_model):  # the engine must not wait
+            step, keep = self._loaded(one.step), functools.partial(_keep, part, one)
+            if not isinstance(kind := one.step.columns.kind, CropsKind):
+                add(step, one, whole, keep)
+                continue
+            results = CropResults(kind, one.crops, step.resolved.fields, keep)
+            for number, crop in enumerate(one.crops):
+                if crop.row is not None:
+                    media = crops.setdefault((one.step.crops, number), CropMedia(whole, cutter, crop.box))
+                    add(
+                        step, one._replace(row=crop.row), media, functools.partial(results.add, number, media)
+                    )
+        in_order = sorted(crops.values(), key=lambda media: cutting_order(media.box))
+        return {media: works[media] for media in [whole, *in_order]}
 
     def _end_round(self, active: _ActiveRow, part: Part, extent: Extent) -> None:
         due = self.plan.due(active.row, part) if self.plan.has_rounds or active.row.corrections else []
@@ -237,9 +267,15 @@ class Pipeline:
         self._start(pool, start, active)
 
     def _work(
-        self, active: _ActiveRow, step: LoadedStep, due: Due, media: PartMedia, part: Part
+        self,
+        active: _ActiveRow,
+        step: LoadedStep,
+        due: Due,
+        media: PartMedia,
+        part: Part,
+        keep: Callable[[Record], None],
     ) -> Work[None]:
-        """One step on one part. Its columns so far are kept if it fails."""
+        """One step on one part, or on one of its boxes. Its columns so far are kept if it fails."""
         sample: Sample = Sample(due.row, [], step.prepared, on_text=active.listener.on_text)
         failure = None
         try:
@@ -253,9 +289,7 @@ class Pipeline:
         except Exception as error:
             failure = _as_row_error(error)
         record = {name: value for name, value in sample.record.items() if name not in PLACE_COLUMNS}
-        part.results[due.step.name] = StepResult(
-            record | (due.row.status(failure) if failure else {}), due.digest
-        )
+        keep(record | (due.row.status(failure) if failure else {}))
 
     def _advance(
         self,
@@ -283,6 +317,10 @@ class Pipeline:
         future.add_done_callback(finish)
         if active.future.done():
             future.cancel()
+
+
+def _keep(part: Part, due: Due, record: Record) -> None:
+    part.results[due.step.name] = StepResult(record, due.digest)
 
 
 def _as_row_error(error: Exception) -> RowError:

@@ -9,14 +9,17 @@ from typing import Any, NamedTuple
 from vlmbatch.conditions import Condition
 from vlmbatch.errors import RowError, UsageError
 from vlmbatch.options import ModelOptions
+from vlmbatch.results.crops import EACH, CropsKind, boxes_in, places_of
 from vlmbatch.results.steps import JobColumns
 from vlmbatch.rows import Part, Record, Row, StepResult, find_column
+from vlmbatch.run.crops import Crop
 from vlmbatch.run.job import Job, Step
 from vlmbatch.store.corrections import slot
 from vlmbatch.store.settings import Settings
 from vlmbatch.tasks.templates import column_names
 
 _ROW_COLUMNS = ("id", "source", "page", "start", "end")  # which a condition may use besides the manifest's
+_BOXES = ("boxes", EACH + "boxes")
 _sorted_json = json.JSONEncoder(sort_keys=True, default=str).encode
 
 
@@ -26,6 +29,7 @@ class Due(NamedTuple):
     step: Step
     row: Row  # with the earlier results that its prompt names among its cells
     digest: str
+    crops: tuple[Crop, ...] = ()  # of a step that runs on boxes
 
 
 class _Earlier(NamedTuple):
@@ -133,14 +137,18 @@ class Plan:
                 waiting.add(name)
                 continue
             try:
-                asked, runs = self._asked(needs, row, part) if needs.condition or needs.steps else (row, True)
+                asked, runs = (
+                    self._on_crops(step, row, part) if step.crops else self._on_part(step, row, part)
+                )
             except RowError as error:
                 part.results[name] = StepResult(row.status(error), "failed")
                 continue
-            digest, old = _digest(step.task.used_cells(asked)), part.results.pop(name, None)
+            digest, old = asked.digest, part.results.pop(name, None)
             record = old.record if old and old.digest == digest else None
+            if step.crops and runs and not asked.crops:  # no box needs no model
+                record = {"crops": []}
             if record is None and runs:
-                due.append(Due(step, asked, digest))
+                due.append(asked)
                 waiting.add(name)
             else:
                 part.results[name] = StepResult(record, digest, not runs)
@@ -148,14 +156,52 @@ class Plan:
                 _apply_corrections(row, part, step, digest)
         return due
 
-    def _asked(self, needs: _Needs, row: Row, part: Part) -> tuple[Row, bool]:
-        """Gives the row as the step sees it, and whether it runs. It cannot without the results it names."""
-        shown = self.columns.shown(part)
-        named = {
-            name: shown[step].get(own)
-            for name, (step, own) in needs.named.items()
-            if not row.has_column(name)
+    def _on_part(self, step: Step, row: Row, part: Part) -> tuple[Due, bool]:
+        """Gives what the step would be asked, and whether it runs."""
+        needs, runs = self._needs[step.name], True
+        if needs.condition or needs.steps:
+            row, runs = self._asked(needs, row, part, self.columns.shown(part))
+        return Due(step, row, _digest(step.task.used_cells(row))), runs
+
+    def _on_crops(self, step: Step, row: Row, part: Part) -> tuple[Due, bool]:
+        """Each box is judged by itself, and sees its own item of the steps that ran on the same boxes."""
+        shown, finder = self.columns.shown(part), step.crops or ""
+        if (boxes := boxes_in(shown[finder])) is None:
+            return Due(step, row, ""), False
+        items = {
+            one.name: one.kind.items(shown[one.name]) or [{}] * len(boxes)
+            for one in self.columns.steps
+            if isinstance(one.kind, CropsKind) and one.crops == finder
         }
+        crops = []
+        for number, box in enumerate(boxes):
+            # Copies of the box stand for the list, so that a condition sees its fields and their number.
+            seen = shown | {finder: shown[finder] | dict.fromkeys(_BOXES, [box] * len(boxes))}
+            for name, own in items.items():
+                lists = (column for column in shown[name] if column.startswith(EACH))
+                seen[name] = shown[name] | {one: own[number].get(one.removeprefix(EACH)) for one in lists}
+            asked, runs = self._asked(self._needs[step.name], row, part, seen, finder)
+            crops.append(
+                Crop(box, asked if runs else None, items[step.otherwise][number] if step.otherwise else {})
+            )
+        asks = [crop.otherwise if crop.row is None else [step.task.used_cells(crop.row)] for crop in crops]
+        due = Due(step, row, _digest({"boxes": places_of(boxes), "asks": asks}), tuple(crops))
+        if not crops:
+            return due, self._asked(self._needs[step.name]._replace(named={}), row, part, shown)[1]
+        return due, any(crop.row for crop in crops)
+
+    def _asked(
+        self, needs: _Needs, row: Row, part: Part, shown: dict[str, Record], finder: str | None = None
+    ) -> tuple[Row, bool]:
+        """Gives the row as the step sees it, and whether it runs. It cannot without the results it names."""
+        named = {}
+        for name, (step, own) in needs.named.items():
+            if not row.has_column(name):
+                named[name] = shown[step].get(own)
+                if step == finder and own in _BOXES:  # `{birds}` is the box's label
+                    box = shown[step][own][0]
+                    named |= {f"{name}.{key}": one for key, one in box.items() if one is not None}
+                    named[name] = box["label"]
         asked = replace(row, cells=row.cells | {name: _in_words(value) for name, value in named.items()})
         if any(value in (None, "", []) for value in named.values()):
             return asked, False
@@ -186,10 +232,20 @@ def _needs_of(step: Step, before: tuple[Step, ...], names: Collection[str]) -> _
         condition.check_fields(name, types.get(theirs.columns.column(tested[name].own)))  # type: ignore[union-attr]
     named = among_earlier([head for head in map(_head, _named(step)) if not find_column(names, head)])
     steps = {one.step for one in (*tested.values(), *named.values())}
+    if step.crops is not None:
+        _check_crops(step, before)
+        steps.add(step.crops)
     if step.otherwise is not None:
         _check_otherwise(step, before, is_conditional=bool(condition or named))
         steps.add(step.otherwise)
     return _Needs(condition, tested, named, frozenset(steps))
+
+
+def _check_crops(step: Step, before: tuple[Step, ...]) -> None:
+    finders = [one.name for one in before if one.columns.kind.main in _BOXES]
+    if step.crops not in finders:
+        listed = f"; there is {', '.join(finders)}" if finders else ""
+        raise UsageError(f"`crops` must name an earlier `localize` step, not {step.crops!r}{listed}.")
 
 
 def _check_otherwise(step: Step, before: tuple[Step, ...], is_conditional: bool) -> None:
@@ -199,7 +255,9 @@ def _check_otherwise(step: Step, before: tuple[Step, ...], is_conditional: bool)
         listed = f"; there are {', '.join(one.name for one in before)}" if before else ""
         raise UsageError(f"`otherwise` must name an earlier step, not {step.otherwise!r}{listed}.")
     own, theirs = (one.columns.fields(one.task.fields(None))[0].type for one in (step, other))
-    if step.columns.kind.main == "embedding":
+    if step.crops != other.crops:
+        raise UsageError(f"`otherwise` needs a step with the same `crops`, which {other.name} lacks.")
+    if step.columns.kind.form == "vector":
         raise UsageError("`otherwise` would mix two steps' vectors, which cannot be compared.")
     if own != theirs:
         kinds = f"{other.columns.kind.main}, and this one {step.columns.kind.main}"
@@ -211,7 +269,7 @@ def _columns_of(steps: tuple[Step, ...]) -> dict[str, _Earlier]:
     return {
         step.column(name): _Earlier(step.name, name)
         for step, name in own
-        if name not in ("embedding", "logprobs")
+        if name.removeprefix(EACH) not in ("embedding", "logprobs")
     }
 
 
@@ -237,7 +295,7 @@ def _in_words(value: Any) -> Any:
 def _apply_corrections(row: Row, part: Part, step: Step, digest: str) -> None:
     part.corrections.pop(step.name, None)
     for one in reversed(row.corrections.get(slot(part.number, part.place), ())):
-        is_here = one.step == step.name and one.is_at(part) and one.digest in (None, digest)
+        is_here = one.step == step.name and one.is_at(part) and (step.crops or one.digest in (None, digest))
         if is_here and one.answers(part, bool(step.otherwise)) and one.is_of(row, part.look):
             if one.value is not None:
                 part.corrections[step.name] = one.value

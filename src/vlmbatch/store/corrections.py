@@ -15,6 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from vlmbatch.media.looks import look_alike, look_now
+from vlmbatch.results.crops import share_a_box
 from vlmbatch.results.kinds import KINDS
 from vlmbatch.rows import Part, Record, Row
 from vlmbatch.store import identity
@@ -86,7 +87,8 @@ class Correction:
         if (result := part.results.get(self.step)) is None:
             return True
         is_left_out = result.is_skipped and not (self.was_skipped or has_otherwise)
-        return self.digest in (None, result.digest) and not is_left_out
+        is_same = self.digest in (None, result.digest) or share_a_box(self.value, result.record)
+        return is_same and not is_left_out
 
     def on(self, row: Row | StoredInput) -> "Correction":
         """Gives it for a row that is known to have its picture."""
@@ -110,6 +112,7 @@ def add(journal: Journal, changes: Iterable[Change]) -> None:
     """Sets steps' columns for parts, in the place of their earlier corrections. Call it in a transaction."""
     assert journal.notes.settings is not None
     earlier, is_present, steps = holding(journal), _Presence(journal), journal.notes.settings.steps
+    columns = journal.notes.settings.columns
     for stored, part, step, value in changes:
         for old in earlier.get((stored.key, part.number), ()):
             if old.step == step:
@@ -117,6 +120,7 @@ def add(journal: Journal, changes: Iterable[Change]) -> None:
         copies = journal.find("content", f"content = ? LIMIT {_MOST_ROWS}", [stored.content or None])
         twins = [one.id for one in copies if one.id != stored.id and is_present(one.key)]
         twins = twins if is_present(stored.key) else []  # an absent row's copy is its file under a new name
+        value = columns.with_boxes(part, step, value)
         made = made_on(journal.notes.settings, stored, part, step, value, time.time())
         corrected = {*part.corrections, *(one.step for one in earlier.get((stored.key, part.number), ()))}
         if not corrected.isdisjoint(steps[step].values.get("needs", ())):

@@ -6,6 +6,7 @@ from dataclasses import replace
 from vlmbatch.errors import UsageError, VlmbatchError, option_name
 from vlmbatch.options.review import ExportOptions
 from vlmbatch.review.export import (
+    crops,
     detection,
     folders,
     imagefolder,
@@ -37,6 +38,10 @@ _FORMATS = {
     "yolo": (detection.write_yolo, _BOXES),
     "label-studio": (label_studio.write, (*_IMAGES, "columns")),
     "folders": (folders.write, (*_IMAGES, *_SPLIT, "column")),
+    "crops": (
+        crops.write,
+        ("output", "no_remote", "moved_to", *_TEXT, *_SPLIT, "prefix", "suffix", "extension"),
+    ),
     "csv": (table.write_csv, ("output", "columns")),
     "xlsx": (table.write_xlsx, ("output", "columns", "workbook", "moved_to")),
 }

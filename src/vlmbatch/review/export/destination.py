@@ -6,7 +6,7 @@ import itertools
 import os
 import stat
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from vlmbatch.errors import UsageError
@@ -15,7 +15,7 @@ from vlmbatch.inputs.names import KINDS, extension, stamp_of
 from vlmbatch.review.export.copies import copy_original
 from vlmbatch.review.export.job import ExportJob
 from vlmbatch.review.export.log import FOLDER, ExportLog, digest_of
-from vlmbatch.review.export.names import folded
+from vlmbatch.review.export.names import folded, safe_name
 from vlmbatch.review.rows import ReviewRow
 from vlmbatch.rows import Record
 
@@ -113,6 +113,14 @@ class ExportFolder(ExportLog):
             self._claimed.add(folded(path))
             self._folders[key] = path
         return self._folders[key]
+
+    def label_folders(self, parts: Sequence[str], label: str, name: str | None = None) -> list[str]:
+        """Makes a label's folder in each part of a split, as trainers number the classes by their folders."""
+        wanted = (os.path.join(part, safe_name(name or label)) for part in parts)
+        return [
+            self.subfolder(path, f"{part}\0{label}" if part else label)
+            for part, path in zip(parts, wanted, strict=True)
+        ]
 
     def place(
         self,

@@ -9,7 +9,7 @@ from vlmbatch.media.images import open_image
 from vlmbatch.results.terminal import counted
 from vlmbatch.review.export.destination import ExportFolder
 from vlmbatch.review.export.job import ExportJob
-from vlmbatch.review.export.names import safe_name, stem_of
+from vlmbatch.review.export.names import stem_of
 from vlmbatch.review.export.splits import file_of, held_out
 from vlmbatch.review.export.truth import true_labels
 from vlmbatch.review.rows import ReviewRow, texts_of
@@ -66,13 +66,7 @@ def write(job: ExportJob) -> str:
                 job.fail(row, file)
                 continue
             for label in labels:
-                # Trainers number the classes by their folders, so each part has them all.
-                name = safe_name(label or _NO_LABEL)
-                parents = [
-                    folder.subfolder(os.path.join(part, name), f"{part}\0{label}" if part else label)
-                    for part in parts
-                ]
-                parent = parents[file_of(row) in validation]
+                parent = folder.label_folders(parts, label, label or _NO_LABEL)[file_of(row) in validation]
                 if folder.place(row, f"{parent}/{stem_of(row['id'], flat=True)}", *file, key=label):
                     used.add(parent)
                     written += 1

@@ -8,12 +8,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, NamedTuple
 
-from PIL import ExifTags
+from PIL import ExifTags, Image
 
 from vlmbatch.errors import RowError, describe
 from vlmbatch.inputs.names import extension
 from vlmbatch.media.images import format_of, open_image, turned_size
 from vlmbatch.media.jpeg import end_of_picture
+from vlmbatch.results.crops import overlap
 from vlmbatch.review.export.destination import ExportFolder
 from vlmbatch.review.export.job import ExportJob
 from vlmbatch.review.export.names import stem_of
@@ -82,7 +83,7 @@ def one_class_each(job: ExportJob, image: TrainingImage, boxes: list[Record] | N
     scores = [math.inf if box.get("score") is None else box["score"] for box in boxes]
     for index in sorted(range(len(boxes)), key=lambda index: -scores[index]):
         box, better = boxes[index], (boxes[each] for each in kept)
-        if any(other["label"] != box["label"] and _iou(box, other) > _SAME_OBJECT for other in better):
+        if any(other["label"] != box["label"] and overlap(box, other) > _SAME_OBJECT for other in better):
             job.note(
                 "Dropped",
                 "another phrase fits the box's object better",
@@ -97,15 +98,6 @@ def corners_within(box: Record, size: tuple[int, int]) -> tuple[float, float, fl
     x1, x2 = sorted(min(max(box[name], 0), size[0]) for name in ("x1", "x2"))
     y1, y2 = sorted(min(max(box[name], 0), size[1]) for name in ("y1", "y2"))
     return x1, y1, x2, y2
-
-
-def _iou(one: Record, other: Record) -> float:
-    width = min(one["x2"], other["x2"]) - max(one["x1"], other["x1"])
-    height = min(one["y2"], other["y2"]) - max(one["y1"], other["y1"])
-    if width <= 0 or height <= 0:
-        return 0.0
-    both = sum((box["x2"] - box["x1"]) * (box["y2"] - box["y1"]) for box in (one, other))
-    return width * height / (both - width * height)
 
 
 def place_images(
@@ -175,10 +167,14 @@ def _prepare(image: TrainingImage, media: Media, job: ExportJob, reads_exif: boo
         if isinstance(content, bytes) and not image.row.path:
             media = Media(media.kind, media.location, content)
     picture = originals.picture(media, image.time, image.row.page)
-    buffer = io.BytesIO()
-    lossless = lossless or max(picture.image.size) > 65_000  # JPEG's limit
-    picture.image.save(buffer, "PNG" if lossless else "JPEG", quality=95)
-    return _ImageFile(buffer.getvalue(), ".png" if lossless else ".jpg", picture.image.size, reason)
+    return _ImageFile(*encoded(picture.image, lossless), picture.image.size, reason)
+
+
+def encoded(image: Image.Image, is_lossless: bool) -> tuple[bytes, str]:
+    """Gives the bytes and the ending of a file that has the pixels and no metadata."""
+    is_lossless = is_lossless or max(image.size) > 65_000  # JPEG's limit
+    image.save(buffer := io.BytesIO(), "PNG" if is_lossless else "JPEG", quality=95)
+    return buffer.getvalue(), ".png" if is_lossless else ".jpg"
 
 
 def _jpeg_end(file: IO[bytes]) -> int | None:

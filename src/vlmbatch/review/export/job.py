@@ -11,14 +11,14 @@ from vlmbatch.errors import UsageError
 from vlmbatch.options.review import ExportOptions
 from vlmbatch.results.kinds import Form
 from vlmbatch.results.terminal import counted, printable
-from vlmbatch.review.export.vouched import drop_weak, model_part
+from vlmbatch.review.export.vouched import drop_crops, drop_weak, model_part
 from vlmbatch.review.originals import Originals
 from vlmbatch.review.results import ResultStep, ReviewResults, ValueReader
 from vlmbatch.review.rows import ReviewRow, early_stop, texts_of
 from vlmbatch.tasks.sentences import is_whole
 
 _MAX_EXAMPLES = 3
-_FOR_TRAINING = ("sidecar", "imagefolder", "coco", "yolo")
+_FOR_TRAINING = ("sidecar", "imagefolder", "coco", "yolo", "crops")
 _WITH_URLS = ("imagefolder", "coco", "label-studio", "csv")
 _CONTROL = re.compile(r"(?!\s)[\x00-\x1f\x7f-\x9f]")
 _Spared = Callable[[ResultStep, ReviewRow], bool] | None
@@ -88,10 +88,11 @@ class ExportJob:
     def _is_too_weak(self, row: ReviewRow, steps: Sequence[ResultStep], is_spared: _Spared) -> bool:
         if (min_score := self.options.min_score) is None:
             return False
-        asked = (step for step in steps if not step.view(row).is_skipped)
+        asked, before = (step for step in steps if not step.view(row).is_skipped), row.with_columns(row)
         emptied = [
             not (is_spared and is_spared(step, row)) and drop_weak(row, step, min_score) for step in asked
         ]
+        drop_crops(row, before, self.results.steps)
         return bool(emptied) and all(emptied)
 
     def check_scores(self, steps: Sequence[ResultStep]) -> None:

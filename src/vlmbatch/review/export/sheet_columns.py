@@ -38,7 +38,7 @@ def sheet_rows(job: ExportJob, columns: list[SheetColumn]) -> Iterator[ReviewRow
     """Reads the rows for these columns. A sheet keeps those that failed."""
     results = job.results
     used = {column.column for column in columns}
-    unused = {step.columns.get("embedding") for step in results.steps} - used
+    unused = {step.column_of("embedding") for step in results.steps} - used
     steps = [step for step in results.steps if step.column in used] or results.steps
     for row in job.rows(steps, [name for name in results.schema.names if name not in unused]):
         job.sheet_notes.add(row, row.page)
@@ -117,12 +117,10 @@ def own_columns_first(results: ReviewResults) -> list[SheetColumn]:
     first_row: Record = next(results.rows(["id", *own]), {})
     # A manifest's own id column became `id`. Otherwise the id repeats the cell that names the file.
     has_own_id = all(first_row.get(name) != first_row.get("id") for name in own)
-    left_out = {step.columns.get(name) for step in results.steps for name in _NOT_FOR_READING}
+    left_out = {step.column_of(name) for step in results.steps for name in _NOT_FOR_READING}
     for step in results.steps:
         if step.name:  # the row's own error names the step that failed
-            left_out |= {step.columns.get(name) for name in ("error", "error_kind", "answers")} - {
-                step.column
-            }
+            left_out |= {step.column_of(name) for name in ("error", "error_kind", "answers")} - {step.column}
     main = [step.column for step in results.steps if step.column]
     ours = [name for name in results.schema.names if name not in ("id", "source")]
     names = dict.fromkeys([*(["id"] if has_own_id else []), *own, *main, *ours, "id", "source"])

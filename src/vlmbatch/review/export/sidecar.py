@@ -8,6 +8,7 @@ from pathlib import Path
 
 from vlmbatch.errors import RowError, UsageError
 from vlmbatch.inputs.names import KINDS, RAW, extension, valid_text
+from vlmbatch.options.review import ExportOptions
 from vlmbatch.results.terminal import counted
 from vlmbatch.review.export.destination import ExportFolder
 from vlmbatch.review.export.images import TrainingImage, place_images
@@ -20,9 +21,7 @@ from vlmbatch.review.writing import is_disk_full
 
 def write(job: ExportJob) -> str:
     options = job.options
-    ending = ".txt" if options.extension is None else "." + options.extension.removeprefix(".")
-    if not re.fullmatch(r"(\.[\w-]+)+", ending) or extension(ending) in (*KINDS, "journal", "xmp"):
-        raise UsageError(f"--extension {options.extension} does not suit a text file; try txt or caption.")
+    ending = text_ending(options)
     chosen = job.select("text", "answers", "labels", "label")
     if options.output is None:
         _write_beside(job, chosen, ending)
@@ -36,9 +35,16 @@ def write(job: ExportJob) -> str:
         for image in place_images(
             job, folder, images, lambda image: image.stem(flat=True), companion=text_file
         ):
-            folder.write(text_file(image.path), _content(job, image.text))
+            folder.write(text_file(image.path), text_content(job, image.text))
             written += 1
     return f"{counted(written, 'image')}, each with a {ending} file, in {options.output}"
+
+
+def text_ending(options: ExportOptions) -> str:
+    ending = ".txt" if options.extension is None else "." + options.extension.removeprefix(".")
+    if not re.fullmatch(r"(\.[\w-]+)+", ending) or extension(ending) in (*KINDS, "journal", "xmp"):
+        raise UsageError(f"--extension {options.extension} does not suit a text file; try txt or caption.")
+    return ending
 
 
 def captioned(job: ExportJob, chosen: ExportedColumn) -> Iterator[TrainingImage]:
@@ -115,9 +121,9 @@ def _write_beside(job: ExportJob, chosen: ExportedColumn, ending: str) -> None:
                 job.skip("an earlier row is about the same file", rows[0]["id"], len(texts))
             else:
                 with exporting(job, rows[0], target):
-                    log.write(target, _content(job, " ".join(dict.fromkeys(texts))))
+                    log.write(target, text_content(job, " ".join(dict.fromkeys(texts))))
                 done.add(target)
 
 
-def _content(job: ExportJob, text: str) -> bytes:
+def text_content(job: ExportJob, text: str) -> bytes:
     return valid_text(f"{job.options.prefix}{text}{job.options.suffix}\n").encode()

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from vlmbatch.results.crops import CropsKind, boxes_in
 from vlmbatch.results.steps import original_of
 from vlmbatch.review.results import ResultStep
 from vlmbatch.review.rows import ReviewRow
@@ -36,6 +37,8 @@ def model_part(step: ResultStep, view: ReviewRow) -> Record:
 def drop_weak(row: ReviewRow, step: ResultStep, min_score: float) -> bool:
     """Removes the model's results that score too low from the row. Returns whether that left none."""
     view, form = step.view(row), step.kind.form
+    if isinstance(step.kind, CropsKind):
+        return _drop_weak_crops(row, step, step.kind, min_score)
     if view["error"] is not None or not (rest := model_part(step, view)):
         return False
     value, unchecked = view[step.main], rest[step.main] or ()
@@ -60,6 +63,45 @@ def drop_weak(row: ReviewRow, step: ResultStep, min_score: float) -> bool:
         scores = step.kind.field_confidences(view) or dict.fromkeys(unchecked, confidence)
         row[step.column] = value | {name: None for name in unchecked if scores.get(name, 1) < min_score}
     return not row[step.column]
+
+
+def crop_views(step: ResultStep, row: ReviewRow) -> list[ReviewRow]:
+    """Gives each box's result as a row. It is `corrected` if a person changed it, or marked all as right."""
+    assert isinstance(step.kind, CropsKind)
+    view, main = step.view(row), step.kind.item.main
+    items, before = step.kind.items(view), original_of(view).get(step.column) or []
+    changed = [at >= len(before) or not _is_same(item.get(main), before[at]) for at, item in enumerate(items)]
+    return [
+        row.with_columns(
+            {"id": row["id"], main: None, "corrected": view["corrected"] and (is_changed or not any(changed))}
+            | item
+        )
+        for item, is_changed in zip(items, changed, strict=True)
+    ]
+
+
+def drop_crops(row: ReviewRow, before: ReviewRow, steps: list[ResultStep]) -> None:
+    """Removes the results of the boxes that the row has lost, so that its lists still line up."""
+    finders = {step.name: step for step in steps}
+    for step in (one for one in steps if isinstance(one.kind, CropsKind)):
+        had, has = (boxes_in(finders[step.settings["crops"]].view(one)) or [] for one in (before, row))
+        for name in (name for name in step.columns.values() if isinstance(row.get(name), list)):
+            row[name] = [item for box, item in zip(had, row[name], strict=False) if box in has]
+
+
+def _drop_weak_crops(row: ReviewRow, step: ResultStep, kind: CropsKind, min_score: float) -> bool:
+    kept = []
+    for view in crop_views(step, row):
+        value, confidence = view[kind.item.main], kind.item.confidence(view)
+        if view["corrected"] or confidence is None or confidence >= min_score:
+            kept.append(value)
+        elif kind.item.form == "boxes":
+            kept.append([box for box in value if (box.get("score") or min_score) >= min_score])
+        else:
+            kept.append(None)
+    if kept:
+        row[step.column] = kept
+    return bool(kept) and all(value is None for value in kept)
 
 
 def _is_among(item: object, items: Iterable[object]) -> bool:
