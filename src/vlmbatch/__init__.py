@@ -3,6 +3,7 @@
 TYPE_CHECKING = False  # importing `typing` would take longer than all the rest
 if TYPE_CHECKING:
     from vlmbatch.api.arrow import to_arrow
+    from vlmbatch.api.export import Exported, export
     from vlmbatch.api.model import Model
     from vlmbatch.api.records import Answer, Box, Delta, Result, TextLine
     from vlmbatch.api.results import Results
@@ -14,12 +15,14 @@ __all__ = [
     "Answer",
     "Box",
     "Delta",
+    "Exported",
     "Model",
     "Result",
     "Results",
     "TextLine",
     "UsageError",
     "VlmbatchError",
+    "export",
     "to_arrow",
 ]
 
@@ -27,6 +30,7 @@ _HOMES = {
     "Model": "api.model",
     "Results": "api.results",
     "to_arrow": "api.arrow",
+    **dict.fromkeys(("Exported", "export"), "api.export"),
     **dict.fromkeys(("Answer", "Box", "Delta", "Result", "TextLine"), "api.records"),
     **dict.fromkeys(("UsageError", "VlmbatchError"), "errors"),
 }

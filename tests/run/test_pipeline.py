@@ -6,7 +6,7 @@ from contextlib import closing
 import pytest
 
 from vlmbatch import machine
-from vlmbatch.errors import RowError, UsageError, VlmbatchError
+from vlmbatch.errors import RowError, VlmbatchError
 from vlmbatch.options import MediaOptions, ModelOptions
 from vlmbatch.rows import Media, Row
 from vlmbatch.run.session import Session
@@ -124,11 +124,6 @@ def test_a_flag_beats_the_prompt_column_which_beats_a_default(session, pictures)
     assert prompt_tokens(Caption("Hi", **BRIEF, columns_win=True), **own) == from_column
     assert prompt_tokens(None, Prompt=" ") == prompt_tokens(None) != from_column
     assert prompt_tokens(Caption("{words}", **BRIEF), words="a " * 40) == from_column
-
-
-def test_a_prompt_and_a_style_together_are_refused():
-    with pytest.raises(UsageError, match="not both"):
-        Caption("Hi", "short")
 
 
 def test_a_memory_cap_below_the_model_is_one_sentence(tiny_model):

@@ -36,6 +36,21 @@ def test_a_last_sentence_gets_its_full_stop_unless_a_stop_string_ended_it(desk, 
     assert json.loads(desk("caption", "photos", "--stop", ",").out)["caption"] == "A cat"
 
 
+def test_a_style_keeps_its_question_and_its_tidying_when_a_prompt_adds_to_it(desk, monkeypatch):
+    monkeypatch.setattr(echo_model.EchoPrompter, "caption_prompts", {})
+    desk.write("cup.jpg", "The image shows a cup.")
+    desk.write("m.csv", "id,image,name\na,cup.jpg,{image2} Rossa\nb,cup.jpg,\n")
+    flags = "--style", "detailed", "--prompt", "It is {name}.", "-o", "out.jsonl"
+    assert desk("caption", "m.csv", *flags).code == 0
+    question = STYLES["detailed"].prompt.format("this image")
+    expected = [f"A cup. It is {{image2}} Rossa.\n{question}", f"A cup. {question}"]
+    assert desk.column("out.jsonl", "caption") == expected
+    assert 'style was "detailed"' in desk("caption", "m.csv", *flags[2:]).err
+    with vlmbatch.Model() as model:
+        results = model.caption(["cup.jpg"] * 2, ["It is {image2} Rossa.", None], style="detailed")
+        assert [one.caption for one in results] == expected
+
+
 def test_deltas_add_up_to_the_tidied_caption_and_come_before_its_end(desk):
     photo = desk.write("cat.jpg", RAMBLING)
     with vlmbatch.Model() as model:

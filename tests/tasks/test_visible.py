@@ -67,3 +67,8 @@ def test_the_default_models_lora_captions_are_whole_and_name_the_subject(run, ro
     assert [record["finish_reason"] for record in records] == ["stop"] * 4
     for record in records:
         assert is_whole(record["caption"]) and re.search("dog|spaniel|puppy", record["caption"], re.I)
+
+
+def test_a_thing_that_the_user_has_named_is_not_doubted():
+    caption = "A table with a red Rossa cup and a spoon."
+    assert things_in(caption, "It is the Rossa Cup.") == ["table", "spoon"]

@@ -101,7 +101,8 @@ class Model:
     ) -> Results:
         """Write a `caption` for each input. `prompt` is one for all, or one for each."""
         each = _own_prompts(prompt)
-        task = Caption.pick(options | {"prompt": None if each else prompt, "columns_win": bool(each)})
+        shared = prompt if not each else "{prompt}" if options.get("style") else None
+        task = Caption.pick(options | {"prompt": shared, "columns_win": bool(each) and not shared})
         return self._call(task, inputs, options, each, is_live=True)
 
     @takes(Classify, *_EVERY_TASK)

@@ -97,6 +97,7 @@ def export(
     \b
     Examples:
       vlmbatch export captions.jsonl --to sidecar --prefix "sks, "
+      vlmbatch export archive.parquet --to xmp --template "{caption} ({file_place}, {file_taken:%Y})"
       vlmbatch export boxes.parquet --to yolo -o dataset
       vlmbatch export labels.jsonl --to folders -o sorted
       vlmbatch export captions.parquet --to xmp

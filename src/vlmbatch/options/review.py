@@ -33,6 +33,9 @@ class ExportOptions(Options):
         float | None, Option("Leave out labels, boxes and hits that score less.", "P", least=0, most=1)
     ] = None
     where: Where = None
+    template: Annotated[
+        str | None, Option("sidecar, xmp: the text, with a {name} or {name:format} for each column.", "TEXT")
+    ] = None
     prefix: Annotated[str, Option("sidecar, crops: goes before each caption, exactly as given.", "TEXT")] = ""
     suffix: Annotated[str, Option("sidecar, crops: goes after each caption, exactly as given.", "TEXT")] = ""
     extension: Annotated[

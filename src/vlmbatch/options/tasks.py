@@ -23,7 +23,10 @@ TextColumn = Annotated[str | None, Setting("The column with each row's accompany
 CaptionPrompt = Annotated[
     str | None,
     Setting(
-        "Your own prompt. {name} is filled from the row's column.", "TEXT", group="prompt", has_column=True
+        "Your own prompt, or with --style an addition to it. {name} is filled from the row's column.",
+        "TEXT",
+        group="prompt",
+        has_column=True,
     ),
 ]
 CaptionStyle = Annotated[

@@ -44,6 +44,11 @@ class ResultStep:
     def column(self) -> str:
         return self.columns.get(self.main, "")
 
+    @property
+    def parts(self) -> list["ResultStep"]:
+        """The steps whose results it shows."""
+        return [self]
+
     def column_of(self, own: str) -> str | None:
         """Finds one of the task's columns, also where it is a list for the crops."""
         return self.columns.get(own) or self.columns.get(EACH + own)

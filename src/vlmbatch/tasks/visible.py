@@ -40,8 +40,10 @@ _LAST_OF_A_LIST = re.compile(r", (?=an? [\w-]+(?: [\w-]+){0,2}\Z)")
 _LEADS_ON = re.compile(r"(?:,| (?:is|are|being|that|which|and|\w{3,}ed|set|sits?|stands?))+\Z")
 
 
-def things_in(caption: str) -> list[str]:
-    return list(dict.fromkeys(_name(found) for found in _named(caption)))
+def things_in(caption: str, known: str = "") -> list[str]:
+    """Leaves out those whose noun is in the `known` text, such as a product's name."""
+    words, things = set(re.findall(r"[\w'’-]+", known.lower())), map(_name, _named(caption))
+    return list(dict.fromkeys(thing for thing in things if thing.split()[-1] not in words))
 
 
 def only_visible(caption: str, missing: Collection[str]) -> str:

@@ -30,8 +30,8 @@ _SPLIT = ("val_fraction", "seed")
 _BOXES = (*_IMAGES, *_TEXT, *_SPLIT, "class_map", "encoding")
 # Each format's writer, which returns what the export holds, and the options that only some formats take.
 _FORMATS = {
-    "sidecar": (sidecar.write, (*_IMAGES, *_TEXT, "prefix", "suffix", "extension")),
-    "xmp": (xmp.write, (*_TEXT, "columns", "xmp_name", "moved_to")),
+    "sidecar": (sidecar.write, (*_IMAGES, *_TEXT, "template", "prefix", "suffix", "extension")),
+    "xmp": (xmp.write, (*_TEXT, "template", "columns", "xmp_name", "moved_to")),
     "srt": (subtitles.write, (*_TEXT, "output", "moved_to")),
     "imagefolder": (imagefolder.write, (*_IMAGES, *_SPLIT, "columns", "include_unfinished")),
     "coco": (detection.write_coco, _BOXES),
@@ -48,6 +48,8 @@ _FORMATS = {
 
 
 def export_results(file: ResultFile, format: str, options: ExportOptions) -> ExportJob:
+    if format not in _FORMATS:
+        raise UsageError(f"{option_name('to')} must be one of {', '.join(_FORMATS)}, not {format!r}.")
     if str(options.output) == "-":
         if format != "csv":
             raise UsageError(f"--to {format} cannot go to stdout; name a path with -o.")
@@ -89,6 +91,7 @@ def _check_options(format: str, options: ExportOptions) -> None:
         options.refuse_without("output", "overwrite")
     if format == "srt" and options.output:
         options.refuse_unused("moved_to", why="with --output, as no video is looked for")
+    options.refuse_both("template", "column")
     options.refuse_without("class_map", "encoding")
     if not val_fraction(format, options):
         options.refuse_unused("seed", why="without a --val-fraction above 0")

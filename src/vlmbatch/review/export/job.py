@@ -7,15 +7,15 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from vlmbatch.correct.shown import SheetNotes
-from vlmbatch.errors import UsageError
+from vlmbatch.errors import RowError, UsageError
 from vlmbatch.options.review import ExportOptions
 from vlmbatch.results.kinds import Form
 from vlmbatch.results.terminal import counted, printable
-from vlmbatch.review.export.vouched import drop_crops, drop_weak, model_part
+from vlmbatch.review.export.template import TemplateStep
+from vlmbatch.review.export.vouched import drop_crops, drop_weak, unfinished
 from vlmbatch.review.originals import Originals
-from vlmbatch.review.results import ResultStep, ReviewResults, ValueReader
-from vlmbatch.review.rows import ReviewRow, early_stop, texts_of
-from vlmbatch.tasks.sentences import is_whole
+from vlmbatch.review.results import ResultStep, ReviewResults, ValueReader, field_reader
+from vlmbatch.review.rows import ReviewRow, texts_of
 
 _MAX_EXAMPLES = 3
 _FOR_TRAINING = ("sidecar", "imagefolder", "coco", "yolo", "crops")
@@ -63,14 +63,17 @@ class ExportJob:
         return bool(self.failed_ids or is_unjudged or (self.ids and not self.exported))
 
     def select(self, *forms: Form) -> ExportedColumn:
-        """Finds what --column names, or else the first result of the first of `forms` that there is."""
+        """Finds what --template or --column names, or else the first result of the first of `forms`."""
+        if self.options.template is not None:
+            step = TemplateStep.of(self.options.template, self.results)
+            return ExportedColumn(step, field_reader(step.main))
         return ExportedColumn(*self.results.select(self.options.column, forms))
 
     def rows(
         self, steps: Sequence[ResultStep], columns: Sequence[str] | None = None, is_spared: _Spared = None
     ) -> Iterator[ReviewRow]:
         """Reads the rows without what `steps` scored below --min-score, and skips those left empty."""
-        self.check_scores(steps)
+        self.check_scores(steps := [part for step in steps for part in step.parts])
         return self._rows(steps, columns, is_spared)
 
     def _rows(
@@ -127,10 +130,7 @@ class ExportJob:
 
     def is_finished(self, step: ResultStep, view: ReviewRow) -> bool:
         """Tells whether the model ended its text, or else it is wanted anyway. Counts the row if not."""
-        reason = early_stop(model_part(step, view))
-        # A style drops the half sentence that the token limit leaves, and what remains is fit to use.
-        is_trimmed = reason == "length" and view.get("caption") is not None and is_whole(view["caption"])
-        if reason and not (is_trimmed or self.options.include_unfinished):
+        if unfinished(step, view) and not self.options.include_unfinished:
             self.skip("the text was cut off or looped (--include-unfinished keeps it)", view["id"])
             return False
         return True
@@ -139,7 +139,10 @@ class ExportJob:
         """Returns the row's text on one line. If it has none that is fit to use, the row is counted."""
         if not self.is_finished(chosen.step, view):
             return ""
-        if not (text := " ".join(_CONTROL.sub("", ", ".join(texts_of(chosen.read(view)))).split())):
+        if isinstance(value := chosen.read(view), RowError):
+            self.fail(view, value)
+            return ""
+        if not (text := " ".join(_CONTROL.sub("", ", ".join(texts_of(value))).split())):
             self.skip("the row has no text", view["id"])
         return text
 

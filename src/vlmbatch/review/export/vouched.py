@@ -5,8 +5,9 @@ from collections.abc import Iterable
 from vlmbatch.results.crops import CropsKind, boxes_in
 from vlmbatch.results.steps import original_of
 from vlmbatch.review.results import ResultStep
-from vlmbatch.review.rows import ReviewRow
+from vlmbatch.review.rows import ReviewRow, early_stop
 from vlmbatch.rows import Record
+from vlmbatch.tasks.sentences import is_whole
 
 
 def model_part(step: ResultStep, view: ReviewRow) -> Record:
@@ -32,6 +33,14 @@ def model_part(step: ResultStep, view: ReviewRow) -> Record:
     elif form in ("labels", "answers"):
         kept, rest["finish_reason"] = [item for item in before if _is_among(item, value)], None
     return rest | {step.main: kept} if kept else {}
+
+
+def unfinished(step: ResultStep, view: ReviewRow) -> str | None:
+    """Says why the model's text is not fit to use: it was cut off at a `length`, or is a `repetition`."""
+    reason = early_stop(model_part(step, view))
+    # A style drops the half sentence that the token limit leaves, and what remains is fit to use.
+    is_trimmed = reason == "length" and view.get("caption") is not None and is_whole(view["caption"])
+    return None if is_trimmed else reason
 
 
 def drop_weak(row: ReviewRow, step: ResultStep, min_score: float) -> bool:

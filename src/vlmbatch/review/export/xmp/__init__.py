@@ -76,6 +76,8 @@ def _choose_columns(job: ExportJob) -> tuple[ExportedColumn | None, list[Exporte
             keywords += [] if job.columns else [step.column]
         elif step.main == "caption" and caption is None:
             caption = step.column
+    if options.template is not None:
+        return job.select(), [_keyword_column(job, name) for name in keywords]
     keywords = [name for name in keywords if results.find_column(name) != caption or caption is None]
     if not (caption or keywords):
         raise UsageError(
