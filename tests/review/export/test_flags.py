@@ -28,6 +28,8 @@ VALUES = {
     "column": "other",
     "columns": "kind",
     "min_score": 0.5,
+    "where": "id > '2.jpg' AND start IS NOT 0",
+    "template": "{alt} ({kind})",
     "prefix": "a ",
     "suffix": " z",
     "extension": "txt",
@@ -130,6 +132,7 @@ def test_no_flag_of_report_is_ignored(outcome):
     values = {
         "truth_column": "truth",
         "thumbnails": 1,
+        "where": "id > '1'",
         "all_thumbnails": True,
         "no_remote": True,
         "moved_to": "moved",

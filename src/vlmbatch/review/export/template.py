@@ -40,7 +40,7 @@ _ATTACHED = [
 ]
 
 
-class _Field(NamedTuple):
+class _Placeholder(NamedTuple):
     column: str
     path: tuple[str, ...]  # within the column
     form: str
@@ -53,7 +53,7 @@ class TemplateStep(ResultStep):
     """It poses as one step. Its result is the filled template, or a RowError that says why there is none."""
 
     outline: str = ""
-    fields: tuple[_Field, ...] = ()
+    fields: tuple[_Placeholder, ...] = ()
 
     @classmethod
     def of(cls, template: str, results: ReviewResults) -> "TemplateStep":
@@ -106,7 +106,7 @@ class TemplateStep(ResultStep):
         return re.sub(rf"(?<=[.!?…。]){_STOP}.|{_STOP}", "", text)
 
 
-def _field(name: str, form: str, results: ReviewResults) -> _Field:
+def _field(name: str, form: str, results: ReviewResults) -> _Placeholder:
     head, *path = [name] if results.find_column(name) else re.findall(r'"[^"]*"|[^."]+', name) or [name]
     if (column := results.find_column(head.strip('"'))) is None:
         listed = ", ".join(results.schema.names)
@@ -114,13 +114,13 @@ def _field(name: str, form: str, results: ReviewResults) -> _Field:
     fields, kind = tuple(part.strip('"') for part in path), results.schema.field(column).type
     if cause := missing_field(kind, (column, *fields)):
         raise _refusal(f"names {{{name}}}, but {cause.partition(';')[0]}")
-    field = _Field(column, fields, form, None if fields else kind, results.select(column, ())[0])
+    field = _Placeholder(column, fields, form, None if fields else kind, results.select(column, ())[0])
     if form:
         _check_form(name, field, results)
     return field
 
 
-def _check_form(name: str, field: _Field, results: ReviewResults) -> None:
+def _check_form(name: str, field: _Placeholder, results: ReviewResults) -> None:
     """Refuses a format that suits none of the column's values, or that is no format at all."""
     cause, cells = None, (row.get(field.column) for row in results.rows([field.column]))
     for value in (value for cell in cells for value in values_at(cell, field.path) if str(value).strip()):
@@ -136,7 +136,7 @@ def _check_form(name: str, field: _Field, results: ReviewResults) -> None:
     raise _refusal(f"cannot write {{{name}:{field.form}}}: {cause or 'that is no format'}")
 
 
-def _text_of(field: _Field, row: ReviewRow) -> str:
+def _text_of(field: _Placeholder, row: ReviewRow) -> str:
     values = (one for one in values_at(row.get(field.column), field.path) if one == one and str(one).strip())
     try:
         return ", ".join(dict.fromkeys(_formatted(value, field) for value in values))
@@ -144,7 +144,7 @@ def _text_of(field: _Field, row: ReviewRow) -> str:
         raise RowError("manifest", f"in {field.column}, {error}") from None
 
 
-def _formatted(value: Any, field: _Field) -> str:
+def _formatted(value: Any, field: _Placeholder) -> str:
     """Dates and numbers may be text, as JSONL and CSV hold them."""
     if _DATE_FORM.search(form := field.form):
         text = str(value).strip()
@@ -168,7 +168,7 @@ def _cleaned(outline: str, are_filled: tuple[bool, ...]) -> tuple[str, list[int]
 
     It sees no cell's text, and so changes none.
     """
-    marks, numbers, kept = iter(are_filled), iter(range(len(are_filled))), []
+    marks, numbers, kept = iter(are_filled), iter(range(len(are_filled))), list[int]()
 
     def without_optional(part: re.Match[str]) -> str:
         own = [next(numbers) for _ in re.findall(f"[{_FILLED}{_EMPTY}]", part[0])]
