@@ -78,7 +78,8 @@ def follow(page, monkeypatch):
     """Gives each command that can run here, with its stdin in place."""
     for feeder, (name, *rest) in commands(page):
         # Ray has tests of its own, and a named model or adapter may not be at hand: these are only parsed.
-        if {"--ray", "-m", "--model", "--adapter"} & set(rest):
+        # So is `review`, which serves until it is stopped.
+        if name == "review" or {"--ray", "-m", "--model", "--adapter"} & set(rest):
             root().commands[name].make_context(name, rest)
             continue
         Path("stdin").write_bytes(subprocess.check_output(feeder, shell=True) if feeder else b"")

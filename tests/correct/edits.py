@@ -2,10 +2,12 @@
 
 import csv
 import json
-import re
 from pathlib import Path
 
 import openpyxl
+
+from vlmbatch.correct.shown import Pictures
+from vlmbatch.store import open_results
 
 OUT = "out.jsonl"
 
@@ -48,11 +50,9 @@ def edit_sheet(name, edits, keep=None):
 
 
 def page_line(desk, out, number, **values):
-    """Gives the line that a new report's page saves for an edit to a plain command's row."""
-    desk("report", out, "-o", "page.html", "--thumbnails", 0)
-    block = re.search('class="rows">(.*?)</script>', Path("page.html").read_text(), re.DOTALL)[1]
-    card, row = json.loads(block)["items"][number], desk.rows(out)[number]
-    before = {"picture": card["picture"], "values": {name: [row[name]] for name in values}}
-    return (
-        {name: card[name] for name in ("id", "source", "start") if name in card} | values | {"seen": before}
-    )
+    """Gives the line that an older release's report saved for an edit to a plain command's row."""
+    row = desk.rows(out)[number]
+    picture = Pictures(open_results(out)).of(row, None)
+    before = {"picture": picture, "values": {name: [row[name]] for name in values}}
+    place = {name: row[name] for name in ("id", "source", "start") if row.get(name) is not None}
+    return place | values | {"seen": before}

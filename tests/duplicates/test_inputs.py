@@ -25,6 +25,7 @@ from PIL import Image
 import vlmbatch
 from vlmbatch.duplicates import comparison
 from vlmbatch.media import MediaLoader
+from vlmbatch.store import open_results
 
 PHOTO = scene(0, (320, 240))
 PAIR = {"a.jpg": jpeg(PHOTO.reduce(2)), "b.jpg": jpeg(PHOTO), "c.jpg": jpeg(scene(1, (320, 240)))}
@@ -278,3 +279,29 @@ def test_results_are_shown_exported_and_replaced(folder, name):
     folder.rows("photos", "-o", name)
     Path("mine.jsonl").write_text('{"id": 1}\n')
     assert folder.rows("photos", "-o", "mine.jsonl", code=1) == [] and "--overwrite" in folder.err
+
+
+@pytest.mark.parametrize("name", ["copies.jsonl", "copies.parquet"])
+def test_a_chosen_keeper_stays_until_its_group_gains_a_file(folder, name):
+    def files():
+        return [(row["id"], row["keep"]) for row in open_results(name).rows()]
+
+    def correct(**line):
+        Path("line.jsonl").write_text(json.dumps(line))
+        return folder.command("correct", name, "line.jsonl")
+
+    folder.put({f"photos/{file}": data for file, data in PAIR.items()})
+    folder.rows("photos", "-o", name)
+    assert "needs one file to keep" in correct(id="b.jpg", keep=False)[2]
+    assert correct(id="a.jpg", keep=True)[0] == 0
+    chosen = list(open_results(name).rows())
+    assert files() == [("a.jpg", True), ("b.jpg", False)]
+    for more in ([], ["--overwrite"]):
+        folder.rows("photos", "-o", name, *more)
+        assert list(open_results(name).rows()) == chosen
+    assert correct(id="a.jpg", corrected=False)[0] == 0 and files() == [("b.jpg", True), ("a.jpg", False)]
+    correct(id="a.jpg", keep=True)
+    folder.put({"photos/d.jpg": jpeg(PHOTO.resize((200, 150)))})
+    folder.rows("photos", "-o", name)
+    assert files()[0] == ("b.jpg", True) and "no longer holds in 1 group" in folder.err
+    assert next(open_results(name.replace(".", ".edited.")).rows())["id"] == "a.jpg"

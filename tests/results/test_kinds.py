@@ -100,7 +100,7 @@ def test_a_new_task_is_shown_exported_and_corrected(desk, main, is_step, out, mo
     if done.out:
         desk.write(out, done.out)
     step = in_report(desk, out, "about")[0]["steps"][-1]
-    assert (step["kind"], step["column"], step["isEditable"]) == ("text", column, True)
+    assert (step["kind"], step["column"]) == ("text", column)
     card = in_report(desk, out, "rows")[1]
     assert card["parts"][-1] == {"value": "PHOTO 1"} | ({"confidence": 0.25} if main == "spelling" else {})
     assert "cells" not in card
@@ -113,7 +113,7 @@ def test_a_new_task_is_shown_exported_and_corrected(desk, main, is_step, out, mo
     assert done.code == 0, done.err
     assert desk.column(out, column) == ["PHOTO 0", "By hand"]
     assert desk.column(out, "corrected") == [False, True]
-    assert in_report(desk, out, "rows")[1]["parts"][-1]["original"] == "PHOTO 1"
+    assert in_report(desk, out, "rows")[1]["parts"][-1]["model"] == "PHOTO 1"
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
-"""Small results files and media with known content, for the tests of exports and of the report."""
+"""Small results files and media with known content, for the tests of exports and of the pages."""
 
 import json
+from contextlib import closing
 
 import av
 import numpy as np
@@ -8,8 +9,17 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from PIL import Image
 
+from vlmbatch.inputs.names import stamp_of
+from vlmbatch.results.crops import EACH
+from vlmbatch.results.schema import BOXES
+from vlmbatch.results.steps import PLACE, PLACE_COLUMNS, STATUS
 from vlmbatch.review.export import ExportOptions, export_results
+from vlmbatch.rows import Media
+from vlmbatch.store.identity import content_of
+from vlmbatch.store.journal import result_rows, schema_text
 from vlmbatch.store.reader import open_results
+from vlmbatch.store.settings import Settings, StepSettings
+from vlmbatch.store.store import Store
 
 RED = (20, 10, 60, 40)  # where `photo` has its red patch, once upright
 SIZE = {"width": 160, "height": 100}
@@ -114,3 +124,53 @@ def files_in(folder):
         if not path.is_dir() and not path.name.endswith(("-export", ".exports", ".sheets"))
     )
     return sorted(str(path.relative_to(folder)) for path in paths)
+
+
+def journaled(path, rows, **steps):
+    """Results with a journal, as a run leaves them, of rows that no toy model could give.
+
+    Each step is its recorded settings, and one named `plain` stands for a plain command.
+    """
+    steps = {name.removeprefix("plain"): values for name, values in steps.items()}
+    settings = Settings({}, {name: StepSettings(values, {}, True) for name, values in steps.items()})
+    columns, table = (
+        settings.columns,
+        pa.Table.from_pylist([{name: None for one in rows for name in one} | one for one in rows]),
+    )
+    with closing(Store(path, settings)) as store:
+        fields = {field.name: field for field in table.schema}
+        store.declare(PLACE, [field for name, field in fields.items() if name in PLACE_COLUMNS])
+        for step in columns.steps:
+            own = {name: field for name, field in step.own(fields).items() if name not in STATUS}
+            if step.crops:
+                own = {
+                    name.removeprefix(EACH): one.with_type(one.type.value_type) for name, one in own.items()
+                }
+            store.declare(
+                step.name,
+                [
+                    field.with_name(name).with_type(BOXES if name == "boxes" else field.type)
+                    for name, field in own.items()
+                ],
+            )
+        number = store.columns_number(schema_text([]), False)
+        for position, one in enumerate(rows):
+            part, stamp = columns.part(one), stamp_of(one["source"] or "")
+            content = content_of([Media("image", one["source"])], stamp)
+            known = (
+                one["id"],
+                one["source"],
+                "",
+                stamp,
+                "",
+                "",
+                number,
+                0,
+                columns.error_kinds([part]),
+                content,
+            )
+            with store.lock:
+                store.put(store.place(position, None, False, False), known, list(result_rows(part, {})))
+        with store.finishing({"count": len(rows)}, True):
+            pass
+    return path

@@ -23,6 +23,7 @@ from vlmbatch.inputs.readers.parquet import nested_types, records_of, roles_of_t
 from vlmbatch.inputs.values import column_names
 from vlmbatch.options import InputOptions
 from vlmbatch.rows import Record, Row, column_key
+from vlmbatch.store.editing import publish_inputs
 
 # The types of a table's columns, with None for Python objects, and its records.
 _TypedRecords = tuple[dict[str, pa.DataType | None], Iterator[Record | RowError]]
@@ -105,6 +106,7 @@ class Inputs:
     def open(self) -> None:
         """Open a named folder or manifest. This may block, as a manifest is scanned for its columns."""
         if self.place is not None:
+            publish_inputs([self.place])
             dataset = open_inputs([self.place], self._options, no_remote=self._no_remote)
             self.items = self.dataset = self._stack.enter_context(dataset)
             self.notes += self.dataset.notes

@@ -18,7 +18,7 @@ COMMANDS = (
     *(tasks.caption, tasks.classify, tasks.ask, tasks.localize, tasks.embed),
     *(tasks.ocr, tasks.inspect, tasks.run),
     *(search.search, duplicates.duplicates),
-    *(results.status, results.report, results.correct, results.export, results.merge),
+    *(results.status, results.review, results.report, results.correct, results.export, results.merge),
     *(system.models, system.bench, system.doctor),
 )
 

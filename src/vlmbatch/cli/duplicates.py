@@ -44,6 +44,7 @@ def duplicates(options: DuplicatesOptions, flags: SearchFlags) -> None:
     from vlmbatch.cli.run import SOME_ROWS_FAILED, set_quiet
     from vlmbatch.cli.signals import Signals, kept_awake
     from vlmbatch.duplicates.finder import Headway
+    from vlmbatch.duplicates.keepers import with_chosen_keepers
     from vlmbatch.results.stream import ReaderGone, write_lines
     from vlmbatch.search.output import check_output, write_output
 
@@ -61,7 +62,7 @@ def duplicates(options: DuplicatesOptions, flags: SearchFlags) -> None:
     table, left_out = found
     rows = table.to_pylist()
     if output:
-        write_output(table, output, "duplicates")
+        write_output(with_chosen_keepers(table, output), output, "duplicates")
     else:
         with suppress(ReaderGone):
             write_lines(sys.stdout, rows, _readable(rows))
@@ -85,9 +86,11 @@ def _find(options: DuplicatesOptions, flags: SearchFlags, headway: "Headway") ->
     from vlmbatch.cli.run import open_sessions
     from vlmbatch.duplicates.finder import CopyFinder
     from vlmbatch.inputs import open_inputs
+    from vlmbatch.store.editing import publish_inputs
 
     values, sessions = vars(flags), None
     inputs, media, model = InputOptions.pick(values), MediaOptions.pick(values), ModelOptions.pick(values)
+    publish_inputs(flags.inputs)
     with ExitStack() as stack:
         dataset = stack.enter_context(open_inputs(flags.inputs, inputs, no_remote=flags.no_remote))
         for note in dataset.notes:

@@ -1,7 +1,8 @@
-"""The commands that read results: status, report, correct, export and merge."""
+"""The commands that read results: status, review, report, correct, export and merge."""
 
 import json
 import logging
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -9,7 +10,7 @@ import typer
 
 from vlmbatch.cli.command import AsJson
 from vlmbatch.options.declare import Option
-from vlmbatch.options.review import ExportOptions, ReportOptions
+from vlmbatch.options.review import ExportOptions, ReportOptions, ReviewOptions
 from vlmbatch.options.run import Encoding, Overwrite
 from vlmbatch.results.terminal import counted, printable
 
@@ -64,6 +65,25 @@ def status(
     print("\n".join(map(printable, lines)))
 
 
+def review(results: ResultPath, options: ReviewOptions) -> None:
+    """Look through results in a browser, and correct them. Each edit is saved at once, also during a run.
+
+    \b
+    Examples:
+      vlmbatch review captions.jsonl
+      vlmbatch review boxes.parquet --port 8765 --no-browser
+    """
+    from vlmbatch.cli.signals import Signals
+    from vlmbatch.review.live.server import serve
+
+    def announce(address: str) -> None:
+        print(address, flush=True)
+        log.info(f"Each edit is saved in {results} at once. Ctrl-C stops the server.")
+
+    with Signals(), suppress(KeyboardInterrupt):
+        serve(results, options, announce)
+
+
 def report(
     results: ResultPath,
     *,
@@ -72,7 +92,7 @@ def report(
     ] = None,
     options: ReportOptions,
 ) -> None:
-    """Write a page for reviewing results, which needs no server.
+    """Write a page of results to keep or send. It needs no server, and changes nothing.
 
     \b
     Examples:
@@ -122,7 +142,7 @@ def correct(
     encoding: Encoding = None,
     force: Annotated[bool, Option("Set values also on rows that have changed since they were seen.")] = False,
 ) -> None:
-    """Apply the corrections saved by a report, or an exported sheet that was edited.
+    """Apply an exported sheet that was edited, or a file of corrections.
 
     \b
     Examples:

@@ -20,6 +20,7 @@ from vlmbatch.run.job import Job
 from vlmbatch.run.loop import Run
 from vlmbatch.run.plan import Plan
 from vlmbatch.run.progress import doubt_command
+from vlmbatch.store.editing import publish_inputs
 from vlmbatch.tasks.accuracy import Accuracy
 
 if TYPE_CHECKING:
@@ -40,6 +41,7 @@ def run_job(job: Job, sessions: "Sessions | None" = None) -> int:
     # Whatever a library prints must not land among the results.
     with Signals() as signals, redirect_stdout(sys.stderr), suppress(KeyboardInterrupt), ExitStack() as stack:
         stack.enter_context(kept_awake())
+        publish_inputs(job.run.inputs)
         dataset = stack.enter_context(open_inputs(job.run.inputs, job.input, no_remote=job.media.no_remote))
         code = _Console(job, dataset, signals, stack, sessions).show_run(
             None if job.output.output else stdout

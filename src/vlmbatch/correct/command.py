@@ -1,31 +1,28 @@
 """Applies a person's file to an output: every line, or none."""
 
 import logging
-import os
+import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+
+import pyarrow as pa
 
 from vlmbatch import files
 from vlmbatch.correct.cells import result_cells
 from vlmbatch.correct.decide import Conflict, Decider
 from vlmbatch.correct.lines import LineReader
+from vlmbatch.correct.plain_file import PlainFile, turn_at
 from vlmbatch.correct.shown import SheetOrigin, note_typed
 from vlmbatch.correct.targets import TargetRow, Targets, tell_twins_apart
 from vlmbatch.errors import UsageError, VlmbatchError, option_name
-from vlmbatch.inputs.values import merge_fields
-from vlmbatch.results import formats
 from vlmbatch.results.kinds import Slot
-from vlmbatch.results.schema import ResultSchema
-from vlmbatch.results.steps import CORRECTION_FIELDS, JobColumns, our_columns
+from vlmbatch.results.steps import JobColumns
 from vlmbatch.results.terminal import counted
-from vlmbatch.results.values import json_line
 from vlmbatch.rows import Record
 from vlmbatch.store import corrections, journal
 from vlmbatch.store.contents import Contents
 from vlmbatch.store.editing import save_corrections
-from vlmbatch.store.lock import OutputBusy, OutputLock
 from vlmbatch.store.reader import open_results
 from vlmbatch.store.store import writing
 
@@ -57,7 +54,7 @@ class Corrector:
         elif self._is_output:
             raise UsageError(f"{self.results} has no journal beside it, by which to tell what was edited.")
         else:
-            with writing(self.results), _turn(self.results):
+            with writing(self.results), turn_at(self.results):
                 self._correct_file()
         note_typed(self.results, self.path, self._typed)
 
@@ -86,12 +83,7 @@ class Corrector:
         self.settled = [key for key in self.settled if key in aside]  # the others hold again
         for key in self.settled:
             corrections.mark_replaced(opened, key)
-        changes = [
-            corrections.Change(one.stored, one.part, step, one.part.corrections.get(step))
-            for one in changed
-            for step in one.changed_steps
-            if one.stored
-        ]
+        changes = [change for one in changed for change in one.changes]
         corrections.add(opened, changes)
         needed = {name for step in steps.steps for name in step.settings.get("needs", ())}
         self.needs_run = any(one.step in needed for one in changes)
@@ -99,38 +91,10 @@ class Corrector:
 
     def _correct_file(self) -> None:
         """Corrects a result that has no journal, such as saved stdout."""
-        results = open_results(self.results)
-        steps, names = results.steps, our_columns(results.schema.names)
-        if [step.name for step in steps.steps].count("") > 1:
-            raise VlmbatchError(f"{self.results} joins the results of several runs; correct each run's own.")
-        ours = [one for one in results.schema if one.name in names]
-        carried = [one for one in results.schema if one.name not in names]
-
-        def rows() -> Iterator[TargetRow]:
-            for number, row in enumerate(results.rows()):
-                part = steps.part({name: row[name] for name in names}, number)
-                yield TargetRow(str(row["id"]), row.get("source"), part, steps)
-
-        reader = LineReader(steps, ours, [one.name for one in carried], _keys(steps, rows()))
-        if not (changed := {one.part.number: one for one in self._decide(reader, rows(), None, False)}):
-            return
-        columns = ResultSchema(merge_fields(ours, CORRECTION_FIELDS), carried)
-
-        def corrected() -> Iterator[Record]:
-            for number, row in enumerate(results.rows()):
-                record = {name: row[name] for name in names}
-                if number in changed:
-                    record |= {"corrected": False, "original": None} | changed[number].record
-                yield from columns.flatten(row["id"], row.get("source"), [record], row, row.get("extra"))
-
-        with files.replacing(Path(os.path.realpath(self.results))) as draft:
-            if formats.is_parquet(self.results):
-                about = {"format": journal.FORMAT, "settings": results.settings}
-                formats.write_parquet(
-                    draft, formats.in_chunks(corrected(), lambda _: 4096), columns.schema, about
-                )
-            else:
-                draft.writelines(map(json_line, corrected()))
+        file = PlainFile(open_results(self.results))
+        reader = LineReader(file.steps, file.fields, file.carried, _keys(file.steps, file.targets()))
+        if changed := self._decide(reader, file.targets(), None, False):
+            file.write(changed)
 
     def _decide(
         self, reader: LineReader, rows: Iterable[TargetRow], opened: journal.Journal | None, is_current: bool
@@ -162,21 +126,21 @@ class Corrector:
         return changed
 
 
-@contextmanager
-def _turn(results: Path) -> Iterator[None]:
-    """Waits for another `correct`. A run that has taken the output over makes a journal."""
-    open_results(results)
-    while True:
-        try:
-            lock = OutputLock(results)
-            break
-        except OutputBusy:
-            if journal.path_for(results).exists():
-                raise
-    try:
-        yield
-    finally:
-        lock.release()
+def correct_row(
+    target: TargetRow, fields: list[pa.Field], values: Record, seen: Record, picture: str
+) -> None:
+    """Takes one edit of the review page as a line about this row. It raises what refuses it.
+
+    `seen` has the values that the page showed, by column. `corrected` in `values` marks them as right.
+    """
+    reader = LineReader(target.steps, fields, (), _keys(target.steps, [target]))
+    line = reader.line("", values | {"id": target.id}, is_table=False)
+    line.seen, line.picture = {name: [value] for name, value in seen.items()}, picture
+    (targets := Targets("", [line], [line], SheetOrigin(), None)).add(target)
+    (decider := Decider(reader, SheetOrigin(), targets, time.time(), False, False)).apply([line])
+    for _, error in decider.refused:
+        target.part.corrections = dict(target.before)
+        raise error
 
 
 def _keys(steps: JobColumns, rows: Iterable[TargetRow]) -> Iterator[Slot]:
@@ -200,5 +164,5 @@ def _refusal(faults: list[tuple[str, VlmbatchError]]) -> VlmbatchError:
         return VlmbatchError(f"Nothing was applied, as {refused}.")
     return VlmbatchError(
         f"Nothing was applied, because of a conflict; {refused}. Delete such rows from the file, and edit "
-        f"them in a new sheet or report; or set their values all the same with {option_name('force')}."
+        f"them in a new sheet or in `vlmbatch review`; or set them all the same with {option_name('force')}."
     )

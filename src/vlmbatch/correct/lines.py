@@ -26,6 +26,7 @@ from vlmbatch.inputs.readers import WORKBOOKS, read_records
 from vlmbatch.inputs.values import as_text, is_list, is_text, json_text
 from vlmbatch.results import formats
 from vlmbatch.results.kinds import Slot
+from vlmbatch.results.schema import BOXES
 from vlmbatch.results.steps import JobColumns
 from vlmbatch.results.values import decoded_array, encoder
 from vlmbatch.rows import Record, find_column
@@ -55,7 +56,7 @@ class EditedLine:
     carried: Record = field(default_factory=dict)  # the manifest's cells
     flags: dict[str, bool] = field(default_factory=dict)  # `corrected`, and each `STEP_corrected`
     original: str = ""
-    picture: str = ""  # the one that the report's page showed; see `RowView`
+    picture: str = ""  # the one that a page showed; see `RowView`
     seen: dict[str, list[Any]] = field(default_factory=dict)  # each column's value there, and those it saved
     set_aside: str | None = None  # the key of the correction that it stands for
     fault: str | None = None  # why it cannot be applied
@@ -76,6 +77,8 @@ class LineReader:
             for own in step.kind.settable
             if step.column(own) in self._types
         }
+        # A file without a schema may have no box yet, by which to tell their type.
+        self._types |= {name: BOXES for name, (_, own) in self.owners.items() if own == "boxes"}
         slots = [(name, None) for name in self.owners] + [slot for slot in keys if slot[0] in self.owners]
         for name in self.owners:
             slots += [(name, key) for key in getattr(self._types[name], "names", ())]
@@ -101,7 +104,7 @@ class LineReader:
 
             paired = paired_lines(path, open_results(results), self._carried, [*self.headers, *self._flags])
             for place, cells, twin in paired or ():
-                line = self._line(place, cells, is_table=True)
+                line = self.line(place, cells, is_table=True)
                 line.twin, line.is_exported = twin, True
                 yield line
             if paired is not None:
@@ -114,9 +117,9 @@ class LineReader:
         for place, cells in records:
             if ending in ("csv", "tsv"):
                 cells = {_unescaped(name): _unescaped(cell) for name, cell in cells.items()}
-            yield self._line(place, cells, is_table=ending not in ("json", "jsonl", "ndjson", "parquet"))
+            yield self.line(place, cells, is_table=ending not in ("json", "jsonl", "ndjson", "parquet"))
 
-    def _line(self, place: str, cells: Record, is_table: bool) -> EditedLine:
+    def line(self, place: str, cells: Record, is_table: bool) -> EditedLine:
         ours = self._ours(cells)
         if ours.get("id") in (None, ""):
             raise VlmbatchError(f"{place} has no id.")

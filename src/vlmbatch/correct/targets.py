@@ -44,6 +44,14 @@ class TargetRow:
         return [step for step in self.before | now if self.before.get(step) != now.get(step)]
 
     @property
+    def changes(self) -> list[corrections.Change]:
+        assert self.stored is not None
+        now = self.part.corrections
+        return [
+            corrections.Change(self.stored, self.part, step, now.get(step)) for step in self.changed_steps
+        ]
+
+    @property
     def record(self) -> Record:
         return self.steps.record(self.part)
 

@@ -1,4 +1,4 @@
-"""The options of `export` and `report`."""
+"""The options of `export`, `report` and `review`."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,6 +8,9 @@ from vlmbatch.options.declare import Option, Options
 from vlmbatch.options.run import Encoding, NoRemote, Where
 
 MovedTo = Annotated[Path | None, Option("The folder that the files have moved to since the run.", "DIR")]
+TruthColumn = Annotated[
+    str | None, Option("The true labels. Default: the run's truth column, or input_label.", "NAME")
+]
 
 
 @dataclass(frozen=True)
@@ -67,13 +70,23 @@ class ExportOptions(Options):
 
 @dataclass(frozen=True)
 class ReportOptions(Options):
-    truth_column: Annotated[
-        str | None, Option("The true labels. Default: the run's truth column, or input_label.", "NAME")
-    ] = None
+    truth_column: TruthColumn = None
     thumbnails: Annotated[int, Option("Most rows whose thumbnails go into the page.", "N", least=0)] = 1000
     all_thumbnails: Annotated[bool, Option("Put the other rows' thumbnails in a folder beside the page.")] = (
         False
     )
+    no_remote: NoRemote = False
+    moved_to: MovedTo = None
+    where: Where = None
+
+
+@dataclass(frozen=True)
+class ReviewOptions(Options):
+    port: Annotated[
+        int | None, Option("The port on 127.0.0.1. Default: any that is free.", "N", least=0, most=65535)
+    ] = None
+    no_browser: Annotated[bool, Option("Only print the page's address.")] = False
+    truth_column: TruthColumn = None
     no_remote: NoRemote = False
     moved_to: MovedTo = None
     where: Where = None

@@ -372,7 +372,11 @@ class HitKind(Kind):
 class CopyKind(HitKind):
     """A file among its `duplicates`."""
 
-    main, details = "group", ("score", "width", "height")
+    main, details = "group", ("score", "keep", "width", "height", "bytes")
+
+    @property
+    def settable(self) -> tuple[str, ...]:
+        return ("keep",)
 
 
 def _numbers(items: list[Record] | None, key: str) -> list[float]:

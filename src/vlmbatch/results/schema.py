@@ -32,6 +32,8 @@ YIELDED = "data_confidence"  # our `confidence`, where the manifest has a column
 VIDEO_FIELDS = list(
     pa.schema({"start": pa.float64(), "end": pa.float64(), "frame_times": pa.list_(pa.float64())})
 )
+BOX_FIELDS = ("label", "x1", "y1", "x2", "y2", "score", "time")
+BOXES = pa.list_(pa.struct({name: pa.string() if name == "label" else pa.float64() for name in BOX_FIELDS}))
 _RANK = {name: rank for rank, name in enumerate(_ORDER)}
 _RANK |= dict.fromkeys(("text", "lines"), _RANK["caption"])
 

@@ -14,7 +14,7 @@ from vlmbatch.results.values import json_line
 from vlmbatch.store import journal, open_results
 
 _OWN_COLUMN = {"search": "query", "duplicates": "group"}
-_OPTIONAL = {"duplicates": ("keep", "width", "height", "bytes")}  # which older results lack
+_OPTIONAL = {"duplicates": ("keep", "width", "height", "bytes", "corrected", "original")}
 
 
 def check_output(path: Path, task: str, overwrite: bool, inputs: Sequence[str]) -> None:

@@ -2,10 +2,12 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from functools import cached_property
 from itertools import chain
 from typing import NamedTuple
 
+import numpy as np
 import pyarrow as pa
 
 from vlmbatch.inputs.values import merge_fields
@@ -31,21 +33,26 @@ class Standing(NamedTuple):
 class Contents:
     """It has the corrections of the moment when it was made. The journal must have settings."""
 
-    def __init__(self, journal: Journal) -> None:
+    def __init__(self, journal: Journal, keys: Iterable[int] | None = None) -> None:
+        """With `keys`, it knows the corrections of only those inputs."""
         assert journal.notes.settings is not None
         self._journal, self.settings = journal, journal.notes.settings
         self.columns = self.settings.columns
-        self._holding = corrections.holding(journal)
+        self._holding = corrections.holding(journal, keys)
 
-    def schema(self) -> ResultSchema:
-        """The manifest's columns are in the order of the first inputs that have them."""
-        notes, used = self._journal.notes, [0]
-        if len(notes.columns) > 1:
+    def schema(self, is_widest: bool = False) -> ResultSchema:
+        """The manifest's columns are in the order of the first inputs that have them.
+
+        The widest schema reads no row, and also has the columns that rows once had, or get by a correction.
+        """
+        notes = self._journal.notes
+        used = list(range(len(notes.columns)))
+        if len(used) > 1 and not is_widest:
             pages = (self._journal.inputs(keys) for keys in self._pages())
             used = list(dict.fromkeys(stored.columns for page in pages for stored in page))
         carried = [notes.columns[number] for number in used] if notes.columns else []
         fields = self.columns.fields(notes.own_fields())
-        fields += CORRECTION_FIELDS if self._journal.last_correction() else []
+        fields += CORRECTION_FIELDS if is_widest or self._journal.last_correction() else []
         schemas: list[pa.Schema] = [read_schema(text) for text, _ in carried]
         return ResultSchema(fields, merge_fields(*schemas), extra=any(extra for _, extra in carried))
 
@@ -63,13 +70,15 @@ class Contents:
 
     def chunks(self, schema: ResultSchema, as_arrays: bool = False) -> Iterator[list[Record]]:
         """Gives the output's rows, a few at a time. `as_arrays` makes their vectors numpy's."""
-        flatten, record = schema.flatten, self.columns.record
-        for keys in self._pages():
-            entries, rows = self.entries(keys, as_arrays), []
-            carried = json.loads(f"[{','.join([stored.cells or '[{},null]' for stored, _ in entries])}]")
-            for (stored, parts), (cells, extra) in zip(entries, carried, strict=True):
-                rows += flatten(stored.id, stored.source, map(record, parts), cells, extra)
-            yield rows
+        return (self.rows(self.entries(keys, as_arrays), schema) for keys in self._pages())
+
+    def rows(self, entries: list[Entry], schema: ResultSchema) -> list[Record]:
+        """Gives a row for each part."""
+        flatten, record, rows = schema.flatten, self.columns.record, []
+        carried = json.loads(f"[{','.join([stored.cells or '[{},null]' for stored, _ in entries])}]")
+        for (stored, parts), (cells, extra) in zip(entries, carried, strict=True):
+            rows += flatten(stored.id, stored.source, map(record, parts), cells, extra)
+        return rows
 
     def standing(self) -> Standing:
         inputs, rows = Counter[str](), Counter[str]()
@@ -99,5 +108,9 @@ class Contents:
         return self._journal.query(f"SELECT count(*) FROM ({parts})")[0][0]
 
     def _pages(self) -> Iterator[list[int]]:
-        order = self._journal.order()
-        return (order[start : start + PAGE].tolist() for start in range(0, len(order), PAGE))
+        return (self._order[start : start + PAGE].tolist() for start in range(0, len(self._order), PAGE))
+
+    @cached_property
+    def _order(self) -> np.ndarray:
+        """It is read once, so that two passes give the same rows while a run adds others."""
+        return self._journal.order()

@@ -8,7 +8,7 @@ import json
 import os
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import asdict, dataclass, field, replace
 from typing import NamedTuple
 
@@ -24,6 +24,11 @@ from vlmbatch.store.settings import Settings
 
 _WHERE = ("page", "start", "end")
 _MOST_ROWS = 256  # that are looked at for one correction
+_OWNERS = {name: f"json_extract(body, '$.{name}')" for name in ("input", "former")}
+_ON_INPUTS = " UNION ".join(
+    f"SELECT number FROM corrections WHERE {owner} IN (SELECT value FROM json_each(?1))"
+    for owner in _OWNERS.values()
+)
 
 
 class Change(NamedTuple):
@@ -108,10 +113,20 @@ def made_on(
     return Correction(key[:20], step, value, at, *asked, *picture, stored.key, part.number)
 
 
-def add(journal: Journal, changes: Iterable[Change]) -> None:
+def prepare(journal: Journal) -> None:
+    """Makes the indexes by which a few rows are corrected without reading the others."""
+    for name, owner in _OWNERS.items():
+        journal.query(f"CREATE INDEX IF NOT EXISTS by_{name} ON corrections ({owner})")
+    journal.find("content", "FALSE", [])
+
+
+def add(journal: Journal, changes: Collection[Change]) -> None:
     """Sets steps' columns for parts, in the place of their earlier corrections. Call it in a transaction."""
     assert journal.notes.settings is not None
-    earlier, is_present, steps = holding(journal), _Presence(journal), journal.notes.settings.steps
+    prepare(journal)
+    earlier, steps = holding(journal, {one.stored.key for one in changes}), journal.notes.settings.steps
+    is_present = _Presence(journal.written_order()[: journal.notes.present])
+    times = defaultdict[tuple[int, int], float](time.time)  # a row's steps are corrected at one moment
     columns = journal.notes.settings.columns
     for stored, part, step, value in changes:
         for old in earlier.get((stored.key, part.number), ()):
@@ -121,7 +136,7 @@ def add(journal: Journal, changes: Iterable[Change]) -> None:
         twins = [one.id for one in copies if one.id != stored.id and is_present(one.key)]
         twins = twins if is_present(stored.key) else []  # an absent row's copy is its file under a new name
         value = columns.with_boxes(part, step, value)
-        made = made_on(journal.notes.settings, stored, part, step, value, time.time())
+        made = made_on(journal.notes.settings, stored, part, step, value, times[stored.key, part.number])
         corrected = {*part.corrections, *(one.step for one in earlier.get((stored.key, part.number), ()))}
         if not corrected.isdisjoint(steps[step].values.get("needs", ())):
             # The person saw an earlier step's correction, which this step may not have followed yet.
@@ -150,18 +165,29 @@ def mark_replaced(journal: Journal, key: str) -> None:
     journal.query("UPDATE corrections SET is_replaced = TRUE WHERE key = ?", [key])
 
 
-def read(journal: Journal, are_replaced: bool = False) -> list[Correction]:
-    """Gives the newest first."""
-    bodies = journal.query(
-        "SELECT body FROM corrections WHERE is_replaced = ? ORDER BY number DESC", [are_replaced]
+def read(
+    journal: Journal, are_replaced: bool | None = False, keys: Iterable[int] | None = None
+) -> list[Correction]:
+    """Gives the newest first: those on the inputs `keys`, or all. None takes the replaced and the others."""
+    condition = "is_replaced = coalesce(?2, is_replaced)" + (
+        "" if keys is None else f" AND number IN ({_ON_INPUTS})"
     )
+    values = dumps(list(keys or ())), are_replaced
+    bodies = journal.query(f"SELECT body FROM corrections WHERE {condition} ORDER BY number DESC", values)
     return sorted((Correction(**json.loads(body)) for (body,) in bodies), key=lambda one: -one.time)
 
 
-def holding(journal: Journal) -> dict[tuple[int, int], list[Correction]]:
+def newest(journal: Journal, count: int) -> list[Correction]:
+    """Gives the last ones that hold, and withdraw nothing."""
+    holds = "json_extract(body, '$.value') NOT NULL AND json_extract(body, '$.reason') IS NULL"
+    query = f"SELECT body FROM corrections WHERE NOT is_replaced AND {holds} ORDER BY number DESC LIMIT ?"
+    return [Correction(**json.loads(body)) for (body,) in journal.query(query, [count])]
+
+
+def holding(journal: Journal, keys: Iterable[int] | None = None) -> dict[tuple[int, int], list[Correction]]:
     """Gives the corrections of each input's key and part's number, the oldest first."""
     found = defaultdict(list)
-    for one in reversed(read(journal)):
+    for one in reversed(read(journal, keys=keys)):
         for key in {one.input, one.former or one.input} if one.reason is None else ():
             found[key, one.part].append(one)
     return dict(found)
@@ -214,8 +240,8 @@ def slot(number: int, place: Record) -> object:
 class _Presence:
     """Tells whether the last run had a stored input among its own."""
 
-    def __init__(self, journal: Journal) -> None:
-        self._keys = np.sort(journal.order()[: journal.notes.present])
+    def __init__(self, present: np.ndarray) -> None:
+        self._keys = np.sort(present, kind="stable")  # which is quick, as most are in order
 
     def __call__(self, key: int) -> bool:
         at = self._keys.searchsorted(np.uint32(key))
@@ -225,7 +251,8 @@ class _Presence:
 class _Settler:
     def __init__(self, journal: Journal) -> None:
         assert journal.notes.settings is not None
-        self._journal, self._settings, self._is_present = journal, journal.notes.settings, _Presence(journal)
+        self._journal, self._settings = journal, journal.notes.settings
+        self._is_present = _Presence(journal.order()[: journal.notes.present])
         self._taken: set[tuple[int, int, str]] = set()
         self._parts: dict[int, list[Part]] = {}
 

@@ -1,7 +1,8 @@
 """Saves corrections to an output, also while a run is writing it."""
 
 import logging
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
@@ -45,7 +46,43 @@ def save_corrections(output: Path, correct: Callable[[Journal], bool], is_edited
             log.info(f"A run is writing {output}, and will publish the corrections there.")
 
 
-def _publish(output: Path, change: Callable[[Journal, bool], None], is_edited: bool) -> bool:
+def convert_journal(output: Path) -> None:
+    """Brings a journal of an older format up to date, so that it can take corrections."""
+    with writing(output), ExitStack() as stack:
+        stack.callback(OutputLock(output).release)
+        open_journal(output).close()
+
+
+def publish_corrections(output: Path, pause: Callable[[], object] = lambda: None) -> None:
+    """Writes the file again if its journal has corrections that it lacks. A run that is going does so itself.
+
+    `pause` is called between rows, and may raise to leave the file as it is.
+    """
+    with suppress(NotADatabase), writing(output):  # an older format keeps no corrections apart
+        if not path_for(output).exists():
+            return
+        with closing(Journal(output, path_for(output))) as journal:
+            is_behind = journal.format and journal.has_new_corrections()
+        if is_behind:
+            _publish(output, lambda *_: None, False, pause)
+
+
+def publish_inputs(names: Iterable[str]) -> None:
+    """Results that are inputs are read as files, and so must have their corrections first."""
+    for name in names:
+        try:
+            if name.lower().endswith((".jsonl", ".parquet")) and os.path.isfile(name):
+                publish_corrections(Path(name))
+        except VlmbatchError as error:
+            log.warning(f"{name} may lack its latest corrections. {error}")
+
+
+def _publish(
+    output: Path,
+    change: Callable[[Journal, bool], None],
+    is_edited: bool,
+    pause: Callable[[], object] = lambda: None,
+) -> bool:
     """Returns False if another process holds the output's lock."""
     with ExitStack() as stack:
         try:
@@ -54,8 +91,9 @@ def _publish(output: Path, change: Callable[[Journal, bool], None], is_edited: b
         except OutputBusy:
             return False
         publisher = Publisher(journal, is_edited)
+        publisher.pause = pause
         # A kill may have left corrections in the journal that the file lacks.
-        is_behind = is_edited or not publisher.is_current() or publisher.has_new_corrections()
+        is_behind = is_edited or not publisher.is_current() or journal.has_new_corrections()
         publisher.publish(lambda: change(journal, is_behind))
         publisher.release(lock)
     return True

@@ -183,8 +183,12 @@ class Journal:
     def order(self) -> np.ndarray:
         """Gives the keys of the output's inputs. Those saved since it was last published come last."""
         found = self.query("SELECT group_concat(key) FROM inputs WHERE NOT is_retired")[0][0]
-        keys, order = np.fromstring(found or "", np.uint32, sep=","), self._array("order")
+        keys, order = np.fromstring(found or "", np.uint32, sep=","), self.written_order()
         return np.concatenate([order[np.isin(order, keys)], keys[~np.isin(keys, order)]])
+
+    def written_order(self) -> np.ndarray:
+        """Gives the keys as they were last published. Some of them may be gone."""
+        return self._array("order")
 
     def positions(self) -> np.ndarray:
         """Gives the keys of a shard's present inputs, each with its position among those of all shards."""
@@ -259,6 +263,10 @@ class Journal:
 
     def last_correction(self) -> int:
         return self.query("SELECT max(number) FROM corrections")[0][0] or 0
+
+    def has_new_corrections(self) -> bool:
+        """Tells whether it has corrections that the file lacks."""
+        return self.last_correction() != self.notes.last_correction
 
     def _array(self, name: str) -> np.ndarray:
         return np.frombuffer(self._get(name) or b"", "<u4")

@@ -37,6 +37,9 @@ class Publisher:
         self._journal, self._path = journal, journal.output
         self._target = Path(os.path.realpath(self._path))
         self._known_stamp = None if is_edited else stamp_of(str(self._target))
+        self.pause: Callable[[], object] = lambda: (
+            None
+        )  # called between rows; if it raises, nothing is written
         self.moved: dict[str, corrections.Correction] = {}  # those that it put on other rows, or set aside
 
     def is_current(self) -> bool:
@@ -68,14 +71,11 @@ class Publisher:
             self._journal.notes.is_stale = True
             raise
 
-    def has_new_corrections(self) -> bool:
-        return self._journal.last_correction() != self._journal.notes.last_correction
-
     def release(self, lock: OutputLock) -> None:
         """Releases the lock. A correction that is saved while the lock is held is ours to publish."""
         while True:
             with self._journal.transaction():
-                if not self.has_new_corrections():
+                if not self._journal.has_new_corrections():
                     return lock.release()
             self.publish()
 
@@ -87,7 +87,7 @@ class Publisher:
             contents = Contents(journal)
             schema = contents.schema()
             doubt, is_parquet = Doubt(contents.columns, schema.schema.names), formats.is_parquet(self._path)
-            chunks = doubt.counting(contents.chunks(schema, as_arrays=is_parquet))
+            chunks = map(self._paused, doubt.counting(contents.chunks(schema, as_arrays=is_parquet)))
             if is_parquet:
                 about = {"format": FORMAT, "settings": contents.settings.published}
                 formats.write_parquet(draft, chunks, schema.schema, about)
@@ -102,6 +102,10 @@ class Publisher:
             notes.is_stale, notes.last_correction = False, journal.last_correction()
             journal.write_notes()
         self._known_stamp = f"{new['size']}:{new['mtime_ns']}"
+
+    def _paused(self, rows: list[Record]) -> list[Record]:
+        self.pause()
+        return rows
 
     def _is_torn(self) -> bool:
         """Tells whether the file is only the beginning of ours."""

@@ -4,12 +4,14 @@ import json
 import logging
 import math
 import os
+import shlex
 import threading
 import weakref
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -80,6 +82,10 @@ class ResultFile:
     def schema(self) -> pa.Schema:
         raise NotImplementedError
 
+    def first_schema(self, count: int) -> pa.Schema:
+        """Gives the schema, or where that would take reading all rows, the one of the first `count`."""
+        return self.schema
+
     def rows(self, columns: Sequence[str] | None = None) -> Iterator[Record]:
         """Yield each row's `columns`, or all, as JSON holds them: ISO 8601 times, bytes as base64."""
         raise NotImplementedError
@@ -92,10 +98,7 @@ class ResultFile:
         with self._lock:
             query = "SELECT stamp, content, look FROM known WHERE id = ? AND source = ? LIMIT 1"
             found = self._known.query(query, [id, source]) if self._known else []
-        for stamp, content, look in found:
-            has_changed = identity.has_changed(path, stamp, content)
-            return has_changed and not (look and look_now(path, None, look) == look)
-        return None
+        return is_another_picture(path, *found[0]) if found else None
 
     def origins(self) -> Iterator[Origin]:
         """Gives the input that each row came from. Without the journal there is none."""
@@ -128,14 +131,48 @@ class ResultFile:
         return opened
 
 
+def is_another_picture(path: str, stamp: str, content: str, look: str) -> bool | None:
+    """Compares a file with a stored input. `look` is that of its only part. None is for not known."""
+    return identity.has_changed(path, stamp, content) and not (look and look_now(path, None, look) == look)
+
+
 def open_results(path: str | os.PathLike[str]) -> ResultFile:
     path = Path(path)
     if not path.is_file():
         cause = "is not an ordinary file" if path.exists() else "does not exist"
         raise VlmbatchError(f"{path} {cause}; name the .jsonl or .parquet file of a run.")
-    if is_parquet(first_bytes(Manifest.from_path(str(path), InputOptions(), []))):
-        return _ParquetResults(path)
-    return _JsonlResults(path)
+    is_columnar = is_parquet(first_bytes(Manifest.from_path(str(path), InputOptions(), [])))
+    results = _ParquetResults(path) if is_columnar else _JsonlResults(path)
+    # The review page saves an edit in the journal at once, and writes a large file again only later.
+    if (opened := results.journal) and opened.notes.settings and opened.has_new_corrections():
+        if files.find_signature(path, opened.notes.outputs):
+            return _JournalResults(results, Contents(opened))
+        name = shlex.quote(str(path))
+        log.warning(
+            f"{path} was edited, and lacks some corrections; `vlmbatch correct {name} {name}` joins both."
+        )
+    return results
+
+
+class _JournalResults(ResultFile):
+    """The rows that the file will have when it is next written."""
+
+    def __init__(self, file: ResultFile, contents: Contents) -> None:
+        super().__init__(file.path, contents.settings.published)
+        self._file, self._contents, self._columns = file, contents, contents.schema()
+        self.journal, self.schema = file.journal, self._columns.schema  # which lasts as long as `file`
+
+    def rows(self, columns: Sequence[str] | None = None) -> Iterator[Record]:
+        names, chunks = (
+            self.schema.names if columns is None else columns,
+            self._contents.chunks(self._columns),
+        )
+        while True:
+            with self._lock:
+                rows = next(chunks, None)
+            if rows is None:
+                return
+            yield from ({name: row.get(name) for name in names} for row in rows)
 
 
 class _ParquetResults(ResultFile):
@@ -164,8 +201,11 @@ class _JsonlResults(ResultFile):
         written = files.find_signature(self.path, self._notes.outputs)
         if written is not None and "schema" in written:
             return journal.read_schema(written["schema"])
+        return self.first_schema(None)
+
+    def first_schema(self, count: int | None) -> pa.Schema:
         columns = JsonColumns(limit=math.inf)
-        for record in self._records():
+        for record in islice(self._records(), count):
             columns.add(record)
         return pa.schema(columns.settle(pa.string()))
 

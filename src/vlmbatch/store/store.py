@@ -281,7 +281,7 @@ class Store:
     def _publish_if_stale(self) -> None:
         if self.is_started and self.notes.is_stale:
             self.publisher.publish(self._write_order)
-        elif (self.is_started or self.is_current) and self.publisher.has_new_corrections():
+        elif (self.is_started or self.is_current) and self.journal.has_new_corrections():
             self.publisher.publish()
 
     def _save_regularly(self) -> None:

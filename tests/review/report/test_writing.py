@@ -8,7 +8,8 @@ from PIL import Image
 from review.samples import RED, photo, red_patch, row, save
 
 from vlmbatch.errors import UsageError
-from vlmbatch.review.report import ReportOptions, cards, write_report
+from vlmbatch.review import report
+from vlmbatch.review.report import ReportOptions, write_report
 from vlmbatch.store.reader import open_results
 
 
@@ -86,7 +87,7 @@ def test_a_thumbnail_is_of_the_rows_page(tmp_path):
 
 
 def test_where_scores_are_too_many_for_the_page_it_says_how_many_it_lacks(tmp_path, monkeypatch):
-    monkeypatch.setattr(cards, "_SCORES_IN_PAGE", 40)
+    monkeypatch.setattr(report, "_SCORES_IN_PAGE", 40)
     scores = [{"label": str(n), "score": n / 50} for n in range(50)]
     results = save(tmp_path / "r.jsonl", [row(None, id, labels=["0"], scores=scores) for id in "ab"])
     (part,) = written(results, "rows")[0]["parts"]

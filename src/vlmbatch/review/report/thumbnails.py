@@ -3,7 +3,7 @@
 import base64
 import contextlib
 import hashlib
-import io
+import math
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -11,20 +11,18 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import quote
 
-from PIL import Image
-
 from vlmbatch.errors import RowError
 from vlmbatch.files import draft_path
 from vlmbatch.inputs.names import stamp_of
-from vlmbatch.review.originals import Originals
+from vlmbatch.review.originals import Originals, has_picture
+from vlmbatch.review.page.cards import frame_times
 from vlmbatch.review.results import ReviewResults
 from vlmbatch.review.rows import ReviewRow
-from vlmbatch.rows import Media, Record
+from vlmbatch.rows import Media
 
-_SIDE = 360
-_MAX_FRAMES = 4  # of a video with boxes
+_SIDE, _LARGEST_SIDE = 360, 1024
+_PIXELS = 1000 * _SIDE**2  # that a page holds, so that a few rows get larger thumbnails
 _OUR_FILE = re.compile(r"[0-9a-f]{32}\.jpg")
-_UNREADABLE = ("manifest", "not_found", "not_allowed", "fetch", "decode", "too_large")
 ThumbnailUrls = list[tuple[float | None, str]]  # each picture's time in its video, and its URL
 
 
@@ -32,11 +30,6 @@ class ThumbnailCandidate(NamedTuple):
     number: int  # of the row
     is_shown: bool  # whether a browser can show its original
     confidence: float | None
-
-
-def has_picture(row: ReviewRow) -> bool:
-    """Media that the run could not read, or was not allowed to, is not tried again."""
-    return row.has_image and row.get("error_kind") not in _UNREADABLE
 
 
 def choose(candidates: Sequence[ThumbnailCandidate], count: int) -> set[int]:
@@ -56,7 +49,7 @@ class Thumbnails:
         self, results: ReviewResults, originals: Originals, embedded: set[int], folder: Path | None
     ) -> None:
         self._results = results
-        self._boxes_step = results.step("boxes")
+        self._side = min(_LARGEST_SIDE, max(_SIDE, math.isqrt(_PIXELS // max(1, len(embedded)))))
         self._originals = originals
         self._embedded = embedded
         self._folder = folder
@@ -84,10 +77,13 @@ class Thumbnails:
 
     def _urls(self, item: tuple[int, ReviewRow], media: Media) -> ThumbnailUrls:
         number, row = item
-        times = _times(row, row.get(self._boxes_step.column) if self._boxes_step else None)
+        times = frame_times(self._results, row)
         if self._folder is None or number in self._embedded:
-            encoded = ((time, base64.b64encode(self._jpeg(media, time, row.page))) for time in times)
-            return [(time, f"data:image/jpeg;base64,{data.decode()}") for time, data in encoded]
+            side = max(_SIDE, self._side // math.isqrt(len(times)))
+            made = ((time, self._originals.jpeg(media, time, row.page, side)) for time in times)
+            return [
+                (time, f"data:image/jpeg;base64,{base64.b64encode(data).decode()}") for time, data in made
+            ]
         return [(time, self._file(self._folder, media, time, row.page)) for time in times]
 
     def _file(self, folder: Path, media: Media, time: float | None, page: int | None) -> str:
@@ -97,27 +93,7 @@ class Thumbnails:
         self._used.add(file.name)
         if not file.exists():
             draft = draft_path(file)
-            draft.write_bytes(self._jpeg(media, time, page))
+            draft.write_bytes(self._originals.jpeg(media, time, page, _SIDE))
             with contextlib.suppress(FileNotFoundError):  # another row about the same file was quicker
                 os.replace(draft, file)
         return f"{quote(os.fsencode(folder.name))}/{file.name}"
-
-    def _jpeg(self, media: Media, time: float | None, page: int | None) -> bytes:
-        image = self._originals.picture(media, time, page, _fitted).image
-        image.thumbnail((_SIDE, _SIDE), Image.Resampling.BICUBIC)
-        buffer = io.BytesIO()
-        image.save(buffer, "JPEG", quality=72)
-        return buffer.getvalue()
-
-
-def _fitted(width: int, height: int) -> tuple[int, int]:
-    scale = min(1, _SIDE / max(width, height))
-    return max(1, int(width * scale)), max(1, int(height * scale))
-
-
-def _times(row: ReviewRow, boxes: list[Record] | None) -> list[float | None]:
-    """Returns the times of the frames with the best boxes, or else of the middle frame."""
-    if not row.is_video:
-        return [None]
-    times = dict.fromkeys(box["time"] for box in boxes or () if box.get("time") is not None)
-    return list(times)[:_MAX_FRAMES] or [row.middle_time]

@@ -51,7 +51,7 @@ class Classify(ClassifyOptions, Task[LabelModel, PreparedMedia, Classifier]):
             advice = f"give two or more, or add {option_name('multi_label')} or {option_name('other')}"
             raise UsageError(f"One label would always win; {advice}.")
         if self.precision and not self._are_examples_checked:
-            advice = "check some of its rows in the report, and apply them with `vlmbatch correct`"
+            advice = "accept or correct some of its rows with `vlmbatch review`"
             raise UsageError(f"{self.examples} has only a model's own labels; {advice}.")
 
     def settings(self) -> dict[str, Any]:

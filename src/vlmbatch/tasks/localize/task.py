@@ -14,6 +14,7 @@ from vlmbatch.models.prompter import PreparedMedia, Preprocessor, Prompter
 from vlmbatch.options.run import Purpose
 from vlmbatch.options.tasks import LocalizeOptions
 from vlmbatch.results.kinds import KINDS, Kind
+from vlmbatch.results.schema import BOXES
 from vlmbatch.rows import Record, Row, column_key
 from vlmbatch.tasks.base import GeneratingTask, Sample, Work
 from vlmbatch.tasks.localize import relevance
@@ -29,7 +30,6 @@ BoxFinder = DetectorBoxes | Relevance | None  # None where the model only writes
 _QUERY_COLUMNS = ("query", "queries")
 _FOR_WRITING = ("max_tokens", "temperature", "top_p", "system", "stop", "repetition_penalty", "logprobs")
 _CORNERS = ("x1", "y1", "x2", "y2")
-_BOX = pa.struct([("label", pa.string()), *((name, pa.float64()) for name in (*_CORNERS, "score", "time"))])
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,7 +94,7 @@ class Localize(LocalizeOptions, GeneratingTask[BoxModel, list[_PreparedFrame], B
             raise UsageError("Say what to look for: give -q PHRASE, or a manifest with a `query` column.")
 
     def columns(self, model: BoxModel | None) -> list[pa.Field]:
-        columns = pa.schema({"boxes": pa.list_(_BOX), "width": pa.int64(), "height": pa.int64()})
+        columns = pa.schema({"boxes": BOXES, "width": pa.int64(), "height": pa.int64()})
         if model and self._convention(model):
             return [*columns, pa.field("raw", pa.string()), *self.generation_columns()]
         if model:

@@ -8,8 +8,7 @@ function heading(title, note) {
 }
 
 function histogram(step, filter) {
-  const counts = tally(rows, (row) => labelKeys(row, step));
-  const sorted = [...counts].sort((a, b) => b[1] - a[1] || byName(a[0], b[0]));
+  const sorted = [...countsOf("label", step)].sort((a, b) => b[1] - a[1] || byName(a[0], b[0]));
   const bars = sorted
     .slice(0, MAX_BARS)
     .map(([label, count]) => filter(bar("button.bar", nameOf(step, label), count / sorted[0][1], number(count)), { label }));
@@ -23,22 +22,24 @@ function headCell(text, selector = "span") {
 
 function countCell(count, total, isRight, title, values, filter) {
   if (!count) return make("td");
-  const button = set(make(isRight ? "button.good" : "button.bad", number(count)), { title });
-  button.style.setProperty("--share", percent(0.12 + (0.43 * count) / total));
-  return make("td", filter(button, values));
+  const cell = set(make(isRight ? "button.good" : "button.bad", number(count)), { title });
+  cell.style.setProperty("--share", percent(0.12 + (0.43 * count) / total));
+  return make("td", filter(cell, { ...values, search: "", group: "" })); // it promises just these rows
 }
 
 function table(head, lines) {
   return make("div.scroll", make("table", make("thead", make("tr", make("th"), head)), make("tbody", lines)));
 }
 
-function confusionMatrix(step, judged, filter) {
-  const pairOf = (row) => [partOf(row, step).truth[0], labelKeys(row, step)[0]];
-  const totals = tally(judged, (row) => [pairOf(row)[0]]);
-  const cells = tally(judged, (row) => [String(pairOf(row))]);
-  const mistakes = tally(judged, (row) => (partOf(row, step).right ? NOTHING : pairOf(row)));
-  const all = [...tally(judged, pairOf).keys()];
-  all.sort((a, b) => (mistakes.get(b) ?? 0) - (mistakes.get(a) ?? 0));
+function confusionMatrix(step, filter) {
+  const [cells, sums, mistakes] = [new Map(), new Map(), new Map()];
+  const add = (counts, key, count) => counts.set(key, (counts.get(key) ?? 0) + count);
+  for (const [[truth, label], count] of countsOf("pair", step)) {
+    add(cells, JSON.stringify([truth, label]), count);
+    add(sums, truth, count);
+    for (const each of [truth, label]) add(mistakes, each, truth === label ? 0 : count);
+  }
+  const all = [...mistakes.keys()].sort((a, b) => mistakes.get(b) - mistakes.get(a));
   const labels = all.slice(0, MAX_MATRIX_LABELS).sort(byName);
   const line = (truth) =>
     make(
@@ -46,25 +47,23 @@ function confusionMatrix(step, judged, filter) {
       headCell(nameOf(step, truth)),
       labels.map((label) => {
         const title = `${nameOf(step, truth)} taken for ${nameOf(step, label)}`;
-        const count = cells.get(String([truth, label]));
-        return countCell(count, totals.get(truth), truth === label, title, { truth, label }, filter);
+        const count = cells.get(JSON.stringify([truth, label]));
+        return countCell(count, sums.get(truth), truth === label, title, { truth, label }, filter);
       }),
     );
   const part = all.length > labels.length ? `; the ${labels.length} most confused of ${number(all.length)} labels` : "";
   return [
-    heading(keyOf(step, "Confusion matrix"), `${step.truthColumn} down, the model's label across${part}`),
+    heading(keyOf(step, "Confusion matrix"), `${step.truthColumn} down, the result's label across${part}`),
     table(
       labels.map((label) => headCell(nameOf(step, label), "span.upright")),
-      labels.filter((label) => totals.has(label)).map(line),
+      labels.filter((label) => sums.has(label)).map(line),
     ),
   ];
 }
 
 // A row with several labels has no one cell in a matrix, so each label gets its own counts.
-function labelTable(step, judged, filter) {
-  const truths = tally(judged, (row) => partOf(row, step).truth);
-  const missed = tally(judged, (row) => partOf(row, step).missed);
-  const wronglyGiven = tally(judged, (row) => partOf(row, step).wronglyGiven);
+function labelTable(step, filter) {
+  const [truths, missed, wronglyGiven] = ["truth", "missed", "wrongly given"].map((facet) => countsOf(facet, step));
   const mistakes = (label) => (missed.get(label) ?? 0) + (wronglyGiven.get(label) ?? 0);
   const all = [...new Set([...truths.keys(), ...wronglyGiven.keys()])].sort((a, b) => mistakes(b) - mistakes(a));
   const line = (label) => {
@@ -83,5 +82,14 @@ function labelTable(step, judged, filter) {
   return [
     heading(keyOf(step, "Confusion by label"), `against ${step.truthColumn}${part}`),
     table(["found", "missed", "wrongly given"].map((text) => headCell(text)), all.slice(0, MAX_BARS).sort(byName).map(line)),
+  ];
+}
+
+function charts(filter) {
+  const judged = steps.filter((step) => countsOf("judged").has(step.name) && step.truthColumn);
+  const tables = judged.map((step) => (step.kind === "labels" ? labelTable : confusionMatrix)(step, filter));
+  return [
+    ...steps.filter((step) => ["label", "labels", "boxes"].includes(step.item) && countsOf("label", step).size).map((step) => make("section.histogram", histogram(step, filter))),
+    ...(tables.length ? [set(make("section", tables), { id: "matrix" })] : []),
   ];
 }

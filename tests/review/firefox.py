@@ -18,6 +18,11 @@ _KEYS = {
     "Escape": "\ue00c",
     "ArrowLeft": "\ue012",
     "ArrowRight": "\ue014",
+    "ArrowDown": "\ue015",
+    "Backspace": "\ue003",
+    "Delete": "\ue017",
+    "Shift": "\ue008",
+    "Control": "\ue009",
 }
 
 
@@ -38,7 +43,7 @@ class FirefoxPage:
         self._socket, self._ids = socket, itertools.count()
         self._send("session.new", capabilities={})
         self._context = self._send("browsingContext.create", type="tab")["context"]
-        self.keyboard = self
+        self.keyboard = self.mouse = self
 
     def goto(self, url):
         self._send("browsingContext.navigate", context=self._context, url=url, wait="complete")
@@ -48,6 +53,9 @@ class FirefoxPage:
 
     def go_back(self):
         self._send("browsingContext.traverseHistory", context=self._context, delta=-1)
+
+    def go_forward(self):
+        self._send("browsingContext.traverseHistory", context=self._context, delta=1)
 
     def evaluate(self, expression):
         answer = self._send(
@@ -68,20 +76,27 @@ class FirefoxPage:
 
     def click(self, selector):
         element = f"document.querySelector({json.dumps(selector)})"
+        self.wait_for_function(element)
         box = self.evaluate(
             f"({element}.scrollIntoView({{block: 'center'}}), {element}.getBoundingClientRect())"
         )
-        move = {
-            "type": "pointerMove",
-            "x": int(box["x"] + box["width"] / 2),
-            "y": int(box["y"] + box["height"] / 2),
-        }
-        self._perform(
-            "pointer", [move, *({"type": each, "button": 0} for each in ("pointerDown", "pointerUp"))]
-        )
+        self.move(box["x"] + box["width"] / 2, box["y"] + box["height"] / 2)
+        self.down()
+        self.up()
 
-    def press(self, key):
-        self._perform("key", [{"type": each, "value": _KEYS.get(key, key)} for each in ("keyDown", "keyUp")])
+    def move(self, x, y):
+        self._perform("pointer", [{"type": "pointerMove", "x": round(x), "y": round(y)}])
+
+    def down(self):
+        self._perform("pointer", [{"type": "pointerDown", "button": 0}])
+
+    def up(self):
+        self._perform("pointer", [{"type": "pointerUp", "button": 0}])
+
+    def press(self, keys):
+        held = [_KEYS.get(key, key) for key in keys.split("+")]
+        downs, ups = ([{"type": each, "value": key} for key in held] for each in ("keyDown", "keyUp"))
+        self._perform("key", downs + ups[::-1])
 
     def type(self, text):
         for letter in text:

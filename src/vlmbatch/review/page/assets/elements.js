@@ -3,7 +3,8 @@
 const $ = (id) => document.getElementById(id);
 const set = Object.assign;
 const number = (value) => value.toLocaleString("en");
-const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
+const counted = (count, noun, plural = `${noun}s`) => `${number(count)} ${count === 1 ? noun : plural}`;
+const clamp = (value, least, most) => Math.max(least, Math.min(value, most));
 const percent = (share, digits = 0) => `${(100 * share).toFixed(digits)}%`;
 const seconds = (time) => `${Number(time.toFixed(2))} s`;
 
@@ -13,6 +14,17 @@ function make(selector, ...children) {
   if (classes.length) element.classList.add(...classes);
   for (const child of children.flat(Infinity)) if (child || child === 0) element.append(child);
   return element;
+}
+
+const button = (text, onclick, more) => set(make("button", text), { type: "button", onclick }, more);
+
+// `choices` are values with their texts. A menu that keeps its values stays open while its counts change.
+function fillSelect(select, choices, value = select.value) {
+  const isSameMenu = select.length === choices.length && choices.every(([each], at) => select[at].value === each);
+  if (!isSameMenu) select.replaceChildren(...choices.map(([each]) => new Option("", each)));
+  for (const [at, [, text]] of choices.entries()) if (select[at].textContent !== text) select[at].textContent = text;
+  select.value = value;
+  return select;
 }
 
 function bar(selector, name, share, value) {
