@@ -2,7 +2,7 @@ PYTHON ?= python3
 UV := .tools/bin/uv
 PYTHONS := $(shell sed -n 's/.*"Programming Language :: Python :: \(3\.[0-9]*\)".*/\1/p' pyproject.toml)
 
-.PHONY: demo test test-long test-arm64 gpu lint bench package lock wheels
+.PHONY: demo test test-long test-servers test-arm64 gpu lint bench package lock wheels
 
 demo: .venv/.ready
 	.venv/bin/vlmbatch caption sample_data
@@ -16,6 +16,10 @@ test: .venv-dev/.ready
 
 test-long: .venv-dev/.ready
 	$(PYTEST) -m long $(ARGS)
+
+# Starts llama-server and `transformers serve` on loopback. It needs micromamba, to install the first.
+test-servers: .venv-dev/.ready .tools/servers/.ready
+	.venv-dev/bin/pytest tests/server/real_servers.py $(ARGS)
 
 # The model tests use the GPU where MLX has one. Its CUDA build must be installed after its CPU build.
 gpu: .venv-dev/.ready
@@ -87,6 +91,12 @@ $(UV):
 	$(UV) pip install -q --compile-bytecode --python .venv-dev -r requirements/dev.lock -e .
 	.venv-dev/bin/pip install -q -r requirements/peers.lock
 	$(UV) pip install -q --python .venv-dev --no-deps --target .venv-dev/readers -r requirements/readers.lock
+	touch $@
+
+.tools/servers/.ready: requirements/servers.lock .venv-dev/.ready
+	@command -v micromamba >/dev/null || { echo "This needs micromamba on the PATH." >&2; exit 1; }
+	micromamba create -y -q -p "$(CURDIR)/.tools/servers/llama" --override-channels -c conda-forge llama.cpp
+	$(UV) pip install -q --python .venv-dev --no-deps --target .tools/servers/packages -r requirements/servers.lock
 	touch $@
 
 # OpenVINO's exporter needs an older transformers than vlmbatch does.

@@ -1,17 +1,19 @@
-"""Reports what this machine offers and what would make it faster, even if MLX is broken."""
+"""Reports what this machine or a server offers, and what would make it faster, even if MLX is broken."""
 
 import os
 import platform
 import shutil
 import sys
+from contextlib import closing
 from dataclasses import dataclass, field
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 from vlmbatch import machine
-from vlmbatch.errors import describe
+from vlmbatch.errors import VlmbatchError, describe
 from vlmbatch.options import ModelOptions
+from vlmbatch.options.servers import shown
 
 _PACKAGES = ("vlmbatch", "mlx", "mlx-vlm", "transformers")
 _EXTRAS = {"ray": "ray", "cloud": "s3fs"}  # and a package that each brings
@@ -40,6 +42,37 @@ def diagnose() -> Diagnosis:
         found.faults.append(f"MLX or the CPU kernels do not work: {describe(error)}. Install vlmbatch anew.")
     _advise_on_hardware(found)
     _examine_cache(found)
+    return found
+
+
+def diagnose_server(options: ModelOptions) -> Diagnosis:
+    """It is sent only pictures of a plain colour."""
+    from vlmbatch.server.prompter import ServerPrompter
+    from vlmbatch.server.service import ServerService
+
+    found = Diagnosis({"server": shown(options.server or "")})
+    found.facts["key"] = "set" if os.environ.get(options.key_variable) else "not set"
+    try:
+        with closing(ServerService(options, is_patient=False)) as service:
+            client = service.client
+    except VlmbatchError as error:
+        found.faults.append(str(error))
+        return found
+    found.facts["models"] = sorted(client.models or ())
+    if options.model is None:
+        found.advice.append("Add -m NAME to see what a model can do.")
+        return found
+    dialect = client.dialect
+    abilities = {
+        "pictures": True,
+        "schemas": dialect.follows_schemas,
+        "log_probabilities": dialect.alternatives is not None,
+        "thinking": dialect.thinks,
+        "boxes": ServerPrompter(options.model, "low").box_convention is not None,
+    }
+    found.facts["model"] = options.model + (f", served by {client.stand_in}" if client.stand_in else "")
+    found.facts.update({name: "yes" if has else "no" for name, has in abilities.items()})
+    found.advice += client.remarks()
     return found
 
 

@@ -28,6 +28,7 @@ from vlmbatch.options import (
 from vlmbatch.options.duplicates import DuplicatesOptions
 from vlmbatch.options.run import RedoOptions, WhereOptions
 from vlmbatch.options.search import SearchOptions
+from vlmbatch.options.servers import shown
 from vlmbatch.run.executors import Executor
 from vlmbatch.run.job import Job, Step
 from vlmbatch.run.job_file import JobFile, read_toml
@@ -51,6 +52,7 @@ class Model:
     """A model, loaded once. Calls from any thread or asyncio task share its batches.
 
     `model` is a Hugging Face id or a folder; or a model from `mlx_vlm.load`, with its `processor`.
+    With `server`, the base URL of an OpenAI-style API, it is a name that the server knows.
     Without one, each task loads its own default when it is first needed.
     The keywords, here and on each task, are the command line's flags. With `output`, a task resumes.
 
@@ -67,9 +69,13 @@ class Model:
             raise UsageError(
                 "Give an id or a folder, or a model and its processor: Model(*mlx_vlm.load(id))."
             )
+        if options.get("server") and not is_named:
+            raise UsageError("With server, give the name of the server's model.")
         self._asked = ModelOptions.pick(
             options | {"model": model if is_named else None, "inherited": ("detail",)}  # tasks share it
         )
+        if self._asked.server:
+            self._asked = self._asked.for_task(None)
         self._keywords = vars(FetchOptions.pick(options)) | vars(self._asked)
         self._is_borrowed = not is_named
         self._sessions = Sessions(_log_notes, None if is_named else (model, processor))
@@ -81,6 +87,8 @@ class Model:
         options, state = self._options, ", closed" if self._sessions.is_closed else ""
         if options is None:
             return f"<Model with each task's default{state}>"
+        if options.server:
+            return f"<Model {options.model} on {shown(options.server)}, detail {options.detail}{state}>"
         return f"<Model {options.model or 'from mlx_vlm'}, {options.dtype}, detail {options.detail}{state}>"
 
     def __enter__(self) -> Self:

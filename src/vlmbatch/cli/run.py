@@ -3,7 +3,8 @@
 import logging
 import signal
 import sys
-from collections.abc import Collection
+from collections import Counter
+from collections.abc import Callable, Collection
 from contextlib import ExitStack, closing, redirect_stdout, suppress
 from typing import TYPE_CHECKING, TextIO
 
@@ -12,6 +13,7 @@ from vlmbatch.cli.signals import Signals, kept_awake
 from vlmbatch.errors import UsageError
 from vlmbatch.inputs import Dataset, open_inputs
 from vlmbatch.inputs.redaction import redacted
+from vlmbatch.options.servers import shown
 from vlmbatch.results.stream import ReaderGone, RowWriter
 from vlmbatch.results.terminal import counted
 from vlmbatch.rows import Outcome, find_column
@@ -82,6 +84,7 @@ class _Console:
         self._run = Run(job, gives_finished=bool(self._judged), is_command=True)
         self._display = ProgressDisplay(self._run.progress)
         self._notes_shown = self._failures = self._doubtful = 0
+        self._take_tokens: Callable[[], Counter[str]] = Counter
 
     def show_run(self, stdout: TextIO | None) -> int:
         run, progress = self._run, self._run.progress
@@ -124,25 +127,30 @@ class _Console:
     def _open_executor(self, plan: Plan, needed: Collection[str]) -> Executor:
         job, stack = plan.job, self._stack
         executor: Executor
-        needs_model = any(step.task.uses_model for step in job.steps if step.name in needed)
+        needs_model = any(
+            one.task.uses_model and not one.model.server for one in job.steps if one.name in needed
+        )
         if needs_model and not (job.run.dry_run or self._sessions):
             log.info("Loading the model.")  # before its imports, which take seconds
         if job.run.dry_run:
             executor = stack.enter_context(closing(DryRun(plan)))
+            for address in sorted({shown(step.model.server) for step in job.steps if step.model.server}):
+                log.warning(f"Without --dry-run, the pictures would go to {address}.")
         elif job.run.ray is not None:
             from vlmbatch.run.ray_cluster import prepare_import
 
             prepare_import(job.run.ray)
             from vlmbatch.run.ray import RayExecutor
 
-            executor = stack.enter_context(closing(RayExecutor(job.run.ray, plan, needed)))
+            executor = on_ray = stack.enter_context(closing(RayExecutor(job.run.ray, plan, needed)))
+            self._take_tokens = on_ray.take_tokens
         elif self._sessions:
             executor = self._sessions.pipeline(plan, needed)
         else:
             sessions = open_sessions()
             # Closing waits for the model's step, which can take many seconds.
             stack.callback(lambda: None if self._signals.received else sessions.close())
-            executor = sessions.pipeline(plan, needed)
+            executor, self._take_tokens = sessions.pipeline(plan, needed), sessions.take_tokens
         self._display.open(has_total=not self._dataset.streamed or bool(job.run.limit or job.run.sample))
         return executor
 
@@ -185,6 +193,8 @@ class _Console:
         self._show_notes()
         parts = progress.summary("checked" if job.run.dry_run else "run", output, job.output.prune)
         line = f"{ending}: {', '.join(parts)}." if parts else f"{ending}."
+        if tokens := self._take_tokens():
+            line += f" Used {tokens['prompt']:,} prompt tokens and {tokens['output']:,} output tokens."
         if left_out := self._dataset.left_out():
             line += f" Left out: {', '.join(left_out)}."
         if output is not None and not (job.run.dry_run or self._sessions) and output.exists():

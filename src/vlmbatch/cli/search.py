@@ -13,9 +13,9 @@ import typer
 
 from vlmbatch.cli.command import ConfigFile
 from vlmbatch.errors import UsageError
-from vlmbatch.options import InputOptions, MediaOptions, ModelOptions
+from vlmbatch.options import InputOptions, MediaOptions
 from vlmbatch.options.declare import Option
-from vlmbatch.options.run import Quiet
+from vlmbatch.options.run import LocalModelOptions, Quiet
 from vlmbatch.options.search import SearchOptions
 from vlmbatch.results.terminal import counted
 
@@ -28,7 +28,7 @@ _INPUTS = "Media as for `embed`, or for `search` one result of it. Default: stdi
 
 
 @dataclass(frozen=True)
-class SearchFlags(MediaOptions, InputOptions, ModelOptions):
+class SearchFlags(MediaOptions, InputOptions, LocalModelOptions):
     inputs: Annotated[tuple[str, ...], Option(_INPUTS, "INPUT", may_be_path=True, is_positional=True)] = ()
     output: Annotated[
         Path | None, Option("A .jsonl or .parquet file. Default: stdout.", "FILE", ("-o", "--output"))

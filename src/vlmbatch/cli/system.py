@@ -12,7 +12,7 @@ from vlmbatch.cli.command import AsJson, ConfigFile
 from vlmbatch.errors import UsageError, VlmbatchError
 from vlmbatch.options import Dtype, InputOptions, MediaOptions, ModelOptions
 from vlmbatch.options.declare import Option
-from vlmbatch.options.run import parse_batch_size
+from vlmbatch.options.run import LocalModelOptions, parse_batch_size
 from vlmbatch.options.tasks import CaptionPrompt, CaptionStyle, MaxTokens
 from vlmbatch.results.terminal import printable
 
@@ -80,26 +80,34 @@ def doctor(
     check: Annotated[bool, Option("Load a model, check its results and time it beside mlx-vlm.")] = False,
     model: Annotated[
         str | None,
-        Option("The model for --check. The default suits the device.", "ID|DIR", ("-m", "--model")),
+        Option(
+            "The model for --check or --server. The default suits the device.", "ID|DIR", ("-m", "--model")
+        ),
     ] = None,
     dtype: Annotated[Dtype, Option("The precision for --check.")] = "auto",
+    server: Annotated[
+        str | None, Option("Check this server, and its model -m, in place of this machine.", "URL")
+    ] = None,
 ) -> None:
     """Show the device, memory, kernels and model cache, and what would be faster.
 
-    It needs no network, except for --check to download its model. The exit code is 1 if no model
-    could run, or if --check finds wrong results.
+    It needs no network, except for --server, and for --check to download its model. The exit code is 1
+    if no model could run, or if --check finds wrong results.
 
     \b
     Examples:
       vlmbatch doctor
       vlmbatch doctor --check
+      vlmbatch doctor --server http://localhost:11434/v1 -m qwen3-vl:8b
       vlmbatch doctor --json | jq .advice
     """
     from vlmbatch import diagnosis
 
-    if not check and (model or dtype != "auto"):
+    if server and (check or dtype != "auto"):
+        raise UsageError("--check and --dtype have no effect with --server.")
+    if not (check or server) and (model or dtype != "auto"):
         raise UsageError("--model and --dtype need --check.")
-    found = diagnosis.diagnose()
+    found = diagnosis.diagnose_server(ModelOptions(model, server=server)) if server else diagnosis.diagnose()
     if check:
         diagnosis.check(found, ModelOptions(model, dtype=dtype))
     if as_json:
@@ -116,7 +124,9 @@ def doctor(
             )
         lines += ["", *(f"Fault: {one}" for one in found.faults), *(f"Advice: {one}" for one in found.advice)]
         if not found.faults and not found.advice:
-            lines.append("Nothing to install: this machine is used at its best.")
+            lines.append(
+                "It is ready." if server else "Nothing to install: this machine is used at its best."
+            )
         print("\n".join(map(printable, lines)))
     raise typer.Exit(1 if found.faults else 0)
 
@@ -145,7 +155,7 @@ def bench(
     prompt: CaptionPrompt = None,
     style: CaptionStyle = None,
     max_tokens: MaxTokens = None,
-    model: ModelOptions,
+    model: LocalModelOptions,
     reading: InputOptions,
     media: MediaOptions,
     config: ConfigFile = None,

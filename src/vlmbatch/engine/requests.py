@@ -97,6 +97,7 @@ class Generate(Goal["Text"]):
     stop: tuple[str, ...] = ()
     repetition_penalty: float = 1.0
     logprobs: bool = False
+    alternatives: bool = False  # of each token; only a model that cannot score answers gives them
     keep_special: bool = False  # in the text, for answers that are made of special tokens
     schema: dict[str, Any] | None = None  # of the JSON that the answer must be
     grammar: Callable[[], Grammar] | None = None  # which `Prompter.fitted` makes of the schema
@@ -140,7 +141,7 @@ class Request:
 
 @dataclass(frozen=True, slots=True)
 class Text:
-    """The last three lists have an item for each token where `logprobs` or a schema was asked for.
+    """The lists have an item for each token where `logprobs` or a schema was asked for.
 
     They are empty if the model gives no log-probabilities.
     """
@@ -151,6 +152,7 @@ class Text:
     pieces: list[str] = field(default_factory=list)  # they join up to the text before it was stripped
     logprobs: list[float] = field(default_factory=list)
     allowed_logprobs: list[float] = field(default_factory=list)  # each among the tokens a grammar allowed
+    alternatives: list[dict[str, float]] = field(default_factory=list)  # other tokens' log-probabilities
     tokens: list[int] = field(default_factory=list, kw_only=True)  # our own engine's ids; not for tasks
 
 

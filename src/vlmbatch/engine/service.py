@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
 from contextlib import AbstractContextManager, suppress
+from typing import Protocol
 
 from vlmbatch.engine.engine import Engine
 from vlmbatch.engine.requests import Completion, Request
@@ -15,6 +16,20 @@ from vlmbatch.errors import VlmbatchError, describe
 
 OpenEngine = Callable[[], AbstractContextManager[Engine]]
 _LEAST_WAITING = 4
+
+
+class ModelService(Protocol):
+    """What runs a model's requests: our own engine's thread, or the client of a server."""
+
+    @property
+    def rows(self) -> int:
+        """The most that it works on at once."""
+
+    def submit(self, request: Request) -> Future[Completion]: ...
+
+    def wait_for_room(self, give_up: Callable[[], bool]) -> None: ...
+
+    def close(self) -> None: ...
 
 
 class Service:
@@ -35,6 +50,10 @@ class Service:
         except BaseException:
             self.close()
             raise
+
+    @property
+    def rows(self) -> int:
+        return self.engine.scheduler.plan.rows
 
     def submit(self, request: Request) -> Future[Completion]:
         """Cancelling the future takes the row out of the engine."""

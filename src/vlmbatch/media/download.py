@@ -12,7 +12,6 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import closing, contextmanager
-from email.utils import mktime_tz, parsedate_tz
 from typing import IO, Any, cast
 
 import httpx
@@ -215,17 +214,8 @@ def _check_status(response: httpx.Response) -> None:
         return
     message = f"the server answered {status} {httpx.codes.get_reason_phrase(status)}".strip()
     if status in _TRANSIENT_STATUSES:
-        raise _TransientError(message, _retry_after(response.headers))
+        raise _TransientError(message, transport.retry_after(response.headers))
     raise RowError("not_found" if status in (404, 410) else "fetch", message)
-
-
-def _retry_after(headers: httpx.Headers) -> float:
-    """Return the seconds to wait. A date counts from the server's own clock, where it shows it."""
-    value = headers.get("retry-after", "").strip()
-    if value.replace(".", "", 1).isdecimal():
-        return float(value)
-    until, now = parsedate_tz(value), parsedate_tz(headers.get("date", ""))
-    return mktime_tz(until) - (mktime_tz(now) if now else time.time()) if until else 0.0
 
 
 def _body(response: httpx.Response) -> Iterator[bytes]:

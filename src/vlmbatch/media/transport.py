@@ -6,9 +6,10 @@ import socket
 import threading
 import time
 import urllib.request
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
+from email.utils import mktime_tz, parsedate_tz
 from typing import Any
 
 import httpcore
@@ -38,7 +39,7 @@ class Connections:
     def addresses(self, url: httpx.URL) -> Sequence[str]:
         """Give none for a name that only the proxy can look up."""
         host = url.raw_host.decode()
-        if self._proxy_for(url):
+        if proxy_for(url, self._proxies):
             return self._look_up_for_proxy(host)
         try:
             return self._look_up(host, time.monotonic() // _LOOKUP_SECONDS)
@@ -46,7 +47,7 @@ class Connections:
             raise httpx.ConnectError(str(error)) from error
 
     def send(self, request: httpx.Request, addresses: Sequence[str]) -> httpx.Response:
-        proxy = self._proxy_for(request.url)
+        proxy = proxy_for(request.url, self._proxies)
         with self._lock:
             if proxy not in self._transports:
                 pool = httpx.Limits(max_connections=None, max_keepalive_connections=64)
@@ -61,18 +62,6 @@ class Connections:
         with self._lock:
             for transport in self._transports.values():
                 transport.close()
-
-    def _proxy_for(self, url: httpx.URL) -> str | None:
-        proxy = self._proxies.get(url.scheme) or self._proxies.get("all")
-        if not proxy or urllib.request.proxy_bypass(url.netloc.decode()):
-            return None
-        for entry in self._proxies.get("no", "").replace(",", " ").split():
-            if entry in ("*", f"{url.scheme}://{url.host}", f"{url.scheme}://{url.netloc.decode()}"):
-                return None
-            with suppress(ValueError):  # one or the other is a name
-                if ipaddress.ip_address(url.host) in ipaddress.ip_network(entry, strict=False):
-                    return None
-        return proxy if "://" in proxy else f"http://{proxy}"
 
 
 class GuardedTransport(httpx.BaseTransport):
@@ -93,6 +82,28 @@ class GuardedTransport(httpx.BaseTransport):
         elif public or not addresses:
             self._public_hosts.add(host)
         return self._connections.send(request, addresses)
+
+
+def proxy_for(url: httpx.URL, proxies: Mapping[str, str]) -> str | None:
+    proxy = proxies.get(url.scheme) or proxies.get("all")
+    if not proxy or urllib.request.proxy_bypass(url.netloc.decode()):
+        return None
+    for entry in proxies.get("no", "").replace(",", " ").split():
+        if entry in ("*", f"{url.scheme}://{url.host}", f"{url.scheme}://{url.netloc.decode()}"):
+            return None
+        with suppress(ValueError):  # one or the other is a name
+            if ipaddress.ip_address(url.host) in ipaddress.ip_network(entry, strict=False):
+                return None
+    return proxy if "://" in proxy else f"http://{proxy}"
+
+
+def retry_after(headers: httpx.Headers) -> float:
+    """Return the seconds to wait. A date counts from the server's own clock, where it shows it."""
+    value = headers.get("retry-after", "").strip()
+    if value.replace(".", "", 1).isdecimal():
+        return float(value)
+    until, now = parsedate_tz(value), parsedate_tz(headers.get("date", ""))
+    return mktime_tz(until) - (mktime_tz(now) if now else time.time()) if until else 0.0
 
 
 def _look_up(host: str) -> list[str]:

@@ -106,6 +106,7 @@ class Prompter(Preprocessor):
     gives_attention: bool  # and patches
     can_score: bool = True  # it gives the probability of any given answer, and can be made to begin with one
     gives_logprobs: bool = True  # of what it writes
+    follows_schemas: bool = True  # it can be held to one, and not only asked for it
     identity: str | None = None  # of its weights and arithmetic, as a key for what is measured of them
 
     @abstractmethod
@@ -133,6 +134,9 @@ class Prompter(Preprocessor):
     def box_convention(self) -> Convention | None:
         """How to ask the model for boxes and read them, if it was trained to write any."""
         return convention_of(self.model_type)
+
+    def preprocess_for_boxes(self, picture: Picture, convention: Convention) -> PreparedMedia:
+        return self.preprocess(picture)
 
     @property
     def why_no_boxes(self) -> str:

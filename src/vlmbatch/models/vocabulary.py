@@ -16,7 +16,7 @@ from vlmbatch.errors import RowError, describe
 LONGEST_TEXT = 1_000_000  # characters; tokenising takes about a second and 200 MB for as many
 _BREAK = "\ufdd0"  # a noncharacter: it spoils the match of a special token, and is then normalised away
 _SPACE = "\u200b"  # of no width, where the break would be gone before tokens are matched
-_THINKING = {
+THINKING = {
     "<think>": "</think>",
     "◁think▷": "◁/think▷",
     "<|channel>thought": "<channel|>",
@@ -39,7 +39,7 @@ class Vocabulary:
             [*reserved, *(token.content for token in added if token.special)], _SPACE
         )
         template = str(getattr(tokenizer, "chat_template", ""))
-        self._thinks = any(mark in template for marks in _THINKING.items() for mark in marks)
+        self._thinks = any(mark in template for marks in THINKING.items() for mark in marks)
         self._own = None
         if backend := getattr(tokenizer, "backend_tokenizer", None):
             # A copy, as other callers of the original change its padding and truncation.
@@ -84,7 +84,7 @@ class Vocabulary:
         JSON, and the answers of models that never think, may quote the mark that ends it.
         """
         text = self.decode(tokens, keep_special=True)
-        for opening, closing in _THINKING.items():
+        for opening, closing in THINKING.items():
             is_opened = text.lstrip().startswith(opening)
             if closing in text and (is_opened or (self._thinks and not text.startswith(("{", "[")))):
                 ends = range(len(tokens) + 1)
@@ -200,7 +200,7 @@ class Chat:
 
 def without_thinking(text: str) -> str:
     """Closes the thinking that a template opens, as tasks read and score an answer from its first token."""
-    for opening, closing in _THINKING.items():
+    for opening, closing in THINKING.items():
         if text.rstrip().endswith(opening):
             return f"{text}\n{closing}\n\n" if text.endswith("\n") else text + closing
     return text

@@ -9,8 +9,9 @@ from numbers import Integral
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
-from vlmbatch.errors import option_name
-from vlmbatch.options.declare import Option, Options, Setting, absolute_path, path
+from vlmbatch.errors import UsageError, option_name
+from vlmbatch.options.declare import Declared, Option, Options, Setting, absolute_path, path
+from vlmbatch.options.servers import KEY_VARIABLE, check_url
 
 Device = Literal["auto", "cpu", "gpu"]
 Dtype = Literal["auto", "float32", "bfloat16", "float16", "int8"]
@@ -60,6 +61,11 @@ def parse_batch_size(value: Any) -> int | None:
     if not re.fullmatch(r"auto|0*[1-9][0-9]*", text):
         raise ValueError("auto or a whole number of at least 1")
     return None if text == "auto" else int(text)
+
+
+def _name(value: Any) -> str | None:
+    path(value)
+    return os.fspath(value) or None
 
 
 def _path_or_name(value: Any) -> str | None:
@@ -164,10 +170,10 @@ class ModelOptions(Options):
     model: Annotated[
         str | None,
         Setting(
-            "A Hugging Face id or a folder. The default suits the task.",
+            "A Hugging Face id, a folder, or a name that --server knows. The default suits the task.",
             "ID|DIR",
             ("-m", "--model"),
-            parse=_path_or_name,
+            parse=_name,
             may_be_path=True,
             is_pinned=True,
         ),
@@ -186,7 +192,11 @@ class ModelOptions(Options):
     device: Annotated[Device, Option("Where the model runs.")] = "auto"
     batch_size: Annotated[
         int | None,
-        Option("Most rows in the engine at once. Default: auto.", "N|auto", parse=parse_batch_size),
+        Option(
+            "Most rows in the engine, or requests at a server, at once. Default: auto.",
+            "N|auto",
+            parse=parse_batch_size,
+        ),
     ] = None
     max_memory: Annotated[int | None, Option("Memory to stay within, such as 8GB.", "SIZE", parse=_size)] = (
         None
@@ -200,14 +210,44 @@ class ModelOptions(Options):
     ] = None
     trust_remote_code: Annotated[bool, Option("Run code that comes with the model.")] = False
     purpose: Purpose = "generative"  # picks the model where none is named
+    server: Annotated[
+        str | None,
+        Option(f"Send the pictures to this OpenAI-style API. Its key is {KEY_VARIABLE}.", "URL"),
+    ] = field(default=None, repr=False)
+    server_timeout: Annotated[
+        float | None,
+        Option(
+            "Longest wait for a server or its answer. Default: from its other answers.", "SECONDS", above=0
+        ),
+    ] = None
+    key_variable: str = KEY_VARIABLE  # the one that holds the key for this server
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.refuse_without("cache", "cache_size")
+        object.__setattr__(self, "server", (self.server or "").strip() or None)
+        if self.server:
+            check_url(self.server)
+        elif self.model:
+            object.__setattr__(self, "model", _path_or_name(self.model))
+
+    def for_task(self, why_local: str | None) -> Self:
+        """Settles whether a step runs on the server. `why_local` names what keeps its task from that."""
+        is_own = bool(self.given("server"))
+        if self.server and why_local and is_own:
+            raise UsageError(f"{why_local} needs a model on this machine, and not {option_name('server')}.")
+        if not self.server or not (is_own or (self.model and not why_local)):
+            self.refuse_unused("server_timeout", why=f"without {option_name('server')}")
+            is_servers = self.server and "model" in self.inherited
+            return self.inheriting(server=None, server_timeout=None, **{"model": None} if is_servers else {})
+        own = "revision", "adapter", "dtype", "device", "cache", "cache_size", "trust_remote_code"
+        self.refuse_unused(*own, why=f"with {option_name('server')}")
+        return self.inheriting(**{name: getattr(ModelOptions, name) for name in own})
 
     def pinned(self, recorded: Mapping[str, Any]) -> Self:
         """Takes the choices that an output recorded, so that a new default cannot change a job."""
-        return self.inheriting(**{name: recorded[name] for name in self.settings() if name in recorded})
+        names = self.settings().keys() & self.default_settings()
+        return self.inheriting(**{name: recorded[name] for name in names if name in recorded})
 
     def refuse_all(self, why: str) -> None:
         self.refuse_unused(*(one.name for one in ModelOptions.declared()), why=why)
@@ -217,9 +257,20 @@ class ModelOptions(Options):
         return self.cache_size or _size("10GB")
 
     def settings(self) -> dict[str, Any]:
+        if self.server:  # but not its address, which may change
+            return super().settings() | {"on_server": True}
         places = {"model": self.model, "adapter": self.adapter}
         local = {name: os.path.realpath(at) for name, at in places.items() if at and os.path.exists(at)}
         return super().settings() | local
+
+
+@dataclass(frozen=True)
+class LocalModelOptions(ModelOptions):
+    """For the commands that no server can do."""
+
+    @classmethod
+    def declared(cls) -> list[Declared]:  # type: ignore[override]
+        return [one for one in super().declared() if not one.name.startswith("server")]
 
 
 @dataclass(frozen=True)

@@ -157,6 +157,10 @@ class LocalizeOptions(GenerationOptions):
     heatmaps: Annotated[
         Path | None, Setting("Write each image here, with its relevance map.", "DIR", parse=absolute_path)
     ] = None
+    box_format: Annotated[
+        Literal["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "gemma4", "internvl", "glm4v"] | None,
+        Setting("The family whose boxes the model writes. Default: known from its type or name."),
+    ] = None
 
 
 @dataclass(frozen=True)

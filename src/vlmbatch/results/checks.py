@@ -1,4 +1,4 @@
-"""Holds the values that a person gives to a step's labels or schema. A fault is a ValueError in words."""
+"""Holds the values that a person or a server gives to a step's labels or schema, and says what is wrong."""
 
 import difflib
 import json
@@ -33,12 +33,8 @@ def matched(name: str, known: Collection[str], is_open: bool = False) -> str:
 def validated(data: Any, schema: Record) -> Any:
     """Gives it with its choices as the schema spells them. Fields may be missing, and anything null."""
     import jsonschema
-    from referencing import Registry
 
-    # Drafts before 2020 write a tuple as a list in `items`. An empty registry fetches no reference.
-    is_new = "prefixItems" in json.dumps(schema)
-    draft = jsonschema.Draft202012Validator if is_new else jsonschema.Draft201909Validator
-    validator = draft(schema, registry=Registry())
+    validator = _validator(schema)
 
     def faults(value: Any) -> list[Any]:
         errors = (one for one in validator.iter_errors(value) if one.path or not isinstance(value, dict))
@@ -54,6 +50,25 @@ def validated(data: Any, schema: Record) -> Any:
     for fault in faults(data := _with_texts(data, lambda text: spelt.get(text, text))):
         raise ValueError(f"does not fit the schema: {fault.message:.200}")
     return data
+
+
+def misfit(data: Any, schema: Record) -> str | None:
+    """Says where a model's answer departs from its schema, if it does. Nothing is excused."""
+    import jsonschema
+
+    validator = _validator(schema, format_checker=jsonschema.FormatChecker())
+    fault = jsonschema.exceptions.best_match(validator.iter_errors(data))
+    return fault and f"{fault.message:.200}" + (f", at {fault.json_path[2:]}" if fault.path else "")
+
+
+def _validator(schema: Record, **how: Any) -> Any:
+    import jsonschema
+    from referencing import Registry
+
+    # Drafts before 2020 write a tuple as a list in `items`. An empty registry fetches no reference.
+    is_new = "prefixItems" in json.dumps(schema)
+    draft = jsonschema.Draft202012Validator if is_new else jsonschema.Draft201909Validator
+    return draft(schema, registry=Registry(), **how)
 
 
 def _with_texts(value: Any, change: Callable[[str], Any]) -> Any:

@@ -1,5 +1,6 @@
 """All that a run is asked to do. A plain command is a job of one step."""
 
+import os
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -10,6 +11,7 @@ from vlmbatch.files import file_id
 from vlmbatch.inputs import Dataset
 from vlmbatch.options import InputOptions, MediaOptions, ModelOptions, OutputOptions, RunOptions
 from vlmbatch.options.run import NoModel, RedoOptions
+from vlmbatch.options.servers import KEY_VARIABLE, key_variable_of, origin
 from vlmbatch.results.crops import CropsKind
 from vlmbatch.results.steps import StepColumns
 from vlmbatch.store.settings import Settings, StepSettings
@@ -62,6 +64,7 @@ class Job:
         takes_pages = any(step.task.takes_pages and not step.crops for step in steps)
         implied = ("pages",) * (takes_pages and not reading.pages)
         reading = replace(reading, pages=True) if implied else reading
+        steps = _placed(steps, model)
         if run.sample is None and not any(getattr(step.task, "temperature", 0) for step in steps):
             run.refuse_unused("seed", why=f"without {option_name('temperature')} or a sample")
         redo = RedoOptions.pick(values)
@@ -102,3 +105,33 @@ class Job:
                 raise UsageError(
                     f"The images drawn in {folder} would become inputs; name a folder outside them."
                 )
+
+
+def _placed(steps: tuple[Step, ...], own: ModelOptions) -> tuple[Step, ...]:
+    """Settles which steps run on a server, and which of those servers the key is for.
+
+    That is the run's `own`, or else the job's only one. A step's own variable beats both.
+    """
+    models = []
+    for step in steps:
+        try:
+            models.append(step.model.for_task(step.task.why_local))
+        except UsageError as error:
+            raise UsageError(f"Step {step.name}: {error}" if step.name else str(error)) from error
+    origins = {origin(model.server) for model in models if model.server}
+    if not (own.server and origin(own.server) in origins) and any(step.task.uses_model for step in steps):
+        own.refuse_unused(
+            "server", why=f"here, as no step has a model on it; name one with {option_name('model')}"
+        )
+    if not origins:
+        own.refuse_unused("server_timeout", why=f"without {option_name('server')}")
+    owners = {origin(own.server)} if own.server else origins
+
+    def keyed(step: Step, model: ModelOptions) -> ModelOptions:
+        if not model.server:
+            return model
+        variable = key_variable_of(step.name)
+        is_owner = owners == {origin(model.server)} and variable not in os.environ
+        return replace(model, key_variable=KEY_VARIABLE if is_owner else variable)
+
+    return tuple(replace(step, model=keyed(step, one)) for step, one in zip(steps, models, strict=True))

@@ -71,8 +71,9 @@ class JobFile:
             read_table(rest, known, self._path, f" in step {name}"),
         )
         own = self._converted(merge_layers(layers, known), groups)
-        # A revision or an adapter belongs to the model beside which it was given.
-        values = {**given, **({"revision": None, "adapter": None} if "model" in own else {}), **own}
+        # A revision, an adapter or a server belongs to the model beside which it was given.
+        beside = ["revision", "adapter", *["server"] * bool(given.get("model"))] if "model" in own else []
+        values = {**given, **dict.fromkeys(beside), **own}
         named = {known[key].name for layer in layers[1:] for key in layer}
         values["inherited"] = tuple(one.name for one in known.values() if one.name not in named)
         try:
@@ -136,7 +137,9 @@ def read_table(table: Mapping[str, Any], known: Mapping[str, Declared], path: Pa
             raise UsageError(f"{path}: there is no setting {key!r}{within}{hint}")
         if name in layer:
             raise UsageError(f"{path}: {key}{within} is set twice.")
-        layer[name] = _anchored(known[name], value, path.absolute().parent), f"{path}: {key}{within}"
+        if not (name == "model" and table.get("server")):  # to which a name is no path
+            value = _anchored(known[name], value, path.absolute().parent)
+        layer[name] = value, f"{path}: {key}{within}"
     return layer
 
 

@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager, ExitStack, suppress
 from typing import Any, NamedTuple
 
 from vlmbatch.engine.requests import Completion
-from vlmbatch.engine.service import Service
+from vlmbatch.engine.service import ModelService
 from vlmbatch.errors import RowError, VlmbatchError, describe
 from vlmbatch.inputs.redaction import redacted
 from vlmbatch.media import is_remote
@@ -35,7 +35,7 @@ _WINDOW = 4  # times the rows in the engine: how far the others may run ahead of
 class LoadedStep(NamedTuple):
     task: Task
     resolved: Resolved
-    service: Service | None  # both are None if the task uses no model
+    service: ModelService | None  # both are None if the task uses no model
     model: Preprocessor | None
     prepared: object
 
@@ -117,7 +117,7 @@ class Pipeline:
     def _take_steps(self, steps: dict[str, LoadedStep]) -> None:
         workers = self._pools.load.size
         services = [one.service for one in steps.values() if one.service]
-        most_rows = max((service.engine.scheduler.plan.rows for service in services), default=1)
+        most_rows = max((service.rows for service in services), default=1)
         unloaded = 2 * max(workers, self._pools.fetch.size or DOWNLOADS)
         rows = 1 if most_rows == 1 and not workers else _WINDOW * most_rows + unloaded
         self.capacity = Capacity(rows, unloaded, max(1, 2 * workers))
@@ -222,9 +222,9 @@ class Pipeline:
 
     def _works(
         self, active: _ActiveRow, part: Part, due: list[Due], whole: PartMedia, cutter: Cutter
-    ) -> dict[PartMedia, dict[Service | None, list[Work[None]]]]:
+    ) -> dict[PartMedia, dict[ModelService | None, list[Work[None]]]]:
         """Gives the work on the whole part, and then that on each of its boxes. None of it has begun."""
-        works: dict[PartMedia, dict[Service | None, list[Work[None]]]] = defaultdict(dict)
+        works: dict[PartMedia, dict[ModelService | None, list[Work[None]]]] = defaultdict(dict)
         crops: dict[tuple[str | None, int], CropMedia] = {}
 
         def add(step: LoadedStep, asked: Due, media: PartMedia, keep: Callable[[Record], None]) -> None:
@@ -294,7 +294,7 @@ class Pipeline:
     def _advance(
         self,
         active: _ActiveRow,
-        service: Service | None,
+        service: ModelService | None,
         work: Work[Any],
         running: _Countdown,
         done: Future[Completion] | None,

@@ -4,6 +4,7 @@ import itertools
 import logging
 import queue
 import threading
+from collections import Counter
 from collections.abc import Collection
 from concurrent.futures import CancelledError, Future
 from contextlib import ExitStack, nullcontext, suppress
@@ -42,6 +43,7 @@ class _Reply(NamedTuple):
     parts: list[list[Part]]  # of each row
     resolved: dict[str, Resolved]
     notes: list[Note]
+    tokens: Counter[str]  # that servers have counted since the last reply
 
 
 class Worker:
@@ -59,13 +61,14 @@ class Worker:
         parts = [outcome.parts for outcome in run_rows(pipeline, rows)]
         notes = [(logging.INFO, line) for line in self._lines]
         notes += [note for one in pipeline.steps.values() for note in one.task.notes(one.prepared)]
-        return _Reply(parts, pipeline.resolved, notes)
+        return _Reply(parts, pipeline.resolved, notes, self._sessions.take_tokens())
 
 
 class RayExecutor:
     def __init__(self, address: str, plan: Plan, needed: Collection[str]) -> None:
         job, self.plan, self._needed = plan.job, plan, needed
         self.resolved: dict[str, Resolved] = {}
+        self._tokens = Counter[str]()
         self._notes: set[Note] = set()
         self._lock = threading.Lock()
         self._stop = threading.Event()
@@ -92,6 +95,11 @@ class RayExecutor:
     def close(self) -> None:
         self._stack.close()
 
+    def take_tokens(self) -> Counter[str]:
+        with self._lock:
+            tokens, self._tokens = self._tokens, Counter()
+        return tokens
+
     def submit(self, row: Row, listener: Listener = NO_LISTENER) -> Future[list[Part]]:
         waiting = _Waiting(next(self._numbers), row, Future())
         waiting.future.set_running_or_notify_cancel()  # a lane may set its result at any time
@@ -102,7 +110,10 @@ class RayExecutor:
     def _call(self, actor: Any, rows: list[Row]) -> _Reply:
         """The first worker to load a model resolves what `auto` means, and all follow it."""
         plan = self.plan.with_models({name: one.model for name, one in self.resolved.items()})
-        return self._get(actor.run.remote(plan, self._needed, rows))
+        reply = self._get(actor.run.remote(plan, self._needed, rows))
+        with self._lock:
+            self._tokens += reply.tokens
+        return reply
 
     def _take_in(self, reply: _Reply) -> None:
         with self._lock:

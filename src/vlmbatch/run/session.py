@@ -5,19 +5,20 @@ import logging
 import threading
 import time
 import weakref
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
-from typing import Any, Self, cast
+from typing import TYPE_CHECKING, Any, Self, cast
 
 from vlmbatch import machine
 from vlmbatch.engine.engine import Engine
 from vlmbatch.engine.requests import ResultT
-from vlmbatch.engine.service import Service
+from vlmbatch.engine.service import ModelService, Service
 from vlmbatch.errors import RowError, VlmbatchError
 from vlmbatch.models.prompter import Preprocessor
 from vlmbatch.options import Detail, MediaOptions, ModelOptions
+from vlmbatch.options.servers import shown
 from vlmbatch.rows import Outcome, Row
 from vlmbatch.run.executors import Resolved
 from vlmbatch.run.feeder import Feeder
@@ -27,13 +28,38 @@ from vlmbatch.run.pipeline import LoadedStep, Pipeline
 from vlmbatch.run.plan import Plan
 from vlmbatch.tasks.base import Task, Work
 
+if TYPE_CHECKING:
+    from vlmbatch.server.service import ServerService
+
 _PREPARED_TASKS = 16
 _EXIT_SECONDS = 2
 
 
 class Session:
+    options: ModelOptions
+    prompter: Preprocessor
+    service: ModelService
+    server: "ServerService | None" = None  # the service, where that is a server's
+    _auto_detail: Detail
+
     def __init__(self, options: ModelOptions, borrowed: tuple[Any, Any] | None = None) -> None:
         """`borrowed` is a model and processor from `mlx_vlm.load`, which are left as they are."""
+        self.feeder = Feeder(self._connect(options) if options.server else self._load(options, borrowed))
+        self._prepared: OrderedDict[str, object] = OrderedDict()
+        self._preparing = threading.Lock()
+        self.is_closed = False
+        _SESSIONS.add(self)
+
+    def _connect(self, options: ModelOptions) -> int:
+        """Gives the bytes that images may take while they are decoded."""
+        from vlmbatch.server.service import USUAL_DETAIL, connect
+
+        self.server, self.prompter, self.options = connect(options)
+        self.service, self._auto_detail, client = self.server, USUAL_DETAIL, self.server.client
+        self.notes = [f"The pictures go to {client.address}.", *client.remarks()]
+        return (options.max_memory or machine.memory_limit()) // 4
+
+    def _load(self, options: ModelOptions, borrowed: tuple[Any, Any] | None) -> int | None:
         from vlmbatch.models import loading
 
         checkpoint = loading.Checkpoint.borrow(*borrowed) if borrowed else None
@@ -45,12 +71,8 @@ class Session:
                 self._auto_detail = model.auto_detail
                 yield model.engine
 
-        self.service = Service(open_engine)
-        self._prepared: OrderedDict[str, object] = OrderedDict()
-        self.feeder = Feeder(self.service.engine.scheduler.plan.decode_bytes)
-        self._preparing = threading.Lock()
-        self.is_closed = False
-        _SESSIONS.add(self)
+        self.service = service = Service(open_engine)
+        return service.engine.scheduler.plan.decode_bytes
 
     def __enter__(self) -> Self:
         return self
@@ -65,12 +87,17 @@ class Session:
 
     def describe(self) -> str:
         model = self.options
+        if model.server:
+            served = f" (served by {model.revision})" if model.revision else ""
+            return f"Model: {model.model}{served} on {shown(model.server)}, {model.detail} detail."
         revision = f" (revision {model.revision[:12]})" if model.revision else ""
         adapter = f", adapter {model.adapter}" if model.adapter else ""
         return f"Model: {model.model}{revision}{adapter}, {model.dtype}, {model.detail} detail."
 
     def load(self, step: Step) -> LoadedStep:
         """This may block, as a new task can have work to do before its first row."""
+        if self.server:
+            self.server.try_again()
         detail = self._auto_detail if step.model.detail == "auto" else step.model.detail
         model = self.prompter if detail == self.options.detail else self.prompter.with_detail(detail)
         resolved = Resolved(self.options.inheriting(detail=detail), step.task.fields(model))
@@ -119,15 +146,13 @@ class Sessions:
         self._prepared: dict[str, object] = {}  # of the tasks that use no model
 
     def get(self, options: ModelOptions) -> Session:
-        from vlmbatch.models import loading
-
         with self._lock:
             if self.is_closed:
                 raise VlmbatchError("The model is closed.")
             if options not in self.loaded:
                 same = None
                 if self.loaded and not self._borrowed:
-                    wanted = _weights_of(loading.resolve(options))
+                    wanted = _weights_of(_resolved(options))
                     same = next(
                         (one for one in self.loaded.values() if _weights_of(one.options) == wanted), None
                     )
@@ -167,6 +192,11 @@ class Sessions:
                     logging.getLogger("vlmbatch").log(*note)
             return self._prepared[key]
 
+    def take_tokens(self) -> Counter[str]:
+        """Gives the "prompt" and "output" tokens that servers have counted since the last call."""
+        servers = [one.server for one in set(self.loaded.values()) if one.server]
+        return sum((server.take_tokens() for server in servers), Counter())
+
     def _model_of(self, step: Step) -> ModelOptions:
         return step.model if self._borrowed else _model_for(step)
 
@@ -194,12 +224,21 @@ def _check_detail(asked: ModelOptions, steps: list[LoadedStep]) -> None:
         asked.refuse_unused("detail", why="here, as the model sees each image at one size")
 
 
+def _resolved(options: ModelOptions) -> ModelOptions:
+    if options.server:
+        return options
+    from vlmbatch.models import loading
+
+    return loading.resolve(options)
+
+
 def _weights_of(options: ModelOptions) -> dict[str, Any]:
     """Gives the options that need a model of their own. One model serves every detail."""
     return (
         {one.name: getattr(options, one.name) for one in options.declared()}
         | options.settings()
         | {"detail": None}
+        | ({"revision": None, "key": options.key_variable} if options.server else {})
     )
 
 
@@ -210,7 +249,7 @@ def _model_for(step: Step) -> ModelOptions:
         options = replace(options, detail="low")
     elif options.detail == "auto" and task.needs_all_detail:
         options = options.inheriting(detail="high")
-    if options.model:
+    if options.model or options.server:
         return options
     from vlmbatch.models import devices
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import mlx.core as mx
 
 from vlmbatch import machine
+from vlmbatch.engine.service import Service
 from vlmbatch.errors import VlmbatchError
 from vlmbatch.models import devices
 from vlmbatch.options import MediaOptions
@@ -29,6 +30,7 @@ def sweep(
     session: Session, task: Task, rows: list[Row], media: MediaOptions, sizes: Sequence[int | None]
 ) -> Iterator[Trial]:
     """`session` has the automatic batch size, and no cache on disk."""
+    assert isinstance(session.service, Service)
     engine, is_gpu = session.service.engine, devices.pick(session.options.device) == "gpu"
     automatic = engine.scheduler.plan
     list(session.run(task, map(replace, rows[:1]), media))  # compiles the kernels

@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from vlmbatch.engine.requests import Branch, Completion, Generate, Prompt, Request, ResultT, Text
-from vlmbatch.errors import RowError, UsageError
+from vlmbatch.errors import RowError, UsageError, option_name
 from vlmbatch.media.decoded import Clip, Picture, Size, Sound
 from vlmbatch.media.source import MediaSource
 from vlmbatch.models.encoders import TwoTowers
@@ -63,6 +63,11 @@ class Task(Options, ABC, Generic[ModelT, MediaT, PreparedT]):
     def uses_model(self) -> bool:
         """If not, its `model` is None, it makes no request, and it reads `Sample.sources` itself."""
         return True
+
+    @property
+    def why_local(self) -> str | None:
+        """Names what keeps it from running on a server, which only writes text."""
+        return option_name("embeddings") if self.embeddings else None
 
     @property
     def capabilities(self) -> tuple[type[Preprocessor], ...]:
@@ -173,6 +178,11 @@ class Task(Options, ABC, Generic[ModelT, MediaT, PreparedT]):
 class GeneratingTask(GenerationOptions, Task[ModelT, MediaT, PreparedT]):
     """A task in which the model writes text."""
 
+    @property
+    def why_local(self) -> str | None:
+        is_penalised = self.given("repetition_penalty")  # the API has none, and servers ignore others' names
+        return option_name("repetition_penalty") if is_penalised else super().why_local
+
     def generation_columns(self) -> list[pa.Field]:
         counts = [pa.field(name, pa.int64()) for name in ("prompt_tokens", "output_tokens")]
         logprobs = [pa.field("logprobs", _LOGPROBS)] if self.logprobs else []
@@ -216,11 +226,15 @@ class GeneratingTask(GenerationOptions, Task[ModelT, MediaT, PreparedT]):
             "output_tokens": sum(text.output_tokens for text in texts),
         }
         if self.logprobs:
-            record["logprobs"] = [
-                {"token": piece, "logprob": logprob}
-                for text in texts
-                for piece, logprob in zip(text.pieces, text.logprobs, strict=True)
-            ]
+            record["logprobs"] = (
+                [
+                    {"token": piece, "logprob": logprob}
+                    for text in texts
+                    for piece, logprob in zip(text.pieces, text.logprobs, strict=True)
+                ]
+                if model.gives_logprobs
+                else None
+            )
         return record
 
 

@@ -30,6 +30,10 @@ class Embed(EmbedOptions, Task[Preprocessor, PreparedMedia, None]):
         self.embeddings = self.pool == "vision"
 
     @property
+    def why_local(self) -> str:
+        return "Making vectors"
+
+    @property
     def capabilities(self) -> tuple[type[Preprocessor], ...]:
         return (Preprocessor,) if self.pool == "vision" else (Prompter,)
 

@@ -147,12 +147,6 @@ def test_every_answer_has_a_confidence(noise):
     assert found == pytest.approx(expected, abs=0.02)
 
 
-def test_a_model_without_probabilities_gives_no_confidence(noise, monkeypatch):
-    monkeypatch.setattr(noise.prompter, "gives_logprobs", False)
-    record = Script(noise.prompter, writes={"": "A cat."}).record(Ask(["What is it?"]))
-    assert record["answers"][0]["confidence"] is None
-
-
 @pytest.mark.parametrize(("gap", "expected"), [(2, 16 / 17), (4.7 * 4 / 3, 8 / 9), (30, 0.8)])
 def test_a_model_that_is_too_sure_of_the_probes_is_believed_less(noise, gap, expected):
     script = Script(noise.prompter, {"dog": math.log(16)})

@@ -56,7 +56,8 @@ def drop_weak(row: ReviewRow, step: ResultStep, min_score: float) -> bool:
         row[step.column] = [box for box in value or () if box not in boxes]
         return False
     if form == "labels":
-        weak = {each["label"] for each in view["scores"] or () if each["score"] < min_score} & {*unchecked}
+        scored = (each for each in view["scores"] or () if each["score"] is not None)
+        weak = {each["label"] for each in scored if each["score"] < min_score} & {*unchecked}
         labels = row[step.column] = [label for label in value or () if label not in weak]
         if "label" in step.columns and view["label"] not in labels:
             row[step.columns["label"]] = next(iter(labels), None)

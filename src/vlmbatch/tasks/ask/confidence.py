@@ -41,6 +41,10 @@ def of_words(answer: Text, question: str) -> float:
     return math.exp(_logprob(answer.pieces, answer.logprobs, spans) / max(len(new), 1))
 
 
+def logprob_up_to(answer: Text, end: int) -> float:
+    return _logprob(answer.pieces, answer.logprobs, [(0, end)])
+
+
 def confidences(value_type: ValueType, answer: Text) -> dict[FieldName, float | None]:
     """Multiplies the probabilities of a value's tokens, each among those that the schema allowed.
 
@@ -56,7 +60,7 @@ def confidences(value_type: ValueType, answer: Text) -> dict[FieldName, float | 
         found[name] = math.exp(
             _logprob(answer.pieces, answer.allowed_logprobs, [(start, end)]) / max(words, 1)
         )
-    return found
+    return {name: found[name] for name in value_type.fields} if value_type.is_record else found
 
 
 def value_spans(text: str) -> Iterator[tuple[str, int, int]]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from vlmbatch.engine.requests import Text
 from vlmbatch.tasks.ask.asker import Asker
-from vlmbatch.tasks.ask.confidence import of_words
+from vlmbatch.tasks.ask.confidence import logprob_up_to, of_words
 from vlmbatch.tasks.ask.questions import Form, form_of
 from vlmbatch.tasks.base import Work
 from vlmbatch.tasks.lockstep import together
@@ -18,6 +18,11 @@ from vlmbatch.tasks.sentences import bare
 _VERDICT = re.compile(r"(yes|no)(?=\s*(?:[.,!:;]|\Z))", re.IGNORECASE)
 # The log-odds below which a premise is false. A count is 0 as soon as that is the likelier.
 _ABSENT = {"count": 0.0, "open": -2.2}
+_BARELY = {
+    "closed": "Answer yes or no.",
+    "count": "Answer with a number.",
+    "choice": "Answer with one of these, and nothing more.",
+}
 
 
 class WordedAnswer(NamedTuple):
@@ -29,6 +34,8 @@ def answer_in_words(asker: Asker, question: str, number: int) -> Work[WordedAnsw
     def scored(text: str, confidence: float) -> WordedAnswer:
         return WordedAnswer(asker.scored(text, confidence), confidence)
 
+    if not asker.model.can_score:
+        return (yield from _as_the_model_says(asker, question, number))
     form = form_of(question) if asker.checks else Form("open")
     if form.kind == "closed" and form.is_plain and asker.task.system is None:
         return scored(*(yield from _verdict(asker, form)))
@@ -56,8 +63,22 @@ def answer_in_words(asker: Asker, question: str, number: int) -> Work[WordedAnsw
             text = yield from asker.write(asker.prompt(question, lead=verdict), logprobs=True)
             text = replace(text, text=verdict + " " * text.text[:1].isalnum() + text.text)
         return WordedAnswer(replace(text, text=bare(text.text)), confidence)
-    own = of_words(text, question) if asker.model.gives_logprobs else None
-    return WordedAnswer(replace(text, text=bare(text.text)), own and own * math.prod(map(asker.chance, odds)))
+    own = of_words(text, question)
+    return WordedAnswer(replace(text, text=bare(text.text)), own * math.prod(map(asker.chance, odds)))
+
+
+def _as_the_model_says(asker: Asker, question: str, number: int) -> Work[WordedAnswer]:
+    """Nothing is checked, but a plain question still gets a bare answer, which a condition can test."""
+    form = form_of(question)
+    is_plain = form.is_plain and asker.task.system is None
+    asked = f"{form.question} {_BARELY[form.kind]}" if is_plain else question
+    text = yield from asker.write(asker.prompt(asked), number=number, logprobs=True)
+    if is_plain and form.kind == "closed" and (verdict := _VERDICT.match(text.text.strip("*"))):
+        confidence = math.exp(logprob_up_to(text, text.text.index(verdict[1]) + len(verdict[1])))
+        text = replace(text, text=verdict[1].capitalize(), finish_reason="stop")
+    else:
+        confidence = of_words(text, question)
+    return WordedAnswer(replace(text, text=bare(text.text)), confidence if text.pieces else None)
 
 
 def _verdict(asker: Asker, form: Form) -> Work[tuple[str, float]]:

@@ -15,6 +15,7 @@ import numpy as np
 
 from vlmbatch.engine.requests import Prompt, Text
 from vlmbatch.errors import RowError
+from vlmbatch.results.checks import misfit
 from vlmbatch.tasks import tags
 from vlmbatch.tasks.ask.asker import Asker
 from vlmbatch.tasks.ask.confidence import FieldName, confidences
@@ -49,12 +50,13 @@ class FieldAnswer(NamedTuple):
 
 
 class CutOff(RowError):
-    def __init__(self, field: Field, text: Text) -> None:
+    def __init__(self, field: Field, text: Text, fault: str | None = None) -> None:
         answer = f"The answer for {'.'.join(field.path)}" if field.path else "The answer"
+        wrong = f"does not fit the schema: {fault}" if fault else "is not complete JSON"
         causes = {
             "repetition": "fell into a loop before its JSON ended; `raw` has its text",
             "length": f"was cut off at {text.output_tokens} tokens; raise --max-tokens, or see `raw`",
-            "stop": "is not complete JSON; `raw` has its text",
+            "stop": f"{wrong}; `raw` has its text",
         }
         super().__init__("parse", f"{answer} {causes[text.finish_reason]}.")
         self.text = text
@@ -226,6 +228,8 @@ class FieldAsker:
             value = self._type.shortened(whole if key is None else whole[key])
         except (ValueError, RecursionError) as error:
             raise CutOff(field, text) from error
+        if not (asker.model.can_score or field.accepts(value)) and (fault := misfit(value, schema)):
+            raise CutOff(field, text, fault)  # servers enforce only a part of a schema, or none of it
         if schema != field.exact_answer and not field.accepts(value):
             return (yield from self._write(overruns=False))
         kind = self._type if key is None else ValueType("object", {key: self._type})

@@ -9,6 +9,7 @@ from vlmbatch.models.encoders import DualEncoder
 from vlmbatch.models.prompter import Prompter
 from vlmbatch.options.tasks import ClassifyOptions
 from vlmbatch.tasks.base import Note, Work, features_of, unit_vector
+from vlmbatch.tasks.classify.choice import ChoiceScorer
 from vlmbatch.tasks.classify.likelihood import LikelihoodScorer, RowContent
 from vlmbatch.tasks.classify.probe import LinearProbe
 from vlmbatch.tasks.classify.similarity import SimilarityScorer
@@ -20,6 +21,7 @@ class Evidence(NamedTuple):
 
     vector: np.ndarray | None
     logits: np.ndarray | None  # of the labels' words
+    is_known: np.ndarray | None = None  # for each, where some are only bounds
 
 
 LabelledEvidence = tuple[Evidence, set[str]]  # of an example, with the names of its labels
@@ -36,12 +38,15 @@ class Classifier:
         usual_min_score = 0.5 if options.multi_label else 0
         self.min_score = usual_min_score if options.min_score is None else options.min_score
         self.notes: list[Note] = []
-        self._words: SimilarityScorer | LikelihoodScorer | None = None
+        self._words: SimilarityScorer | LikelihoodScorer | ChoiceScorer | None = None
         self._probe: LinearProbe | None = None
 
     def prepare_words(self) -> Work[None]:
         if isinstance(self._model, DualEncoder):
             self._words = SimilarityScorer(self._model, self._labels, self._options.multi_label)
+        elif not self._model.can_score:
+            other = self.other if self._ranks_other else None
+            self._words = ChoiceScorer(self._options, self._model, self._labels, other)
         else:
             self._words = LikelihoodScorer(self._options, self._model, self._labels, self._ranks_other)
         return self._words.prepare()
@@ -67,6 +72,8 @@ class Classifier:
         vector = np.array(unit_vector(np.mean(pooled, axis=0))) if pooled else None
         if isinstance(self._words, LikelihoodScorer):
             return Evidence(vector, (yield from self._words.logits(content)))
+        if isinstance(self._words, ChoiceScorer):
+            return Evidence(vector, *(yield from self._words.logits(content)))
         if vector is None:
             raise RowError("unsupported", "The row has no image or video to compare with the labels.")
         if self._words is None:
@@ -74,7 +81,7 @@ class Classifier:
         return Evidence(vector, np.append(self._words.logits(vector), [0] * self._ranks_other))
 
     def probabilities(self, evidence: Evidence) -> np.ndarray:
-        vector, logits = evidence
+        vector, logits, _ = evidence
         if self._probe and vector is not None:
             logits = self._probe.logits(vector, logits)
         assert logits is not None

@@ -25,6 +25,9 @@ class RowContent(NamedTuple):
     text: str = ""
     cells: dict[str, Any] | None = None
 
+    def message(self, template: str, question: str) -> Message:
+        return message(template, self.media, self.cells, self.text and f'Text: "{self.text}"', question)
+
 
 class _Wording(NamedTuple):
     question: str = ""  # it follows the user's own, and braces in it mean nothing
@@ -81,7 +84,7 @@ class LikelihoodScorer:
                 result = yield from choices.score(self._prompt(wording, part))
                 gains += (_TEXT_WEIGHT if wording == _TOPIC else 1) * choices.gains(result, prior)
         if self._yes_and_no:  # they share what they have between them anew, without the model's lean
-            odds = yield from self._yes_no.question(self._message(content, ""))
+            odds = yield from self._yes_no.question(content.message(self._template, ""))
             both = np.logaddexp.reduce(gains[self._yes_and_no])
             gains[self._yes_and_no] = both - np.logaddexp(0, [-odds, odds])
         logs = gains - np.logaddexp.reduce(gains)
@@ -99,23 +102,23 @@ class LikelihoodScorer:
         return {wording: part for wording, part in parts.items() if any(part)}
 
     def _fits(self, label: Label, content: RowContent) -> Work[float]:
-        thing = scoring.spoken(label.name) + (f" ({label.description})" if label.description else "")
-        if self._template:
-            question = f"Is the answer {thing}?"
-        elif content.text:
-            question = f"Is this about {thing}?"
-        else:
-            question = scoring.fill_phrase(scoring.PRESENCE_QUESTION, thing)
-        return self._yes_no.question(self._message(content, question))
-
-    def _message(self, content: RowContent, question: str) -> Message:
-        quoted = content.text and f'Text: "{content.text}"'
-        return message(self._template, content.media, content.cells, quoted, question)
+        question = question_about(label, self._template, content)
+        return self._yes_no.question(content.message(self._template, question))
 
     def _prompt(self, wording: _Wording, content: RowContent) -> Prompt:
         return self._model.prompt(
-            self._message(content, wording.question), self._options.system, wording.lead
+            content.message(self._template, wording.question), self._options.system, wording.lead
         )
+
+
+def question_about(label: Label, template: str, content: RowContent) -> str:
+    """Asks whether one label fits."""
+    thing = scoring.spoken(label.name) + (f" ({label.description})" if label.description else "")
+    if template:
+        return f"Is the answer {thing}?"
+    return (
+        f"Is this about {thing}?" if content.text else scoring.fill_phrase(scoring.PRESENCE_QUESTION, thing)
+    )
 
 
 def _grey(model: Prompter) -> PreparedMedia:

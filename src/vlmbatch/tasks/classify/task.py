@@ -63,6 +63,10 @@ class Classify(ClassifyOptions, Task[LabelModel, PreparedMedia, Classifier]):
         }
 
     @property
+    def why_local(self) -> str | None:
+        return option_name("examples") if self.examples else super().why_local
+
+    @property
     def capabilities(self) -> tuple[type[Preprocessor], ...]:
         reads_text = any(text is not None for text in (self.prompt, self.system, self.text_column))
         return (Prompter,) if reads_text else (DualEncoder, Prompter)
@@ -74,6 +78,9 @@ class Classify(ClassifyOptions, Task[LabelModel, PreparedMedia, Classifier]):
         return KINDS["labels" if self.multi_label else "label"]
 
     def columns(self, model: LabelModel | None) -> list[pa.Field]:
+        if self.min_score and isinstance(model, Prompter) and not model.gives_logprobs:
+            cause = "The server gives no log-probabilities, so there is no score"
+            raise UsageError(f"{cause} for {option_name('min_score')} to compare.")
         best = [pa.field("label", pa.string()), pa.field("score", pa.float64())]
         several = [pa.field("labels", pa.list_(pa.string()))] if self.multi_label else []
         return [*best, pa.field("scores", _SCORES), *several]
@@ -97,14 +104,24 @@ class Classify(ClassifyOptions, Task[LabelModel, PreparedMedia, Classifier]):
         return prepared.notes
 
     def work(self, sample: Sample[PreparedMedia, Classifier], model: LabelModel) -> Work[None]:
-        classifier = sample.prepared
-        probabilities = classifier.probabilities((yield from self._evidence(sample)))
+        classifier, evidence = sample.prepared, (yield from self._evidence(sample))
+        probabilities = classifier.probabilities(evidence)
+        is_known = np.ones(len(probabilities), bool) if evidence.is_known is None else evidence.is_known
+        if self.min_score and not is_known.any():
+            raise RowError("parse", "The server gave no log-probabilities for this row, so it has no score.")
         order = np.argsort(-probabilities, kind="stable")[: self.top_k]
         ranked = zip(order.tolist(), probabilities[order].tolist(), strict=True)
-        scores = [{"label": classifier.names[index], "score": score} for index, score in ranked]
+        scores = [
+            {"label": classifier.names[at], "score": own if is_known[at] else None} for at, own in ranked
+        ]
         passed = scores[: np.count_nonzero(probabilities >= classifier.min_score)]
         if self.multi_label and not passed and classifier.other is not None:
-            passed = [{"label": classifier.other, "score": 1 - float(probabilities.max())}]
+            passed = [
+                {
+                    "label": classifier.other,
+                    "score": 1 - float(probabilities.max()) if is_known.all() else None,
+                }
+            ]
         sample.record.update(passed[0] if passed else {"label": None, "score": None}, scores=scores)
         if self.multi_label:
             sample.record["labels"] = [one["label"] for one in passed]

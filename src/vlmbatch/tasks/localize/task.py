@@ -9,7 +9,7 @@ import pyarrow as pa
 from vlmbatch.errors import RowError, UsageError, option_name
 from vlmbatch.media.decoded import Clip, Picture, Size, Sound
 from vlmbatch.models.encoders import Detector
-from vlmbatch.models.grounding import Convention
+from vlmbatch.models.grounding import Convention, convention_of
 from vlmbatch.models.prompter import PreparedMedia, Preprocessor, Prompter
 from vlmbatch.options.run import Purpose
 from vlmbatch.options.tasks import LocalizeOptions
@@ -52,7 +52,9 @@ class Localize(LocalizeOptions, GeneratingTask[BoxModel, list[_PreparedFrame], B
             raise UsageError("A phrase to look for must be text, and cannot be empty.")
         if self.method in ("detector", "relevance"):
             self.refuse_unused(
-                *_FOR_WRITING, why=f"with {option_name('method', self.method)}, which writes no text"
+                *_FOR_WRITING,
+                "box_format",
+                why=f"with {option_name('method', self.method)}, which writes no text",
             )
         self._drawings = DrawingFolder(self.draw) if self.draw else None
         self._heatmaps = DrawingFolder(self.heatmaps) if self.heatmaps else None
@@ -64,10 +66,16 @@ class Localize(LocalizeOptions, GeneratingTask[BoxModel, list[_PreparedFrame], B
         return super().settings() | {"queries": _distinct(self.queries), **pictures}
 
     @property
+    def why_local(self) -> str | None:
+        if self.method in ("detector", "relevance"):
+            return option_name("method", self.method)
+        return option_name("heatmaps") if self.heatmaps else super().why_local
+
+    @property
     def capabilities(self) -> tuple[type[Preprocessor], ...]:
         if self.method == "detector":
             return (Detector,)
-        return (Prompter, Detector) if self.method == "auto" else (Prompter,)
+        return (Prompter, Detector) if self.method == "auto" and not self.given("box_format") else (Prompter,)
 
     def default_model(self, on_gpu: bool) -> Purpose:
         if self.method == "detector":
@@ -184,7 +192,12 @@ class Localize(LocalizeOptions, GeneratingTask[BoxModel, list[_PreparedFrame], B
         """Gives None where the model does not write the boxes."""
         if isinstance(model, Detector):
             return None
-        convention, name = model.box_convention, f"This model ({model.model_type})"
+        convention = convention_of(self.box_format) if self.box_format else model.box_convention
+        name = f"This model ({model.model_type})"
+        if model.is_remote and convention is None:
+            raise UsageError(
+                f"{name} {model.why_no_boxes}; name its family with {option_name('box_format')}."
+            )
         if self.method == "native" and convention is None:
             raise UsageError(f"{name} {model.why_no_boxes}; use {option_name('method', 'relevance')}.")
         if convention and not convention.takes_questions and (self.method == "relevance" or self._heatmaps):
@@ -203,7 +216,8 @@ class Localize(LocalizeOptions, GeneratingTask[BoxModel, list[_PreparedFrame], B
         canvas = Canvas(picture, time) if self.folders_written else None
         if isinstance(model, Detector):
             return _PreparedFrame(size, time, model.preprocess(picture), None, canvas)
-        media = model.preprocess(picture) if self._convention(model) else None
+        convention = self._convention(model)
+        media = model.preprocess_for_boxes(picture, convention) if convention else None
         view = relevance.preprocess(model, picture) if self._makes_maps(model) else None
         return _PreparedFrame(size, time, media, view, canvas)
 
