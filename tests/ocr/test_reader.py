@@ -6,12 +6,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageDraw, ImageFont
 from print_samples import LETTER, pdf, printed, shown
 
 from vlmbatch import ocr
 from vlmbatch.media import MediaLoader
 from vlmbatch.media.source import MediaSource
+from vlmbatch.ocr.cores import strips_in
 from vlmbatch.options import MediaOptions
 from vlmbatch.rows import Media
 
@@ -131,3 +132,39 @@ assert ocr.find_lines(Image.new("RGB", (9, 9))) == [] and "onnxruntime" in sys.m
     subprocess.run(
         [sys.executable, "-c", program], env=os.environ | {"ORT_DISABLE_TELEMETRY": "0"}, check=True
     )
+
+
+def test_print_in_a_script_that_the_recogniser_lacks_is_marked_and_scores_low():
+    if not (font := next(Path("/usr/share/fonts").rglob("DejaVuSans.ttf"), None)):
+        pytest.skip("there is no font with Cyrillic letters")
+    image, text = (
+        Image.new("RGB", (480, 70), "white"),
+        "Счёт на оплату номер 4471\nПросим оплатить в течение недели",
+    )
+    ImageDraw.Draw(image).text((10, 8), text, "black", ImageFont.truetype(font, 20), spacing=10)
+    reading = read(image)
+    assert "4471" in reading.text and "\ufffd" in reading.text
+    assert max(line["score"] for line in reading.lines) < 0.6
+
+
+@pytest.mark.long
+def test_a_few_tiny_lines_on_a_large_screen():
+    lines = ["Error 4071 while saving the report", *LETTER]
+    screen = printed(
+        [(20, 20 + 15 * n, line) for n, line in enumerate(lines)], (3840, 2160), "#9df", "#222", 13
+    )
+    assert read(screen).text.replace(" ", "") == "\n".join(lines).replace(" ", "")
+
+
+def test_lines_that_the_detector_joined_across_a_gutter_are_parted():
+    text = "some running text in a column"
+    right = 20 + round(ImageFont.load_default(14).getlength(text))
+    image = printed(
+        [(x, 10 + 20 * n, text) for x in (20, right + 14) for n in range(5)], (460, 120), font_size=14
+    )
+    marked = np.zeros((120, 460), np.float32)
+    for top in range(16, 100, 20):
+        marked[top : top + 6, 22 : right - 2] = marked[top : top + 6, right + 16 : 2 * right - 8] = 1
+    marked[56:62, 22 : 2 * right - 8] = 1
+    lengths = [one.length for one in strips_in(marked, image)]
+    assert len(lengths) == 10 and max(lengths) < right

@@ -80,3 +80,10 @@ def test_a_note_in_the_margin_comes_last():
 
 def test_hebrew_starts_at_the_right():
     assert lines([at(0, 0, "שני"), at(20, 0, "ראשון")]) == ["ראשון שני"]
+
+
+def test_long_labels_keep_their_long_values():
+    rows = [("Customer reference number", "Acme Holdings International"), ("Method of transport", "Courier")]
+    rows = [rows[0], ("Terms of payment agreed", "Thirty days from the invoice"), rows[0], rows[1]]
+    strips = [at(35 * side, n, row[side]) for n, row in enumerate(rows) for side in (0, 1)]
+    assert lines(strips) == [" ".join(row) for row in rows]

@@ -3,6 +3,7 @@
 import ctypes
 import math
 import re
+import unicodedata
 from contextlib import closing
 
 import pypdfium2
@@ -44,6 +45,9 @@ def words_of(page: pypdfium2.PdfPage, size: Size) -> list[Word]:
             letters = (
                 found[0].replace(_HYPHEN, "-").encode("utf-16", "surrogatepass").decode("utf-16", "replace")
             )
+            is_rightward = (corners[4] / forward).real > (corners[0] / forward).real
+            if is_rightward and {*map(unicodedata.bidirectional, letters)} <= {"R", "AL", "NSM"}:
+                letters = letters[::-1]  # PDFium puts some words of Arabic back to front
             words.append(
                 Word(
                     letters,

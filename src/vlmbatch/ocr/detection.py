@@ -1,22 +1,24 @@
-"""Find the runs of text. The detector marks the core of each, and looks closer only where print is small."""
+"""Find the runs of text. The detector looks closer only where print is small."""
 
 import itertools
 import math
+from collections.abc import Sequence
 
 import numpy as np
 from PIL import Image
 
+from vlmbatch.ocr.cores import strips_in
+from vlmbatch.ocr.ink import sharp_areas
 from vlmbatch.ocr.networks import DETECTOR, on_all_cores
-from vlmbatch.ocr.strips import Area, Strip, ground_colour, main_angle
+from vlmbatch.ocr.strips import Area, Strip, ground_colour
 
 PIXELS = 700_000  # of the first look
 _LEAST_SIDE = 512  # which a long picture keeps
 _STRIDE = 32  # the detector takes only multiples of it
 _MARGIN = 8  # it misses print that touches the edge
 _TILE_SIDE, _TILE_PIXELS, _OVERLAP = 2048, 1_100_000, 64
-_MARKED = 0.3  # the probability from which a pixel is in a core
-_SURE = 0.6  # and the mean probability from which a core is text
-_GROWTH = 1.6  # from a core to its text, as the detector was trained
+_SURE = 0.6  # the mean probability from which a core is text
+_BLIND = 0.55  # the scale of a first look that may miss print
 _SMALL = 11  # pixels; lower strips may be broken or run together
 _MOST_ZOOM, _MOST_PIXELS = 2, 8_000_000
 
@@ -27,10 +29,35 @@ def find_lines(image: Image.Image, pixels: int = PIXELS) -> list[Strip]:
     return [one for one in _detect(image, (0, 0, *image.size), scale) if one.score >= _SURE]
 
 
-def find_all_lines(image: Image.Image, area: Area | None = None) -> list[Strip]:
-    """Looks at the picture, or at an area of it. Which end of a strip is its start remains open."""
-    whole = area or (0, 0, *image.size)
-    scale = min(1, max(math.sqrt(PIXELS / _pixels(whole)), _LEAST_SIDE / _shorter_side(whole)))
+def find_all_lines(image: Image.Image, areas: Sequence[Area] = ()) -> list[Strip]:
+    """Looks at the picture, or at these areas of it. Which end of a strip is its start remains open."""
+    found: list[Strip] = []
+    for area in areas or [(0, 0, *image.size)]:
+        found = _with_new(found, _look_at(image, area))
+    return found
+
+
+def find_missed_lines(image: Image.Image, known: list[Strip]) -> list[Strip]:
+    """A large screen's print may be too small to leave a trace in the first look, or only a blur."""
+    if _first_scale((0, 0, *image.size)) > _BLIND:
+        return []
+    areas, found = sharp_areas(image, (one.bounds() for one in known)), known
+    scale = min(1, math.sqrt(_MOST_PIXELS / 2 / max(1, sum(map(_pixels, areas)))))
+    for area in areas:
+        found = _with_new(found, [one for one in _detect(image, area, scale) if one.score >= _SURE])
+    return found[len(known) :]
+
+
+def _with_new(found: list[Strip], more: list[Strip]) -> list[Strip]:
+    return found + [one for one in more if not any(old.contains(one) or one.contains(old) for old in found)]
+
+
+def _first_scale(area: Area) -> float:
+    return min(1, max(math.sqrt(PIXELS / _pixels(area)), _LEAST_SIDE / _shorter_side(area)))
+
+
+def _look_at(image: Image.Image, whole: Area) -> list[Strip]:
+    scale = _first_scale(whole)
     found = _detect(image, whole, scale)
     if not any(one.score >= _SURE for one in found):  # the letters may be too large for it
         found += [one for one in _detect(image, whole, scale / 4) if one.height * scale > 4 * _SMALL]
@@ -45,8 +72,7 @@ def find_all_lines(image: Image.Image, area: Area | None = None) -> list[Strip]:
         if is_mostly_small:  # then a higher strip may be several lines
             kept = [one for one in kept if one.height * scale >= 4 * _SMALL or not _is_in(one, bands)]
         new = [one for band in bands for one in _detect(image, band, closer) if not _is_cut(one, band, whole)]
-        found = kept + [one for one in new if not any(old.contains(one) or one.contains(old) for old in kept)]
-        scale = closer
+        found, scale = _with_new(kept, new), closer
     return [one for one in found if one.score >= _SURE]
 
 
@@ -87,7 +113,7 @@ def _detect(image: Image.Image, area: Area, scale: float) -> list[Strip]:
     left, top = (width - size[0]) // 2, (height - size[1]) // 2
     canvas = Image.new("RGB", (width, height), ground_colour(image, area))
     canvas.paste(image.resize(size, Image.Resampling.BILINEAR, area), (left, top))
-    strips = _cores(_probabilities(canvas))
+    strips = strips_in(_probabilities(canvas), canvas)
     return [one.scaled(1 / scale, area[0] - left / scale, area[1] - top / scale) for one in strips]
 
 
@@ -116,42 +142,3 @@ def _probabilities(canvas: Image.Image) -> np.ndarray:
 def _spans(side: int, most: int) -> list[tuple[int, int]]:
     step = _rounded_up(side / math.ceil(side / most))
     return [(start, min(side, start + step)) for start in range(0, side, step)]
-
-
-def _cores(probabilities: np.ndarray) -> list[Strip]:
-    if not (marked := probabilities > _MARKED).any():
-        return []
-    from scipy import ndimage
-
-    labels, _ = ndimage.label(marked)
-    cores = []
-    for label, (rows, columns) in enumerate(ndimage.find_objects(labels), 1):
-        y, x = np.nonzero(labels[rows, columns] == label)
-        if len(x) >= 6:
-            points = np.array([x + columns.start + 0.5, y + rows.start + 0.5])
-            cores.append((points, float(probabilities[rows, columns][y, x].mean())))
-    strips = [_around(points, score, _axis(points)) for points, score in cores]
-    # A short word or a single letter lies as the rest of the page does.
-    page = main_angle([one for one in strips if one.is_long], math.pi / 2)
-    return [
-        _around(points, score, page) if not one.is_long else one
-        for one, (points, score) in zip(strips, cores, strict=True)
-    ]
-
-
-def _axis(points: np.ndarray) -> float:
-    (xx, xy), (_, yy) = np.cov(points)
-    return math.atan2(2 * xy, xx - yy) / 2
-
-
-def _around(points: np.ndarray, score: float, angle: float) -> Strip:
-    cos, sin = math.cos(angle), math.sin(angle)
-    along, across = np.array([[cos, sin], [-sin, cos]]) @ points
-    length, middle = float(np.ptp(along)) + 1, float(along.max() + along.min()) / 2
-    level, bend = float(across.mean()), 0.0
-    if length**2 > 20 * len(along):  # a long line may follow a curled page
-        bend = float(np.polyfit(2 * (along - middle) / length, across, 2)[0])
-    height = min(float(np.ptp(across)) + 1, 1.15 * len(along) / length)
-    growth = 2 * _GROWTH * length * height / (2 * (length + height))
-    x, y = middle * cos - level * sin, middle * sin + level * cos
-    return Strip(x, y, length + growth, height + growth, angle, score, bend=bend * (abs(bend) > height / 4))

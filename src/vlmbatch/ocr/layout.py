@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 import statistics
 import unicodedata
 from collections import Counter
@@ -13,7 +14,7 @@ import numpy as np
 from vlmbatch.ocr.strips import Strip, main_angle
 
 _LONG = 20  # letters in a line that may be prose
-_BREAK = 1.2  # the white space between two blocks, in heights of a line
+_BREAK = 0.8  # the space that two blocks have between them beyond two lines, in heights of a line
 
 
 @dataclass(slots=True)
@@ -64,7 +65,8 @@ def _straightened(strips: list[Strip], angle: float, ordered: int) -> _Pieces:
     y = y - (x - np.median(x)) * (weights @ slopes[long]) / (weights.sum(axis=1) + 100)
     kinds = Counter(unicodedata.bidirectional(one.text[len(one.text) // 2]) for one in strips)
     x *= -1 if kinds["R"] + kinds["AL"] > kinds["L"] else 1  # Hebrew and Arabic start at the right
-    half = np.maximum(length - 0.5 * height, 0.3 * length) / 2  # without the room around the letters
+    # Without the room around the letters, and what a strip may reach into a narrow gutter.
+    half = np.maximum(length - 1.5 * height, 0.3 * length) / 2
     sides = zip((x - half).tolist(), (x + half).tolist(), y.tolist(), (0.8 * height).tolist(), strict=True)
     return [_Placed(strips[n], n if n < ordered else -1, *own) for n, own in enumerate(sides)]
 
@@ -149,12 +151,15 @@ def _are_headings(row: _Pieces, blocks: list[_Pieces], x: float) -> bool:
 
 def _paragraphs(pieces: _Pieces) -> list[_Pieces]:
     blocks: list[_Pieces] = []
-    bottom, gap = -math.inf, _BREAK * statistics.median(one.height for one in pieces)
-    for one in sorted(pieces, key=lambda one: one.top):
-        if one.top > bottom + gap:
+    pieces, height = sorted(pieces, key=lambda one: one.top), statistics.median(one.height for one in pieces)
+    bottoms = itertools.accumulate((one.bottom for one in pieces), max, initial=-math.inf)
+    gaps = [one.top - bottom for one, bottom in zip(pieces, bottoms, strict=False)]
+    leading = sorted(gap for gap in gaps if gap > -height / 2)
+    usual = min(max(0, leading[len(leading) // 4]), 1.2 * height)
+    for one, gap in zip(pieces, gaps, strict=True):
+        if gap > usual + _BREAK * height:
             blocks.append([])
         blocks[-1].append(one)
-        bottom = max(bottom, one.bottom)
     return blocks
 
 
@@ -162,7 +167,13 @@ def _is_table(block: _Pieces, x: float) -> bool:
     rows = _rows(block)
     ends = [(row[0].strip.text, row[-1].strip.text) for row in rows if row[0].right <= x < row[-1].right]
     priced = sum(len(item) > 3 and "=" not in price and _is_figure(price) for item, price in ends)
-    return priced >= max(2, len(rows) / 2)
+    labels = sum(_is_label(item) for item, _ in ends)
+    return priced >= max(2, len(rows) / 2) or labels >= max(2, 0.9 * len(ends), 0.6 * len(rows))
+
+
+def _is_label(text: str) -> bool:
+    """Prose would go on in lower case somewhere, and an address would have a number."""
+    return text[-1] == ":" or (text[0].isupper() and text.count(" ") < 4 and not re.search(r"[\d,.]", text))
 
 
 def _are_columns(left: _Pieces, right: _Pieces) -> bool:

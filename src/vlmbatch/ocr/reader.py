@@ -74,11 +74,7 @@ def _read_page(source: MediaSource, words: list[Word]) -> Reading:
     if layer.share_left_out > 0.5:
         found = scan(image)
     else:
-        strips: list[Strip] = []
-        for left, top, right, bottom in areas:
-            new = find_all_lines(image, (left, top, min(right, image.width), min(bottom, image.height)))
-            strips += [one for one in new if not any(old.contains(one) for old in strips)]
-        found = read_strips(image, strips, main_angle(layer.strips))
+        found = read_strips(image, find_all_lines(image, areas), main_angle(layer.strips))
     if layer.strips:
         found = [one for one in found if _is_worth_adding(one) and not _is_among(one, layer.strips)]
     return _reading(picture, layer.strips, found)

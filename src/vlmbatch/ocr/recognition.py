@@ -13,6 +13,8 @@ from vlmbatch.ocr.networks import FLIP_CLASSIFIER, RECOGNISER, on_all_cores
 from vlmbatch.ocr.strips import Strip
 
 _HEIGHT, _STEP = 48, 8  # the recogniser names a letter or a blank for each step
+UNREAD = "\ufffd"  # stands for about one letter of print that was passed over
+_UNREAD_STEPS = 8
 _MOST_WIDTH = 6400
 _FLIP_WIDTH = 192
 _SPACE = 0.15  # the probability from which a gap is a space
@@ -43,11 +45,11 @@ def is_upside_down(image: Image.Image, strips: Sequence[Strip]) -> bool:
     # It knows few scripts and typefaces, so the recogniser has the last word.
     middles = [replace(one, length=min(one.length, 10 * one.height), bend=0) for one in longest]
     upright, flipped = (legibility(recognise(image, [one.turned(n) for one in middles])) for n in (0, 2))
-    return flipped * (1 + 0.1 * float(np.mean(leads))) > 1.05 * upright
+    return flipped * (1 + 0.1 * float(np.mean(leads))) > 1.05 * upright + 1
 
 
 def legibility(strips: Sequence[Strip]) -> float:
-    return sum(one.score**4 * len(one.text) for one in strips)
+    return sum(one.score**4 * len(one.text.replace(UNREAD, "")) for one in strips)
 
 
 def _read(image: Image.Image, strip: Strip) -> Strip:
@@ -57,18 +59,30 @@ def _read(image: Image.Image, strip: Strip) -> Strip:
         "RGB", (max(cut.width + _STEP, 2 * _HEIGHT), _HEIGHT), (128, 128, 128)
     )  # as in training
     padded.paste(cut)
-    text, score = _decoded(RECOGNISER(padded))
+    text, score = _decoded(RECOGNISER(padded)[: cut.width // _STEP + 1], _inked_steps(cut))
     return replace(strip, text=_plain(text), score=score)
 
 
-def _decoded(probabilities: np.ndarray) -> tuple[str, float]:
-    """Takes the likeliest letter of each step, once for steps in a row. It is shy of spaces."""
+def _inked_steps(cut: Image.Image) -> np.ndarray:
+    """Looks above the baseline, and so past underlines and rows of dots."""
+    grey = np.asarray(cut.convert("L"))
+    steps = grey[16:27].reshape(11, -1, _STEP)
+    return np.ptp(steps, axis=2).max(axis=0) > 0.4 * np.ptp(grey)
+
+
+def _decoded(probabilities: np.ndarray, inked: np.ndarray) -> tuple[str, float]:
+    """Takes the likeliest letter of each step, once for steps in a row.
+
+    The recogniser is shy of spaces, and gives blanks for letters that it does not know.
+    """
     best, letters = probabilities.argmax(axis=1).tolist(), alphabet()
     text, scores, space = "", [], 0.0
     for index, group in itertools.groupby(range(len(best)), best.__getitem__):
         steps, letter = list(group), letters[index]
         if not letter.strip():
             space = max(space, 1.0 if letter else probabilities[steps, -1].max())
+            if (unread := int(inked[steps[0] : steps[-1] + 1].sum())) >= _UNREAD_STEPS:
+                text += " " * bool(text) + UNREAD * (unread // 3)
             continue
         is_in_number = letter in "0123456789.," and text[-1:] in "0123456789.,"
         text += " " * bool(text and space > (0.5 if is_in_number else _SPACE)) + letter

@@ -13,15 +13,15 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from vlmbatch.media.decoded import Picture, Word
-from vlmbatch.ocr.recognition import alphabet, recognise
+from vlmbatch.ocr import ink
+from vlmbatch.ocr.recognition import UNREAD, alphabet, recognise
 from vlmbatch.ocr.strips import Area, Strip, ground_colour
 
 _UNMAPPED = re.compile("[\x00-\x1f\x7f-\x9f\ue000-\uf8ff\ufffd-\uffff\U000f0000-\U0010ffff]")
 _RESPELLED = {code: unicodedata.normalize("NFKC", chr(code)) for code in range(0xFB00, 0xFB07)} | {0xAD: "-"}
 _FONTS = 6  # the most that are checked
 _WORD_GAP = 0.8  # in ems; a gutter may be as narrow as one
-_CELL, _INK, _INKY_CELL = 16, 16, 10  # pixels; levels of grey; inked pixels
-_MOST_AREAS = 8
+_INK = 16  # levels of grey
 
 
 class TextLayer:
@@ -29,8 +29,7 @@ class TextLayer:
 
     def __init__(self, words: Sequence[Word], picture: Picture) -> None:
         self._image, self._scale = picture.image, picture.image.width / picture.width
-        # It is zero on plain ground and along a rule, and large around letters.
-        self._ink = np.abs(np.diff(np.diff(np.asarray(self._image.convert("L"), np.int16), axis=0), axis=1))
+        self._ink, self._size = ink.ink_of(self._image), (picture.width, picture.height)
         shown = [word for word in words if self._shows(word) and not _UNMAPPED.fullmatch(word.text)]
         false_fonts = set(self._false_fonts([word for word in shown if not word.is_invisible]))
         runs = [
@@ -43,17 +42,7 @@ class TextLayer:
 
     def areas_left_out(self) -> list[Area]:
         """Gives the areas, in the original's pixels, with ink that may be print."""
-        if not self._inky.any():
-            return []
-        from scipy import ndimage
-
-        for reach in (2, 4, 8, 16, math.inf):
-            size = min(2 * reach + 1, 2 * max(self._inky.shape))
-            areas = ndimage.find_objects(ndimage.label(ndimage.maximum_filter(self._inky, size))[0])
-            if len(areas) <= _MOST_AREAS:
-                break
-        unit = _CELL / self._scale
-        return [(x.start * unit, y.start * unit, x.stop * unit, y.stop * unit) for y, x in areas]
+        return ink.areas_of(self._inky, self._size, self._scale)
 
     def erased_from(self, image: Image.Image) -> Image.Image:
         """Gives the original without this text. A watermark stays, as there may be print under it."""
@@ -67,21 +56,14 @@ class TextLayer:
         inked = self._ink > _INK
         everywhere = int(np.count_nonzero(inked))
         for one in filter(self._is_plain, self.strips):
-            inked[self._slices(_inked(one))] = False
+            inked[ink.within(_inked(one), self._scale)] = False
         self.share_left_out = int(np.count_nonzero(inked)) / max(1, everywhere)
-        rows, columns = (side // _CELL + 1 for side in inked.shape)
-        y, x = np.divmod(np.flatnonzero(inked), max(1, inked.shape[1]))
-        counts = np.bincount(y // _CELL * columns + x // _CELL, minlength=rows * columns)
-        self._inky = counts.reshape(rows, columns) >= _INKY_CELL
+        self._inky = ink.inky_cells(inked)
 
     def _is_plain(self, strip: Strip) -> bool:
         return (
             abs(math.sin(2 * strip.angle)) < 0.1 and strip.height * self._scale < max(self._image.size) / 12
         )
-
-    def _slices(self, area: Area) -> tuple[slice, slice]:
-        left, top, right, bottom = (max(0, side * self._scale) for side in area)
-        return slice(int(top), math.ceil(bottom)), slice(int(left), math.ceil(right))
 
     def _shows(self, word: Word) -> bool:
         """A word may be white on white, off the page, or under a black bar."""
@@ -91,8 +73,8 @@ class TextLayer:
         low, high = (0.05, 0.55) if word.text[0].isalnum() or len(word.text) > 3 else (-0.3, 0.9)
         points = [end + up * share for end in (word.start, word.end) for share in (low, high)]
         x, y = [point.real for point in points], [point.imag for point in points]
-        ink = self._ink[self._slices((min(x), min(y), max(x), max(y)))]
-        return ink.size > 0 and bool(ink.max() > 2 or not any(map(str.isalnum, word.text)))
+        marks = self._ink[ink.within((min(x), min(y), max(x), max(y)), self._scale)]
+        return marks.size > 0 and bool(marks.max() > 2 or not any(map(str.isalnum, word.text)))
 
     def _false_fonts(self, words: list[Word]) -> Iterator[int]:
         """A font may draw other letters than it names, so a word of each is read from the page."""
@@ -107,7 +89,8 @@ class TextLayer:
                 (seen,) = recognise(self._image, [_joined([word]).scaled(self._scale)])
                 if _agreement(word.text, seen.text) >= 0.6:
                     break
-                doubts += len(seen.text) >= 3 and seen.score >= (0.85 if _is_known(word.text) else 0.99)
+                is_clear = len(seen.text) >= 3 and UNREAD not in seen.text
+                doubts += is_clear and seen.score >= (0.85 if _is_known(word.text) else 0.99)
             else:
                 if 2 * doubts > len(samples):
                     yield font
