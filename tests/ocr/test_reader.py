@@ -168,3 +168,21 @@ def test_lines_that_the_detector_joined_across_a_gutter_are_parted():
     marked[56:62, 22 : 2 * right - 8] = 1
     lengths = [one.length for one in strips_in(marked, image)]
     assert len(lengths) == 10 and max(lengths) < right
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("name", "marks"),
+    [
+        ("openstax_caculus_pg_273", [f"{number}. " for number in range(150, 160)]),
+        ("mathfuncs", ["Euler", "Pythagorean", "Fundamental Theorem", "Maxwell"]),
+        ("mathfuncs_colswitch", ["Euler", "Pythagorean", "Fundamental Theorem", "Maxwell"]),
+    ],
+)
+def test_real_pages_come_in_order_as_pdfs_and_as_pictures(shared_data, name, marks):
+    data = (shared_data / "pages" / f"{name}.pdf").read_bytes()
+    with closing(MediaLoader(MediaOptions())) as loader:
+        picture = loader.load(Media("image", data=data)).image
+    for text in (read(data).text, read(picture).text):
+        places = [text.index(mark.strip()) for mark in marks]
+        assert places == sorted(places)

@@ -87,3 +87,14 @@ def test_long_labels_keep_their_long_values():
     rows = [rows[0], ("Terms of payment agreed", "Thirty days from the invoice"), rows[0], rows[1]]
     strips = [at(35 * side, n, row[side]) for n, row in enumerate(rows) for side in (0, 1)]
     assert lines(strips) == [" ".join(row) for row in rows]
+
+
+def test_numbered_boxes_go_by_their_numbers():
+    a, b, c, d = (prose(30 * (n % 2), 6 * (n // 2), f"{n + 1}. Box", 3) for n in range(4))
+    assert lines(a + c + b + d) == lines(a + c + b + d, ordered=12) == texts(a + b + c + d)
+
+
+def test_a_charts_axis_beside_prose_is_no_list_of_prices():
+    left = prose(0, 0, "a", 4) + prose(0, 6, "b", 4) + prose(0, 12, "c", 4)
+    right = [*prose(30, 0, "d", 4), *(at(30, 6 + n, f"{4 - n}.5") for n in range(4)), *prose(30, 12, "e", 4)]
+    assert lines(left + right) == texts(left + right)

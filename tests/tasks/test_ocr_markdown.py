@@ -56,3 +56,29 @@ def test_a_line_that_the_model_dropped_is_put_back_before_what_follows_it():
     assert faithful(markdown, Reading(lines, 9, 9, "ocr")) == markdown.replace(
         second, f"2. Walrus\n\n{second}"
     )
+
+
+def test_a_pdfs_own_text_mends_what_the_model_misread():
+    page = ["The height of the rocket after some seconds is", "given by s(t) = 16t + 560t.", "Find the speed"]
+    page += ["of the well-", "known rocket, and do not round it.", "Fuel 1,892 Oxygen 680"]
+    right = (
+        "The height of the rocket after some seconds is given by s(t) = 16t + 560t.\n\n"
+        "- Find the speed of the **well-known** rocket, and do not round it.\n\n"
+        "| Fuel | 1,892 | Oxygen | 680 |"
+    )
+    wrong = (
+        right.replace("s(t) = 16t + 560t.", "t s ( ) = 16 560 .")
+        .replace("1,892", "1,392")
+        .replace(" not", "")
+    )
+    assert faithful(wrong, Reading([{"text": text, "score": 1} for text in page], 9, 9, "pdf")) == right
+
+
+def test_blocks_in_another_order_are_left_as_they_are():
+    first, second = (
+        "Our shop opens early\nand sells fresh bread.",
+        "Visitors may park their cars behind the church.",
+    )
+    lines = [{"text": text, "score": 1} for text in (*first.split("\n"), second, "Welcome to all")]
+    markdown = f"{second}\n\n{first}\n\nWelcome to all"
+    assert faithful(markdown, Reading(lines, 9, 9, "pdf")) == markdown

@@ -166,7 +166,9 @@ def _paragraphs(pieces: _Pieces) -> list[_Pieces]:
 def _is_table(block: _Pieces, x: float) -> bool:
     rows = _rows(block)
     ends = [(row[0].strip.text, row[-1].strip.text) for row in rows if row[0].right <= x < row[-1].right]
-    priced = sum(len(item) > 3 and "=" not in price and _is_figure(price) for item, price in ends)
+    # Prose beside a chart's axis or a formula is no list of prices.
+    items = [price for item, price in ends if len(item) > 3 and not (item[0].islower() and _is_prose(item))]
+    priced = sum("=" not in price and _is_figure(price) for price in items)
     labels = sum(_is_label(item) for item, _ in ends)
     return priced >= max(2, len(rows) / 2) or labels >= max(2, 0.9 * len(ends), 0.6 * len(rows))
 
@@ -217,15 +219,17 @@ def _take_turns(left: _Pieces, right: _Pieces) -> bool:
 
 
 def _side_by_side(left: list[_Pieces], right: list[_Pieces]) -> list[_Pieces]:
-    """Boxes in a grid may go across or down. A file's own order decides, if it keeps each text together."""
+    """Boxes in a grid may go across or down. Their numbers decide, or else a file's own order."""
     cards = [(side, card) for side in (0, 1) for block in (left, right)[side] for card in _cards(block)]
-    ranks = [[one.rank for one in card if one.is_wrapped and one.rank >= 0] for _, card in cards]
-    if not all(ranks):
-        return left + right
-    order = sorted(range(len(cards)), key=lambda n: ranks[n][0])
-    is_together = all(max(ranks[n]) < min(ranks[m]) for n, m in itertools.pairwise(order))
-    goes_down = sorted(order, key=lambda n: cards[n][0]) == list(range(len(cards)))
-    return [cards[n][1] for n in order] if order[0] == 0 and is_together and goes_down else left + right
+    numbers = [re.findall(r"^(\d{1,3})[.)] ", _rows(card)[0][0].strip.text) for _, card in cards]
+    own = [[one.rank for one in card if one.is_wrapped and one.rank >= 0] for _, card in cards]
+    for ranks in filter(all, ([list(map(int, found)) for found in numbers], own)):
+        order = sorted(range(len(cards)), key=ranks.__getitem__)
+        is_together = all(max(ranks[n]) < min(ranks[m]) for n, m in itertools.pairwise(order))
+        goes_down = sorted(order, key=lambda n: cards[n][0]) == list(range(len(cards)))
+        if order[0] == 0 and is_together and goes_down:
+            return [cards[n][1] for n in order]
+    return left + right
 
 
 def _cards(column: _Pieces) -> list[_Pieces]:

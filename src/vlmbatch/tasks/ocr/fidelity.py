@@ -1,6 +1,7 @@
 """Hold a document model's Markdown against the plain reading, as such a model may drop or invent text."""
 
 import difflib
+import itertools
 import re
 import unicodedata
 
@@ -11,7 +12,8 @@ _WORD = re.compile(r"[^\W_]+(?:[.,]\d+)*")
 _FORMULA = re.compile(r"\$\$.*?\$\$|\\[A-Za-z]+", re.DOTALL)
 _LEGIBLE = 0.9  # the score from which a line is evidence
 _LEAST_SHARE = 0.8
-_RUN = 5
+_RUN = 5  # letters
+_MOST_MENDED = 12  # words in a row
 
 
 def faithful(markdown: str, reading: Reading) -> str | None:
@@ -60,17 +62,44 @@ def _completed(markdown: str, lines: list[str]) -> str:
 
 
 def _respelled(markdown: str, reading: Reading) -> str:
-    """Where the model has misread a word or a number of a PDF's own text, puts the PDF's in its place."""
+    """Where the model has misread a few words of a PDF's own text, puts the PDF's in their place."""
     if reading.method == "ocr":
         return markdown
-    page = _WORD.findall(" ".join(line["text"] for line in reading.lines if line["score"] == 1))
-    words = list(_WORD.finditer(_FORMULA.sub(lambda found: " " * len(found[0]), markdown)))
-    written = [word[0] for word in words]
-    changes = difflib.SequenceMatcher(None, written, page, autojunk=False).get_opcodes()
-    letters = "".join(page)
-    for kind, start, stop, first, last in reversed(changes):
-        if kind == "replace" and stop - start == last - first <= 3:
-            for word, right in reversed(list(zip(words[start:stop], page[first:last], strict=True))):
-                if word[0] not in letters and difflib.SequenceMatcher(None, word[0], right).ratio() >= 0.6:
-                    markdown = markdown[: word.start()] + right + markdown[word.end() :]
+    page = "\n".join(line["text"] for line in reading.lines if line["score"] == 1)
+    written = list(_WORD.finditer(_FORMULA.sub(lambda found: " " * len(found[0]), markdown)))
+    printed = list(_WORD.finditer(page))
+    own, theirs = ([word[0] for word in words] for words in (written, printed))
+    matches = difflib.SequenceMatcher(None, own, theirs, autojunk=False).get_matching_blocks()[:-1]
+    # A short word may agree by chance.
+    anchors = [(a + n, b + n) for a, b, size in matches for n in range(size) if len(printed[b + n][0]) > 2]
+    on_page, in_answer = _runs(page), _runs(markdown)
+    for (a, b), (next_a, next_b) in reversed(list(itertools.pairwise(anchors))):
+        start, stop = written[a].end(), written[next_a].start()
+        wrong, right = markdown[start:stop], page[printed[b].end() : printed[next_b].start()]
+        if not (_is_elsewhere(wrong, on_page) or _is_elsewhere(right, in_answer)):
+            markdown = markdown[:start] + _mended(wrong, right) + markdown[stop:]
     return markdown
+
+
+def _is_elsewhere(text: str, runs: set[str]) -> bool:
+    """The two may have their blocks in another order, which is no fault."""
+    return len(_letters(text)) >= 2 * _RUN and _share(text, runs) > 0.9
+
+
+def _mended(wrong: str, right: str) -> str:
+    """Takes what the model and the page have between the same two words."""
+    own, theirs = _WORD.findall(wrong), _WORD.findall(right)
+    if _letters(wrong) == _letters(right) or max(len(own), len(theirs)) > _MOST_MENDED or "$$" in wrong:
+        return wrong
+    pairs = list(zip(own, theirs, strict=False))
+    if len(own) == len(theirs) and all(difflib.SequenceMatcher(None, *pair).ratio() >= 0.6 for pair in pairs):
+        spellings = iter(theirs)
+        return _WORD.sub(lambda _: next(spellings), wrong)
+    text, ending, start_of_next = wrong.partition("\n")
+    if ending:  # so the page's paragraph must end there too
+        right, is_ended, rest = right.rpartition("\n")
+        if not is_ended or _letters(rest) != _letters(start_of_next) or not (own and theirs):
+            return wrong
+    if re.search(r"[|$*`<\\\[]", text):  # it has markup that the page knows nothing of
+        return wrong
+    return re.sub(r"\S+", lambda word: escaped(word[0]), right.replace("\n", " ")) + ending + start_of_next
