@@ -2,7 +2,7 @@
 
 TYPE_CHECKING = False  # importing `typing` would take longer than all the rest
 if TYPE_CHECKING:
-    from vlmbatch.api.arrow import to_arrow
+    from vlmbatch.api.arrow import ResultList, to_arrow, to_pandas
     from vlmbatch.api.export import Exported, export
     from vlmbatch.api.model import Model
     from vlmbatch.api.records import Answer, Box, Delta, Result, TextLine
@@ -18,18 +18,20 @@ __all__ = [
     "Exported",
     "Model",
     "Result",
+    "ResultList",
     "Results",
     "TextLine",
     "UsageError",
     "VlmbatchError",
     "export",
     "to_arrow",
+    "to_pandas",
 ]
 
 _HOMES = {
     "Model": "api.model",
     "Results": "api.results",
-    "to_arrow": "api.arrow",
+    **dict.fromkeys(("ResultList", "to_arrow", "to_pandas"), "api.arrow"),
     **dict.fromkeys(("Exported", "export"), "api.export"),
     **dict.fromkeys(("Answer", "Box", "Delta", "Result", "TextLine"), "api.records"),
     **dict.fromkeys(("UsageError", "VlmbatchError"), "errors"),

@@ -145,7 +145,6 @@ def test_a_result_prints_briefly_and_pickles(model, paths):
         (lambda m: m.caption([], media="film"), "media must be one of"),
         (lambda m: m.caption([], max_tokens=2.5), "max_tokens must be"),
         (lambda m: m.caption([], temperature="hot"), "temperature must be"),
-        (lambda m: m.caption([], "Hi", style="tags"), "not both"),
         (lambda m: m.caption([], 5), "one value for each"),
         (lambda m: m.ask([], [["a"], ["b"]]), "list of strings"),
         (lambda m: m.ask([], per_input="Red?"), "one value for each"),

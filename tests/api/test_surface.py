@@ -35,9 +35,9 @@ def surface():
             yield from (f"{name}.{one.name}: {one.type}" for one in fields)
             yield from (f"{name}.{key}" for key, value in vars(thing).items() if isinstance(value, property))
         else:
-            wanted = PROTOCOLS - ({"__init__"} if name == "Results" else set())
+            wanted = PROTOCOLS - ({"__init__"} if name.startswith("Result") else set())
             for key, member in inspect.getmembers(thing):
-                if key[0] != "_" or key in wanted:
+                if (key[0] != "_" or key in wanted) and not (issubclass(thing, list) and hasattr(list, key)):
                     yield from signature(f"{name}.{key}", member)
 
 

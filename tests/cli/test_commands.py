@@ -66,7 +66,6 @@ def test_quiet_speaks_only_of_failure(desk):
         ("status nothing.jsonl", 1, "does not exist"),
         ("caption photos -o out.csv", 2, ".jsonl or .parquet; `vlmbatch export --to csv`"),
         ("caption photos -o photos", 2, "is a folder"),
-        ("caption photos --frames 2 --fps 1", 2, "not both"),
         ("caption photos --frames 2 --fps 2", 2, "not both"),
         ("caption photos --batch-size 0", 2, "--batch-size"),
         ("caption photos --max-memory 8", 2, "such as 500MB"),

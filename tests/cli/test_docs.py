@@ -41,7 +41,8 @@ def fenced(page, language):
 
 def commands(page):
     """Each with the shell command that feeds it, if any."""
-    lines = "".join(fenced(page, "sh")).replace("\\\n", " ").splitlines()
+    blocks = (one for one in fenced(page, "sh") if "screenshots/" not in one)  # tests/search has real ones
+    lines = "".join(blocks).replace("\\\n", " ").splitlines()
     found = (re.fullmatch(r"(?:(.*)\| )?vlmbatch (.*)", line) for line in lines)
     return [(match[1], shlex.split(match[2], comments=True)) for match in found if match]
 

@@ -208,3 +208,18 @@ def test_python_finds_the_same(find, model, pictures, encoded):
     images = [Image.open(path) for path in (*pictures[:3], pictures[1])]
     assert [hit.id for hit in model.search(images, like=images[2], top_k=1)] == ["3"]
     assert model.search([], "a cat") == []
+
+
+@pytest.mark.parametrize(
+    "form", [iter, list, vlmbatch.to_arrow, vlmbatch.to_pandas, lambda one: one.to_pandas()[2:]]
+)
+def test_python_searches_the_vectors_that_embed_gave_with_their_model(find, model, encoded, form):
+    expected = [hit.id for hit in model.search("photos", "a cat", top_k=99, min_score=0)]
+    vectors = form(model.embed("photos"))
+    if isinstance(vectors, vlmbatch.Results):
+        vectors.to_arrow()
+    encoded.clear()
+    with vlmbatch.Model() as other:
+        hits = other.search(vectors, "a cat", top_k=99, min_score=0).to_pandas()
+    assert (encoded, list(hits.columns)) == (["a cat"], ["query", "id", "source", "score"])
+    assert len(hits) >= 10 and list(hits["id"]) == [id for id in expected if id in set(hits["id"])]

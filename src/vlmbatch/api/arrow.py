@@ -1,15 +1,63 @@
 """Results as an Arrow table, with the columns that the command line writes."""
 
+import json
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
-from vlmbatch.api.records import CallColumns, Result
+from vlmbatch.api.records import CallColumns, Result, Written
 from vlmbatch.errors import UsageError
 from vlmbatch.inputs.values import SeenValues, as_text, merge_fields
+from vlmbatch.results.formats import METADATA_KEY
 from vlmbatch.results.schema import VIDEO_FIELDS, ResultSchema, to_table
+
+if TYPE_CHECKING:
+    import pandas
+
+MODEL_KEY = "vlmbatch.encoder"  # in a table's metadata and a DataFrame's `attrs`, for `search`
+
+
+class ResultList(list[Result]):
+    """The rows of `search` or `duplicates`."""
+
+    def __init__(self, table: pa.Table) -> None:
+        self._columns = CallColumns(list(table.schema), {}, False)
+        super().__init__(
+            Result(index=index, **record, _written=Written(self._columns, record, {}, None))
+            for index, record in enumerate(table.to_pylist())
+        )
+
+    def to_arrow(self) -> pa.Table:
+        """Give a table with the columns that the command line writes."""
+        if any(not one._written or one._written.columns is not self._columns for one in self):
+            return table_of(self)
+        return pa.Table.from_pylist(
+            [one._written.record for one in self if one._written], pa.schema(self._columns.fields)
+        )
+
+    def to_pandas(self) -> "pandas.DataFrame":
+        return frame_of(self.to_arrow())
+
+
+def to_pandas(results: Iterable[Result]) -> "pandas.DataFrame":
+    """`to_arrow` as a DataFrame."""
+    return frame_of(to_arrow(results))
+
+
+def frame_of(table: pa.Table) -> "pandas.DataFrame":
+    frame = table.to_pandas()
+    if settings := encoder_of(table):
+        frame.attrs[MODEL_KEY] = settings
+    return frame
+
+
+def encoder_of(table: pa.Table) -> dict[str, Any] | None:
+    """Gives the settings that made its vectors. A table that was read from a result file has them too."""
+    metadata = table.schema.metadata or {}
+    own = json.loads(metadata.get(MODEL_KEY.encode(), "null"))
+    return own or json.loads(metadata.get(METADATA_KEY, "{}")).get("settings")
 
 
 def to_arrow(results: Iterable[Result]) -> pa.Table:
@@ -34,7 +82,9 @@ def table_of(results: Sequence[Result], columns: CallColumns | None = None) -> p
         for result, one, own in zip(results, written, cells, strict=True)
         for row in layout.flatten(result.id, result.source, [one.record], own, one.extra)
     ]
-    return to_table(rows, layout.schema)
+    table, encoder = to_table(rows, layout.schema), calls[0].encoder if calls else None
+    is_known = encoder and all(one.encoder == encoder for one in calls)
+    return table.replace_schema_metadata({MODEL_KEY: json.dumps(encoder, default=str)}) if is_known else table
 
 
 def schema_of_cells(cells: dict[str, Any], declared: dict[str, pa.DataType | None]) -> pa.Schema:

@@ -97,6 +97,7 @@ class Call:
         if outcome is None or self.columns is None:
             return
         self.columns.fields = self.run.columns.fields
+        self.columns.encoder = self.columns.encoder or self._encoder()
         text = self._texts.pop(outcome.position, None)
         for result in results_from(outcome, self.columns, self.run.plan.columns):
             (text.finish if text else self.ready.append)(result)
@@ -126,6 +127,17 @@ class Call:
         self._open_executor = None
         if self._bar is not None:
             self._bar.close()
+
+    def _encoder(self) -> dict[str, Any] | None:
+        """Gives the settings of the step that fills `embedding`, once its model is known."""
+        for step in self.run.plan.job.steps:
+            if step.name == "embedding" or (
+                not step.name and (step.task.embeddings or step.task.name == "embed")
+            ):
+                resolved = self.run.columns.resolved.get(step.name)
+                model = resolved.model if resolved else step.model
+                return step.task.settings() | model.settings() if model.model else None
+        return None
 
     def _send(self, delta: Delta) -> None:
         self.ready.append(delta)

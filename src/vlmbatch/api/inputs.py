@@ -188,12 +188,16 @@ def is_pandas(value: Any, kind: str) -> bool:
     return pandas is not None and isinstance(value, getattr(pandas, kind))
 
 
+def is_table(value: Any) -> bool:
+    """A single column offers an Arrow stream too."""
+    return hasattr(value, "__arrow_c_stream__") and any(hasattr(value, n) for n in ("schema", "columns"))
+
+
 def _read_table(value: Any) -> _TypedRecords | None:
     """Return None for anything but a DataFrame or an Arrow table."""
     if is_pandas(value, "DataFrame"):
         return _from_pandas(value)
-    # A single column offers an Arrow stream too.
-    if not hasattr(value, "__arrow_c_stream__") or not any(hasattr(value, n) for n in ("schema", "columns")):
+    if not is_table(value):
         return None
     if type(value).__module__.startswith("polars."):
         value = value.to_arrow()  # its stream has string views, which few readers know

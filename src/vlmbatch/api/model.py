@@ -10,12 +10,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self, cast
 
+from vlmbatch.api.arrow import ResultList
 from vlmbatch.api.call import Call, progress_bar
 from vlmbatch.api.inputs import Inputs, PerInput
 from vlmbatch.api.items import is_media
 from vlmbatch.api.keywords import takes
-from vlmbatch.api.records import Result, results_of
 from vlmbatch.api.results import Results
+from vlmbatch.api.tables import gathered, given_result
 from vlmbatch.errors import UsageError, VlmbatchError
 from vlmbatch.options import (
     FetchOptions,
@@ -35,6 +36,7 @@ from vlmbatch.run.job_file import JobFile, read_toml
 from vlmbatch.run.plan import Plan
 from vlmbatch.run.session import Session, Sessions
 from vlmbatch.search.finder import Finder
+from vlmbatch.search.words import is_for_words, search_words
 from vlmbatch.tasks.ask import Ask
 from vlmbatch.tasks.base import Task
 from vlmbatch.tasks.caption import Caption
@@ -208,20 +210,26 @@ class Model:
         like: Any = (),
         progress: bool | None = None,
         **options: Any,
-    ) -> list[Result]:
+    ) -> ResultList:
         """Find the inputs that fit each of `queries`, or look `like` each of some images, best first.
 
-        `inputs` may also be a result file of `embed`. Other inputs' vectors are kept for the next search.
+        `inputs` may be results, as a file or a table. Those of `ocr` and `caption` are searched for the
+        words, and those of `embed` by their vectors. Other inputs' vectors are kept for the next search.
         """
         examples = Inputs([like] if is_media(like) else like, InputOptions())
         rows = [
             examples.row_of(item, index) for index, item in enumerate(cast(Iterable[Any], examples.items))
         ]
         asked = SearchOptions.pick(options | {"queries": queries})
-        return results_of(self._finder(inputs, options | {"progress": progress}).search(asked, rows))
+        given = given_result(inputs := gathered(inputs))
+        if is_for_words([given], asked, bool(rows)) and given:
+            for group in (InputOptions.pick(options), VideoOptions.pick(options)):
+                group.refuse_unused(*(one.name for one in group.declared()), why="on a search of text")
+            return ResultList(search_words([given], asked))
+        return ResultList(self._finder(inputs, options | {"progress": progress}).search(asked, rows, [given]))
 
     @takes(DuplicatesOptions, InputOptions, VideoOptions)
-    def duplicates(self, inputs: Any, *, progress: bool | None = None, **options: Any) -> list[Result]:
+    def duplicates(self, inputs: Any, *, progress: bool | None = None, **options: Any) -> ResultList:
         """Give each `group` of copies, with the one to `keep` first. No model is loaded for it.
 
         A model that was named proposes further pairs, such as deep crops.
@@ -247,7 +255,7 @@ class Model:
                 lambda: bar is None or bar.update(headway.done - bar.n),
             )
             rows = (given.row_of(item, at) for at, item in enumerate(cast(Iterable[Any], given.items)))
-            return results_of(finder.find(rows, given.dataset is not None and given.dataset.has_video))
+            return ResultList(finder.find(rows, given.dataset is not None and given.dataset.has_video))
 
     def _finder(self, inputs: Any, options: dict[str, Any]) -> Finder:
         if self._is_borrowed:

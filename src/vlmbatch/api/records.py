@@ -61,6 +61,7 @@ class CallColumns:
     fields: list[pa.Field]
     carried: dict[str, pa.DataType | None]  # None where only the values can tell
     extra: bool
+    encoder: Record | None = None  # the settings that made its `embedding` column
 
 
 @dataclass(frozen=True, slots=True)
@@ -209,15 +210,6 @@ def results_from(outcome: Outcome, call: CallColumns, steps: JobColumns) -> Iter
             name: record.get(name) for name in (*part.place, "corrected", "original", "error", "error_kind")
         }
         yield Result(**shared, **_values(common), steps=own, _written=written)
-
-
-def results_of(table: pa.Table) -> list[Result]:
-    """Gives the rows of `search` or `duplicates`."""
-    columns = CallColumns(list(table.schema), {}, False)
-    return [
-        Result(index=index, **record, _written=Written(columns, record, {}, None))
-        for index, record in enumerate(table.to_pylist())
-    ]
 
 
 def _values(record: Record) -> Record:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, cast
 
 import pyarrow as pa
 
-from vlmbatch.api.arrow import table_of
+from vlmbatch.api.arrow import frame_of, table_of
 from vlmbatch.api.call import Call
 from vlmbatch.api.records import Delta, Result
 from vlmbatch.errors import UsageError
@@ -223,7 +223,7 @@ class Results(Stream[Result]):
         """`to_arrow` as a DataFrame. If the inputs were a pandas DataFrame or Series, it has their index."""
         import pandas  # noqa: F401  (fail before the work, not after it)
 
-        frame, index = self.to_arrow().to_pandas(), self._call.inputs.index
+        frame, index = frame_of(self.to_arrow()), self._call.inputs.index
         if index is not None:
             index = index[[result.index for result in self._kept or ()]]
             frame.index = index.set_names([None if name in frame else name for name in index.names])

@@ -75,6 +75,11 @@ def _parameter(one: Declared) -> inspect.Parameter:
     return inspect.Parameter(one.key, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
 
 
+def set_quiet(is_quiet: bool) -> None:
+    if is_quiet and not (log := logging.getLogger("vlmbatch")).isEnabledFor(logging.DEBUG):
+        log.setLevel(logging.WARNING)
+
+
 def _set_debug(asked: bool) -> bool:
     if asked or os.environ.get("VLMBATCH_DEBUG", "").lower() in ("1", "true", "yes", "on"):
         logging.getLogger("vlmbatch").setLevel(logging.DEBUG)

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 import typer
 
+from vlmbatch.cli.command import set_quiet
 from vlmbatch.cli.search import SearchFlags
 from vlmbatch.errors import UsageError
 from vlmbatch.options import InputOptions, MediaOptions, ModelOptions
@@ -41,7 +42,7 @@ def duplicates(options: DuplicatesOptions, flags: SearchFlags) -> None:
     if not _wants_model(flags):  # its own threads fill the cores, which those of a library would only crowd
         for name in ("OPENBLAS_NUM_THREADS", "OPENCV_FOR_THREADS_NUM") if "numpy" not in sys.modules else ():
             os.environ.setdefault(name, "1")
-    from vlmbatch.cli.run import SOME_ROWS_FAILED, set_quiet
+    from vlmbatch.cli.run import SOME_ROWS_FAILED
     from vlmbatch.cli.signals import Signals, kept_awake
     from vlmbatch.duplicates.finder import Headway
     from vlmbatch.duplicates.keepers import with_chosen_keepers

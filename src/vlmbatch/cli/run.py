@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection
 from contextlib import ExitStack, closing, redirect_stdout, suppress
 from typing import TYPE_CHECKING, TextIO
 
+from vlmbatch.cli.command import set_quiet
 from vlmbatch.cli.display import ProgressDisplay
 from vlmbatch.cli.signals import Signals, kept_awake
 from vlmbatch.errors import UsageError
@@ -51,11 +52,6 @@ def run_job(job: Job, sessions: "Sessions | None" = None) -> int:
         if signals.received is None:
             return code
     return 128 + (signals.received or signal.SIGINT)
-
-
-def set_quiet(is_quiet: bool) -> None:
-    if is_quiet and not log.isEnabledFor(logging.DEBUG):
-        log.setLevel(logging.WARNING)
 
 
 def open_sessions() -> "Sessions":

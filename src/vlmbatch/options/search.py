@@ -1,7 +1,7 @@
 """The options of `search`."""
 
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from vlmbatch.options.declare import Option, Options
 
@@ -20,6 +20,12 @@ class SearchOptions(Options):
     like: Annotated[
         tuple[str, ...], Option("Find what looks like this.", "IMAGE", may_be_path=True, only="cli")
     ] = ()
+    by: Annotated[
+        Literal["auto", "text", "pictures"],
+        Option(
+            "What the words are matched with. auto: the text of a result of ocr or caption, else pictures."
+        ),
+    ] = "auto"
     top_k: Annotated[int, Option("Most hits for each query.", "K", least=1)] = 10
     min_score: Annotated[
         float | None,

@@ -97,9 +97,11 @@ def read_parquet(path: Path, columns: Sequence[str] | None) -> Iterator[Record]:
         yield from batch.to_pylist()
 
 
-def read_batches(path: Path, columns: Sequence[str] | None = None) -> Iterator[pa.RecordBatch]:
+def read_batches(
+    path: Path, columns: Sequence[str] | None = None, size: int = 512
+) -> Iterator[pa.RecordBatch]:
     with _open_parquet(path) as parquet:
-        yield from parquet.iter_batches(512, columns=columns, use_threads=False)
+        yield from parquet.iter_batches(size, columns=columns, use_threads=False)
 
 
 def _decoded_columns(rows: list[Record], schema: pa.Schema) -> list[pa.Array]:

@@ -16,7 +16,7 @@ class RunColumns:
 
     def __init__(self, plan: Plan, store: Store | None) -> None:
         self._plan, self._store, self._own = plan, store, dict[str, list[pa.Field]]()
-        self._resolved: dict[str, Resolved] = {}
+        self.resolved: dict[str, Resolved] = {}
         self._has_video, self._has_pages = False, plan.job.input.pages
         for step in plan.job.steps:
             if not (store and store.settings.steps[step.name].is_resolved):
@@ -27,10 +27,10 @@ class RunColumns:
         if not self._has_video and (has_video or any("frame_times" in part.place for part in parts)):
             self._has_video = True
             self._declare_place()
-        if resolved is not self._resolved:
-            for name in resolved.keys() - self._resolved.keys():
+        if resolved is not self.resolved:
+            for name in resolved.keys() - self.resolved.keys():
                 self._declare(name, resolved[name].fields, resolved[name].model)
-            self._resolved = resolved
+            self.resolved = resolved
 
     def expect_pages(self) -> None:
         """The rows of a result bring their pages with them."""

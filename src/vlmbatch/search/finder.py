@@ -20,7 +20,9 @@ from vlmbatch.run.job import Job, Step
 from vlmbatch.run.plan import Plan
 from vlmbatch.run.session import Session, Sessions, run_rows
 from vlmbatch.search.fit import HitTest
+from vlmbatch.search.given import GivenResult
 from vlmbatch.search.neighbours import Accepts, best_matches
+from vlmbatch.search.output import hits_table
 from vlmbatch.search.vectors import Vectors, given_vectors, kept_vectors
 
 log = logging.getLogger("vlmbatch")
@@ -34,14 +36,16 @@ class Finder:
     sessions: Sessions
     embed: Callable[[Job], object]
 
-    def search(self, options: SearchOptions, examples: list[Row]) -> pa.Table:
-        """`examples` are the rows of `options.like`."""
+    def search(
+        self, options: SearchOptions, examples: list[Row], results: list[GivenResult | None]
+    ) -> pa.Table:
+        """`examples` are the rows of `options.like`. `results` has None for each input that is none."""
         texts = [Row(text, cells={"text": text}) for text in options.queries]
         if not texts and not examples:
             raise UsageError(
                 f"Say what to search for: give some words, or an image as {option_name('like')}."
             )
-        given = given_vectors(self.job.run.inputs)
+        given = given_vectors(results)
         session = self.sessions.get(model := self._model(given, bool(examples)))
         if texts and not isinstance(session.prompter, DualEncoder):
             advice = "search the media itself" if given else f"leave out {option_name('model')}"
@@ -61,9 +65,7 @@ class Finder:
                 least = options.min_score
                 found = f"Nothing scores {least:g} for" if least else "Nothing fits"
                 log.info(f"{found} {name!r}; a {option_name('min_score')} of 0 gives the nearest rows.")
-        identity, parts = list(vectors.places)[:2], list(vectors.places)[2:]
-        fields = [("query", pa.string()), *identity, ("score", pa.float64()), *parts]
-        return pa.Table.from_pylist(records, pa.schema(fields))
+        return hits_table(records, vectors.places)
 
     def _model(self, given: Vectors | None, has_examples: bool) -> ModelOptions:
         asked = replace(self.job.model, purpose="dual_encoder")

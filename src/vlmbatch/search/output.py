@@ -1,7 +1,7 @@
 """The result file of `search` or `duplicates`. It is written whole, as there is nothing to resume."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -11,10 +11,19 @@ from vlmbatch import files
 from vlmbatch.errors import UsageError, VlmbatchError, describe
 from vlmbatch.results import formats
 from vlmbatch.results.values import json_line
+from vlmbatch.rows import Record
 from vlmbatch.store import journal, open_results
 
 _OWN_COLUMN = {"search": "query", "duplicates": "group"}
+_PLACES = {"page": pa.int64(), "start": pa.float64(), "end": pa.float64()}
 _OPTIONAL = {"duplicates": ("keep", "width", "height", "bytes", "corrected", "original")}
+
+
+def hits_table(hits: list[Record], places: Collection[str]) -> pa.Table:
+    """`places` names the columns that say which page or segment a hit is."""
+    columns = dict.fromkeys(("query", "id", "source"), pa.string()) | {"score": pa.float64()}
+    columns |= {name: _PLACES[name] for name in places if name in _PLACES}
+    return pa.Table.from_pylist([hit | {"id": str(hit["id"])} for hit in hits], pa.schema(columns))
 
 
 def check_output(path: Path, task: str, overwrite: bool, inputs: Sequence[str]) -> None:

@@ -9,23 +9,21 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
-from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet as pq
 
 from vlmbatch import cache, files
 from vlmbatch.errors import UsageError, VlmbatchError
 from vlmbatch.models.encoders import DualEncoder
 from vlmbatch.models.prompter import PreparedMedia, Preprocessor
 from vlmbatch.options import OutputOptions
-from vlmbatch.results.formats import is_parquet
 from vlmbatch.run.job import Job
-from vlmbatch.store import ResultFile, journal, open_results
+from vlmbatch.search.given import GivenResult
+from vlmbatch.store import journal, open_results
 from vlmbatch.store.migrate import read_journal
 from vlmbatch.tasks.base import Sample, Work
 from vlmbatch.tasks.embed import Embed
@@ -33,10 +31,8 @@ from vlmbatch.tasks.vectors import unit
 
 log = logging.getLogger("vlmbatch")
 
-_PLACE_COLUMNS = ("id", "source", "start", "end", "page")
 _PARTS, _PART_TYPE = "part_embeddings", "<f2"  # a column that only kept vectors have
 _CLOSE_SECONDS = 1.5
-_ROWS_AT_ONCE = 8192
 
 
 class Batch(NamedTuple):
@@ -51,28 +47,18 @@ class Batch(NamedTuple):
 class Vectors:
     """The rows of a result file that have an embedding."""
 
-    def __init__(self, results: ResultFile, is_empty: bool = False) -> None:
-        self.results, self._is_empty = results, is_empty
-        self.places = pa.schema(field for field in results.schema if field.name in _PLACE_COLUMNS)
+    def __init__(self, given: GivenResult, is_empty: bool = False) -> None:
+        self.results, self._given, self._is_empty = given.file, given, is_empty
+        self.places = given.places
 
     def batches(self) -> Iterator[Batch]:
         schema = self.results.schema
         if self._is_empty or "embedding" not in schema.names:
             return
         optional = [name for name in ("frame_times", _PARTS) if name in schema.names]
-        for table in self._tables([*self.places.names, *optional, "embedding"]):
+        for table in self._given.tables([*self.places, *optional, "embedding"]):
             if len(table := table.filter(pc.is_valid(table["embedding"]))):
                 yield _batch(table, table.drop_columns(["embedding", *optional]))
-
-    def _tables(self, names: list[str]) -> Iterator[pa.Table]:
-        if is_parquet(self.results.path):
-            with pq.ParquetFile(self.results.path) as file:
-                for batch in file.iter_batches(_ROWS_AT_ONCE, columns=names):
-                    yield pa.table(batch)
-            return
-        rows, schema = self.results.rows(names), pa.schema(map(self.results.schema.field, names))
-        while some := list(islice(rows, _ROWS_AT_ONCE // 8)):
-            yield pa.Table.from_pylist(some, schema)
 
 
 class EmbedWithParts(Embed):
@@ -112,15 +98,10 @@ def _batch(table: pa.Table, places: pa.Table) -> Batch:
     return Batch(places, np.vstack(own), counts.cumsum() - counts, np.repeat(is_mean & (counts == 1), counts))
 
 
-def given_vectors(inputs: Sequence[str]) -> Vectors | None:
-    """Returns None unless the input is a result with embeddings. Any other table is a manifest."""
-    found = []
-    for name in inputs:
-        if Path(name).suffix.lower() in (".jsonl", ".parquet") and os.path.isfile(name):
-            with suppress(VlmbatchError):
-                if {"embedding", "error_kind"} <= set((results := open_results(name)).schema.names):
-                    found.append(Vectors(results))
-    if found and len(inputs) > 1:
+def given_vectors(given: Sequence[GivenResult | None]) -> Vectors | None:
+    """Returns None unless the input is a result with embeddings. Of any other, the pictures are encoded."""
+    found = [Vectors(one) for one in given if one and one.has_vectors]
+    if found and len(given) > 1:
         raise UsageError(f"{found[0].results.path} holds embeddings, so give it alone; `merge` joins shards.")
     return found[0] if found else None
 
@@ -149,7 +130,7 @@ def kept_vectors(job: Job, embed: Callable[[Job], object]) -> Iterator[Vectors]:
         embed(replace(job, output=OutputOptions(path, prune=True, progress=job.output.progress)))
         # A run without inputs prunes nothing, so the file then has the rows of the one before.
         results = open_results(path)
-        yield Vectors(results, is_empty=not (results.journal and results.journal.notes.present))
+        yield Vectors(GivenResult(results), is_empty=not (results.journal and results.journal.notes.present))
 
 
 def _claim(path: Path, stack: ExitStack) -> None:
