@@ -1,101 +1,188 @@
-"""How often `ask --schema` reads the total of a drawn receipt, and whether its confidence shows the misses.
+"""How often `ask` gets a value from a page, and what reading first costs on photos.
 
-A short receipt has 5 items, and a long one 30, so that its print is small once it is fitted to a tile.
+receipts: ICDAR's scans, by their organisers' labels. documents: drawn ones, under a schema and as questions.
+photos: the time and the truth of answers about COCO's photos, with and without reading.
+Wordings and limits were chosen on the even-numbered ones, so the default is the other half.
 """
 
 import argparse
-import itertools
-import random
+import datetime
+import json
+import re
+import time
 from collections.abc import Iterator
-from pathlib import Path
+from dataclasses import replace
+from typing import Any, NamedTuple
 
-import numpy as np
-from PIL import Image, ImageDraw, ImageFont
-
-from benchmarks.common import print_table
+from benchmarks import answers, documents
+from benchmarks.common import DATA, print_table, records, rows
+from benchmarks.quality import HALVES
 from vlmbatch.options import MediaOptions, ModelOptions
+from vlmbatch.results.kinds import Kind
 from vlmbatch.rows import Media, Row
 from vlmbatch.run.session import Session
-from vlmbatch.tasks.ask import Ask
+from vlmbatch.tasks.ask import Ask, reading
+from vlmbatch.tasks.scoring import PRESENCE_QUESTION, fill_phrase
 
-MODELS = ["HuggingFaceTB/SmolVLM-500M-Instruct"]
-ITEMS = {"short": 5, "long": 30}
-GOODS = ["Milk", "Bread", "Eggs", "Coffee", "Apples", "Rice", "Soap", "Butter", "Tea", "Pasta", "Cheese"]
-SCHEMA = {"type": "object", "properties": {"total": {"type": "number"}}, "required": ["total"]}
-QUESTION = "What is the total on this receipt?"
-LINE = 34  # pixels
+RECEIPT = answers.record_of(shop=documents.TEXT, date=documents.DATE, total=documents.NUMBER)
+TRUE_DATES = ["%d %b %Y", "%d %b %y", "%d-%m-%Y", "%d-%m-%y", "%d/%m/%Y", "%d/%m/%y", "%Y-%m-%d"]
+Lines = Iterator[list[str]]
 
 
-def receipt(items: int, seed: int) -> tuple[Image.Image, float]:
-    """Draws a receipt askew on a table, with a subtotal, cash and change to mistake for the total."""
-    rng = random.Random(f"{items} {seed}")
-    bought = [(rng.choice(GOODS), rng.randrange(60, 1500)) for _ in range(items)]
-    subtotal = sum(cents for _, cents in bought)
-    total = subtotal + subtotal * 8 // 100
-    cash = (total // 2000 + 1) * 2000
-    sums = {
-        "Subtotal": subtotal,
-        "Tax": total - subtotal,
-        "TOTAL": total,
-        "Cash": cash,
-        "Change": cash - total,
-    }
-    paper = Image.new("RGB", (480, LINE * (items + 9)), "ivory")
-    draw, font = ImageDraw.Draw(paper), ImageFont.load_default(24)
-    draw.text((240, LINE), "CORNER MARKET", "black", font, "mm")
-    for line, (name, cents) in enumerate([*bought, *sums.items()], 2):
-        top = LINE * (line + (name in sums))
-        draw.text((30, top), name, "black", font)
-        draw.text((450, top), f"{cents / 100:.2f}", "black", font, "ra")
-    height = paper.height + 120
-    photo = Image.new("RGB", (max(600, height * 3 // 4), height), "sienna")
-    photo.paste(paper, ((photo.width - paper.width) // 2, 60))
-    return photo.rotate(rng.uniform(-3, 3), Image.Resampling.BICUBIC, fillcolor="sienna"), total / 100
+class Mark(NamedTuple):
+    is_right: bool
+    confidence: float
+    is_printed: bool = True  # somewhere on the page, rightly or not
 
 
-def readings(session: Session, items: int, count: int) -> list[tuple[bool, float]]:
-    """Gives for each receipt whether its total was read, and the confidence. A failed row has none."""
-    images, totals = zip(*(receipt(items, seed) for seed in range(count)), strict=True)
-    rows = [Row(str(number), media=(Media("image", data=image),)) for number, image in enumerate(images)]
-    outcomes = session.run(Ask([QUESTION], SCHEMA, max_tokens=24), rows, MediaOptions())
-    records = [outcome.records[0] for outcome in outcomes]
+def letters(text: Any) -> str:
+    return re.sub(r"\W", "", str(text)).casefold()
+
+
+def true_date(text: str) -> str:
+    for form in TRUE_DATES:
+        try:
+            return datetime.datetime.strptime(text, form).date().isoformat()
+        except ValueError:
+            continue
+    raise ValueError(text)
+
+
+def summary(title: str, marks: list[Mark]) -> list[str]:
+    def share(chosen: list[Mark]) -> str:
+        right = sum(one.is_right for one in chosen)
+        return f"{right} of {len(chosen)} ({right / max(len(chosen), 1):.0%})"
+
+    invented = sum(one.confidence > 0.5 and not one.is_printed for one in marks)
     return [
-        (False, 0.0) if record["error"] else (record["data"]["total"] == total, record["confidence"]["total"])
-        for record, total in zip(records, totals, strict=True)
+        title,
+        share(marks),
+        share([one for one in marks if one.confidence >= Kind.sure_from]),
+        str(invented),
     ]
+
+
+def run(session: Session, task: Ask, inputs: list[Row]) -> list[dict[str, Any]]:
+    return [outcome.records[0] for outcome in session.run(task, map(replace, inputs), MediaOptions())]
+
+
+def receipts(session: Session, settings: argparse.Namespace) -> Lines:
+    every = (DATA / "receipts" / "truth.jsonl").read_text().splitlines()
+    truths = list(map(json.loads, every))[HALVES[settings.half]][: settings.count]
+    inputs = rows(DATA / "receipts" / "images" / truth["file"] for truth in truths)
+    marks: dict[str, list[Mark]] = {"total": [], "date": [], "shop": []}
+    for truth, record in zip(
+        truths, run(session, Ask(schema=RECEIPT, ocr=settings.ocr), inputs), strict=True
+    ):
+        data, sure = record.get("data") or {}, record.get("confidence") or {}
+        printed = {float(one) for one in re.findall(r"\d*\.\d+|\d+", " ".join(truth["lines"]))}
+        shop, true_shop = letters(data.get("shop")), letters(truth["shop"])
+        found = {
+            "total": (data.get("total") == truth["total"], data.get("total") in printed),
+            "date": (data.get("date") == true_date(truth["date"]), True),
+            "shop": (len(shop) > 4 and (shop in true_shop or true_shop in shop), True),
+        }
+        for name, (is_right, is_printed) in found.items():
+            marks[name].append(Mark(is_right, sure.get(name, 0), is_printed))
+            if settings.verbose:
+                print(
+                    "+" if is_right else "-", truth["file"], truth[name], "|", data.get(name), sure.get(name)
+                )
+    return (summary(f"Receipts: `{name}`", own) for name, own in marks.items())
+
+
+def drawn(session: Session, settings: argparse.Namespace) -> Lines:
+    marks: dict[str, list[Mark]] = {"a field": [], "a question": [], "null where it is absent": []}
+    for kind in documents.KINDS:
+        for seed in range(6)[HALVES[settings.half]][: settings.count]:
+            image, lines, facts = documents.document(kind, seed)
+            inputs, text = [Row(kind, media=(Media("image", data=image),))], letters(lines)
+            schema = answers.record_of(**{name: fact.schema for name, fact in facts.items()})
+            stated = [fact for fact in facts.values() if fact.value is not None]
+            (typed,) = run(session, Ask(schema=schema, ocr=settings.ocr), inputs)
+            (worded,) = run(session, Ask([one.question for one in stated], ocr=settings.ocr), inputs)
+            data, sure = typed.get("data") or {}, typed.get("confidence") or {}
+            said = [
+                (
+                    fact,
+                    "a field" if fact in stated else "null where it is absent",
+                    data.get(name, ""),
+                    sure.get(name, 0),
+                )
+                for name, fact in facts.items()
+            ]
+            said += [
+                (fact, "a question", one["answer"], one["confidence"])
+                for fact, one in zip(stated, worded["answers"], strict=True)
+            ]
+            for fact, form, value, confidence in said:
+                wanted = letters((fact.printed or str(fact.value)).removesuffix(" EUR"))
+                is_right = wanted in letters(value) if form == "a question" else value == fact.value
+                is_printed = (
+                    not isinstance(value, float | int) or letters(f"{value:.2f}".removesuffix(".00")) in text
+                )
+                marks[form].append(Mark(is_right, confidence, is_printed))
+                if settings.verbose:
+                    print(
+                        "+" if is_right else "-",
+                        kind,
+                        form,
+                        fact.question,
+                        fact.value,
+                        "|",
+                        value,
+                        confidence,
+                    )
+    return (summary(f"Drawn documents: {form}", own) for form, own in marks.items())
+
+
+def photos(session: Session, settings: argparse.Namespace) -> None:
+    """Each photo has one question, which makes a glance at it count the most."""
+    chosen = answers.photos_of(HALVES[settings.half], settings.count)
+    things = [
+        one.things[number % len(one.things)] if one.things else "dog" for number, one in enumerate(chosen)
+    ]
+    inputs = [
+        replace(one.row, cells={"question": fill_phrase(PRESENCE_QUESTION, thing)})
+        for one, thing in zip(chosen, things, strict=True)
+    ]
+    lines = []
+    for ocr in ("never", "auto"):
+        records(session, Ask(ocr=ocr), [replace(inputs[0])])
+    for ocr in ("never", "auto", "auto", "never"):
+        reading.forget()
+        started = time.perf_counter()
+        found = records(session, Ask(ocr=ocr), list(map(replace, inputs)))
+        seconds = time.perf_counter() - started
+        right = sum(
+            (record["answers"][0]["answer"] == "Yes") == bool(one.counts[thing])
+            for record, one, thing in zip(found, chosen, things, strict=True)
+        )
+        lines.append(
+            [ocr, f"{seconds:.2f}", f"{right} of {len(found)}", sum(one["prompt_tokens"] for one in found)]
+        )
+    print_table(["--ocr", "Seconds", "Right", "Prompt tokens"], lines)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--models", nargs="+", default=MODELS)
-    parser.add_argument("--details", nargs="+", default=["low", "medium"])
-    parser.add_argument("--lengths", nargs="+", default=list(ITEMS), choices=ITEMS)
-    parser.add_argument("--count", type=int, default=6, help="receipts of each length")
-    parser.add_argument("--cache", type=Path, help="keep vision features here")
+    parts = {"receipts": receipts, "documents": drawn}
+    parser.add_argument("--only", nargs="+", default=[*parts, "photos"], choices=[*parts, "photos"])
+    parser.add_argument("--model", default=answers.MODEL)
+    parser.add_argument("--half", default="held-out", choices=HALVES)
+    parser.add_argument("--count", type=int, default=80, help="the most pictures of each kind")
+    parser.add_argument("--ocr", default="auto", choices=["auto", "always", "never"])
+    parser.add_argument("--verbose", action="store_true", help="print every answer")
     settings = parser.parse_args()
-
-    def lines() -> Iterator[list[str]]:
-        for model, detail in itertools.product(settings.models, settings.details):
-            with Session(ModelOptions(model, detail=detail, cache=settings.cache)) as session:
-                for length in settings.lengths:
-                    found = readings(session, ITEMS[length], settings.count)
-                    right, wrong = (
-                        [p for is_right, p in found if is_right == kind] for kind in (True, False)
-                    )
-                    yield [
-                        model,
-                        detail,
-                        length,
-                        f"{len(right)} of {len(found)}",
-                        spread(right),
-                        spread(wrong),
-                    ]
-
-    print_table(["Model", "Detail", "Receipts", "Right", "Confidence when right", "When wrong"], lines())
-
-
-def spread(values: list[float]) -> str:
-    return f"{np.median(values):.2f} ({min(values):.2f} to {max(values):.2f})" if values else ""
+    with Session(ModelOptions(settings.model, detail="low")) as session:
+        if lines := [
+            line for name in settings.only if name in parts for line in parts[name](session, settings)
+        ]:
+            print_table(
+                ["", "Right", "Of those not doubtful", "Numbers above 0.5 that are not printed"], lines
+            )
+        if "photos" in settings.only:
+            photos(session, settings)
 
 
 if __name__ == "__main__":

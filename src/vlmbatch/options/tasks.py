@@ -134,6 +134,12 @@ class AskOptions(GenerationOptions):
         ),
     ] = None
     encoding: Encoding = None
+    ocr: Annotated[
+        Literal["auto", "always", "never"],
+        Setting(
+            "Give the model the picture's text too. auto: where there is print, or a question is about it."
+        ),
+    ] = "auto"
 
 
 @dataclass(frozen=True)

@@ -161,6 +161,7 @@ class Pipeline:
     def _open(self, active: _ActiveRow) -> None:
         row, pool, job = active.row, self._loading_pool(active), self.plan.job
         is_read_again = len(job.steps) > 1 or job.input.pages or job.media.segment or self._reads_late
+        is_read_again = is_read_again or job.steps[0].task.reads_sources
         try:
             if row.error:
                 raise row.error

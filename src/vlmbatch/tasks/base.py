@@ -80,6 +80,11 @@ class Task(Options, ABC, Generic[ModelT, MediaT, PreparedT]):
         return False
 
     @property
+    def reads_sources(self) -> bool:
+        """Tells whether it may read a file again, so that a download must be kept."""
+        return False
+
+    @property
     def needs_all_detail(self) -> bool:
         """Tells whether `high` is its default detail."""
         return False

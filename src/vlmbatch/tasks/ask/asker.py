@@ -1,10 +1,12 @@
-"""What the answers of one row share: the model, the row's media and the limit on tokens."""
+"""What the answers of one row share: the model, the row's media and their text, and the limit on tokens."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from vlmbatch.engine.requests import Prompt, Text
 from vlmbatch.models.prompter import Message, PreparedMedia, Prompter
+from vlmbatch.tasks.ask.page import PageText
+from vlmbatch.tasks.ask.reading import may_need_print
 from vlmbatch.tasks.base import GeneratingTask, Sample, Work
 from vlmbatch.tasks.templates import message
 from vlmbatch.tasks.yes_no import YesNoScorer, probability
@@ -17,6 +19,14 @@ class Asker:
     model: Prompter
     cells: dict[str, Any] | None  # that the questions name; None where they are the row's own
     token_limit: int
+    page: PageText | None = None  # the text in the pictures, if they were read
+    shown: str = ""  # what the model is given of it
+
+    def about(self, topic: str) -> "Asker":
+        """Gives the asker for one question or field, which is put the same whatever else is asked."""
+        if self.page and (self.page.is_for_all or may_need_print(topic)):
+            return replace(self, shown=self.page.shown(topic))
+        return replace(self, page=None)
 
     @property
     def checks(self) -> bool:
@@ -30,7 +40,7 @@ class Asker:
 
     def message(self, template: str, then: str = "") -> Message:
         """`then` follows on a line of its own, and its braces are text."""
-        return message(template, self.sample.media, self.cells, then=then)
+        return message(template, self.sample.media, self.cells, self.shown, then)
 
     def prompt(self, template: str, then: str = "", lead: str = "") -> Prompt:
         return self.model.prompt(self.message(template, then), self.task.system, lead)

@@ -36,6 +36,11 @@ class Field:
         return _words("".join(self.path[-1:]))
 
     @cached_property
+    def topic(self) -> str:
+        """All that the schema says it is about, with the names of any fields within it."""
+        return f"{self.name} {self.value_type.description} {_inner_names(self.value_type)}".strip()
+
+    @cached_property
     def _schema_text(self) -> str:
         return json.dumps(self.schema)
 
@@ -86,6 +91,11 @@ def fields_of(root: dict[str, Any], value_type: ValueType, enforced: dict[str, A
 
 def _words(key: str) -> str:
     return re.sub(r"(?<=[a-z])(?=[A-Z][a-z])|_+", " ", key).strip().lower()
+
+
+def _inner_names(kind: ValueType) -> str:
+    names = [f"{_words(name)} {_inner_names(one)}".strip() for name, one in kind.fields.items()]
+    return _inner_names(kind.item) if kind.item else " ".join(names)
 
 
 def _is_plain_object(node: Any) -> bool:

@@ -17,6 +17,7 @@ from vlmbatch.results.kinds import KINDS, Kind
 from vlmbatch.rows import Record, Row, column_key
 from vlmbatch.tasks.ask.asker import Asker
 from vlmbatch.tasks.ask.confidence import FieldName, confidence_type
+from vlmbatch.tasks.ask.reading import read_page
 from vlmbatch.tasks.ask.schema import Schema, read_schema
 from vlmbatch.tasks.ask.text import answer_in_words
 from vlmbatch.tasks.ask.typed import LEFT_OUT, CutOff, field_values
@@ -52,6 +53,10 @@ class Ask(AskOptions, GeneratingTask[Prompter, PreparedMedia, YesNoScorer]):
 
     def default_model(self, on_gpu: bool) -> Purpose:
         return "answering"
+
+    @property
+    def reads_sources(self) -> bool:
+        return self.ocr != "never"
 
     @property
     def template(self) -> str:
@@ -91,9 +96,13 @@ class Ask(AskOptions, GeneratingTask[Prompter, PreparedMedia, YesNoScorer]):
         if not (questions or (self._schema and sample.media)):
             raise RowError("manifest", "The row has no question: give -q, or fill its `question` column.")
         asker = Asker(self, sample, model, cells, self._token_limit)
+        # A server's model sees the picture whole, and one with fixed tasks takes no other text.
+        if self.ocr == "always" or (self.ocr == "auto" and not (model.is_remote or model.caption_prompts)):
+            topics = [*questions, *(field.topic for field in (self._schema.fields if self._schema else ()))]
+            asker.page = read_page(sample, model, topics, cells, always=self.ocr == "always")
         if self._schema:
             return (yield from self.run(sample, sample.media, self._fill(asker, self._schema, questions)))
-        works = (answer_in_words(asker, question, number) for number, question in enumerate(questions))
+        works = (answer_in_words(asker.about(one), one, number) for number, one in enumerate(questions))
         answers = yield from self.run(sample, sample.media, together(works))
         sample.record.update(self.generation_record(sample, model, [one.text for one in answers]))
         sample.record["answers"] = [

@@ -20,7 +20,10 @@ from vlmbatch.tasks import tags
 from vlmbatch.tasks.ask.asker import Asker
 from vlmbatch.tasks.ask.confidence import FieldName, confidences
 from vlmbatch.tasks.ask.fields import Field
+from vlmbatch.tasks.ask.page import UNFOUNDED, PageText
 from vlmbatch.tasks.ask.questions import count_question, form_of
+from vlmbatch.tasks.ask.quoting import has_shape, is_quoted, is_unfounded, quote
+from vlmbatch.tasks.ask.reading import may_need_print
 from vlmbatch.tasks.ask.value_types import ValueType
 from vlmbatch.tasks.base import Work
 from vlmbatch.tasks.labels import OTHER_LABEL
@@ -74,13 +77,14 @@ def field_values(asker: Asker, fields: Sequence[Field], questions: Sequence[str]
 
 class FieldAsker:
     def __init__(self, asker: Asker, field: Field, own_question: str, context: str) -> None:
-        self._asker, self._field, self._type = asker, field, field.value_type
+        self._field, self._type = field, field.value_type
         self._own, self._context = own_question, own_question or context
+        self._asker = asker.about(f"{field.topic}\n{self._context}".strip())
 
     def value(self) -> Work[FieldAnswer]:
         asker, field, kind = self._asker, self._field, self._type
         if not asker.model.can_score:
-            return (yield from self._write(overruns=False))
+            return self._vetted((yield from self._write(overruns=False)))
         choices = sorted(one for one in kind.choices if field.accepts(one))
         if asker.checks and kind.kind == "boolean" and field.accepts(True) and field.accepts(False):
             return (yield from self._yes_or_no(True, False))
@@ -92,9 +96,52 @@ class FieldAsker:
         listed = kind.item.choices if asker.checks and kind.item else ()
         if 0 < len(listed) <= _MOST_CLAIMS and (chosen := (yield from self._choose_several(listed))):
             return chosen
+        if (page := asker.page) and page.has_print and (quoted := (yield from self._quote(page))):
+            return quoted
         if asker.checks and asker.sees and kind.kind == "integer" and (counted := (yield from self._count())):
-            return counted
-        return (yield from self._write_and_confirm())
+            return self._vetted(counted) if page and page.is_document else counted
+        return self._vetted((yield from self._write_and_confirm()))
+
+    def _quote(self, page: PageText) -> Work[FieldAnswer | None]:
+        """Gives None for a field that is not taken from the page."""
+        asker, field, kind = self._asker, self._field, self._type
+        topic = field.topic or self._context
+        is_simple = kind.kind in ("string", "number", "integer") and not (
+            kind.choices or asker.task.temperature
+        )
+        if not (is_simple and topic and is_quoted(field.name or topic)):
+            return None
+        if kind.kind == "integer" and form_of(self._count_question).kind == "count" and not page.names(topic):
+            return None
+        if self._own or "?" in kind.description:
+            question = kind.description
+        else:
+            remark = f" ({kind.description.rstrip('.')})" if kind.description else ""
+            question = f"What is the {field.name or 'answer'}{remark}?"
+        if not (quoted := (yield from quote(asker, page, field, self._context, question, self._may_lack))):
+            return None
+        value = self._lack if quoted.value is None else quoted.value
+        return FieldAnswer(value, {None: quoted.confidence}, quoted.text)
+
+    def _vetted(self, answer: FieldAnswer) -> FieldAnswer:
+        """A value that should be in the picture's text, and is not, loses most of its confidence."""
+        page, field = self._asker.page, self._field
+        if page is None or (self._type.bounds and not page.is_document):
+            return answer
+        confidence = dict(answer.confidence)
+        for key, own in answer.confidence.items():
+            value = answer.value if key is None else answer.value.get(key)
+            if own is None or value is None or value is LEFT_OUT or isinstance(value, bool) or value == []:
+                continue
+            name, words = spoken(key) if key else field.name or self._context, _as_words(value)
+            if not (
+                self._is_given(words) or (has_shape(name, words) and not is_unfounded(page, words, name))
+            ):
+                is_of_print = may_need_print(name) or page.lacks_numbers_of(words)
+                if key is None and own < 0.5 and is_of_print and self._may_lack and is_quoted(name):
+                    return self._scored(self._lack, 1 - own)
+                confidence[key] = own * UNFOUNDED
+        return answer._replace(confidence=confidence)
 
     def _yes_or_no(self, yes: Any, no: Any) -> Work[FieldAnswer]:
         asker, name, description = self._asker, self._field.name, self._type.description
@@ -154,8 +201,7 @@ class FieldAsker:
     def _count(self) -> Work[FieldAnswer | None]:
         """Gives None for a number that counts nothing."""
         asker = self._asker
-        question = "" if self._own else count_question(self._field.own_name, self._type.description)
-        if (form := form_of(self._own or question)).kind != "count":
+        if (form := form_of(self._count_question)).kind != "count":
             return None
 
         def put(text: str) -> tuple[str, str]:
@@ -190,6 +236,8 @@ class FieldAsker:
         is_fact = written.value not in (None, []) and not kind.bounds  # a rating is there for any picture
         if not (is_fact and self._may_lack) or self._is_given(words := _as_words(written.value)):
             return written
+        if asker.page and asker.page.is_document and is_quoted(self._field.name) and kind.kind != "string":
+            return written  # a number is looked for in the text, and not in the picture
         odds = yield from together([self._has_value(words), self._presence()])
         if odds[0] < 0 and np.mean(odds) < _UNCONFIRMED:
             return self._scored(self._lack, asker.chance(-float(np.mean(odds))))
@@ -278,6 +326,10 @@ class FieldAsker:
         if denied and denied[1] in f"{others} {self._own.lower()}":
             return True
         return any(pattern.fullmatch(words) for pattern in (_NOTHING, _UNSURE, OTHER_LABEL))
+
+    @property
+    def _count_question(self) -> str:
+        return self._own or count_question(self._field.own_name, self._type.description)
 
     @property
     def _may_lack(self) -> bool:
