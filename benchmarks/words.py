@@ -89,6 +89,7 @@ def misread_words(path: Path) -> None:
         true = {(word, id) for id, text in truths.items() for word in re.findall(pattern, text)}
         words = sorted({word for word, _ in true})
         hits = {(hit.query, hit.id) for hit in vlmbatch.Model().search(path, words, top_k=len(texts))}
+        hits = {(word, id) for word, id in hits if id in truths}
         plain = sum(word in texts[id] for word, id in true)
         wrong = sum(word not in truths[id] and word not in texts[id] for word, id in hits)
         table.append([name, len(true), len(true & hits), plain, f"{wrong} of {len(hits)}"])

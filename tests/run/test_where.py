@@ -3,10 +3,12 @@
 import json
 from pathlib import Path
 
+import openpyxl
 import pandas as pd
 import pytest
 
 import vlmbatch
+from vlmbatch.store import identity
 
 OUT = "out.jsonl"
 SHEET = """image,price,note
@@ -55,6 +57,19 @@ def test_a_row_that_is_left_out_keeps_its_result_whatever_has_changed(desk, capt
     assert (done.code, done.ran, sorted(desk.column(OUT, "caption"))) == (0, [], before)
     assert sorted(caption("price < 50", *prompt).ran) == IDS[:2]
     assert sorted(desk.column(OUT)) == IDS
+
+
+def test_a_file_that_is_left_out_is_read_only_to_follow_its_rename(desk, monkeypatch):
+    desk.photos(30)  # which are of two sizes
+    chosen = "caption", "photos", "-o", OUT, "--where", "id BETWEEN '10.jpg' AND '20.jpg'", "--prune"
+    desk(*chosen)
+    read = []
+    monkeypatch.setattr(
+        identity, "file_hash", lambda path, own=identity.file_hash: read.append(path) or own(path)
+    )
+    assert (desk(*chosen).ran, read) == ([], [])
+    Path("photos/10.jpg").rename("photos/x.jpg")
+    assert (desk(*chosen).ran, desk.column(OUT, "caption")[-1]) == ([], "photo 10")
 
 
 def test_limit_and_sample_count_the_chosen_rows(desk, caption):
@@ -137,6 +152,18 @@ def test_a_training_set_follows_the_condition_but_keeps_hand_work(desk, caption)
     next(Path("set").glob("*01.txt")).write_text("Mine.")
     assert export("price = 100") == export("0") == ["01", "03"]
     assert export("1") == ["00", "01", "02", "03"]
+
+
+def test_a_workbook_keeps_its_other_rows_and_their_blanks_are_no_edits(desk, caption):
+    pd.read_csv("m.csv").to_excel("m.xlsx", index=False)
+    desk("caption", "m.xlsx", "-o", OUT)
+    assert desk("export", OUT, "--to", "xlsx", "-o", "back.xlsx", "--where", "price > 9").code == 0
+    book = openpyxl.load_workbook("back.xlsx")
+    assert [cell.value for cell in book.active["D"]] == ["caption", None, "photo 1", None, "photo 3"]
+    book.active["D3"] = "Mine."
+    book.save("back.xlsx")
+    assert desk("correct", OUT, "back.xlsx").code == 0
+    assert desk.column(OUT, "caption") == ["photo 0", "Mine.", "photo 2", "photo 3"]
 
 
 def test_a_namesake_that_is_left_out_still_shares_the_sidecar(desk):

@@ -215,6 +215,9 @@ class Candidates:
         self.inputs = {key for key in self._by if isinstance(key, int)}
         self._sizes = {key.partition(":")[0] for key in self._by if isinstance(key, str)}
 
+    def has_id(self, id: str) -> bool:
+        return ("id", id) in self._by
+
     def of(self, row: Row, key: int | None) -> dict[object, list[Correction]]:
         """`key` is that of the stored input with the row's media. Gives them by `slot`, the oldest first."""
         if not self._by:

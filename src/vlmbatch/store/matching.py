@@ -1,9 +1,12 @@
 """Which stored input belongs to one that was edited, touched, copied or moved."""
 
 import os
+from array import array
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+
+import numpy as np
 
 from vlmbatch.inputs.names import is_url, stamp_of
 from vlmbatch.rows import Media
@@ -97,6 +100,27 @@ class Match:
         if len(self._media) != 1 or stamp_of(stored.source or "") != stored.stamp:
             return ""
         return identity.content_in_time([Media(self._media[0].kind, stored.source)], stored.stamp)
+
+
+class UnclaimedInputs:
+    """Tells, with no query and no file read, that no stored input can be a row's.
+
+    With `follows_renames`, one of its size that is no longer under its own name may be.
+    """
+
+    def __init__(self, store: Store, follows_renames: bool) -> None:
+        ids, self._sizes = array("q"), set[str]()
+        for stored in _paged(store, store.index.absent().tolist()):
+            ids.append(hash(stored.id))
+            if follows_renames and stored.content and _has_left(stored):
+                self._sizes.add(identity.sizes_in(stored.stamp))
+        self._ids = np.sort(ids)
+
+    def may_have(self, id: str, stamp: str) -> bool:
+        at = self._ids.searchsorted(wanted := hash(id))
+        return (
+            bool(at < len(self._ids) and self._ids[at] == wanted) or identity.sizes_in(stamp) in self._sizes
+        )
 
 
 def drop_replaced(store: Store, scopes: set[str]) -> None:

@@ -92,6 +92,8 @@ class Output:
         self._tally, self._leaves_work = Tally(), False
         self._spared: set[int] = set()  # absent inputs that stand for one which was left out
         self._leaves_corrected = False
+        self._unclaimed: matching.UnclaimedInputs | None = None  # when the first row was left out
+        self._contents: dict[tuple[str | None, str], str] = {}  # of files whose parts are inputs, by stamp
 
     def unchanged(self) -> Tally | None:
         """Returns the last run's tally if its manifests, and the files that they name, are just as they were.
@@ -128,8 +130,12 @@ class Output:
 
     def leave_out(self, position: int, row: Row, schema: pa.Schema | None = None) -> None:
         """Keeps what is stored of an input that will not run, in its place and safe from pruning."""
-        found = self._claim(position, row, schema)
-        if found is not None and found.needs_work:
+        if self._unclaimed is None:
+            with self._store.lock:
+                self._unclaimed = matching.UnclaimedInputs(self._store, follows_renames=self._options.prune)
+        if not self._unclaimed.may_have(row.id, row.stamp):
+            self._leaves_corrected |= self._candidates.has_id(row.id)
+        elif (found := self._claim(position, row, schema)) is not None and found.needs_work:
             self._leaves_corrected |= bool(row.corrections)
             with self._store.lock:
                 self._spared.update(one.key for one in self._store.index.with_id(row.id) if not found.stored)
@@ -161,7 +167,11 @@ class Output:
         kinds = {record["error_kind"] for record in outcome.records}
         if row.error is None and not _UNREAD.isdisjoint(kinds):
             return True
-        row.content = row.content or identity.content_of(row.media, row.stamp)
+        read = self._contents if row.own_place else {}
+        row.content = (
+            row.content or read.get((row.source, row.stamp)) or identity.content_of(row.media, row.stamp)
+        )
+        read[row.source, row.stamp] = row.content
         now = identity.current_stamp(row)
         if now in (row.stamp, "") or row.error:  # a file may well be removed once it has been read
             return True

@@ -112,6 +112,7 @@ def test_a_job_gives_text_only_to_rows_with_a_sound_caption(tmp_path):
         "a": {},
         "weak": {"kind_score": 0.1},
         "skipped": {"alt": None, "alt_finish_reason": None},
+        "empty": {"alt": ""},
         "failed": {"alt": None, "alt_error": "It broke."} | FAILED,
         "cut": {"alt": "A dog on", "alt_finish_reason": "length"},
         "odd": {"day": "last summer"},

@@ -47,6 +47,12 @@ class _Placeholder(NamedTuple):
     kind: pa.DataType | None
     step: ResultStep
 
+    @property
+    def is_caption(self) -> bool:
+        """A date and a place alone are no text for a row that lacks this."""
+        is_own = self.step.main in ("caption", "text") and self.column == self.step.column
+        return is_own or self.column.replace("input_", "") == "caption"
+
 
 @dataclass(frozen=True)
 class TemplateStep(ResultStep):
@@ -87,8 +93,7 @@ class TemplateStep(ResultStep):
         view = super().view(row)
         view.update(corrected=False, error=failed.get("error"), error_kind=failed.get("error_kind"))
         view["finish_reason"] = next(filter(None, (unfinished(*pair) for pair in views)), None)
-        # A date and a place are no caption, so a row needs one of the texts that are named.
-        needed = [own for step, own in views if step.main in ("caption", "text")] or [own for _, own in views]
+        needed = [one.step.view(row) for one in self.fields if one.is_caption] or [own for _, own in views]
         view.is_skipped = bool(needed) and all(own.is_skipped for own in needed)
         try:
             view[self.main] = None if view.is_skipped else self._filled(row)
@@ -98,7 +103,8 @@ class TemplateStep(ResultStep):
 
     def _filled(self, row: ReviewRow) -> str:
         texts = [_text_of(field, row) for field in self.fields]
-        if texts and not any(texts):
+        captions = [text for field, text in zip(self.fields, texts, strict=True) if field.is_caption]
+        if texts and not any(captions or texts):
             return ""
         outline, kept = _cleaned(self.outline, tuple(map(bool, texts)))
         values = (texts[number] for number in kept)
