@@ -21,7 +21,7 @@ from pathlib import Path
 import psutil
 import pyarrow.parquet as pq
 
-from benchmarks.common import DATA, photos, print_table
+from benchmarks.common import photos, print_table
 
 
 class StandIn:
@@ -51,7 +51,7 @@ class StandIn:
 
 async def measure(options: argparse.Namespace, folder: Path) -> None:
     with open(manifest := folder / "rows.csv", "w", newline="") as file:
-        files = islice(cycle(photos(options.photos, 80)), options.rows)
+        files = islice(cycle(photos(options.photos.absolute(), 80)), options.rows)
         csv.writer(file).writerows([("number", "image"), *enumerate(files)])
     stand_in, output = StandIn(options.slots, options.seconds), folder / "out.parquet"
     async with await asyncio.start_server(stand_in.serve, "127.0.0.1", 0, limit=1 << 20) as server:
@@ -84,7 +84,7 @@ async def measure(options: argparse.Namespace, folder: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--photos", type=Path, default=DATA / "coco" / "images", help="a folder of JPEGs")
+    parser.add_argument("--photos", type=Path, default=Path("sample_data"), help="a folder of JPEGs")
     parser.add_argument("--rows", type=int, default=20_000)
     parser.add_argument("--slots", type=int, default=32)
     parser.add_argument("--seconds", type=float, default=0.2, help="that each request takes")

@@ -12,9 +12,14 @@ from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
+import pytest
 from PIL import Image
 
 NAME = "big-vl:8b"
+
+
+def long(*cases):
+    return [pytest.param(case, marks=pytest.mark.long) for case in cases]
 
 
 def photos(count, folder="photos"):

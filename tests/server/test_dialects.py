@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from server.stand_in import NAME, error, photos
+from server.stand_in import NAME, error, long, photos
 
 SCHEMA = {"type": "object", "properties": {"legs": {"type": "integer"}}, "required": ["legs"]}
 
@@ -33,7 +33,7 @@ def test_a_request_has_what_every_server_takes(one, server):
     assert len(server.seen) == 3
 
 
-@pytest.mark.parametrize("status", [400, 422, 500])
+@pytest.mark.parametrize("status", [400, *long(422, 500)])
 @pytest.mark.parametrize(
     "field",
     ["reasoning_effort", "chat_template_kwargs", "logprobs", "top_logprobs", "response_format", "max_tokens"],
@@ -90,6 +90,11 @@ def test_thinking_that_is_cut_off_is_no_answer(one, server, cut):
     server.every = every
     row = one("caption")
     assert (row["caption"], row["error_kind"]) == (None, "parse") and "Hmm" not in json.dumps(row)
+
+
+def test_json_is_whole_although_the_white_space_after_it_was_cut_off(one, server):
+    server.script = lambda asked: asked.reply('{"legs": 4}\n\n\n', "length")
+    assert one("ask", "--schema", "schema.json")["data"] == {"legs": 4}
 
 
 def test_json_that_is_taken_for_thinking_is_the_answer(one, server):

@@ -6,7 +6,7 @@ import threading
 import time
 
 import pytest
-from server.stand_in import NAME, error, photos
+from server.stand_in import NAME, error, long, photos
 
 import vlmbatch
 from vlmbatch.server import client
@@ -40,7 +40,9 @@ def test_a_restart_halfway_costs_no_row(remote, server, desk):
     assert captions(desk) == expected and not loading
 
 
-@pytest.mark.parametrize("fault", [error(500), error(503), "drop", "stop", error(401), error(404)], ids=str)
+@pytest.mark.parametrize(
+    "fault", ["stop", *long(error(500), error(503), "drop", error(401), error(404))], ids=str
+)
 def test_a_server_that_stays_down_leaves_its_rows_to_do(remote, server, desk, stand_ins, monkeypatch, fault):
     expected = photos(30)
     impatient(monkeypatch)
@@ -89,7 +91,7 @@ def test_a_wait_of_hours_stops_the_run_at_once(remote, server):
     assert (stopped.code, stopped.rows) == (1, []) and "a wait of 7200 s" in stopped.err
 
 
-@pytest.mark.parametrize("status", [429, 503])
+@pytest.mark.parametrize("status", [429, *long(503)])
 def test_overload_lowers_the_requests_at_once(remote, server, status):
     expected = photos(60)
     server.script = lambda asked: error(status) if server.at_once > 2 else time.sleep(0.004)
@@ -105,6 +107,7 @@ def test_a_400_fails_its_own_row(remote, server, desk):
     assert desk.rows("out.jsonl")[3]["error"] == "The server answers 400 (Bad image)."
 
 
+@pytest.mark.long
 def test_a_400_for_every_row_stops_the_run_and_leaves_them_to_do(remote, server, desk):
     expected = photos(20)
     server.script = lambda asked: error(400, "Unsupported schema")
@@ -126,7 +129,7 @@ FAILURES = {
 }
 
 
-@pytest.mark.parametrize("name", FAILURES)
+@pytest.mark.parametrize("name", [*list(FAILURES)[:3], *long(*list(FAILURES)[3:])])
 def test_a_failure_is_tried_again_and_counts_only_if_it_lasts(remote, server, name):
     expected = photos(4)
     server.script = lambda asked: (
@@ -137,6 +140,7 @@ def test_a_failure_is_tried_again_and_counts_only_if_it_lasts(remote, server, na
     assert rows[2]["error_kind"] == ("fetch" if name == "dropped" else "model")
 
 
+@pytest.mark.long
 def test_a_row_that_crashes_the_server_fails_alone(remote, server):
     expected = photos(10)
     server.script = lambda asked: server.restart(0) if asked.number == 1 else time.sleep(0.02)
@@ -154,8 +158,8 @@ def endless(chunk, pause):
 
 @pytest.mark.parametrize(
     "hang",
-    [lambda asked, server: server.ended.wait(), endless(b" ", 0.01), endless(b" " * 2**16, 0)],
-    ids=["silent", "dripping", "flooding"],
+    [endless(b" ", 0.01), *long(lambda asked, server: server.ended.wait(), endless(b" " * 2**16, 0))],
+    ids=["dripping", "silent", "flooding"],
 )
 def test_a_reply_that_never_ends_is_given_up_and_the_next_run_tries_it(
     remote, server, desk, monkeypatch, hang

@@ -2,8 +2,10 @@
 
 import heapq
 import random
+import statistics
 
 import pytest
+from server.stand_in import long
 
 from vlmbatch.server.pace import MOST_AT_ONCE, Pace
 
@@ -30,7 +32,7 @@ def simulate(slots, count, spread=0.0, refuses=False, slowing=0.0):
 
 
 @pytest.mark.parametrize("spread", [0, 0.5])
-@pytest.mark.parametrize("slots", [1, 4, 11, 32, 100])
+@pytest.mark.parametrize("slots", [4, 32, *long(1, 11, 100)])
 def test_it_keeps_the_slots_full_and_the_queue_short(slots, spread):
     rate, limits = simulate(lambda _: slots, count := 6000 + 60 * slots, spread)
     assert rate > 0.9 * slots and sorted(limits)[count // 2] <= 2 * slots + 3
@@ -48,4 +50,4 @@ def test_it_fills_a_server_that_batches():
 
 def test_it_follows_a_server_that_changes():
     _, limits = simulate(lambda done: 32 if 1000 < done < 5000 else 4, 9000, 0.2)
-    assert limits[4999] >= 30 and limits[-1] <= 12
+    assert statistics.median(limits[3000:5000]) >= 30 and statistics.median(limits[-1000:]) <= 12

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from PIL import ExifTags, Image
-from server.stand_in import NAME, error, photos
+from server.stand_in import NAME, error, long, photos
 
 import vlmbatch
 from vlmbatch.server.connection import Connection
@@ -47,7 +47,7 @@ def test_a_name_that_is_also_a_folder_stays_a_name(remote, server):
     assert remote("caption", "photos", model="photos").code == 0 and server.rows[0].body["model"] == "photos"
 
 
-@pytest.mark.parametrize("place", ["variable", "password", "query"])
+@pytest.mark.parametrize("place", ["variable", *long("password", "query")])
 def test_the_key_and_the_address_are_in_no_file_and_the_key_in_no_message(desk, server, monkeypatch, place):
     photos(3)
     url, secret = server.url, KEY.replace("/", "%2F")
@@ -91,7 +91,7 @@ def test_a_wrong_key_stops_the_run_at_its_first_request(remote, server):
 
 
 @pytest.mark.parametrize("after", [0, 4])
-@pytest.mark.parametrize("status", [302, 307])
+@pytest.mark.parametrize("status", [307, *long(302)])
 def test_a_redirect_is_not_followed(remote, server, stand_ins, status, after):
     photos(6)
     other = stand_ins()

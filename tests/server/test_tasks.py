@@ -101,10 +101,27 @@ def test_a_schema_is_one_request_and_each_field_has_its_confidence(model, server
     assert result.confidence == pytest.approx({"legs": 0.8, "kind": 0.6, "born": None})
 
 
+def test_the_prompt_says_all_that_a_schema_asks(model, server):
+    fields = {
+        "tags": {"type": "array", "items": {"enum": ["b", "a"]}},
+        "age": {"type": ["integer", "null"]},
+        "name": {"type": "string"},
+    }
+    list(model.ask("photos", "Who?", schema={"properties": fields, "required": ["tags", "age"]}))
+    list(model.ask("photos", schema=SCHEMA))
+    assert server.rows[0].text.splitlines() == [
+        *["Who?", 'For "tags", choose from:', "- a", "- b", 'If there is none, write null for "age".'],
+        'If there is none, leave out "name".',
+        'Answer in JSON: {"tags": [string], "age": integer, "name": string}',
+    ]
+    assert json.dumps(SCHEMA) in server.rows[1].text
+
+
 @pytest.mark.parametrize(
     ("text", "is_valid"),
     [
         ('```json\n{"legs": 4, "kind": "cat"}\n```', True),
+        ("{'legs': 4, 'kind': 'cat'}", True),
         ('Here it is: {"legs": 4.0, "kind": "cat"}. Enjoy!', True),
         ('{"legs": 4, "kind": "cat"} or {"legs": 2, "kind": "dog"}', False),
         ('{"legs": "four", "kind": "cat"}', False),
@@ -245,6 +262,7 @@ def test_what_a_server_cannot_do_is_refused(remote, server, line, said):
     assert (refused.code, server.rows) == (2, []) and said in refused.err
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("name", "written"), [(NAME, "# Harbour dues"), ("granite-docling", "<title>Harbour dues</title>")]
 )

@@ -1,5 +1,6 @@
 """The chat API: the body of a request, and the answer in its reply, with no thinking in it."""
 
+import ast
 import codecs
 import json
 import math
@@ -137,6 +138,7 @@ class ChatReply:
             # LM Studio takes a schema's whole answer for thinking.
             is_misplaced = not answer and reason == "stop" and _is_json(self.reasoning)
             answer = self.reasoning.strip() if is_misplaced else _json_in(answer)
+            reason = "stop" if _is_json(self.content) else reason  # only white space was cut off
         if (end := _early_end(answer, goal, reason)) is not None:
             answer, reason = answer[:end].strip(), "stop"
         elif self.finish_reason == "content_filter" or (self.refusal and not answer):
@@ -214,7 +216,7 @@ def _is_json(text: str) -> bool:
 
 
 def _json_in(answer: str) -> str:
-    """A model that nothing holds to a schema puts a fence or a remark around its JSON."""
+    """A model that is held to no schema puts a fence or a remark around its JSON, or writes Python."""
     if not _is_json(answer) and (fenced := _FENCED.search(answer)):
         answer = fenced[1]
     if not answer.startswith('"') and (start := _JSON_START.search(answer)):
@@ -222,6 +224,8 @@ def _json_in(answer: str) -> str:
             end = json.JSONDecoder().raw_decode(answer, start.start())[1]
             if not _JSON_START.search(answer, end):  # of two values, neither is the answer
                 return answer[start.start() : end]
+        with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+            return answer if "\\" in answer else json.dumps(ast.literal_eval(answer), ensure_ascii=False)
     return answer
 
 

@@ -101,7 +101,7 @@ class Client:
                 if fault.kind == "busy":
                     refusals, refused_since = refusals + 1, refused_since or time.monotonic()
                     self._give_up_if_hopeless(fault)
-                    if self._is_overdue(refused_since, fault):  # although others are answered
+                    if refusals > _ATTEMPTS and self._is_overdue(refused_since, fault):  # unlike the others
                         await self._until_it_works()
                         raise _row_error(fault) from None
                     await asyncio.sleep(_pause(refusals - 1))
@@ -142,7 +142,10 @@ class Client:
             while (left := start + self._allowed(body[dialect.limit_name], slack) - time.monotonic()) > 0:
                 if (await asyncio.wait([exchange], timeout=min(left, LEAST_SECONDS)))[0]:
                     break
+                if not self._has_answered:
+                    self._say_waiting("has not answered yet")
             else:
+                self._failing_since = self._failing_since or (None if self._has_answered else start)
                 flag, waited = option_name("server_timeout"), time.monotonic() - start
                 raise ServerFault("slow", f"gave no answer in {waited:.0f} s, a limit that {flag} changes")
         finally:
@@ -228,8 +231,12 @@ class Client:
         if self._is_overdue(self._failing_since, fault):
             wait = f", and asks for a wait of {fault.wait:.0f} s" if fault.wait > 1 else ""
             raise self._stopped(ServerFault(fault.kind, fault.message + wait))
-        if not self._has_said_waiting and (fault.wait > 2 or time.monotonic() - self._failing_since > 2):
-            log.info(f"The server {self.address} {fault.message}. Waiting for it.")
+        if fault.wait > 2 or time.monotonic() - self._failing_since > 2:
+            self._say_waiting(fault.message)
+
+    def _say_waiting(self, state: str) -> None:
+        if not self._has_said_waiting:
+            log.info(f"The server {self.address} {state}. Waiting for it.")
             self._has_said_waiting = True
 
     def _is_overdue(self, since: float, fault: ServerFault) -> bool:

@@ -57,7 +57,8 @@ class Connection:
     def __init__(self, url: str, key_variable: str) -> None:
         given, self.address = httpx.URL(url), shown(url)
         path = given.path.rstrip("/").removesuffix("/chat/completions") or "/v1"
-        self._base = given.copy_with(username=None, password=None, path=path, fragment=None)
+        base = given.copy_with(username=None, password=None, fragment=None)
+        self._url = functools.cache(lambda endpoint: base.copy_with(path=f"{path}/{endpoint}"))
         self._headers = {"Content-Type": "application/json", "Accept-Encoding": "identity"}
         self._key_variable, key = key_variable, os.environ.get(key_variable, "").strip()
         if not (key.isascii() and key.isprintable()):
@@ -78,7 +79,7 @@ class Connection:
         """Posts `body`, or gets. It raises a ServerFault for anything but a JSON object with no error."""
         request = httpx.Request(
             "GET" if body is None else "POST",
-            self._base.copy_with(path=f"{self._base.path}/{path}"),
+            self._url(path),
             headers=self._headers,
             content=None if body is None else json.dumps(body).encode(),
             extensions={"timeout": {"connect": _CONNECT_SECONDS}},
@@ -87,7 +88,7 @@ class Connection:
             response, content = await self._send(request)
         except (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError) as error:
             raise ServerFault("down", f"cannot be reached ({self._clean(_root_cause(error))})") from None
-        except (httpx.TransportError, OSError) as error:
+        except (httpx.RequestError, OSError) as error:
             raise ServerFault("lost", f"broke the connection ({self._clean(_root_cause(error))})") from None
         return self._read(response, self._clean(content.decode(errors="replace"), is_answer=True))
 
@@ -99,7 +100,7 @@ class Connection:
         try:
             response, content = await transport.handle_async_request(request), bytearray()
             try:
-                async for chunk in response.aiter_raw():
+                async for chunk in response.aiter_bytes():
                     content += chunk
                     if len(content) > _MOST_BYTES:
                         raise ServerFault("lost", f"sent a reply of over {_MOST_BYTES >> 20} MiB")
@@ -115,7 +116,7 @@ class Connection:
 
     @functools.cached_property
     def _tls(self) -> ssl.SSLContext:
-        is_plain = self._base.scheme == "http"  # then loading the certificates is a waste
+        is_plain = self.address.startswith("http:")  # then loading the certificates is a waste
         return ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT) if is_plain else httpx.create_ssl_context()
 
     def _read(self, response: httpx.Response, text: str) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from typing import Literal
 MOST_AT_ONCE = 256
 _FIRST = 4
 _STEP = 1.5  # the factor by which a trial changes the limit
-_GAIN, _LOSS = 1.1, 0.97  # of the rate: what more requests must win, and what fewer may cost
+_NEEDED = {"doubling": 1.25, "more": 1.06, "fewer": 0.97}  # times the rate before, for a trial to stand
 _REST = 5  # rounds between trials
 
 
@@ -29,7 +29,7 @@ class Pace:
     def __init__(self, fixed: int | None) -> None:
         self._is_fixed, self._limit = fixed is not None, fixed or _FIRST
         self._trial: Literal["doubling", "more", "fewer"] = "doubling"
-        self._before = self._limit, 0.0  # the limit that a trial is compared with, and its rate
+        self._before = 0, 0.0  # the limit that a trial is compared with, and its rate
         self._rest = 0  # rounds until the next trial
         self._round = self._replies = self._at_once = 0
         self._seconds = 0.0
@@ -62,10 +62,8 @@ class Pace:
             self._rest -= 1
             if not self._rest:
                 self._try(rate)
-        elif self._trial == "fewer" and rate >= _LOSS * rate_before and self._limit < limit:
+        elif rate >= _NEEDED[self._trial] * rate_before and self._limit != limit:
             self._try(max(rate, rate_before))  # so that small losses do not add up
-        elif self._trial != "fewer" and rate >= _GAIN * rate_before and self._limit >= limit:
-            self._try(rate)
         else:
             self._limit = min(MOST_AT_ONCE, limit + limit // 4 + 1) if self._trial == "doubling" else limit
             self._trial, self._rest = "more" if self._trial == "fewer" else "fewer", _REST

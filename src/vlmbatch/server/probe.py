@@ -63,7 +63,7 @@ class ServerProbe:
         # The question does not ask for JSON, so only the server can bring that about.
         held, goal, prompt = (
             replace(dialect, follows_schemas=True),
-            replace(_GOAL, schema=_SCHEMA),
+            replace(_GOAL, max_tokens=96, schema=_SCHEMA),
             question("red"),
         )
         second = await self._try(held, prompt, goal)

@@ -1,11 +1,12 @@
 """A server's model as the tasks see it. Media becomes plain JPEGs of its pixels, and nothing else of it."""
 
 import base64
-import io
 import math
 import re
 from typing import Any
 
+import imagecodecs
+import numpy as np
 from PIL import Image
 
 from vlmbatch.engine.requests import Generate, Prompt, Visual
@@ -18,6 +19,7 @@ from vlmbatch.options import Detail
 from vlmbatch.server.chat import ChatPrompt, Turn
 
 _PIXELS = {"low": 512**2, "medium": 1024**2, "high": 2048**2}
+_QUALITY = 90
 _LEAST_SIDE, _LONGEST_SIDE = 32, 8000  # servers refuse others
 # Qwen2.5-VL's boxes are in pixels of what it sees. No server resizes a picture that keeps to these.
 _PATCH, _MOST_PATCHES = 28, 1280
@@ -99,10 +101,12 @@ class ServerPrompter(Prompter):
 
 
 def _as_jpeg(picture: Picture, size: Size) -> PreparedMedia:
-    image, file = picture.image, io.BytesIO()
-    image = image if image.size == size else image.resize(size, Image.Resampling.BICUBIC)
-    image.save(file, "JPEG", quality=92, comment=b"", exif=b"", xmp=b"", icc_profile=b"")
-    url = f"data:image/jpeg;base64,{base64.b64encode(file.getbuffer()).decode()}"
+    """Pillow's encoder would hold the interpreter's lock, and can write metadata."""
+    image = (
+        picture.image if picture.image.size == size else picture.image.resize(size, Image.Resampling.BICUBIC)
+    )
+    file = imagecodecs.jpeg8_encode(np.asarray(image), level=_QUALITY)
+    url = f"data:image/jpeg;base64,{base64.b64encode(file).decode()}"
     return PreparedMedia("image", (Visual(picture.digest, 0, 0, {"url": url}),), seen_size=size)
 
 

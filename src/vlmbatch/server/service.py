@@ -3,12 +3,15 @@
 import asyncio
 import atexit
 import contextvars
+import logging
 import threading
 from collections import Counter
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from typing import Any
+
+from PIL import Image
 
 from vlmbatch.engine.requests import Branch, Completion, Generate, Request, Text
 from vlmbatch.errors import RowError, UsageError, VlmbatchError, describe, option_name
@@ -20,6 +23,7 @@ from vlmbatch.server.prompter import ServerPrompter
 
 USUAL_DETAIL: Detail = "medium"
 _LEAST_WAITING = 4
+_KEPT_BLOCKS = 8  # of Pillow's, each as large as a picture and at most 16 MB
 
 
 class ServerService:
@@ -80,7 +84,7 @@ class ServerService:
     def try_again(self) -> None:
         """A server that stopped one run may be back for the next."""
         with self._changed:
-            if self._ended and not self._is_closed:
+            if not (self._is_closed or self._unfinished):
                 self._ended = None
                 self.client.forgive()
 
@@ -100,6 +104,10 @@ class ServerService:
 
     def _serve(self) -> None:
         with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+            # Such as the failure of a request that nobody waits for any more.
+            self._loop.set_exception_handler(
+                lambda _, about: logging.getLogger("vlmbatch").debug(about["message"])
+            )
             runner.get_loop().run_forever()
             runner.run(self._wind_up())
 
@@ -165,6 +173,8 @@ def connect(options: ModelOptions) -> tuple[ServerService, ServerPrompter, Model
     except VlmbatchError:
         service.close()
         raise
+    # Decoding is most of the work here, and a third of that would go on mapping fresh memory.
+    Image.core.set_blocks_max(max(_KEPT_BLOCKS, Image.core.get_blocks_max()))
     if options.detail == "auto":
         options = options.inheriting(detail=USUAL_DETAIL)
     model, dialect = ServerPrompter(options.model or "", options.detail), client.dialect

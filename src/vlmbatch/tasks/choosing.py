@@ -16,7 +16,7 @@ from vlmbatch.results.checks import label_key
 from vlmbatch.tasks.base import Work, result_of
 
 _DRESSING = " \n\t\"'`*.,:{}"  # what may stand around a choice
-_SPARE_TOKENS = 24
+_SPARE_TOKENS = 64  # a server's grammar lets the model write much white space
 _TINY = 1e-30
 
 

@@ -24,6 +24,7 @@ class Field:
     value_type: ValueType
     schema: dict[str, Any]  # of its value
     is_required: bool = True
+    request: str = ""  # asks for all of it at once, of a model that can only write
 
     @cached_property
     def name(self) -> str:

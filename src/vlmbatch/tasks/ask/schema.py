@@ -3,16 +3,22 @@
 import json
 import os
 import re
+from collections.abc import Iterator
 from typing import Any
 
 from vlmbatch.errors import UsageError
 from vlmbatch.inputs.text import read_text
 from vlmbatch.models.grammar import schema_fault
 from vlmbatch.tasks.ask.fields import Field, fields_of
-from vlmbatch.tasks.ask.value_types import value_type_of
+from vlmbatch.tasks.ask.value_types import ValueType, value_type_of
 from vlmbatch.tasks.lists import parse_json
 
 _TELLING = {"type", "properties", "items", "enum", "const", "$ref", "anyOf", "oneOf", "allOf"}
+# What neither the outline nor a list of choices says.
+_RULES = re.compile(
+    r'"(?:format|pattern\w*|const|oneOf|prefixItems|multipleOf|\w*(?:[mM]in|[mM]ax)(?:imum|Length|Items))": '
+    r'|"enum": \[[^"]|"additionalProperties": \{'
+)
 
 
 def read_schema(path: str | os.PathLike[str]) -> dict[str, Any]:
@@ -42,7 +48,32 @@ class Schema:
             {"allOf": [{"$id": "urn:vlmbatch:schema"} | usable, self.value_type.closed()]}, name
         )
         self.fields: list[Field] = fields_of(usable, self.value_type, self.enforced)
-        self.whole = Field((), self.value_type, usable)  # for a model that can only be asked to write it
+        self.whole = Field(
+            (), self.value_type, usable, request=_request(usable, self.value_type, self.fields)
+        )
+
+
+def _request(schema: dict[str, Any], value_type: ValueType, fields: list[Field]) -> str:
+    """Shown a whole schema, small models copy from it. So it is put in words, as far as it can be."""
+    lines = (
+        [f"It must fit this schema: {text}"]
+        if _RULES.search(text := json.dumps(schema, ensure_ascii=False))
+        else []
+    )
+    for name, choices in _choices(value_type, "the answer"):
+        lines.append("\n- ".join([f"For {name}, choose from:", *sorted(choices)]))
+    for one in fields:
+        if one.path and (one.accepts(None) or not one.is_required):
+            how = "write null for" if one.accepts(None) else "leave out"
+            lines.append(f'If there is none, {how} "{".".join(one.path)}".')
+    return "\n".join([*lines, f"Answer in JSON: {value_type.outline()}"])
+
+
+def _choices(value_type: ValueType, name: str) -> Iterator[tuple[str, tuple[str, ...]]]:
+    yield from [(name, value_type.choices)] if value_type.choices else ()
+    yield from _choices(value_type.item, name) if value_type.item else ()
+    for key, field in value_type.fields.items():
+        yield from _choices(field, json.dumps(key, ensure_ascii=False))
 
 
 def _usable(schema: dict[str, Any], name: str) -> dict[str, Any]:

@@ -287,9 +287,8 @@ class FieldAsker:
     def _prompt(self, key: str | None, lead: str = "") -> Prompt:
         """Asks for the value in words, which small models follow, and then as JSON."""
         kind, name = self._type, self._field.name
-        if not self._asker.model.can_score:  # nothing is checked, so it must know the choices and the nulls
-            schema = json.dumps(self._field.schema, ensure_ascii=False)
-            return self._asker.prompt(self._context, f"Answer in JSON that fits this schema: {schema}")
+        if self._field.request:
+            return self._asker.prompt(self._context, self._field.request)
         question = kind.description if kind.description.endswith("?") else ""
         if question:
             kind = replace(kind, description="")
