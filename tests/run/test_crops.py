@@ -20,6 +20,7 @@ from vlmbatch.engine.requests import Visual
 from vlmbatch.media.crops import Cutter
 from vlmbatch.media.decoded import Picture
 from vlmbatch.models.prompter import PreparedMedia
+from vlmbatch.store.reader import open_results
 
 OUT = "out.jsonl"
 BIRDS = {"name": "birds", "task": "localize", "query": "bird"}
@@ -50,6 +51,7 @@ class WordFinder(toys.WordDetector):
 @pytest.fixture
 def job(desk, monkeypatch):
     monkeypatch.setattr(toys, "WordDetector", WordFinder)
+    monkeypatch.setattr("vlmbatch.media.crops._SMALL_SIDE", 0)
     toys.install(monkeypatch)
     for id, text in {"a": "gull sea duck crow", "b": "sea", "c": "crow"}.items():
         desk.write(f"shore/{id}.jpg", text)
@@ -103,6 +105,55 @@ def test_each_task_gives_a_list_with_one_result_for_each_box(desk, job, out):
     assert job(*steps, out=out).loads == []
     for flags in ([], ["--workers", 0]) if out == OUT else ():
         assert list(map(json.loads, job(*steps, out=None, flags=flags).out.splitlines())) == [a, b, c]
+
+
+def test_a_job_with_every_kind_of_dependence(desk, job, out):
+    labels = {"task": "classify", "labels": ["bicycle", "bird", "receipt"]}
+    colour = {
+        "when": "checked = 'bicycle' AND file_width >= 300",
+        "question": "What colour is the {checked}?",
+    }
+    steps = [
+        {"name": "file", "task": "inspect"},
+        {"name": "kind", **labels},
+        {
+            "name": "checked",
+            **labels,
+            "prompt": "What is this?",
+            "when": "kind_score < 0.8",
+            "otherwise": "kind",
+        },
+        {"name": "colour", "task": "ask", **colour},
+        BIRDS,
+        SPECIES,
+    ]
+    for id, text in {"a": "bicycle".ljust(300), "b": "bicycle", "c": "bird gull duck or receipt"}.items():
+        desk.write(f"shore/{id}.jpg", text)
+    done = job(*steps, out=out)
+    assert sorted(one for one in done.steps if one.endswith(("checked", "colour"))) == [
+        "a.jpg colour",
+        "c.jpg checked",
+    ]
+    a, b, c = desk.rows(out)
+    assert [(row["file_width"], row["checked"]) for row in (a, b, c)] == [
+        (300, "bicycle"),
+        (7, "bicycle"),
+        (25, "bird"),
+    ]
+    assert a["colour"].startswith("bicycle") and a["colour_confidence"] is not None
+    assert (b["colour"], b["error"], b["checked_score"]) == (None, None, b["kind_score"])
+    assert (len(c["species"]), c["species"][1:3]) == (len(c["birds"]), ["gull", "duck"])
+    assert job(*steps, out=out).loads == []
+    desk.correct(out, {"id": "a.jpg", "checked": "bird"}, {"id": "c.jpg", "birds": c["birds"][2:3]})
+    assert job(*steps, out=out).steps == ["c.jpg species"]
+    assert (desk.rows(out)[0]["colour"], desk.rows(out)[2]["species"]) == (None, ["duck"])
+
+
+def test_a_model_sees_the_surroundings_of_a_tiny_box_and_inspect_does_not(desk, job, monkeypatch):
+    monkeypatch.setattr("vlmbatch.media.crops._SMALL_SIDE", 8)
+    desk.write("shore/a.jpg", "cormorant sea duck sea")
+    job(BIRDS, ALT, LOOK)
+    assert [desk.rows(OUT)[0][name] for name in ("alt", "look_width")] == [["cormorant", "a duck s"], [9, 4]]
 
 
 def test_no_box_loads_no_model(desk, job):
@@ -201,6 +252,27 @@ def test_a_step_that_gains_crops_needs_redo(job):
     job(BIRDS, {"name": "alt", "task": "caption"})
     assert "--redo alt" in job(BIRDS, ALT, code=1).err
     assert len(job(BIRDS, ALT, flags=["--redo", "alt"]).steps) == 4
+
+
+def test_a_result_without_its_journal_is_still_known_by_its_columns(desk, job):
+    vectors = {"name": "vector", "task": "embed", "crops": "birds"}
+    job({"name": "file", "task": "inspect"}, BIRDS, SPECIES, ALT, LOOK, vectors)
+    kinds = [(step.name, step.kind.name, step.crops) for step in open_results(OUT).steps.steps]
+    Path(f"{OUT}.journal").unlink()
+    assert [(step.name, step.kind.name, step.crops) for step in open_results(OUT).steps.steps] == kinds
+    desk.correct(OUT, {"id": "c.jpg", "species": ["gull"]})
+    desk.correct(OUT, {"id": "a.jpg", "birds": desk.rows(OUT)[0]["birds"][2:]})
+    assert desk.column(OUT, "species") == [["crow"], [], ["gull"]] and desk("report", OUT).code == 0
+    export(desk)
+    assert set(files()) == {"crow/a_14_0.jpg", "crow/a_14_0.txt", "gull/c_0_0.jpg", "gull/c_0_0.txt"}
+
+
+def test_shards_merge_with_their_crops(desk, job):
+    job(BIRDS, SPECIES, LOOK)
+    for shard in (0, 1):
+        job(BIRDS, SPECIES, LOOK, flags=["--shard", f"{shard}/2"], out=f"{shard}.parquet")
+    desk("merge", "0.parquet", "1.parquet", "-o", "all.jsonl")
+    assert desk.rows("all.jsonl") == desk.rows(OUT)
 
 
 def test_python_has_a_result_for_each_box(job):
@@ -309,6 +381,8 @@ def test_the_other_exports_and_the_report_take_a_job_with_crops(desk, job, forma
     for arguments in (["export", "out.parquet", "--to", format], ["report", "out.parquet"]):
         done = desk(*arguments)
         assert done.code == 0, done.err
+    if format == "xmp":
+        assert ">duck<" in Path("shore/a.jpg.xmp").read_text()
     if format == "csv":  # a sheet that nobody has changed corrects nothing
         desk("export", "out.parquet", "--to", "csv", "-o", "sheet.csv")
         assert desk("correct", "out.parquet", "sheet.csv").code == 0

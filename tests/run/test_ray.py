@@ -40,6 +40,23 @@ def test_two_workers_with_one_killed_halfway_give_the_output_of_one_process(desk
     assert len({event["pid"] for event in rows} - {process.pid}) >= 2
 
 
+def test_inspect_and_crops_give_the_output_of_one_process(desk, env):
+    desk.photos(4)
+    steps = [("inspect", ""), ("localize", 'query = "a"\nwhen = "FALSE"'), ("caption", 'crops = "localize"')]
+    desk.write("job.toml", "".join(f'[[step]]\ntask = "{task}"\n{more}\n' for task, more in steps))
+    for out in ("single.jsonl", "ray.jsonl"):
+        desk("run", "job.toml", "photos", "-o", out, "--limit", 1)
+        desk.correct(out, {"id": "00.jpg", "localize": [{"label": "a", "x1": 0, "y1": 0, "x2": 2, "y2": 2}]})
+    desk("run", "job.toml", "photos", "-o", "single.jsonl")
+    process = desk.start("run", "job.toml", "photos", "-o", "ray.jsonl", "--ray", "local", env=env)
+    assert process.wait(timeout=240) == 0, process.stderr.read().decode()
+    assert desk.rows("ray.jsonl") == desk.rows("single.jsonl")
+    assert (desk.rows("ray.jsonl")[0]["caption"], desk.column("ray.jsonl", "inspect_width")) == (
+        ["pho"],
+        [7] * 4,
+    )
+
+
 def test_sigterm_saves_and_leaves_no_process_behind(desk, env):
     ids = desk.photos(400)
     process = desk.start("caption", "photos", "-o", "out.jsonl", *LOCAL, "--batch-size", 2, env=env)

@@ -7,6 +7,8 @@ from vlmbatch.errors import RowError
 from vlmbatch.media.decoded import MinSize, Picture, Size
 from vlmbatch.rows import Record
 
+_SMALL_SIDE = 64  # pixels
+
 
 class Cutter:
     """`decode` gives the upright picture at a time. It keeps the last, so take boxes by `cutting_order`."""
@@ -47,6 +49,15 @@ class Cutter:
         left, top, right, bottom = (round(edge * ratio, 6) for edge, ratio in zip(edges, ratios, strict=True))
         image = picture.image.crop((math.floor(left), math.floor(top), math.ceil(right), math.ceil(bottom)))
         return Picture.of(image, (edges[2] - edges[0], edges[3] - edges[1]))
+
+
+def with_surroundings(box: Record) -> Record:
+    """Widens a box of very few pixels to a square, as such a thing is known by what is around it."""
+    longer = max(abs(box["x2"] - box["x1"]), abs(box["y2"] - box["y1"]))
+    if longer >= _SMALL_SIDE:
+        return box
+    x, y, half = (box["x1"] + box["x2"]) / 2, (box["y1"] + box["y2"]) / 2, min(longer, _SMALL_SIDE / 2)
+    return box | {"x1": x - half, "y1": y - half, "x2": x + half, "y2": y + half}
 
 
 def cutting_order(box: Record) -> tuple[float, float]:

@@ -31,6 +31,11 @@ class CropsKind(Kind, is_listed=False):
     def settable(self) -> tuple[str, ...]:
         return (self.main,) if self.item.settable else ()
 
+    @property
+    def is_about_pixels(self) -> bool:
+        """Tells whether its task measures a crop or finds places in it, and so must see just the box."""
+        return "width" in self.item.details
+
     def items(self, record: Record) -> list[Record]:
         """Gives an ordinary record for each box. It is empty where the box has no result."""
         lists = {name: record[name] for name in (self.main, *self.details) if record.get(name)}

@@ -109,9 +109,14 @@ class JobColumns:
         """
         names = our_columns(schema.names)
         plain = [kind for kind in KINDS.values() if kind.main in names and not kind.is_named]
-        named = [name for name in schema.names if f"{name}_error" in schema.names]
+        stems = (name.removesuffix("_error") for name in schema.names if name.endswith("_error"))
+        named = [name for name in stems if {name, f"{name}_{KINDS['facts'].main}"} & {*schema.names}]
         if named and all(kind.main in named for kind in plain):
-            return cls(_likeliest(name, schema) for name in named)
+            steps: list[StepColumns] = []
+            for name in named:
+                finders = (step.name for step in reversed(steps) if step.kind.form == "boxes")
+                steps.append(_likeliest(name, schema, next(finders, None)))
+            return cls(steps)
         details = {name for kind in plain for name in kind.details}
         results = [
             kind for kind in plain if kind.main not in details and kind.form not in ("vector", "group")
@@ -244,13 +249,20 @@ def our_columns(names: Sequence[str]) -> list[str]:
     return [*names[:end], *(name for name in names[end:] if name in COLUMNS)]
 
 
-def _likeliest(name: str, schema: pa.Schema) -> StepColumns:
-    """Takes the kind that accounts for the most columns, and of those the first that suits the type."""
-    form, names = _form_of(schema.field(name).type), dict.fromkeys(schema.names)
-    steps = (
-        StepColumns(name, kind) for kind in KINDS.values() if kind.form != "group" and not kind.is_prefixed
-    )
-    return max(steps, key=lambda step: (len(step.own(names)), step.kind.form == form))
+def _likeliest(name: str, schema: pa.Schema, finder: str | None) -> StepColumns:
+    """Takes the kind that accounts for the most columns, and of those the first that suits the type.
+
+    A step that has lists in the place of single values ran on the boxes of `finder`.
+    """
+    types = dict(zip(schema.names, schema.types, strict=True))
+    main = types.get(name, pa.null())
+    singles = (types.get(f"{name}_{own}", pa.null()) for own in ("score", "finish_reason", "width"))
+    is_vectors = is_list(main) and _form_of(main.value_type) == "vector"
+    crops = finder if is_vectors or any(map(is_list, singles)) else None
+    form = _form_of(main.value_type if crops and is_list(main) else main)
+    kinds = (kind for kind in KINDS.values() if kind.form != "group" and kind.is_prefixed != (name in types))
+    kind = max(kinds, key=lambda one: (len(StepColumns(name, one).own(types)), one.form == form))
+    return StepColumns(name, CropsKind(kind) if crops else kind, crops=crops)
 
 
 def _form_of(type: pa.DataType) -> Form:

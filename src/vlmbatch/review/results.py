@@ -12,7 +12,7 @@ from pathlib import Path
 from vlmbatch.conditions import RowFilter
 from vlmbatch.errors import UsageError
 from vlmbatch.inputs.names import extension, shown, unescaped
-from vlmbatch.results.crops import EACH
+from vlmbatch.results.crops import EACH, CropsKind
 from vlmbatch.results.kinds import KINDS, Form, Kind
 from vlmbatch.results.schema import COLUMNS
 from vlmbatch.results.steps import STATUS, StepColumns, our_columns
@@ -43,6 +43,11 @@ class ResultStep:
     @property
     def column(self) -> str:
         return self.columns.get(self.main, "")
+
+    @property
+    def item(self) -> Kind:
+        """The kind of each box's result for a step on crops, and else its own."""
+        return self.kind.item if isinstance(self.kind, CropsKind) else self.kind
 
     @property
     def parts(self) -> list["ResultStep"]:
@@ -79,7 +84,7 @@ class ReviewResults:
         found = [(step, file.columns_of(step)) for step in file.steps.steps]
         errors = [columns["error"] for step, columns in found if step.name and "error" in columns]
         self.steps = [
-            ResultStep(step.name, step.kind, columns, public(step.settings) or self.settings, errors)
+            ResultStep(step.name, step.kind, columns, self._settings_of(step), errors)
             for step, columns in found
         ]
         types = dict(zip(self.schema.names, self.schema.types, strict=True))
@@ -209,6 +214,10 @@ class ReviewResults:
         name = column.removeprefix("input_")
         was_taken = name in COLUMNS or name in self.schema.names
         return name if column in self.own_columns and was_taken and name not in self.own_columns else column
+
+    def _settings_of(self, step: StepColumns) -> Record:
+        """In a file without settings, the columns may have shown whose boxes a step ran on."""
+        return (public(step.settings) or self.settings) | ({"crops": step.crops} if step.crops else {})
 
     def _chosen(self, names: list[str], where: RowFilter) -> Iterator[Record]:
         doubt = self.file.doubt

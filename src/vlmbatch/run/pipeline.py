@@ -14,7 +14,7 @@ from vlmbatch.engine.service import ModelService
 from vlmbatch.errors import RowError, VlmbatchError, describe
 from vlmbatch.inputs.redaction import redacted
 from vlmbatch.media import is_remote
-from vlmbatch.media.crops import Cutter, cutting_order
+from vlmbatch.media.crops import Cutter, cutting_order, with_surroundings
 from vlmbatch.models.prompter import Preprocessor
 from vlmbatch.results.crops import CropsKind
 from vlmbatch.results.steps import PLACE_COLUMNS
@@ -226,7 +226,7 @@ class Pipeline:
     ) -> dict[PartMedia, dict[ModelService | None, list[Work[None]]]]:
         """Gives the work on the whole part, and then that on each of its boxes. None of it has begun."""
         works: dict[PartMedia, dict[ModelService | None, list[Work[None]]]] = defaultdict(dict)
-        crops: dict[tuple[str | None, int], CropMedia] = {}
+        crops: dict[tuple[object, ...], CropMedia] = {}
 
         def add(step: LoadedStep, asked: Due, media: PartMedia, keep: Callable[[Record], None]) -> None:
             work = self._work(active, step, asked, media, part, keep)
@@ -240,7 +240,8 @@ class Pipeline:
             results = CropResults(kind, one.crops, step.resolved.fields, keep)
             for number, crop in enumerate(one.crops):
                 if crop.row is not None:
-                    media = crops.setdefault((one.step.crops, number), CropMedia(whole, cutter, crop.box))
+                    box = crop.box if kind.is_about_pixels else with_surroundings(crop.box)
+                    media = crops.setdefault(tuple(box.values()), CropMedia(whole, cutter, box))
                     add(
                         step, one._replace(row=crop.row), media, functools.partial(results.add, number, media)
                     )

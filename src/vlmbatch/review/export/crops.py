@@ -8,8 +8,7 @@ from typing import NamedTuple
 from vlmbatch.errors import RowError, UsageError
 from vlmbatch.inputs.names import extension
 from vlmbatch.media.crops import Cutter, cutting_order, pixel_edges
-from vlmbatch.results.crops import CORNERS, CropsKind, boxes_in
-from vlmbatch.results.kinds import Kind
+from vlmbatch.results.crops import CORNERS, boxes_in
 from vlmbatch.results.terminal import counted
 from vlmbatch.review.export.destination import ExportFolder
 from vlmbatch.review.export.images import TrainingImage, encoded, one_class_each
@@ -85,7 +84,7 @@ def write(job: ExportJob) -> str:
 def _steps(job: ExportJob, named: ResultStep | None) -> _CropSteps:
     """--column names the boxes, or a step on them that then goes before the others."""
     steps = [step for step in job.results.steps if step.column]
-    finders = {step.name: step for step in steps if _item(step).form == "boxes"}
+    finders = {step.name: step for step in steps if step.item.form == "boxes"}
     if not finders:
         raise UsageError(f"{job.results.path} has no boxes; this format needs the results of `localize`.")
     on_crops = [
@@ -100,13 +99,9 @@ def _steps(job: ExportJob, named: ResultStep | None) -> _CropSteps:
     replaced = {step.settings.get("otherwise") for step in on_crops}  # by a second opinion
     own = [step for step in on_crops if step.settings["crops"] == boxes.name and step.name not in replaced]
     own = [named, *own] if named and named is not boxes else own
-    labels = [step for step in own if _item(step).form in ("label", "labels")]
-    texts = (step for step in own if _item(step).main == "caption" or (step is named and step not in labels))
+    labels = [step for step in own if step.item.form in ("label", "labels")]
+    texts = (step for step in own if step.item.main == "caption" or (step is named and step not in labels))
     return _CropSteps(boxes, next(iter(labels), None), next(texts, None))
-
-
-def _item(step: ResultStep) -> Kind:
-    return step.kind.item if isinstance(step.kind, CropsKind) else step.kind
 
 
 def _crops_of(job: ExportJob, steps: _CropSteps, whole: ReviewRow) -> _CropsOfRow | None:
@@ -143,11 +138,11 @@ def _files_of(
     """Gives a file for each of the box's labels. `label` and `text` hold its results, if it has such."""
     names, caption = [box["label"]], ""
     if steps.labels:
-        names = texts_of(label[0].get(_item(steps.labels).main)) if label else []
+        names = texts_of(label[0].get(steps.labels.item.main)) if label else []
         if not names:
             return job.skip("the crop has no label, or none that passes --min-score", row["id"])
     if steps.texts:
-        step = replace(steps.texts, kind=_item(steps.texts))
+        step = replace(steps.texts, kind=steps.texts.item)
         if not (text and text[0].get(step.main)):
             return job.skip("the crop has no caption", row["id"])
         if not (caption := job.text_of(text[0], ExportedColumn(step, field_reader(step.main)))):

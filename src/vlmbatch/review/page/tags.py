@@ -156,8 +156,7 @@ class Tagger:
 
 def item_form(step: ResultStep) -> str:
     """Gives the form of its result, or of each of them where it has one for each box."""
-    kind = step.kind.item if isinstance(step.kind, CropsKind) else step.kind
-    return "facts" if kind.is_prefixed else kind.form
+    return "facts" if step.item.is_prefixed else step.item.form
 
 
 def step_labels(step: ResultStep) -> list[str]:

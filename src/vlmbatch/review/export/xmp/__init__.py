@@ -72,7 +72,12 @@ def _choose_columns(job: ExportJob) -> tuple[ExportedColumn | None, list[Exporte
         is_chosen = not job.columns or any(results.find_column(name) == step.column for name in job.columns)
         if step.column == options.column or not is_chosen:
             continue
-        if is_tags or step.kind.form in ("label", "labels", "boxes") or step.main == "query":
+        if (
+            is_tags
+            or step.kind.form == "boxes"
+            or step.item.form in ("label", "labels")
+            or step.main == "query"
+        ):
             keywords += [] if job.columns else [step.column]
         elif step.main == "caption" and caption is None:
             caption = step.column
