@@ -13,6 +13,15 @@ CAPTION = {"name": "alt", "task": "caption"}
 ASKED = [{"name": f"q{at}", "task": "ask", "question": text} for at, text in enumerate(QUESTIONS[:3])]
 
 
+def seconds(model, steps, inputs):
+    for session in model._sessions.loaded.values():
+        session.service.engine.encoder.forget()
+    start = time.perf_counter()
+    if not all(result.ok for result in list(model.run(steps, inputs))):
+        raise SystemExit("A row failed.")
+    return time.perf_counter() - start
+
+
 def main():
     parser = arguments(__doc__, 8)
     parser.set_defaults(model=None)
@@ -20,17 +29,11 @@ def main():
     asked = parser.parse_args()
     files = photos(asked.photos, asked.count)
     with vlmbatch.Model(asked.model) as model:
-
-        def seconds(steps, inputs):
-            for session in model._sessions.loaded.values():
-                session.service.engine.encoder.forget()
-            start = time.perf_counter()
-            if not all(result.ok for result in list(model.run(steps, inputs))):
-                raise SystemExit("A row failed.")
-            return time.perf_counter() - start
-
-        seconds([CAPTION, *ASKED], files[:1])
-        ratios = [seconds([CAPTION, *ASKED], files) / seconds([CAPTION], files) for _ in range(asked.rounds)]
+        seconds(model, [CAPTION, *ASKED], files[:1])
+        ratios = [
+            seconds(model, [CAPTION, *ASKED], files) / seconds(model, [CAPTION], files)
+            for _ in range(asked.rounds)
+        ]
     spread = f"{min(ratios):.2f}-{max(ratios):.2f} in {len(ratios)} rounds"
     print(f"A caption and three questions take {statistics.median(ratios):.2f} times a caption ({spread}).")
 

@@ -3,6 +3,8 @@
 A toy photo spells a text. The toy model reads it back, and the toy encoders match its words to a text's.
 """
 
+import csv
+import importlib
 import json
 import re
 import shlex
@@ -16,7 +18,10 @@ import numpy as np
 import openpyxl
 import pytest
 from cli import toys
-from PIL import Image
+from PIL import ExifTags, Image, ImageEnhance, ImageFilter
+from spoiled import spoil
+
+from vlmbatch.media.decoded import Picture
 
 ROOT = Path(__file__).parents[2]
 RECIPES = dict(
@@ -78,7 +83,7 @@ def test_lora_captions_are_whole_sentences_beside_every_photo(desk, follow):
     assert desk.rows("captions.jsonl") == desk.rows("lora.jsonl")
 
 
-def test_the_shop_sheet_keeps_the_users_columns_and_gains_three(desk, follow):
+def test_the_shop_sheet_keeps_the_users_columns_and_asks_a_follow_up_of_some(desk, follow):
     book = openpyxl.Workbook()
     for row in [("sku", "image"), ("00101", "photos/coffee.jpg"), ("00102", "photos/sky.jpg")]:
         book.active.append(row)
@@ -90,6 +95,8 @@ def test_the_shop_sheet_keeps_the_users_columns_and_gains_three(desk, follow):
         ("00101", "cup", "Food, a cup."),
         ("00102", "other", "Stars."),
     ]
+    assert [row["handle"] is not None for row in rows] == [True, False]
+    assert 0 < desk.column("products.parquet", "handle_confidence")[0] <= 1
     assert header[0] == "sku" and rows[1]["colour"].startswith("Stars. What colour")
     assert follow(preset("shop-sheet.toml"))[0].ran == []
 
@@ -101,6 +108,147 @@ def test_the_photo_archive_gets_a_caption_and_keywords_in_each_sidecar(desk, fol
         assert [one.text for one in sidecar.iterfind(".//{*}description//{*}li")] == [PHOTOS[name]]
         assert [one.text for one in sidecar.iterfind(".//{*}subject//{*}li")] == keywords
     assert follow(preset("photo-archive.toml"))[0].ran == []
+
+
+def test_a_caption_gets_the_date_and_place_that_its_photo_has(desk, follow):
+    (exif := Image.Exif())[ExifTags.IFD.Exif] = {36867: "2019:07:14 12:30:05"}
+    exif[ExifTags.IFD.GPSInfo] = {1: "N", 2: (38, 43, 0), 3: "W", 4: (9, 8, 0)}
+    Image.open("photos/cat.jpg").copy().save("photos/cat.jpg", "PNG", exif=exif)
+    follow(RECIPES["Captions with date and place"])
+    sidecars = (ElementTree.parse(f"photos/{name}.jpg.xmp") for name in ("cat", "sky"))
+    assert [one.findtext(".//{*}description//{*}li") for one in sidecars] == [
+        "An animal, a cat. (Lisbon, Portugal, 2019)",
+        "Stars.",
+    ]
+    assert follow(preset("dated-captions.toml"))[0].ran == []
+
+
+@pytest.fixture
+def real_photo(monkeypatch):
+    """Saves a sample photo whose top row spells a text for the toy models. Only encoders read past a `|`."""
+
+    def preprocess(self, media, *arguments, preprocess=echo_model.EchoPrompter.preprocess):
+        text = bytes(np.asarray(media.image)[0, :, 0]).partition(b"\0")[0].partition(b"|")[0]
+        return preprocess(self, Picture.of(media.image.crop((0, 0, len(text), 2)), (len(text), 2)))
+
+    def save(name, text, sample, change=lambda image: image):
+        pixels = np.array(
+            change(Image.open(ROOT / f"sample_data/{sample}.jpg").convert("RGB").resize((320, 240)))
+        )
+        pixels[0] = np.frombuffer(text.encode().ljust(pixels.shape[1], b"\0"), np.uint8)[:, None]
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels).save(name, compress_level=1)
+
+    monkeypatch.setattr(echo_model.EchoPrompter, "preprocess", preprocess)
+    return save
+
+
+def blurred(image):
+    return image.filter(ImageFilter.GaussianBlur(5))
+
+
+def test_the_lora_set_has_the_large_sharp_crops_with_their_captions(follow, real_photo):
+    real_photo("photos/rex.png", "A dog.", "astronaut")
+    real_photo("photos/soft.png", "A dog.", "astronaut", blurred)
+    real_photo("photos/far.png", "A dog.", "astronaut", lambda image: image.resize((160, 120)))
+    follow(RECIPES["A LoRA set of crops"])
+    assert sorted(map(str, Path("lora").glob("*/*"))) == ["lora/dog/rex_0_0.png", "lora/dog/rex_0_0.txt"]
+    assert Path("lora/dog/rex_0_0.txt").read_text() == "sks, A dog.\n"
+    half = Image.open("photos/rex.png").crop((0, 0, 160, 240))
+    assert np.array_equal(Image.open("lora/dog/rex_0_0.png"), half)
+    assert follow(preset("lora-crops.toml"))[0].ran == []
+
+
+def test_cleaning_drops_each_kind_of_bad_photo_and_splits_the_rest(desk, follow, real_photo, monkeypatch):
+    prompt = echo_model.EchoPrompter.prompt  # without the question, the toy model says just yes or no
+    monkeypatch.setattr(
+        echo_model.EchoPrompter, "prompt", lambda self, parts, *_, **__: prompt(self, parts[:1])
+    )
+    good = {
+        "cat/a": "cat",
+        "cat/b": "coffee",
+        "dog/c": "rocket",
+        "dog/d": "astronaut",
+        "fish/e": "brick_wall",
+    }
+    for name, sample in good.items():
+        real_photo(f"dataset/{name}.png", f"No|{name.partition('/')[0].replace('fish', 'cat')}", sample)
+    shutil.copy("dataset/cat/a.png", "dataset/cat/a copy.png")
+    real_photo("dataset/cat/soft.png", "No|cat", "photographer", blurred)
+    real_photo(
+        "dataset/cat/dark.png", "No|cat", "coffee", lambda image: ImageEnhance.Brightness(image).enhance(0.2)
+    )
+    real_photo("dataset/cat/tiny.png", "No|cat", "galaxies", lambda image: image.resize((64, 48)))
+    real_photo("dataset/cat/wrong.png", "No|dog", "photographer")
+    real_photo("dataset/dog/toy.png", "Yes|dog", "horse")
+    follow(recipe := RECIPES["Cleaning a dataset"])
+    kept = [file.relative_to("clean").with_suffix("").parts for file in Path("clean").glob("*/*/*")]
+    assert sorted(f"{folder}/{name[-1]}" for _, folder, name in kept) == [*good]
+    assert {parts[:2] for parts in kept} >= {
+        (part, name) for part in ("train", "val") for name in ("cat", "dog")
+    }
+    page = Path("dropped.html").read_text()
+    assert "cat/wrong.png" in page and "cat/b.png" not in page
+    reasons = []
+    for condition in re.findall(r"\| `([^`]+)` \|$", recipe, re.M):
+        lines = desk(
+            "export", "checked.parquet", "--to", "csv", "--columns", "file_name", "--where", condition
+        ).out
+        reasons.append(sorted(name.removesuffix(".png") for name in lines.splitlines()[1:]))
+    assert reasons == [["a copy"], ["dark", "soft", "tiny"], ["wrong"], ["toy"]]
+    assert follow(preset("clean-dataset.toml"))[1].ran == []
+
+
+@pytest.mark.long
+@pytest.mark.real_model
+def test_cleaning_drops_the_spoiled_photos_and_few_others(desk, follow, shared_data, monkeypatch):
+    monkeypatch.setattr("vlmbatch.models.loading", importlib.import_module("vlmbatch.models.loading"))
+    for row in csv.DictReader((shared_data / "classes/truth.csv").read_text().splitlines()):
+        (folder := Path("dataset", row["label"])).mkdir(parents=True, exist_ok=True)
+        shutil.copy(shared_data / "classes" / row["file"], folder)
+    spoiled = {file.name for file in spoil(Path("dataset").glob("*/*"))}
+    labels = json.dumps(sorted(folder.name for folder in Path("dataset").iterdir()))
+    Path("configs/clean-dataset.toml").write_text(re.sub(r'\["cat.*?]', labels, preset("clean-dataset.toml")))
+    follow(RECIPES["Cleaning a dataset"])
+    kept = {file.name for file in Path("clean").glob("*/*/*")}
+    assert not kept & spoiled and len(kept) >= 150 - 15 - 3
+
+
+def test_each_bird_is_named_from_its_crop_and_not_from_its_photo(desk, follow):
+    desk.write("photos/pond.jpg", "One duck".ljust(70) + "and a bird, a crow".ljust(70))
+    desk.write("photos/roof.jpg", "An owl".ljust(70) + "is a bird".ljust(70))
+    follow(RECIPES["Finding, cropping and naming"])
+    assert desk.column("birds.parquet", "species") == [[], [], ["duck"], ["other"], []]
+    assert sorted(map(str, Path("birds").glob("*/*"))) == [
+        "birds/duck/pond_0_0.jpg",
+        "birds/other/roof_0_0.jpg",
+    ]
+    assert follow(preset("find-and-name.toml"))[0].ran == []
+
+
+def test_only_the_doubtful_rows_reach_the_larger_model(desk, follow):
+    shutil.rmtree("photos")
+    for name, text in {"a": "cat", "b": "horse, or else a dog", "c": "dog"}.items():
+        desk.write(f"photos/{name}.jpg", text)
+    run, _ = follow(RECIPES["A larger model for the doubtful rows"])
+    assert [step for step in run.steps if step.endswith("kind")] == ["b.jpg kind"]
+    rows = csv.DictReader(Path("kinds.csv").read_text("utf-8-sig").splitlines())
+    assert [row["kind"] for row in rows] == ["cat", "horse", "dog"]
+    assert follow(preset("second-opinion.toml"))[0].ran == []
+
+
+def test_two_prompts_stand_side_by_side_and_one_is_changed_alone(desk, follow):
+    follow(RECIPES["Comparing two prompts"])
+    cat, *_ = rows = list(csv.DictReader(Path("prompts.csv").read_text("utf-8-sig").splitlines()))
+    assert len(rows) == 3 and "Describe this" in cat["plain"] and "main subject" in cat["careful"]
+    assert all(text in Path("prompts.html").read_text() for text in (cat["plain"], cat["careful"]))
+    text = (
+        preset("compare-prompts.toml")
+        .replace("its colour", "its size")
+        .replace("--sample", "--redo careful --sample")
+    )
+    Path("configs/compare-prompts.toml").write_text(text)
+    assert sorted(follow(text)[0].steps) == [f"{name} careful" for name in PHOTOS]
 
 
 def test_the_nightly_job_is_silent_and_does_only_what_is_new(desk, follow):

@@ -5,6 +5,7 @@ import json
 import shutil
 import subprocess
 import sys
+import tomllib
 from datetime import datetime
 from pathlib import Path
 
@@ -16,6 +17,7 @@ import pytest
 from media.dng import dng
 from PIL import ExifTags, Image, ImageEnhance, ImageFilter
 from PIL.TiffImagePlugin import IFDRational
+from spoiled import spoil
 
 import vlmbatch
 from vlmbatch.media.metadata import Shot, read_shot
@@ -262,6 +264,16 @@ def test_sharpness_follows_blur_and_neither_size_nor_brightness_nor_the_ground(n
     mask.paste(255, (width // 3, height // 3, width * 2 // 3, height * 2 // 3))
     for ground in (soft, Image.new("RGB", photo.size, "white")):
         assert measure(Image.composite(photo, ground, mask.filter(ImageFilter.GaussianBlur(8))))[0] > 0.3
+
+
+def test_the_cleaning_recipes_limits_drop_the_spoiled_photos_and_few_others(desk, shared_data):
+    spoiled = spoil(shutil.copytree(shared_data / "classes/images", Path("photos")).iterdir())
+    steps = tomllib.loads((SAMPLES.parent / "configs/clean-dataset.toml").read_text())["step"]
+    desk("inspect", "photos", "-o", "facts.jsonl")
+    limits = steps[1]["when"].removeprefix("keep AND ").replace("file_", "")
+    listed = desk("export", "facts.jsonl", "--to", "csv", "--columns", "id", "--where", f"NOT ({limits})").out
+    dropped, names = set(listed.split()[1:]), {file.name for file in spoiled}
+    assert len(names) == 15 and dropped >= names and len(dropped - names) <= 3
 
 
 @pytest.mark.parametrize("size", [(1, 1), (1, 900), (2, 2), (300, 200), (70_000, 2)])

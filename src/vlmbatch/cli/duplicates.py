@@ -107,10 +107,10 @@ def _find(options: DuplicatesOptions, flags: SearchFlags, headway: "Headway") ->
 
 
 def _summary(rows: list[Record], headway: "Headway") -> str:
-    groups = sum(row["keep"] for row in rows)
+    groups = [row["group"] for row in rows if not row["keep"]]  # of each copy
     found = (
-        f"{counted(len(rows) - groups, 'copy', 'copies')} in {counted(groups, 'group')}"
-        if rows
+        f"{counted(len(groups), 'copy', 'copies')} in {counted(len(set(groups)), 'group')}"
+        if groups
         else "no copies"
     )
     parts = [f"Found {found} among {counted(headway.done, 'input')}"]

@@ -179,12 +179,14 @@ class CopyFinder:
             if copies and members[0][0].number not in self.headway.failed:
                 keeper = *members[0][:2], max(score for *_, score in copies)
                 found.append([keeper, *sorted(copies, key=_place)])
+            elif self.options.include_unique:
+                found += [[one] for one in members if one[0].number not in self.headway.failed]
         for number, members in enumerate(sorted(found, key=lambda members: min(map(_place, members))), 1):
             for at, (file, part, score) in enumerate(members):
                 values = (
                     *_names(file, is_kept=not at),
                     number,
-                    round(score, 4),
+                    round(score, 4) if len(members) > 1 else None,
                     not at,
                     *part.size,
                     file.size,
