@@ -110,6 +110,11 @@ def test_text_that_the_page_does_not_show_is_left_out():
     assert read(pdf(OWN + hidden + shown("Blacked out", y=20) + "15 14 100 20 re f")).text == TEXT
 
 
+def test_raised_digits_stay_raised():
+    page = shown("Up to 10") + shown("12", 66, 105, size=7) + shown("cells in 2024", 78)
+    assert read(pdf(page)).text == "Up to 10¹² cells in 2024"
+
+
 def test_a_form_that_draws_its_labels_first_is_read_row_by_row():
     rows = [("Name", "Café Zürich"), ("Total", "14.25")]
     page = "".join(

@@ -43,6 +43,13 @@ def test_a_folder_gives_a_row_for_each_page_and_picture_and_resumes(desk, scans)
     assert "markdown was false" in desk("ocr", scans, "-o", "out.parquet", "--markdown").err
 
 
+def test_a_sidecar_keeps_the_lines_and_every_page_that_has_any(desk):
+    (desk.folder / "a.pdf").write_bytes(pdf(PAGE, "", PAGE))
+    assert desk("ocr", "a.pdf", "-o", "out.jsonl").code == 0
+    assert desk("export", "out.jsonl", "--to", "sidecar", "--extension", "md").code == 0
+    assert (desk.folder / "a.md").read_text() == f"{TEXT}\n\n{TEXT}\n"
+
+
 def test_a_manifests_text_column_is_kept(desk, scans):
     (scans / "a.pdf").write_bytes(pdf(PAGE))
     desk.write("list.csv", "file,text\nscans/a.pdf,mine\n")

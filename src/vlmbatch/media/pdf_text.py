@@ -5,6 +5,7 @@ import math
 import re
 import unicodedata
 from contextlib import closing
+from typing import Any
 
 import pypdfium2
 from pypdfium2 import raw
@@ -13,6 +14,8 @@ from vlmbatch.media.decoded import Size, Word
 
 _HYPHEN = "\x02"  # PDFium's mark for one at the end of a line, after which it puts no line break
 _WORD = re.compile(f"[^ \t\r\n\xa0\u2000-\u200a\u3000{_HYPHEN}]+{_HYPHEN}?")
+_AFTER_A_LETTER = re.compile(r"\S(?=(?:\r\n)?([-−]?[0-9]{1,4}))")
+_RAISED = str.maketrans("0123456789-−", "⁰¹²³⁴⁵⁶⁷⁸⁹⁻⁻")
 _FINE = 64  # PDFium maps points only to whole pixels
 
 
@@ -24,7 +27,8 @@ def words_of(page: pypdfium2.PdfPage, size: Size) -> list[Word]:
         handle, matrix, box = layer.raw, raw.FS_MATRIX(), raw.FS_RECTF()
         x, y = ctypes.c_double(), ctypes.c_double()
         codes = (raw.FPDFText_GetUnicode(handle, index) for index in range(layer.count_chars()))
-        text, words = "".join(chr(code if code < 0x110000 else 0) for code in codes), []
+        text = _with_raised_digits("".join(chr(code if code < 0x110000 else 0) for code in codes), handle)
+        words = []
         for found in _WORD.finditer(text):
             first, corners = found.start(), []
             if not (drawn := raw.FPDFText_GetTextObject(handle, first)):
@@ -61,6 +65,27 @@ def words_of(page: pypdfium2.PdfPage, size: Size) -> list[Word]:
                 )
             )
     return words
+
+
+def _with_raised_digits(text: str, layer: Any) -> str:
+    """Ten squared must not become 102."""
+    letters, matrix, x, y = list(text), raw.FS_MATRIX(), ctypes.c_double(), ctypes.c_double()
+
+    def frame(index: int) -> tuple[complex, complex]:
+        """Gives a letter's origin, and an em along its line."""
+        raw.FPDFText_GetMatrix(layer, index, matrix)
+        raw.FPDFText_GetCharOrigin(layer, index, x, y)
+        return complex(x.value, y.value), complex(matrix.a, matrix.b) * raw.FPDFText_GetFontSize(layer, index)
+
+    for found in _AFTER_A_LETTER.finditer(text):
+        origin, em = frame(found.start())
+        for index in range(*found.span(1)) if em else ():
+            own_origin, own_em = frame(index)
+            offset = (own_origin - origin) / em
+            if not (0.2 < offset.imag < 0.7 and 0 < offset.real < 4 and abs(own_em) < 0.85 * abs(em)):
+                break
+            letters[index] = text[index].translate(_RAISED)
+    return "".join(letters)
 
 
 def _baseline(corners: list[complex], em: float, text: str) -> tuple[complex, complex, float]:

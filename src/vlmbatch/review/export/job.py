@@ -30,6 +30,11 @@ class ExportedColumn(NamedTuple):
     step: ResultStep
     read: ValueReader
 
+    @property
+    def is_print(self) -> bool:
+        """Text that was read in a picture has lines that matter, and a page may have none."""
+        return self.step.main == "text"
+
 
 def val_fraction(format: str, options: ExportOptions) -> float:
     return 0.2 if format == "yolo" and options.val_fraction is None else options.val_fraction or 0
@@ -135,14 +140,15 @@ class ExportJob:
             return False
         return True
 
-    def text_of(self, view: ReviewRow, chosen: ExportedColumn) -> str:
-        """Returns the row's text on one line. If it has none that is fit to use, the row is counted."""
+    def text_of(self, view: ReviewRow, chosen: ExportedColumn, keep_lines: bool = False) -> str:
+        """Returns the row's text, on one line by default. A row with none that is fit to use is counted."""
         if not self.is_finished(chosen.step, view):
             return ""
         if isinstance(value := chosen.read(view), RowError):
             self.fail(view, value)
             return ""
-        if not (text := " ".join(_CONTROL.sub("", ", ".join(texts_of(value))).split())):
+        text = _CONTROL.sub("", ", ".join(texts_of(value)))
+        if not (text := text.strip() if keep_lines else " ".join(text.split())):
             self.skip("the row has no text", view["id"])
         return text
 

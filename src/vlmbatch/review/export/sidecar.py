@@ -49,7 +49,7 @@ def text_ending(options: ExportOptions) -> str:
 
 def captioned(job: ExportJob, chosen: ExportedColumn) -> Iterator[TrainingImage]:
     """Gives an image for each row whose text is fit to train on."""
-    texts = ((row, job.text_of(row, chosen)) for row in job.succeeded(chosen.step))
+    texts = ((row, job.text_of(row, chosen, chosen.is_print)) for row in job.succeeded(chosen.step))
     return (TrainingImage(row, row.middle_time, text=text) for row, text in texts if text)
 
 
@@ -112,16 +112,18 @@ def _write_beside(job: ExportJob, chosen: ExportedColumn, ending: str) -> None:
     done: set[Path] = set()
     with ExportLog(job) as log:
         for rows in group_by_input(map(chosen.step.view, job.rows([chosen.step]))):
-            texts = [text for row in rows if job.has_succeeded(row) and (text := job.text_of(row, chosen))]
+            found = [job.text_of(row, chosen, chosen.is_print) for row in rows if job.has_succeeded(row)]
+            texts = list(filter(None, found))
             if not texts or not (target := names.beside(rows[0], len(texts))):
                 continue
-            if len(texts) < len(rows):
+            if len(found if chosen.is_print else texts) < len(rows):
                 job.skip("another segment or page of the file was skipped", rows[0]["id"], len(texts))
             elif target in done:
                 job.skip("an earlier row is about the same file", rows[0]["id"], len(texts))
             else:
+                text = "\n\n".join(texts) if chosen.is_print else " ".join(dict.fromkeys(texts))
                 with exporting(job, rows[0], target):
-                    log.write(target, text_content(job, " ".join(dict.fromkeys(texts))))
+                    log.write(target, text_content(job, text))
                 done.add(target)
 
 
