@@ -98,3 +98,8 @@ def test_a_charts_axis_beside_prose_is_no_list_of_prices():
     left = prose(0, 0, "a", 4) + prose(0, 6, "b", 4) + prose(0, 12, "c", 4)
     right = [*prose(30, 0, "d", 4), *(at(30, 6 + n, f"{4 - n}.5") for n in range(4)), *prose(30, 12, "e", 4)]
     assert lines(left + right) == texts(left + right)
+
+
+def test_columns_whose_margins_lean_as_in_a_photo():
+    page = prose(0, 0, "a", 12) + prose(28, 0, "b", 12)
+    assert lines([replace(one, x=one.x + (0.1 + one.x / 1e4) * one.y) for one in page]) == texts(page)

@@ -67,8 +67,25 @@ def _straightened(strips: list[Strip], angle: float, ordered: int) -> _Pieces:
     x *= -1 if kinds["R"] + kinds["AL"] > kinds["L"] else 1  # Hebrew and Arabic start at the right
     # Without the room around the letters, and what a strip may reach into a narrow gutter.
     half = np.maximum(length - 1.5 * height, 0.3 * length) / 2
-    sides = zip((x - half).tolist(), (x + half).tolist(), y.tolist(), (0.8 * height).tolist(), strict=True)
+    lean = _lean((x - half)[long], y[long], float(np.median(height)))
+    left, right = (side - np.polyval(lean, side) * (y - np.median(y)) for side in (x - half, x + half))
+    sides = zip(left.tolist(), right.tolist(), y.tolist(), (0.8 * height).tolist(), strict=True)
     return [_Placed(strips[n], n if n < ordered else -1, *own) for n, own in enumerate(sides)]
+
+
+def _lean(starts: np.ndarray, levels: np.ndarray, height: float) -> np.ndarray:
+    """In a photo, margins lean and converge. Gives their slope as a polynomial of the place across."""
+    found = []
+    for start, level in list(zip(starts, levels, strict=True))[:: len(starts) // 40 + 1]:
+        across, down = starts - start, levels - level
+        is_in_margin = (abs(down) > 3 * height) & (abs(down) < 15 * height) & (abs(across) < 0.2 * abs(down))
+        slopes = np.sort(across[is_in_margin] / down[is_in_margin])
+        if len(slopes) >= 4 and slopes[-1 - len(slopes) // 4] - slopes[len(slopes) // 4] < 0.03:
+            found.append((start, slopes[len(slopes) // 2]))
+    if len(found) < 4:
+        return np.zeros(1)
+    places, slopes = np.array(found).T
+    return np.polyfit(places, slopes, int(places.std() > 4 * height))
 
 
 def _mark_wrapped(pieces: _Pieces) -> None:
