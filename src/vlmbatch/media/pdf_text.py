@@ -1,11 +1,12 @@
 """The words that a PDF page says it holds, and where. Whether they are true is for the reader to judge."""
 
 import ctypes
+import itertools
 import math
 import re
 import unicodedata
 from contextlib import closing
-from typing import Any
+from typing import Any, NamedTuple
 
 import pypdfium2
 from pypdfium2 import raw
@@ -16,55 +17,84 @@ _HYPHEN = "\x02"  # PDFium's mark for one at the end of a line, after which it p
 _WORD = re.compile(f"[^ \t\r\n\xa0\u2000-\u200a\u3000{_HYPHEN}]+{_HYPHEN}?")
 _AFTER_A_LETTER = re.compile(r"\S(?=(?:\r\n)?([-−]?[0-9]{1,4}))")
 _RAISED = str.maketrans("0123456789-−", "⁰¹²³⁴⁵⁶⁷⁸⁹⁻⁻")
+_LEFTWARD = {"R", "AL", "NSM"}
 _FINE = 64  # PDFium maps points only to whole pixels
 
 
+class _Pen(NamedTuple):
+    """How one of the page's objects writes its words."""
+
+    forward: complex  # of length 1
+    em: float
+    font: int
+    is_invisible: bool
+
+
 def words_of(page: pypdfium2.PdfPage, size: Size) -> list[Word]:
-    """Gives them in the file's own order, in the pixels of the page as it is shown at `size`."""
+    """Gives them in the file's own order, in the pixels of the page as it is shown at `size`.
+
+    Each call to PDFium gives up the interpreter's lock, so it makes few.
+    """
     origin, right, up = (_shown(page, size, *point) for point in ((0, 0), (1000, 0), (0, 1000)))
     right, up = (right - origin) / 1000, (up - origin) / 1000
+    box, x, y = raw.FS_RECTF(), ctypes.c_double(), ctypes.c_double()
+    words, pens = [], dict[int, _Pen | None]()
     with closing(page.get_textpage()) as layer:
-        handle, matrix, box = layer.raw, raw.FS_MATRIX(), raw.FS_RECTF()
-        x, y = ctypes.c_double(), ctypes.c_double()
-        codes = (raw.FPDFText_GetUnicode(handle, index) for index in range(layer.count_chars()))
-        text = _with_raised_digits("".join(chr(code if code < 0x110000 else 0) for code in codes), handle)
-        words = []
+        text = _with_raised_digits(_letters(layer), handle := layer.raw)
         for found in _WORD.finditer(text):
             first, corners = found.start(), []
             if not (drawn := raw.FPDFText_GetTextObject(handle, first)):
                 continue
+            if (key := ctypes.addressof(drawn.contents)) not in pens:
+                pens[key] = _pen(handle, first, drawn, right, up)
+            if not (pen := pens[key]):
+                continue
+            raw.FPDFText_GetCharOrigin(handle, first, x, y)
             for index in (first, found.end() - 1):
                 raw.FPDFText_GetLooseCharBox(handle, index, box)
-                corners += [a * right + b * up for a in (box.left, box.right) for b in (box.bottom, box.top)]
-            raw.FPDFText_GetMatrix(handle, first, matrix)
-            raw.FPDFText_GetCharOrigin(handle, first, x, y)
-            base, forward = x.value * right + y.value * up, matrix.a * right + matrix.b * up
-            font_size = raw.FPDFText_GetFontSize(handle, first)
-            if not (
-                area := abs(matrix.a * matrix.d - matrix.b * matrix.c) * abs(right) ** 2 * abs(font_size)
-            ):
-                continue
-            em, forward = area / abs(forward), forward / abs(forward) * math.copysign(1, font_size)
-            start, end, em = _baseline([(corner - base) / forward for corner in corners], em, found[0])
-            letters = (
-                found[0].replace(_HYPHEN, "-").encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+                sides = itertools.product((box.left, box.right), (box.bottom, box.top))
+                corners += [((a - x.value) * right + (b - y.value) * up) / pen.forward for a, b in sides]
+            start, end, em = _baseline(corners, pen.em, found[0])
+            base, letters = origin + x.value * right + y.value * up, _spelled(found[0], corners)
+            ends, follows_space = (
+                (base + start * pen.forward, base + end * pen.forward),
+                text[first - 1] not in "\r\n",
             )
-            is_rightward = (corners[4] / forward).real > (corners[0] / forward).real
-            if is_rightward and {*map(unicodedata.bidirectional, letters)} <= {"R", "AL", "NSM"}:
-                letters = letters[::-1]  # PDFium puts some words of Arabic back to front
-            words.append(
-                Word(
-                    letters,
-                    origin + base + start * forward,
-                    origin + base + end * forward,
-                    em,
-                    font=ctypes.cast(raw.FPDFTextObj_GetFont(drawn), ctypes.c_void_p).value or 0,
-                    follows_space=text[first - 1] not in "\r\n",
-                    is_invisible=raw.FPDFTextObj_GetTextRenderMode(drawn)
-                    == raw.FPDF_TEXTRENDERMODE_INVISIBLE,
-                )
-            )
+            words.append(Word(letters, *ends, em, pen.font, follows_space, pen.is_invisible))
     return words
+
+
+def _letters(layer: pypdfium2.PdfTextPage) -> str:
+    """Gives a letter for each index. The text as a whole may leave some out, or put a mark in their place."""
+
+    def letter(index: int) -> str:
+        return chr(code) if (code := raw.FPDFText_GetUnicode(layer.raw, index)) < 0x110000 else "\0"
+
+    if len(text := layer.get_text_range()) != (count := layer.count_chars()):
+        return "".join(map(letter, range(count)))
+    return re.sub("\ufffe", lambda found: letter(found.start()), text)
+
+
+def _pen(layer: Any, index: int, drawn: Any, right: complex, up: complex) -> _Pen | None:
+    raw.FPDFText_GetMatrix(layer, index, matrix := raw.FS_MATRIX())
+    size, forward = raw.FPDFText_GetFontSize(layer, index), matrix.a * right + matrix.b * up
+    if not (area := abs((matrix.a * matrix.d - matrix.b * matrix.c) * size) * abs(right) ** 2):
+        return None
+    return _Pen(
+        forward / abs(forward) * math.copysign(1, size),
+        area / abs(forward),
+        ctypes.cast(raw.FPDFTextObj_GetFont(drawn), ctypes.c_void_p).value or 0,
+        raw.FPDFTextObj_GetTextRenderMode(drawn) == raw.FPDF_TEXTRENDERMODE_INVISIBLE,
+    )
+
+
+def _spelled(word: str, corners: list[complex]) -> str:
+    if (word := word.replace(_HYPHEN, "-")).isascii():
+        return word
+    word = word.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    # PDFium puts some words of Arabic back to front.
+    is_reversed = corners[4].real > corners[0].real and {*map(unicodedata.bidirectional, word)} <= _LEFTWARD
+    return word[::-1] if is_reversed else word
 
 
 def _with_raised_digits(text: str, layer: Any) -> str:

@@ -2,10 +2,12 @@
 
 import cmath
 import difflib
+import heapq
 import itertools
 import math
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -31,7 +33,7 @@ class TextLayer:
         self._image, self._scale = picture.image, picture.image.width / picture.width
         self._ink, self._size = ink.ink_of(self._image), (picture.width, picture.height)
         shown = [word for word in words if self._shows(word) and not _UNMAPPED.fullmatch(word.text)]
-        false_fonts = set(self._false_fonts([word for word in shown if not word.is_invisible]))
+        false_fonts = self._false_fonts([word for word in shown if not word.is_invisible])
         runs = [
             run for run in _runs(shown) if _is_mapped(run) and false_fonts.isdisjoint(w.font for w in run)
         ]
@@ -76,24 +78,26 @@ class TextLayer:
         marks = self._ink[ink.within((min(x), min(y), max(x), max(y)), self._scale)]
         return marks.size > 0 and bool(marks.max() > 2 or not any(map(str.isalnum, word.text)))
 
-    def _false_fonts(self, words: list[Word]) -> Iterator[int]:
+    def _false_fonts(self, words: list[Word]) -> set[int]:
         """A font may draw other letters than it names, so a word of each is read from the page."""
         fonts: dict[int, list[Word]] = {}
         for word in words:
             if 4 <= len(word.text) <= 150 and word.em * self._scale >= 7:
                 fonts.setdefault(word.font, []).append(word)
-        for font, own in sorted(fonts.items(), key=lambda pair: -len(pair[1]))[:_FONTS]:
-            samples = sorted(own, key=lambda word: (-min(7, len(set(word.text))), len(word.text)))[:3]
-            doubts = 0
-            for word in samples:
-                (seen,) = recognise(self._image, [_joined([word]).scaled(self._scale)])
+        suspects = {
+            font: heapq.nsmallest(3, own, key=lambda word: (-min(5, len(set(word.text))), len(word.text)))
+            for font, own in sorted(fonts.items(), key=lambda pair: -len(pair[1]))[:_FONTS]
+        }
+        doubts = Counter[int]()
+        for turn in range(3):  # one word that agrees clears its font
+            samples = [own[turn] for own in suspects.values() if turn < len(own)]
+            strips = [_joined([word]).scaled(self._scale) for word in samples]
+            for word, seen in zip(samples, recognise(self._image, strips), strict=True):
                 if _agreement(word.text, seen.text) >= 0.6:
-                    break
-                is_clear = len(seen.text) >= 3 and UNREAD not in seen.text
-                doubts += is_clear and seen.score >= (0.85 if _is_known(word.text) else 0.99)
-            else:
-                if 2 * doubts > len(samples):
-                    yield font
+                    del suspects[word.font]
+                elif len(seen.text) >= 3 and UNREAD not in seen.text:
+                    doubts[word.font] += seen.score >= (0.85 if _is_known(word.text) else 0.99)
+        return {font for font, own in suspects.items() if 2 * doubts[font] > len(own)}
 
     def _is_well_read(self, strips: list[Strip]) -> bool:
         """Another program's OCR stands if it misses little and agrees with ours, or if we lack its script."""
