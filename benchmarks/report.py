@@ -1,6 +1,6 @@
 """How long a large report takes to write, to open and to answer, in headless Chromium.
 
-python benchmarks/report.py [--rows 100000] [--screenshot FILE]
+python -m benchmarks.report [--rows 100000]
 
 The results are made up: ten labels with scores, a truth, a sentence and 1% errors. Their files are the
 sample photos enlarged to 12 megapixels, so thumbnails cost what a phone's photos would.
@@ -35,7 +35,7 @@ TIMED = """async ([id, value]) => {
 }"""
 ACTIONS = {
     "first search": ("search", ["red dog"]),
-    "later searches": ("search", ["tree", "old house", "img_0099", "zebra", ""]),
+    "later searches": ("search", ["tree", "old house", "img_00099", "zebra", ""]),
     "label filter": ("label", [*LABELS[1:5], ""]),
     "status filter": ("status", ["failed", "wrong", "right", "error: decode", ""]),
     "order": ("order", ["most", "input", "least"]),
@@ -43,16 +43,19 @@ ACTIONS = {
 }
 
 
-def made_up_rows(count: int, folder: Path) -> Iterator[dict]:
+def enlarged_photos(folder: Path) -> list[Path]:
     photos = []
     for sample in sorted(SAMPLES.glob("*.jpg")):
         photos.append(folder / sample.name)
         Image.open(sample).convert("RGB").resize((4000, 3000)).save(photos[-1], quality=92)
+    return photos
+
+
+def made_up_rows(count: int, photos: list[Path]) -> Iterator[dict]:
     draw = random.Random(0)
     for number in range(count):
-        source = folder / f"IMG_{number:06}.jpg"
-        source.symlink_to(photos[number % len(photos)])
-        row = {"id": source.name, "source": str(source)}
+        source = photos[number % len(photos)]
+        row = {"id": f"IMG_{number:07}.jpg", "source": str(source)}
         if draw.random() < 0.01:
             yield row | {"error": f"{source}: it is cut short.", "error_kind": "decode"}
             continue
@@ -65,7 +68,7 @@ def made_up_rows(count: int, folder: Path) -> Iterator[dict]:
         yield (
             row
             | scores[0]
-            | {"scores": scores, "input_label": truth, "text": " ".join(draw.choices(WORDS, k=20))}
+            | {"scores": scores, "input_label": truth, "note": " ".join(draw.choices(WORDS, k=20))}
         )
 
 
@@ -87,12 +90,12 @@ def measure(page: Page, report: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=100_000)
-    parser.add_argument("--screenshot", type=Path)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder, sync_playwright() as playwright:
         results, report = Path(folder, "results.jsonl"), Path(folder, "report.html")
         with results.open("w") as file:
-            file.writelines(json.dumps(row) + "\n" for row in made_up_rows(arguments.rows, Path(folder)))
+            rows = made_up_rows(arguments.rows, enlarged_photos(Path(folder)))
+            file.writelines(json.dumps(row) + "\n" for row in rows)
         for options in (ReportOptions(thumbnails=0), ReportOptions()):
             start = time.process_time()
             write_report(open_results(results), report, options)
@@ -102,8 +105,6 @@ def main() -> None:
         page.on("console", lambda message: print(f"console: {message.text}"))
         page.on("pageerror", lambda error: print(f"console: {error}"))
         measure(page, report)
-        if arguments.screenshot:
-            page.screenshot(path=arguments.screenshot)
 
 
 if __name__ == "__main__":

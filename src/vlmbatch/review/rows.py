@@ -9,6 +9,8 @@ from vlmbatch.inputs.names import extension, is_url, kind_of, unescaped, url_pat
 from vlmbatch.inputs.redaction import without_secrets
 from vlmbatch.rows import Record
 
+_NO_TEXT = frozenset({float, int, bool, type(None)})
+
 
 class ReviewRow(dict[str, Any]):
     """A row's columns, without the passwords and signatures of their URLs.
@@ -67,7 +69,12 @@ def public(value: Any) -> Any:
     if isinstance(value, str):
         return without_secrets(value)
     if isinstance(value, dict):
-        return {name: public(item) for name, item in value.items()}
+        return {  # most need no call
+            name: item
+            if type(item) in _NO_TEXT or (type(item) is str and "://" not in item)
+            else public(item)
+            for name, item in value.items()
+        }
     if isinstance(value, list | tuple) and value and not isinstance(value[0], float):
         return type(value)(map(public, value))
     return value

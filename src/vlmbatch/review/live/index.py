@@ -31,7 +31,8 @@ _TABLES = {
     "notes": "signature",
     "inputs": "key INTEGER PRIMARY KEY, digest",
     "rows": "ref INTEGER PRIMARY KEY, address INTEGER UNIQUE, tags, bunch, confidence, confidences",
-    "texts": "ref INTEGER PRIMARY KEY, words",
+    # A filter need not read the words, and a search needs no join.
+    "texts": "ref INTEGER PRIMARY KEY, tags, bunch, confidence, confidences, words",
     "tags": "number INTEGER PRIMARY KEY, name, count",
     "lines": "key INTEGER PRIMARY KEY, record",  # see `FileRows`
 }
@@ -96,8 +97,9 @@ class RowIndex:
     def start(self, signature: str) -> None:
         """Empties it, unless it was made under this signature."""
         if self.database.execute("SELECT signature FROM notes").fetchall() != [(signature,)]:
-            for table in _TABLES:
-                self.database.execute(f"DELETE FROM {table}")
+            for table, columns in _TABLES.items():
+                self.database.execute(f"DROP TABLE {table}")  # another release's may have other columns
+                self.database.execute(f"CREATE TABLE {table} ({columns})")
             self._read_tags()
             self.commit(signature)
 
@@ -166,10 +168,11 @@ class RowIndex:
             weakest = scaled.pop(known.get(("order", ""), 0), _NO_CONFIDENCE)
             bunch = next((known[tag] for tag in row.tags if tag[0] == "group"), 0)
             tags = f" {' '.join(map(str, numbers))} "
-            values.append((row.ref, row.address, tags, bunch, weakest, dumps(scaled) if scaled else None))
-            texts.append((row.ref, folded(row.text)))
+            shared = tags, bunch, weakest, dumps(scaled) if scaled else None
+            values.append((row.ref, row.address, *shared))
+            texts.append((row.ref, *shared, folded(row.text)))
         self.database.executemany("INSERT INTO rows VALUES (?, ?, ?, ?, ?, ?)", values)
-        self.database.executemany("INSERT INTO texts VALUES (?, ?)", texts)
+        self.database.executemany("INSERT INTO texts VALUES (?, ?, ?, ?, ?, ?)", texts)
         self._counts.update(used)
         self._recounted.update(used)
         return refused
@@ -194,8 +197,7 @@ class RowIndex:
         columns["same"] = f"NOT {self._has(('differ', choice.differ))}" if choice.differ else None
         columns = {name: column for name, column in columns.items() if column}
         tests = [*map(self._has, choice.tags), *["instr(words, ?)"] * len(choice.words)]
-        tables = "texts CROSS JOIN rows USING (ref)" if choice.words else "rows"
-        rows = f"{tables} WHERE {' AND '.join(tests) or 'TRUE'}"
+        rows = f"{'texts' if choice.words else 'rows'} WHERE {' AND '.join(tests) or 'TRUE'}"
         if tests and group_column == "group":
             rows = f"rows WHERE bunch IN (SELECT bunch FROM {rows})"
         query = f"SELECT {', '.join(f'group_concat({one})' for one in columns.values())} FROM {rows}"
@@ -241,10 +243,11 @@ def _stable_order(values: np.ndarray) -> np.ndarray:
 def _connect(path: Path | None) -> sqlite3.Connection:
     database = sqlite3.connect(path or "", timeout=0, check_same_thread=False)
     try:
+        database.execute("PRAGMA page_size = 16384")
         for setting in ("locking_mode = EXCLUSIVE", "journal_mode = WAL", "synchronous = NORMAL"):
             database.execute(f"PRAGMA {setting}")
         database.execute("PRAGMA cache_size = -40000")  # in kB; it holds the addresses of a million rows
-        database.execute("PRAGMA wal_autocheckpoint = 10000")
+        database.execute("PRAGMA wal_autocheckpoint = 4000")
         for table, columns in _TABLES.items():
             database.execute(f"CREATE TABLE IF NOT EXISTS {table} ({columns})")
         if path:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterable
+from functools import lru_cache
 from itertools import combinations, islice
 from typing import Any, NamedTuple
 
@@ -20,6 +21,7 @@ Tag = tuple[str, ...]  # a facet and a value in it, such as ("status", "failed")
 _STOPS = {"length": "cut off", "repetition": "looped"}
 _WORDED = ("text", "label")  # a label can be compared with a short answer
 _SAME_BOX = 0.5  # the least IoU
+_label_names = lru_cache(maxsize=4096)(label_names)
 
 
 class LabelVerdict(NamedTuple):
@@ -174,10 +176,8 @@ def address(row: ReviewRow, group_column: str | None, twin: object = None) -> in
 
 
 def _true_labels(cell: object, form: str) -> list[str]:
-    is_plain = (
-        isinstance(cell, str) and form == "label" and cell.isidentifier()
-    )  # as most are, so it is quick
-    return [str(cell)] if is_plain else list(label_names(cell, form == "labels").values())
+    names = _label_names if isinstance(cell, str) else label_names
+    return list(names(cell, form == "labels").values())
 
 
 def _add_confidences(found: dict[str, float], step: ResultStep, view: ReviewRow) -> None:

@@ -341,7 +341,7 @@ function listen() {
   if (editing) {
     let timer; // a large output takes a moment for each search
     const search = $("search").oninput;
-    $("search").oninput = () => (clearTimeout(timer), (timer = setTimeout(search, totals.count > 50000 ? 200 : 0)));
+    $("search").oninput = () => (clearTimeout(timer), (timer = setTimeout(search, totals.count > 50000 ? 150 : 0)));
   }
   $("controls").onsubmit = (event) => event.preventDefault();
   $("clear").onclick = () => ($("search").focus({ preventScroll: true }), setFilters(Object.fromEntries(FILTERS.map((id) => [id, ""]))));
