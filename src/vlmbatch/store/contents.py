@@ -56,8 +56,10 @@ class Contents:
         schemas: list[pa.Schema] = [read_schema(text) for text, _ in carried]
         return ResultSchema(fields, merge_fields(*schemas), extra=any(extra for _, extra in carried))
 
-    def entries(self, keys: list[int], as_arrays: bool = False) -> list[Entry]:
-        parts = self._journal.parts(keys, as_arrays)
+    def entries(
+        self, keys: list[int], as_arrays: bool = False, numbers: Iterable[int] | None = None
+    ) -> list[Entry]:
+        parts = self._journal.parts(keys, as_arrays, numbers)
         for key in parts if self._holding else ():
             for part in parts[key]:
                 values = {one.step: one.value for one in self._holding.get((key, part.number), ())}

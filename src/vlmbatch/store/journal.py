@@ -209,9 +209,12 @@ class Journal:
             self.query(f"CREATE INDEX IF NOT EXISTS by_{index} ON {_INDEXES[index]}")
         return list(map(_as_input, self.query(f"SELECT * FROM inputs WHERE {condition}", values)))
 
-    def parts(self, keys: Iterable[int], as_arrays: bool = False) -> dict[int, list[Part]]:
-        """Values are in their JSON form. `as_arrays` makes vectors numpy's."""
+    def parts(
+        self, keys: Iterable[int], as_arrays: bool = False, numbers: Iterable[int] | None = None
+    ) -> dict[int, list[Part]]:
+        """Values are in their JSON form. `as_arrays` makes vectors numpy's. `numbers` picks some parts."""
         query = "SELECT results.* FROM json_each(?) AS asked CROSS JOIN results ON input = asked.value"
+        query += "" if numbers is None else f" AND part IN ({', '.join(map(str, numbers))})"
         rows, found = self.query(query, [dumps(list(keys))]), dict[int, list[Part]]()
         with self._explained():  # one call parses them more quickly than many
             records = json.loads(f"[{','.join([row[6] or 'null' for row in rows])}]")

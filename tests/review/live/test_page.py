@@ -253,7 +253,9 @@ def test_all_frames_with_boxes_can_be_seen(request, page_of, tmp_path):
     if page_of == "review":  # on the frame in which the model found nothing
         last.drag_to(last, source_position={"x": 20, "y": 20}, target_position={"x": 90, "y": 90})
         saved(page)
-        assert column(tmp_path / "r.jsonl", "boxes")[0][-1]["time"] == 3.6
+        page.locator("#row .stage").nth(1).press("n")
+        saved(page)
+        assert [one["time"] for one in column(tmp_path / "r.jsonl", "boxes")[0][-2:]] == [3.6, 0.4]
 
 
 @long

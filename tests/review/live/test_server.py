@@ -11,7 +11,7 @@ from pathlib import Path
 import httpx
 import pytest
 from PIL import Image
-from review.samples import RED, photo, red_patch, row, save
+from review.samples import RED, box, photo, red_patch, row, save
 
 from vlmbatch.errors import VlmbatchError
 from vlmbatch.options.review import ReviewOptions
@@ -40,7 +40,10 @@ class Opened(ReviewSession):
         return [card["id"] for card in self.cards(**asked)]
 
     def set(self, card, **values):
-        seen = {name: card["parts"][0].get("value") for name in values if name != "corrected"}
+        seen = {
+            name: card.get("copy", {}).get(name, card["parts"][0].get("value"))
+            for name in values.keys() - {"corrected"}
+        }
         edit = {"key": card["key"], "picture": card["picture"], "values": values, "seen": seen}
         return self.edit({"edits": [edit]})["refused"].get(card["key"], {}).get("reason")
 
@@ -255,3 +258,49 @@ def test_hits_open_in_their_groups_and_take_no_edit(tmp_path):
         cards = opened.cards()
         assert [(card["group"], card["id"]) for card in cards] == [("x", "a"), ("x", "b"), ("y", "a")]
         assert not opened.about()["steps"][0]["isEditable"] and opened.set(cards[0], query="z")
+
+
+def test_a_file_that_changed_or_went_cannot_be_the_keeper(tmp_path):
+    names = ["best", "changed", "gone", "fine"]
+    copies = [
+        {"id": name, "source": str(photo(tmp_path / f"{name}.jpg")), "group": 1, "score": 1.0}
+        for name in names
+    ]
+    path = save(tmp_path / OUT, [one | {"keep": one["id"] == "best"} for one in copies])
+    for name, seconds in {"best.jpg": 1, "fine.jpg": 1, OUT: 2, "changed.jpg": 3}.items():
+        os.utime(tmp_path / name, (seconds, seconds))
+    (tmp_path / "gone.jpg").unlink()
+    with closing(Opened(path)) as opened:
+        best, changed, gone, fine = opened.cards()
+        assert opened.set(fine, keep=True) is None
+        assert "changed after the run" in opened.set(changed, keep=True)
+        assert "no longer there" in opened.set(gone, keep=True)
+        edit = {"key": best["key"], "picture": "", "values": {"keep": True}, "seen": {"keep": False}}
+        assert opened.edit({"edits": [edit | {"keeper": best["key"]}]})["refused"][best["key"]]["isConflict"]
+    assert [one["id"] for one in open_results(path).rows() if one["keep"]] == ["fine"]
+
+
+def test_saved_stdout_takes_no_edit_while_it_grows(tmp_path):
+    path = save(tmp_path / OUT, [row(None, "a", caption="x")])
+    with closing(Opened(path)) as opened:
+        with open(path, "a") as file:
+            file.write(path.read_text().replace('"a"', '"b"'))
+        with pytest.raises(VlmbatchError, match="still growing"):
+            opened.set(opened.cards()[1], caption="y")
+
+
+def test_the_first_box_of_a_file_without_a_schema_is_a_box(tmp_path):
+    path = save(tmp_path / OUT, [row(None, "a", boxes=[], corrected="the manifest's own")])
+    with closing(Opened(path)) as opened:
+        assert opened.set(opened.cards()[0], boxes=[box("cat", (1.5, 2, 3, 4))]) is None
+        assert opened.cards()[0]["cells"] == [["input_corrected", "the manifest's own"]]
+    assert next(open_results(path).rows())["boxes"] == [box("cat", (1.5, 2, 3, 4))]
+
+
+def test_a_segment_is_edited_alone(desk):
+    desk.write("clip.mp4", "a film")
+    desk("caption", "clip.mp4", "--segment", 1, "-o", OUT)
+    with closing(Opened(OUT)) as opened:
+        assert opened.set(opened.cards()[2], caption="The third.") is None
+        assert [card["start"] for card in opened.cards(words=["third"])] == [2]
+    assert [text == "The third." for text in desk.column(OUT, "caption")] == [False, False, True, False]

@@ -97,6 +97,7 @@ def test_closing_the_large_view_keeps_the_place_and_the_focus(url, visit):
     page.go_back()
     until(page, f"[{IS_OPEN}, {FOCUSED}, {IS_IN_SIGHT}]", [False, "row39", True])
     press(page, "ArrowRight")
+    page.wait_for_function("history.state.focus === focusedRow().key && history.state.scroll === scrollY")
     scrolled = page.evaluate("scrollY")
     page.reload()
     until(page, f"[{IS_OPEN}, {FOCUSED}, scrollY]", [False, "row40", scrolled])

@@ -11,7 +11,7 @@ from vlmbatch.review.results import ReviewResults
 from vlmbatch.review.rows import ReviewRow
 
 _STEP_BYTES, _ROW_BYTES = 250_000, 600  # of results, and what a row costs besides its own
-_COMMIT_SECONDS = 5.0
+_COMMIT_SECONDS, _RETRY_SECONDS = 5.0, 30.0
 _REST_SECONDS = 5e-5  # for each input, between two looks at all of them: ten times what one takes
 
 
@@ -28,6 +28,7 @@ class Indexer:
         self._committed = time.monotonic()
         self._edited: set[int] = set()  # refs that stay, although they may no longer meet `where`
         self.version = 0  # grows when the index changes, other than by an edit
+        self.has_failed = False  # and no sweep has ended since
         self.is_whole = False  # it has reached the last row once
 
     def notice(self) -> None:
@@ -44,8 +45,13 @@ class Indexer:
             else:
                 return False
             self._has_new_rows = False
-        if next(self._steps, True):
-            self._steps = None
+        try:
+            if next(self._steps, True):
+                self._steps = None
+        except Exception:
+            self._steps, self._is_behind, self.has_failed = None, True, True
+            self._sweep_due = time.monotonic() + _RETRY_SECONDS
+            raise
         if self._steps is None or time.monotonic() > self._committed + _COMMIT_SECONDS:
             self._index.commit()
             self._committed = time.monotonic()
@@ -76,7 +82,7 @@ class Indexer:
                     yield None
             after = max(digests, default=after)
             yield None
-        self.is_whole = True
+        self.is_whole, self.has_failed = True, False
         if is_full:
             self._sweep_due = time.monotonic() + after * _REST_SECONDS
 

@@ -106,7 +106,9 @@ class ReviewSession:
                         source.prepare()
                 if source.is_behind():
                     self._publisher.when_behind()
-            return self._indexer.step()
+            has_more = self._indexer.step()
+            self.fault = self.fault if self._indexer.has_failed else None
+            return has_more
         except VlmbatchError as error:
             self.fault = without_secrets(str(error))
             return False
@@ -204,10 +206,12 @@ class ReviewSession:
             self._cards([ref])
         return self.shown.get(key)
 
-    def _open(self) -> None:
+    def _open(self, before: RowSource | None = None) -> None:
         """Nothing is changed unless the results can be read."""
         path, options = self._path, self._options
-        source = JournalRows(path) if path_for(path).exists() else FileRows(path, self._index.database)
+        source = (
+            JournalRows(path) if path_for(path).exists() else FileRows(path, self._index.database, before)
+        )
         try:
             results = ReviewResults(source, options.moved_to, options.where)
             sample = (row for row, _ in zip(results.shown(source.rows()), range(_TRUTH_SAMPLE), strict=False))
@@ -240,11 +244,10 @@ class ReviewSession:
         """Takes in what other writers have done."""
         if self._source.is_replaced():
             source, originals, version = self._source, self.originals, self._indexer.version
-            self._open()
+            self._open(source)
             source.close()
             originals.close()
             self._version += version + 1
-            self.fault = None
         elif self._source.has_news():
             self._indexer.notice()
             self._version += 1
@@ -283,7 +286,7 @@ class ReviewSession:
 
     def _read(self, refs: Iterable[int | None]) -> dict[int, Found]:
         wanted = {ref for ref in refs if ref is not None}
-        rows = self._source.read({ref >> PART_BITS for ref in wanted})
+        rows = self._source.read({ref >> PART_BITS for ref in wanted}, {ref % 2**PART_BITS for ref in wanted})
         return {row.ref: row for row in rows if row.ref in wanted}
 
     def _cards(self, refs: Iterable[int]) -> dict[int, Record]:

@@ -3,6 +3,7 @@
 import json
 import math
 import sqlite3
+import time
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -35,6 +36,7 @@ PART_BITS = 24  # a row's `ref` is its input's key, followed by the number of it
 Corrections = dict[str, Record]  # of one row, by step
 _PAGE = 1024  # inputs whose digests are read at a time
 _SAMPLE = 5000  # rows that tell the columns of a file without a schema
+_QUIET_SECONDS = 60
 _DIGESTS = (
     "SELECT key, digest(CAST(id || coalesce(source, '') || cells || coalesce((SELECT"
     " group_concat(part || step || is_skipped || coalesce(record, '')) FROM results WHERE input = key), '')"
@@ -81,8 +83,8 @@ class RowSource(ResultFile):
         """
         raise NotImplementedError
 
-    def read(self, keys: Collection[int]) -> list[Found]:
-        """Gives every row of those inputs that are still there."""
+    def read(self, keys: Collection[int], numbers: Collection[int] | None = None) -> list[Found]:
+        """Gives the rows of those inputs that are still there: all, or at least the parts `numbers`."""
         raise NotImplementedError
 
     def positions(self, keys: np.ndarray) -> np.ndarray:
@@ -164,9 +166,10 @@ class JournalRows(RowSource):
             for start in range(0, len(keys), 32):
                 yield from (one.record for one in self.read(keys[start : start + 32]))
 
-    def read(self, keys: Collection[int]) -> list[Found]:
+    def read(self, keys: Collection[int], numbers: Collection[int] | None = None) -> list[Found]:
         contents = Contents(self._journal, keys)
-        entries = [one for one in contents.entries(list(keys), as_arrays=True) if not one[0].is_retired]
+        wanted = None if numbers is None else {0, 1, *numbers}  # the first two tell whether there are several
+        entries = [one for one in contents.entries(list(keys), True, wanted) if not one[0].is_retired]
         records = iter(contents.rows(entries, self._columns))
         return [
             Found(stored.key << PART_BITS | part.number, next(records), stored, part, len(parts) == 1)
@@ -262,14 +265,18 @@ class JournalRows(RowSource):
 class FileRows(RowSource):
     """Its rows are copied to a table in `database`, as neither format can be read at a row's number."""
 
-    def __init__(self, path: Path, database: sqlite3.Connection) -> None:
-        self._stamp, self._results = stamp_of(str(path)), open_results(path)
+    def __init__(self, path: Path, database: sqlite3.Connection, before: RowSource | None) -> None:
+        self._stamp, self._file, self._results = stamp_of(str(path)), files.file_id(path), open_results(path)
+        # A file that grows in place may be a run's stdout, whose later rows would be lost by an edit.
+        is_growing = isinstance(before, FileRows) and before._file == self._file and before._size < self._size
+        self._quiet_from = time.monotonic() + _QUIET_SECONDS if is_growing else 0
         super().__init__(path, self._results.settings)
         first = self._results.first_schema(_SAMPLE)
         self._names, self._db = first.names, database
         ours = [first.field(name) for name in our_columns(first.names)]
         carried = [one for one in first if one not in ours]
         # A manifest's own column of such a name is renamed by the first edit.
+        self._is_renamed = False
         self._is_clashing = not {"corrected", "original"}.isdisjoint(one.name for one in carried)
         self.schema = (
             first if self._is_clashing else pa.schema([*merge_fields(ours, CORRECTION_FIELDS), *carried])
@@ -280,8 +287,12 @@ class FileRows(RowSource):
     def signature(self) -> object:
         return super().signature, self._stamp
 
+    @property
+    def _size(self) -> int:
+        return int(self._stamp.partition(":")[0] or 0)
+
     def is_replaced(self) -> bool:
-        return stamp_of(str(self.path)) != self._stamp or path_for(self.path).exists()
+        return self._is_renamed or stamp_of(str(self.path)) != self._stamp or path_for(self.path).exists()
 
     def rows(self, columns: Sequence[str] | None = None) -> Iterator[Record]:
         return self._results.rows(self._names)
@@ -300,7 +311,7 @@ class FileRows(RowSource):
         self._db.execute("INSERT OR IGNORE INTO lines VALUES (0, '{}')")
         yield math.inf, found
 
-    def read(self, keys: Collection[int]) -> list[Found]:
+    def read(self, keys: Collection[int], numbers: Collection[int] | None = None) -> list[Found]:
         blank = dict.fromkeys(self.schema.names)
         return [Found(key << PART_BITS, blank | record) for key, record in self._records(keys)]
 
@@ -323,6 +334,8 @@ class FileRows(RowSource):
 
     @contextmanager
     def editing(self) -> Iterator[None]:
+        if time.monotonic() < self._quiet_from:
+            raise VlmbatchError(f"{self.path} is still growing. To edit during a run, give that run -o FILE.")
         with writing(self.path), turn_at(self.path):
             if self.is_replaced():
                 raise VlmbatchError(f"{self.path} has just been written again; try once more.")
@@ -335,7 +348,8 @@ class FileRows(RowSource):
         self._db.executemany("INSERT OR REPLACE INTO lines VALUES (?, ?)", lines)
         for row in (*before, *self.read([number + 1 for number in written])):
             self._past[self._name(row)].append(self.target(row).before)
-        self._stamp = "" if self._is_clashing else stamp_of(str(self.path))
+        self._stamp, self._file = stamp_of(str(self.path)), files.file_id(self.path)
+        self._is_renamed = self._is_clashing
         return before
 
     def _name(self, row: Found) -> int:

@@ -51,7 +51,8 @@ function boxEditor(row, step) {
   };
   const addInMiddle = () => {
     const [x1, y1, x2, y2] = [0.35, 0.35, 0.65, 0.65].map((share, at) => Math.round(share * size[at % 2]));
-    const time = boxes()[chosenBox?.at]?.time ?? $("row").querySelector(".frame")?.shows.time ?? null;
+    const timeOf = (selector) => $("row").querySelector(selector)?.shows.time;
+    const time = timeOf(".stage:focus .frame") ?? boxes()[chosenBox?.at]?.time ?? timeOf(".frame") ?? null;
     focusBox(add({ x1, y1, x2, y2 }, time));
   };
 
@@ -167,7 +168,8 @@ function onFrameMove(event) {
 function onFramePress(press) {
   const frame = press.target.closest(".frame");
   const layer = frame?.shows.layer.filter((step) => boxEditors.has(step));
-  if (!layer?.length || press.button || isDragging) return;
+  const isTouch = press.pointerType === "touch";
+  if (!layer?.length || press.button || isDragging || (isTouch && isZoomed)) return; // a finger pans what is zoomed
   press.preventDefault();
   let { point: start, step = layer.find((each) => each === chosenBox?.step) ?? layer[0], at, box, edges } = heldAt(frame, press);
   const { put, add, focusBox, control } = boxEditors.get(step);
@@ -178,7 +180,7 @@ function onFramePress(press) {
   isDragging = true;
   frame.setPointerCapture(press.pointerId);
   frame.onpointermove = (event) => {
-    hasMoved ||= Math.hypot(event.clientX - press.clientX, event.clientY - press.clientY) >= LEAST_DRAG;
+    hasMoved ||= Math.hypot(event.clientX - press.clientX, event.clientY - press.clientY) >= (isTouch ? GRIP.touch : LEAST_DRAG);
     if (!hasMoved) return;
     const { point } = heldAt(frame, event);
     if (box) return put(at, shifted(box, edges, [point[0] - start[0], point[1] - start[1]], size), Infinity);

@@ -21,7 +21,7 @@ function rowTags(row) {
     row.errorKind && make("span.tag.bad", row.errorKind),
     row.group && row.confidence !== undefined && make("span.tag.plain", `score ${row.confidence.toFixed(3)}`),
   ];
-  return tags.some(Boolean) && make("div.tags", tags);
+  return tags.some(Boolean) && make("div.tags.status", tags);
 }
 
 function labelTags(row, step, limit) {
@@ -72,7 +72,7 @@ function cropPairs(row, step) {
 }
 
 function inWords(value) {
-  if (value === null || value === undefined) return "—";
+  if (value === null || value === undefined || value === "") return "—";
   if (typeof value === "boolean") return value ? "yes" : "no";
   if (Array.isArray(value)) return value.map((item) => inWords(item?.answer ?? item?.label ?? item)).join(", ") || "none";
   return isObject(value) ? Object.entries(value).map(([name, each]) => `${name}: ${inWords(each)}`).join("; ") : String(value);
@@ -96,7 +96,7 @@ function stepSummary(row, step) {
   return [
     stepTags(row, step, ON_CARD.labels),
     step.kind === "text" && value !== undefined && make(value ? "p.text" : "p.note", value || "no text"),
-    summary && make("p.text", summary),
+    summary && make(step.name ? "p.text.note" : "p.text", summary),
     step.crops && value?.length === 0 && make("p.note", "no boxes"),
     pairs(all.slice(0, ON_CARD.pairs)),
     all.length > ON_CARD.pairs && make("p.note", `and ${all.length - ON_CARD.pairs} more`),
@@ -113,6 +113,7 @@ function sections(row, content) {
   const section = (step) => (step.name ? make("section", make("h4", step.name), body(step)) : body(step));
   const compared = comparedSteps();
   const others = steps.filter((step) => !compared?.includes(step) && (step.kind !== "vector" || partOf(row, step).error));
+  others.sort((a, b) => (a.kind === "facts") - (b.kind === "facts")); // what a model said comes first
   return [compared && make("div.compared", compared.map(section)), !(compared && isCard) && others.map(section)];
 }
 

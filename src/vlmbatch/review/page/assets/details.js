@@ -36,6 +36,7 @@ function viewer(row, step) {
   const value = valueOf(row, step);
   if (step.kind === "text") return value && set(make("p.text.whole", value), { step });
   if (step.kind === "label" || step.kind === "labels") return allScores(row, step, (from, to) => scoreBars(row, step, from, to));
+  if (step.kind === "facts") return make("div.facts", pairs(namedValues(row, step)));
   if (step.kind !== "boxes") return pairs(namedValues(row, step));
   const line = (box, at) => pointingAt(tinted(set(make("p", describeBox(box)), { tabIndex: 0 }), box.label), step, at);
   return value?.length > 0 && [scoreSlider(), make("div.boxes.scroll", value.map(line))];

@@ -183,7 +183,7 @@ const editing = {
     canSelect && [["e"], "Edit; Tab goes on, and Esc leaves the field", focusEditor],
     canSelect && [["r", "ctrl+enter"], "Accept the row, and go to the next", acceptAndGoOn],
     steps.some(({ kind }) => kind.startsWith("label")) && [[..."123456789"], "Pick the label of that bar", ({ key }) => $("row").querySelectorAll("button.bar")[key - 1]?.click()],
-    boxSteps.length > 0 && [["n"], "Add a box", () => (boxEditors.get(chosenBox?.step) ?? [...boxEditors.values()][0])?.addInMiddle()],
+    boxSteps.length > 0 && [["n"], "Add a box; in a video, on the frame that has the focus", () => (boxEditors.get(chosenBox?.step) ?? [...boxEditors.values()][0])?.addInMiddle()],
     boxSteps.length > 0 && [["arrows"], "On a box in the list: move it; with Shift, resize it; with Alt, by one pixel"],
     boxSteps.length > 0 && [["enter", "delete"], "On a box in the list: relabel it; delete it"],
     areCopies && [["k"], "Keep this copy", () => keep(openRow)],

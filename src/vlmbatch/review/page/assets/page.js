@@ -363,7 +363,8 @@ function listen() {
   };
   addEventListener("keydown", onKey);
   addEventListener("popstate", onHistoryChange);
-  addEventListener("beforeunload", () => writeAddress());
+  let resting; // the place is noted once it rests, as Firefox takes a change of history during an unload for a navigation
+  for (const event of ["scroll", "focusin"]) addEventListener(event, () => (clearTimeout(resting), (resting = setTimeout(() => writeAddress(), 100))));
 }
 
 function filterButton(element, values) {

@@ -159,7 +159,8 @@ function stages(row, size) {
 function largeMedia(row, isZoomed) {
   const media = make("div.media", stages(row, isZoomed ? "full" : "large"));
   media.classList.toggle("zoomed", isZoomed);
-  if (isZoomed) for (const each of media.children) each.tabIndex = 0; // so that the arrow keys scroll it
+  // So that the arrow keys scroll it, and a new box goes to the frame that has the focus.
+  if (isZoomed || media.childElementCount > 1) for (const each of media.children) each.tabIndex = 0;
   const file = row.player ?? (row.video && row.original && canReachFiles && row.errorKind !== "decode" && fileUrl(row));
   if (file) {
     const src = file + (row.end === undefined ? "" : `#t=${row.start ?? 0},${row.end}`);

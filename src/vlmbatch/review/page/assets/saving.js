@@ -275,7 +275,9 @@ function showSaving() {
     : problems.size
       ? ["bad", `${counted(problems.size, "edit")} not saved`]
       : ["good", savedNote && `✓ ${savedNote}`];
-  set($("saved"), { className: tone, textContent: text || (editableSteps.length ? "Each edit is saved at once" : "") });
+  const hint = editableSteps.length ? "Each edit is saved at once" : "These results have nothing to edit";
+  $("saved").className = text ? tone : "hint";
+  if ($("saved").textContent !== (text || hint)) $("saved").textContent = text || hint; // a screen reader says each change
   const reading = state.isReading && `Reading the rows${state.share ? `: ${percent(state.share)}` : ""}. Filters and counts cover those read so far.`;
   set($("activity"), { className: trouble ? "error" : "note", textContent: trouble || reading || (state.isRunning ? "A run is writing these results." : "") });
   showActions();
