@@ -17,7 +17,7 @@ T = TypeVar("T")
 _Tags = Mapping[int, Any]
 _BASE, _GPS = ExifTags.Base, ExifTags.GPS
 _TIME = re.compile(r"\s*(\d{4})\D(\d\d?)\D(\d\d?)(?:\D+(\d\d?)\D(\d\d?)(?::(\d\d?))?)?")
-_CLOCK_NOT_SET = {datetime(year, 1, 1) for year in (1904, 1970, 1980, 2000)}
+_CLOCK_NOT_SET = {datetime(year, 1, 1) for year in (1904, 1970)}
 _XMP_TIME = re.compile(
     rb"(?:exif:DateTimeOriginal|photoshop:DateCreated)(?:\s*=\s*[\"']|>)([^\"'<]+)",
 )
