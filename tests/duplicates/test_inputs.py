@@ -249,6 +249,7 @@ def test_python_finds_the_same(folder):
     folder.put(PAIR)
     with vlmbatch.Model() as model:
         found = model.duplicates(".", min_score=0.8)
+        assert found.to_pandas().to_dict("records") == folder.rows()
         assert vlmbatch.to_arrow(found).drop_columns(["error", "error_kind"]).to_pylist() == folder.rows()
         assert (found[0].keep, found[0].width, found[0].bytes) == (True, 320, len(PAIR["b.jpg"]))
         items = (one for one in (PAIR["a.jpg"], np.asarray(PHOTO), scene(1), PHOTO))

@@ -2,6 +2,7 @@
 
 import io
 import json
+import pickle
 import shutil
 import tarfile
 from pathlib import Path
@@ -14,6 +15,8 @@ import pytest
 from PIL import Image
 
 import vlmbatch
+from vlmbatch.inputs import open_inputs
+from vlmbatch.options import InputOptions
 
 NEXT = "next.jsonl"
 CLASSIFY = "--labels", "cat,dog", "--prompt", "What?"
@@ -105,6 +108,16 @@ def test_a_page_that_a_later_search_lacks_is_kept_and_lends_no_other_its_result(
         }
         desk("caption", desk.manifest("hits.jsonl", [hit]), "-o", NEXT)
     assert [(row["page"], row["caption"]) for row in desk.rows(NEXT)] == [(2, "dog"), (1, "cat")]
+
+
+def test_a_job_sees_the_page_of_a_row_that_can_go_to_another_process(desk):
+    document("scan.tif", ["cat", "dog"])
+    desk("caption", "scan.tif", "--pages", "-o", "first.jsonl")
+    desk.write("job.toml", '[[step]]\ntask = "caption"\nwhen = "page = 2"\nprompt = "{page}: {caption}"\n')
+    assert desk("run", "job.toml", "first.jsonl", "-o", NEXT).code == 0
+    assert desk.column(NEXT, "caption") == [None, "dog 2: dog"]
+    with open_inputs(["first.jsonl"], InputOptions()) as dataset:
+        assert [pickle.loads(pickle.dumps(row)).cell("page") for row in dataset] == [1, 2]
 
 
 def test_a_segment_stays_one_and_may_be_cut_finer(desk, out):

@@ -102,7 +102,6 @@ def test_min_score_is_a_plain_threshold():
 
 def test_hits_have_the_usual_columns_and_load_no_model(desk, out, monkeypatch):
     monkeypatch.setattr(given, "_ROWS_AT_ONCE", 2)
-    monkeypatch.setattr(given, "_BYTES_AT_ONCE", 300)
     texts = [None, "lnvoice 7", 'say "hi", {', "Invoice 7", "invoice", "Invoice 7"]
     save(Path(out), [read("a.pdf", text, page=page) for page, text in enumerate(texts, 1)])
     done = desk(

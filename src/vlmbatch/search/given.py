@@ -2,6 +2,7 @@
 
 import json
 import logging
+import mmap
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -9,7 +10,7 @@ from contextlib import suppress
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -27,7 +28,7 @@ log = logging.getLogger("vlmbatch")
 
 _TEXTS = ("text", "caption", "each_text", "each_caption")
 _PLACES = ("id", "source", "page", "start", "end")
-_ROWS_AT_ONCE, _BYTES_AT_ONCE = 8192, 2**24
+_ROWS_AT_ONCE = 8192
 _LINE_ENDS = (b"}\n", b"}\r\n")
 _decode = json.JSONDecoder().raw_decode
 
@@ -121,27 +122,39 @@ class GivenResult:
 
     def _texts_in_lines(self, columns: list[str]) -> Iterator[TextBatch]:
         """Parses only the text of each line, and the rest of a hit's. OCR's boxes are most of a line."""
-        keys, first = [json.dumps(name, ensure_ascii=False).encode() + b":" for name in columns], 1
-        with open(self.file.path, "rb", buffering=2**20) as file:
-            while lines := file.readlines(_BYTES_AT_ONCE):
-                texts: list[Any] = [_text_in(line, keys[0]) for line in lines]
-                for key in keys[1:]:
-                    pairs = zip(texts, (_text_in(line, key) for line in lines), strict=True)
-                    texts = [None if a is None or b is None else a + b"\n" + b for a, b in pairs]
-                for at in (at for at, text in enumerate(texts) if text is None):
-                    record = self._parsed(columns, lines, first, at)
-                    texts[at] = valid_text(_joined(list(record.values()))).encode()
-                array = pa.array(texts, pa.binary()).view(pa.string())
-                yield TextBatch(array, partial(self._parsed, self.places, lines, first))
-                first += len(lines)
+        first, *others = (json.dumps(name, ensure_ascii=False).encode() + b":" for name in columns)
+        with open(self.file.path, "rb", buffering=2**18) as file:
+            whole = mmap.mmap(
+                file.fileno(), 0, access=mmap.ACCESS_READ
+            )  # which outlasts a newer file's rename
 
-    def _parsed(self, names: list[str], lines: list[bytes], first: int, at: int) -> Record:
-        """`first` is the number of the first of `lines`."""
+            def place(ends: list[int], number: int, at: int) -> Record:
+                return self._parsed(self.places, whole[ends[at] : ends[at + 1]], number + at)
+
+            number, ends = 1, [0]
+            while True:
+                texts, ends = list[bytes](), ends[-1:]
+                for line in islice(file, _ROWS_AT_ONCE):
+                    text = _text_in(line, first)
+                    for key in others:
+                        more = _text_in(line, key)
+                        text = None if text is None or more is None else text + b"\n" + more
+                    if text is None:
+                        record = self._parsed(columns, line, number + len(texts))
+                        text = valid_text(_joined(list(record.values()))).encode()
+                    texts.append(text)
+                    ends.append(ends[-1] + len(line))
+                if not texts:
+                    return
+                yield TextBatch(pa.array(texts, pa.binary()).view(pa.string()), partial(place, ends, number))
+                number += len(texts)
+
+    def _parsed(self, names: list[str], line: bytes, number: int) -> Record:
         with suppress(ValueError, RecursionError):
-            if isinstance(record := json.loads(lines[at].strip(b"\x1a \t\r\n") or b"{}"), dict):
+            if isinstance(record := json.loads(line.strip(b"\x1a \t\r\n") or b"{}"), dict):
                 return {name: record.get(name) for name in names}
-        place = f"{self.file.path}, line {first + at}"
-        if lines[at].endswith(b"\n"):
+        place = f"{self.file.path}, line {number}"
+        if line.endswith(b"\n"):
             raise VlmbatchError(f"{place} is not JSON; results have one object on each line.")
         log.warning(f"{place} is cut off, and is left out.")
         return {}
