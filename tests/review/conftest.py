@@ -1,4 +1,5 @@
 import contextlib
+import functools
 import shutil
 import socket
 import threading
@@ -22,9 +23,9 @@ def chromium():
     if program is None:
         pytest.skip("no Chromium or Chrome is on the PATH")
     with sync_playwright() as playwright:
-        context = playwright.chromium.launch(executable_path=program).new_context()
-        context.set_default_timeout(15_000)
-        yield context
+        browser = playwright.chromium.launch(executable_path=program)
+        # Each tab has a window of its own, as one in the background draws only a frame a second.
+        yield functools.cache(lambda number: browser.new_page())
 
 
 @pytest.fixture(scope="module")
@@ -54,7 +55,7 @@ def tab(chromium):
     }
 
     def tab(url, number=0):
-        page = chromium.pages[number] if number < len(chromium.pages) else chromium.new_page()
+        page = chromium(number)
         if page not in used:
             used.append(page)
             page.set_viewport_size({"width": 1280, "height": 900})

@@ -7,7 +7,7 @@ from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 from vlmbatch.errors import VlmbatchError
-from vlmbatch.store.journal import Journal, NotADatabase, path_for
+from vlmbatch.store.journal import Journal, NotADatabase, is_behind, path_for
 from vlmbatch.store.lock import OutputBusy, OutputLock
 from vlmbatch.store.migrate import open_journal
 from vlmbatch.store.publish import Publisher
@@ -58,12 +58,8 @@ def publish_corrections(output: Path, pause: Callable[[], object] = lambda: None
 
     `pause` is called between rows, and may raise to leave the file as it is.
     """
-    with suppress(NotADatabase), writing(output):  # an older format keeps no corrections apart
-        if not path_for(output).exists():
-            return
-        with closing(Journal(output, path_for(output))) as journal:
-            is_behind = journal.format and journal.has_new_corrections()
-        if is_behind:
+    if is_behind(output):
+        with writing(output):
             _publish(output, lambda *_: None, False, pause)
 
 
@@ -93,7 +89,7 @@ def _publish(
         publisher = Publisher(journal, is_edited)
         publisher.pause = pause
         # A kill may have left corrections in the journal that the file lacks.
-        is_behind = is_edited or not publisher.is_current() or journal.has_new_corrections()
-        publisher.publish(lambda: change(journal, is_behind))
+        is_needed = is_edited or not publisher.is_current() or journal.has_new_corrections()
+        publisher.publish(lambda: change(journal, is_needed))
         publisher.release(lock)
     return True

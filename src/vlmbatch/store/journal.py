@@ -12,7 +12,7 @@ import os
 import sqlite3
 import struct
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -319,6 +319,15 @@ class DamagedJournal(VlmbatchError):
 def path_for(output: Path) -> Path:
     real = Path(os.path.realpath(output))
     return real.with_name(real.name + SUFFIX)
+
+
+def is_behind(output: Path) -> bool:
+    """Tells whether an output's journal has corrections that its file lacks. An old one has none."""
+    with suppress(NotADatabase):
+        if path_for(output).exists():
+            with closing(Journal(output, path_for(output))) as journal:
+                return bool(journal.format and journal.notes.settings and journal.has_new_corrections())
+    return False
 
 
 def check_format(version: int, path: Path) -> None:

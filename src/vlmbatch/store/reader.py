@@ -144,7 +144,10 @@ def open_results(path: str | os.PathLike[str]) -> ResultFile:
     is_columnar = is_parquet(first_bytes(Manifest.from_path(str(path), InputOptions(), [])))
     results = _ParquetResults(path) if is_columnar else _JsonlResults(path)
     # The review page saves an edit in the journal at once, and writes a large file again only later.
-    if (opened := results.journal) and opened.notes.settings and opened.has_new_corrections():
+    is_behind = False
+    with suppress(VlmbatchError):  # the file can be read beside a damaged journal
+        is_behind = journal.is_behind(path)
+    if is_behind and (opened := results.journal):
         if files.find_signature(path, opened.notes.outputs):
             return _JournalResults(results, Contents(opened))
         name = shlex.quote(str(path))

@@ -41,6 +41,7 @@ def captioned(desk):
     return desk
 
 
+@long
 def test_two_tabs_never_overwrite_each_other(captioned, serve, tab):
     one, other = (tab(address, number) for address in [serve(OUT)] for number in (0, 1))
     for text in ("first", "second"):

@@ -297,10 +297,11 @@ def test_the_first_box_of_a_file_without_a_schema_is_a_box(tmp_path):
     assert next(open_results(path).rows())["boxes"] == [box("cat", (1.5, 2, 3, 4))]
 
 
-def test_a_segment_is_edited_alone(desk):
+def test_a_segment_is_edited_alone_and_only_from_what_it_holds(desk):
     desk.write("clip.mp4", "a film")
     desk("caption", "clip.mp4", "--segment", 1, "-o", OUT)
     with closing(Opened(OUT)) as opened:
-        assert opened.set(opened.cards()[2], caption="The third.") is None
+        assert opened.set(seen := opened.cards()[2], caption="The third.") is None
+        assert "has changed since it was looked at" in opened.set(seen, caption="From a stale card.")
         assert [card["start"] for card in opened.cards(words=["third"])] == [2]
     assert [text == "The third." for text in desk.column(OUT, "caption")] == [False, False, True, False]

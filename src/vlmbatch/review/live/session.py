@@ -224,7 +224,8 @@ class ReviewSession:
         self.originals = Originals(results, options.no_remote)
         self._about: Record = self._card_maker.about() | {"where": options.where}
         for about, step in zip(self._about["steps"], results.steps, strict=True):
-            about |= controls(step, source.schema)
+            is_needed = any(step.name in other.settings.get("needs", ()) for other in results.steps)
+            about |= controls(step, source.schema) | {"isNeeded": is_needed}
         self._outline = _digest([self._about["steps"], self._about["pairs"]])
         self._index.start(self._signature())
         self._indexer = Indexer(source, self._index, results, tagger, self._card_maker)

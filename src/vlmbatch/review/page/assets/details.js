@@ -94,7 +94,9 @@ function stepDetails(row, step) {
   const notes = () => {
     const part = partOf(row, step);
     const words = () => (step.kind === "boxes" ? counted(part.model.length, "box", "boxes") : inWords(part.model));
-    return "model" in part && make("p.note.text.model", `The model gave: ${part.model === null ? "nothing" : words()}`);
+    if (!("model" in part)) return;
+    const later = step.isNeeded && make("p.note", "Later steps follow this when the job is run again.");
+    return [make("p.note.text.model", `The model gave: ${part.model === null ? "nothing" : words()}`), later];
   };
   const error = () => partOf(row, step).error && make("p.text.error", partOf(row, step).error);
   return [slot(() => [stepTags(row, step, Infinity), error()]), editing?.editor(row, step) || slot(() => viewer(row, step)), slot(notes)];
