@@ -192,6 +192,15 @@ def test_a_correction_needs_a_known_label_for_each_box(desk, job, wrong):
     assert done.code and "species" in done.err and desk.rows(OUT)[0]["species"] == ["gull", "duck", "crow"]
 
 
+@pytest.mark.parametrize("format", ["csv", "xlsx"])
+def test_a_sheet_that_nobody_has_changed_corrects_nothing(desk, job, format):
+    job(BIRDS, SPECIES, ALT)
+    desk.correct(OUT, {"id": "a.jpg", "alt": ["A gull.", "", "A crow."]}, {"id": "c.jpg", "alt": ['["x"]']})
+    before = desk.rows(OUT)
+    desk("export", OUT, "--to", format, "-o", f"sheet.{format}")
+    assert desk("correct", OUT, f"sheet.{format}").code == 0 and desk.rows(OUT) == before
+
+
 def test_when_and_otherwise_judge_each_box(desk, job):
     second = SPECIES | {
         "name": "checked",
@@ -383,7 +392,3 @@ def test_the_other_exports_and_the_report_take_a_job_with_crops(desk, job, forma
         assert done.code == 0, done.err
     if format == "xmp":
         assert ">duck<" in Path("shore/a.jpg.xmp").read_text()
-    if format == "csv":  # a sheet that nobody has changed corrects nothing
-        desk("export", "out.parquet", "--to", "csv", "-o", "sheet.csv")
-        assert desk("correct", "out.parquet", "sheet.csv").code == 0
-        assert "corrected" not in desk.rows("out.parquet")[0]

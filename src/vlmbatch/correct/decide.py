@@ -229,6 +229,10 @@ class Decider:
         is_lost = any(_differ(one, now.get(slot)) for slot, one in edit.changed.items())
         if is_lost or (value and step.settings and not step.kind.fits(value, step.settings)):
             target.part.corrections, name = before, step.column(step.kind.main)
+            if step.crops and is_lost:
+                raise VlmbatchError(
+                    f'{name} needs one item for each box of {step.crops}, as in ["a, b", "c"]'
+                )
             raise VlmbatchError(f"its values for {name} do not fit each other, or the step")
         if edit.line.is_exported:
             self.typed |= {cell_key(edit.line, slot): digest(one) for slot, one in new.items()}

@@ -85,9 +85,14 @@ def excel_value(value: object, kind: pa.DataType) -> str | float | datetime:
     is_date = pa.types.is_date(kind) or (pa.types.is_timestamp(kind) and not kind.tz)
     if is_date and str(value) >= "1900-03":
         return datetime.fromisoformat(str(value))
-    if isinstance(value, list) and value and all(isinstance(each, str) and "," not in each for each in value):
+    if isinstance(value, list) and value and all(map(_is_plain_item, value)):
         return ", ".join(value)
     return as_text(value)
+
+
+def _is_plain_item(item: object) -> bool:
+    """Tells whether `correct` would find it again among items that are joined by commas."""
+    return isinstance(item, str) and bool(item.strip()) and "," not in item and not item.startswith("[")
 
 
 def fitted(job: ExportJob, text: str, place: str) -> str:
