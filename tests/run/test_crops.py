@@ -384,6 +384,7 @@ def test_min_score_drops_a_box_with_its_results_or_a_label_alone(desk, job):
     assert set(files()) == {"gull/a_5_0.jpg", "duck/a_14_0.jpg", "crow/c_0_0.jpg"}
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("format", ["csv", "xlsx", "imagefolder", "label-studio", "coco", "folders", "xmp"])
 def test_the_other_exports_and_the_report_take_a_job_with_crops(desk, job, format):
     job(BIRDS, SPECIES, ALT, LOOK, {"name": "file", "task": "inspect"}, out="out.parquet")
