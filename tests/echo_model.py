@@ -21,6 +21,7 @@ import time
 import types
 from contextlib import contextmanager
 from dataclasses import asdict, replace
+from itertools import islice
 from pathlib import Path
 from typing import get_args
 
@@ -105,7 +106,7 @@ class EchoPrompter(Prompter):
 
 class EchoRunner:
     xp, is_lazy, costs, stop_tokens = np, False, Costs(1, 1, 1, 1), frozenset([STOP])
-    text = staticmethod(spell)
+    text, can_rewind = staticmethod(spell), True
 
     def encode(self, visuals):
         for visual in visuals:
@@ -124,11 +125,20 @@ class EchoRunner:
     def fork(self, parent):
         return list(parent or [])
 
+    def rewind(self, context, count):
+        del context[len(context) - count :]
+
+    def copy(self, context, start, stop):
+        return context[start:stop]
+
+    def restore(self, chunk, copied):
+        chunk.context.extend(copied)
+
     def forward(self, chunks, generated):
         generated, following = iter([] if generated is None else generated), []
         for chunk in chunks:
             seen = chunk.context
-            seen += [int(next(generated))] if chunk.tokens is None else self._embed(chunk)
+            seen += map(int, islice(generated, chunk.length)) if chunk.tokens is None else self._embed(chunk)
             for end in range(len(seen) - chunk.outputs + 1, len(seen) + 1):
                 place = end - 1 - seen.index(ANSWER) if ANSWER in seen[:end] else 0
                 following.append(seen[place] if ANSWER not in seen[: place + 1] else STOP)

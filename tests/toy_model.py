@@ -2,6 +2,7 @@
 
 import zlib
 from concurrent.futures import Future
+from itertools import islice
 
 import numpy as np
 
@@ -18,6 +19,7 @@ ROOMY = BatchPlan(rows=16, step_tokens=1000, step_tiles=8, cached_tokens=100_000
 
 class ToyRunner:
     xp, costs, stop_tokens = np, Costs(1, 1, 1, 1), frozenset([STOP])
+    can_rewind = True
 
     def __init__(self, is_lazy=False, most_tokens=None):
         self.is_lazy, self.most_tokens = is_lazy, most_tokens
@@ -44,6 +46,15 @@ class ToyRunner:
     def release(self, context):
         del self.live[id(context)]
 
+    def rewind(self, context, count):
+        del context[len(context) - count :]
+
+    def copy(self, context, start, stop):
+        return context[start:stop]
+
+    def restore(self, chunk, copied):
+        chunk.context.extend(copied)
+
     def forward(self, chunks, generated):
         self.steps.append([chunk.length for chunk in chunks])
         if self.most_tokens and sum(self.steps[-1]) > self.most_tokens:
@@ -59,7 +70,8 @@ class ToyRunner:
                 assert chunk.prompt.sees[chunk.start + chunk.length - 1] <= chunk.start + chunk.length, (
                     "a block was split"
                 )
-            chunk.context.extend([int(next(generated))] if chunk.tokens is None else self._embed(chunk))
+            own = map(int, islice(generated, chunk.length)) if chunk.tokens is None else self._embed(chunk)
+            chunk.context.extend(own)
             if CRASH in chunk.context:
                 raise ValueError("the toy crashed")
             if HUGE in chunk.context:
@@ -138,3 +150,16 @@ def run(requests, plan=ROOMY, runner=None, disk=None, sync=None):
     futures = [submit(engine, one) for one in requests]
     drain(engine)
     return [future.exception(0) or future.result().results for future in futures]
+
+
+class Guesser:
+    """A drafter that knows the answer, and spoils the share `wrong` of its guesses."""
+
+    def __init__(self, tokens, wrong=0.0):
+        self.rest, self.wrong, self.rng = [*tokens, STOP, 1, 2], wrong, np.random.default_rng(len(tokens))
+
+    def add(self, token):
+        self.rest = self.rest[1:]
+
+    def guess(self, most, least_chance):
+        return [token ^ (self.rng.random() < self.wrong) for token in self.rest[:most]]

@@ -194,6 +194,7 @@ def test_a_plan_fits_in_the_memory_that_it_is_given(free, cores):
         + plan.cached_tokens * costs.cached_token
         + plan.waiting_bytes
         + plan.feature_bytes
+        + plan.prefill_bytes
         + plan.decode_bytes
         <= free
     )

@@ -4,7 +4,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from vlmbatch.engine.generation import Generation, choose
+from vlmbatch.engine.generation import Generation, Position, choose
 from vlmbatch.engine.requests import Generate
 
 pytestmark = pytest.mark.filterwarnings("ignore:invalid value")
@@ -25,7 +25,8 @@ def sampled(xp, probabilities, goals, history=()):
     generations = [Generation(goal, frozenset(), lambda *_: "") for goal in goals]
     for generation in generations:
         generation.tokens += history
-    tokens, logprobs, _ = choose(xp, xp.array(np.log(np.float32([probabilities] * len(goals)))), generations)
+    positions = [Position(generation, len(history)) for generation in generations]
+    tokens, logprobs, _ = choose(xp, xp.array(np.log(np.float32([probabilities] * len(goals)))), positions)
     return tokens.tolist(), logprobs.tolist()
 
 

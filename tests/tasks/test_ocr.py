@@ -114,6 +114,7 @@ def written(desk, monkeypatch):
         row = json.loads(done.out)
         assert row["output_tokens"] == 7 * len(answers) and all(wide > high for wide, high in sizes)
         assert [goal.temperature > 0 for goal in goals] == [False, True][: len(goals)]
+        assert all(goal.known_text == TEXT and goal.drafter for goal in goals)
         return row["text"], row["method"], row["fallback"]
 
     return run

@@ -13,7 +13,9 @@ import numpy as np
 from vlmbatch.cache import CacheTable
 from vlmbatch.engine.faults import Backoff, is_device_fault, is_out_of_memory
 from vlmbatch.engine.features import Encoder, HostFeatures
+from vlmbatch.engine.generation import Generation
 from vlmbatch.engine.plan import BatchPlan
+from vlmbatch.engine.prefills import Prefills
 from vlmbatch.engine.readout import Readout, SampledTokens
 from vlmbatch.engine.requests import Completion, Tensor
 from vlmbatch.engine.runner import Chunk, Runner
@@ -21,6 +23,8 @@ from vlmbatch.engine.scheduler import Node, Scheduler, SequenceGroup
 from vlmbatch.errors import RowError, describe
 
 _log = logging.getLogger("vlmbatch")
+_LONGEST_DRAFT = 24
+_GAIN = 4  # what a right guess saves an answer that runs alone, in the time of wrong guesses
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,7 +55,7 @@ class Engine:
         self.encoder = Encoder(runner, disk, plan.feature_bytes, keeps_pixels=sync is not None)
         self.seconds: dict[str, float] = defaultdict(float)
         self.tokens: Counter[str] = Counter()
-        self._readout = Readout(runner, self.scheduler)
+        self._readout, self._prefills = Readout(runner, self.scheduler), Prefills(runner)
         self._unread: SampledTokens | None = None  # the last step's tokens, perhaps still being computed
         self._finished: list[_Finished] = []
         self._has_warned = False
@@ -86,14 +90,18 @@ class Engine:
             self._admit()
         earlier, self._unread = self._unread, None
         decoding = [node for node in scheduler.running if not (earlier and self._readout.is_last(node))]
-        prefilling = scheduler.prefill()
+        drafted = self._draft([node.generation for node in decoding if node.generation])
+        prefilling = scheduler.prefill(drafted)
         chunks = [self._chunk(node, None) for node in decoding]
         chunks += [self._chunk(node, count) for node, count in prefilling]
         sampled = None
         if chunks:
-            self.tokens.update(decode=len(decoding), prefill=sum(count for _, count in prefilling), steps=1)
+            prefilled = sum(count for _, count in prefilling)
+            self.tokens.update(decode=len(decoding), drafted=drafted, prefill=prefilled, steps=1)
             with self._timed("language"):
                 hidden = self.runner.forward(chunks, self._last_tokens(decoding, earlier))
+                for (node, _), chunk in zip(prefilling, chunks[len(decoding) :], strict=True):
+                    self._prefills.keep(node, chunk, scheduler.plan.prefill_bytes)
             with self._timed("logits"):
                 nodes = decoding + [node for node, _ in prefilling]
                 sampled = self._readout.read(nodes, chunks, hidden)
@@ -111,13 +119,31 @@ class Engine:
         while self.encoder.tiles == tiles and (groups := self.scheduler.admit()):
             visuals = [visual for group in groups for visual in group.request.visuals]
             self.encoder.encode(visuals, self.scheduler.plan)
+            for group in groups:
+                self._prefills.prepare(group)
+
+    def _draft(self, generations: list[Generation]) -> int:
+        """Has answers guess their next tokens, and counts them. They take at most half of a step.
+
+        The more answers share a pass, the less each gains by saving one, and the surer a guess must be.
+        """
+        room = budget = self.scheduler.plan.step_tokens // 2
+        for left, generation in zip(range(len(generations), 0, -1), generations, strict=True):
+            if self.runner.can_rewind:
+                least_chance = len(generations) / (len(generations) + _GAIN)
+                generation.make_draft(min(_LONGEST_DRAFT, room // left), least_chance)
+                room -= len(generation.draft)
+        return budget - room
 
     def _chunk(self, node: Node, count: int | None) -> Chunk:
-        if node.context is None:
-            node.context = self.runner.fork(node.parent and node.parent.context)
+        if is_new := node.context is None:
+            node.context, node.computed = self.runner.fork(node.parent and node.parent.context), node.skipped
         tokens = None if count is None else node.tokens[node.computed : node.computed + count]
         start, capacity = node.start + node.computed, node.group.capacity if node.group else len(node.tokens)
-        chunk = Chunk(node.context, node.prompt, start, count or 1, tokens, 0, node.group, capacity)
+        length = 1 + len(node.generation.draft) if node.generation else count or 0
+        chunk = Chunk(node.context, node.prompt, start, length, tokens, 0, node.group, capacity)
+        if is_new and node.skipped:
+            self._prefills.restore(node, chunk)
         node.computed += chunk.length
         self._readout.ask_for_outputs(node, chunk)
         return chunk
@@ -128,7 +154,8 @@ class Engine:
         if unread:
             rows = {node: row for row, node in enumerate(unread.nodes)}
             return unread.tokens[self.runner.xp.array([rows[node] for node in nodes])]
-        return self.runner.xp.array([node.generation.tokens[-1] for node in nodes if node.generation])
+        generations = (node.generation for node in nodes if node.generation)
+        return self.runner.xp.array([token for one in generations for token in (one.tokens[-1], *one.draft)])
 
     def _hand_back(self) -> None:
         """A row leaves once later work has been read from the device, or the device has been waited for."""
@@ -176,6 +203,7 @@ class Engine:
                 one for group in (*groups, *scheduler.waiting) for one in group.request.visuals
             )
         self._unread, self._finished = None, []
+        self._prefills.forget()
         self.runner.reset(plan.cached_tokens)
         if is_device and not self._has_warned:
             _log.warning("The GPU failed (%s); its rows run again, in smaller steps.", describe(error))

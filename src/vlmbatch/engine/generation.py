@@ -4,6 +4,7 @@ import itertools
 import random
 from collections.abc import Callable, Sequence
 from types import ModuleType
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,7 +23,9 @@ class Generation:
         self.goal = goal
         self.tokens: list[int] = []
         self.grammar = goal.grammar() if goal.grammar else None
-        self.rng = random.Random(goal.seed)
+        self.draft: list[int] = []  # the guessed tokens that the current forward pass checks
+        self._drafter = goal.drafter() if goal.drafter and not self.grammar else None
+        self._rng, self._draws = random.Random(goal.seed), list[float]()
         self._logprobs: list[float] = []
         self._allowed_logprobs: list[float] = []
         self._stop_tokens, self._decode = stop_tokens, text
@@ -33,12 +36,30 @@ class Generation:
         """Tells whether a token can only be chosen once the one before it is known on the host."""
         return self.grammar is not None or self.goal.repetition_penalty != 1
 
+    @property
+    def can_draft(self) -> bool:
+        return self.grammar is not None or self._drafter is not None
+
+    def make_draft(self, most: int, least_chance: float) -> None:
+        most = min(most, self.goal.max_tokens - len(self.tokens) - 1)
+        if self.grammar:
+            self.draft = self.grammar.forced()[:most]
+        elif self._drafter:
+            self.draft = self._drafter.guess(most, least_chance)
+
+    def draw(self, index: int) -> float:
+        """Gives the random number of the answer's token at `index`, however often that is chosen."""
+        self._draws += [self._rng.random() for _ in range(len(self._draws), index + 1)]
+        return self._draws[index]
+
     def add(self, token: int, logprob: float, allowed_logprob: float = 0.0) -> Text | None:
         """Takes the next token, and gives the answer if it has ended."""
         if token in self._stop_tokens:
             return self._finish("stop")
         self.tokens.append(token)
         self._logprobs.append(logprob)
+        if self._drafter:
+            self._drafter.add(token)
         if self.grammar:
             self._allowed_logprobs.append(allowed_logprob)
             if self.grammar.accept(token):
@@ -80,6 +101,13 @@ class Generation:
         return [whole[start:end] for start, end in itertools.pairwise(ends)]
 
 
+class Position(NamedTuple):
+    """A place in an answer, for which a token is chosen as if the draft were right up to there."""
+
+    generation: Generation
+    number: int  # of the tokens before it
+
+
 class LoopDetector:
     def __init__(self, text: Callable[[list[int]], str], is_data: bool = False) -> None:
         self._text, self._is_data = text, is_data
@@ -115,21 +143,19 @@ def log_normalisers(xp: ModuleType, logits: Tensor) -> Tensor:
     return peak[:, 0] + xp.log(xp.exp(logits - peak).sum(axis=1))
 
 
-def choose(
-    xp: ModuleType, logits: Tensor, generations: Sequence[Generation]
-) -> tuple[Tensor, Tensor, Tensor]:
+def choose(xp: ModuleType, logits: Tensor, positions: Sequence[Position]) -> tuple[Tensor, Tensor, Tensor]:
     """Gives each row's next token, its log-probability, and that among the tokens that a grammar allows.
 
     The first log-probability is NaN for broken logits.
     """
-    rows = xp.arange(len(generations))
+    rows, generations = xp.arange(len(positions)), [one.generation for one in positions]
     adjusted = logits
     if any(generation.needs_history for generation in generations):
-        adjusted = xp.stack([_adjust(xp, logits[row], one) for row, one in enumerate(generations)])
+        adjusted = xp.stack([_adjust(xp, logits[row], *one) for row, one in enumerate(positions)])
     tokens = xp.argmax(adjusted, axis=1)
     if drawn := [row for row, generation in enumerate(generations) if generation.goal.temperature > 0]:
         which = xp.array(drawn)
-        tokens[which] = _draw(xp, adjusted[which], [generations[row] for row in drawn]).astype(tokens.dtype)
+        tokens[which] = _draw(xp, adjusted[which], [positions[row] for row in drawn]).astype(tokens.dtype)
     if any(generation.goal.logprobs for generation in generations):
         logprobs = logits[rows, tokens] - log_normalisers(xp, logits)
     else:
@@ -140,22 +166,23 @@ def choose(
     return tokens, logprobs, logprobs
 
 
-def _adjust(xp: ModuleType, logits: Tensor, generation: Generation) -> Tensor:
-    penalty = generation.goal.repetition_penalty
+def _adjust(xp: ModuleType, logits: Tensor, generation: Generation, number: int) -> Tensor:
+    penalty, ahead = generation.goal.repetition_penalty, generation.draft[: number - len(generation.tokens)]
     if penalty != 1 and generation.tokens:
         used = np.zeros(logits.shape[0], bool)
-        used[generation.tokens] = True
+        used[generation.tokens + ahead] = True
         logits = xp.where(xp.array(used), xp.where(logits > 0, logits / penalty, logits * penalty), logits)
     if generation.grammar:
-        logits = xp.where(xp.array(generation.grammar.allowed(logits.shape[0])), logits, -float("inf"))
+        allowed = generation.grammar.allowed(logits.shape[0], ahead)
+        logits = xp.where(xp.array(allowed), logits, -float("inf"))
     return logits
 
 
-def _draw(xp: ModuleType, logits: Tensor, generations: Sequence[Generation]) -> Tensor:
-    settings = [(one.goal.temperature, one.goal.top_p, one.rng.random()) for one in generations]
+def _draw(xp: ModuleType, logits: Tensor, positions: Sequence[Position]) -> Tensor:
+    settings = [(one.goal.temperature, one.goal.top_p, one.draw(number)) for one, number in positions]
     temperature, top_p, draws = (xp.array(column[:, None]) for column in np.array(settings, np.float32).T)
     weights = xp.exp((logits - logits.max(axis=1, keepdims=True)) / temperature)
-    if any(one.goal.top_p < 1 for one in generations):
+    if any(one.goal.top_p < 1 for one, _ in positions):
         ranked = -xp.sort(-weights, axis=1)
         sums = xp.cumsum(ranked, axis=1)
         kept = (sums < top_p * sums[:, -1:]).sum(axis=1, keepdims=True)

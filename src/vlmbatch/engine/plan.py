@@ -17,6 +17,7 @@ class BatchPlan:
     logits_rows: int = 128  # projected onto the vocabulary at once
     waiting_bytes: int = 256 * _MB  # of pixels that are ready for the engine
     feature_bytes: int = 64 * _MB  # of recent features, for images that come again
+    prefill_bytes: int = 64 * _MB  # of media's cache, for rows that will ask about them again
     decode_bytes: int | None = None  # for images that are being decoded
     whole_prompts: bool = False  # a prompt waits for the next step, rather than fill up this one
 
@@ -44,7 +45,7 @@ def make_plan(costs: Costs, free: int, batch_size: int | None, cpu_cores: int | 
         rows, tokens, tiles = 64, max(512, 64 * cpu_cores), max(1, cpu_cores // 4)
     rows = batch_size or rows
     # A step's tiles, tokens and logits come one after another, so they share their part.
-    step = free // 5
+    step, features = free // 5, min(free // 20, max(32 * _MB, tiles * 16 * _MB))
     return BatchPlan(
         rows=rows,
         step_tokens=max(_FEWEST_STEP_TOKENS, min(tokens, step // costs.step_token)),
@@ -52,7 +53,8 @@ def make_plan(costs: Costs, free: int, batch_size: int | None, cpu_cores: int | 
         cached_tokens=min(free * 2 // 5 // costs.cached_token, (rows + 16) * 8192),
         logits_rows=max(1, min(max(128, rows), step // costs.logits_row)),
         waiting_bytes=min(free // 20, 1024 * _MB),
-        feature_bytes=min(free // 20, max(32 * _MB, tiles * 16 * _MB)),
+        feature_bytes=features,
+        prefill_bytes=free // 20 - features,
         # On a GPU, rows keep their pixels and the rest of this share goes to those.
         decode_bytes=free * (3 if cpu_cores else 2) // 10,
         whole_prompts=cpu_cores is None,

@@ -1,10 +1,12 @@
 """Turns a step's hidden states into what each goal wants. Logits are computed only where they are needed."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import groupby
 
 import numpy as np
 
-from vlmbatch.engine.generation import Generation, choose, log_normalisers
+from vlmbatch.engine.generation import Generation, Position, choose, log_normalisers
 from vlmbatch.engine.requests import Attend, Generate, Goal, Pool, Score, Tensor
 from vlmbatch.engine.runner import Chunk, Runner
 from vlmbatch.engine.scheduler import Node, Scheduler, SequenceGroup
@@ -13,16 +15,17 @@ from vlmbatch.errors import RowError
 
 @dataclass(frozen=True, slots=True)
 class SampledTokens:
-    """The next token of every generating node."""
+    """The next token of every generating node, and the one that follows each token of its draft."""
 
-    nodes: list[Node]
+    nodes: list[Node]  # one for each token
     tokens: Tensor
     logprobs: Tensor
     allowed_logprobs: Tensor
 
     @property
     def needed_on_host(self) -> bool:
-        return any(node.generation and node.generation.needs_history for node in self.nodes)
+        generations = (node.generation for node in self.nodes if node.generation)
+        return any(one.needs_history or one.can_draft for one in generations)
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,7 +45,7 @@ class Readout:
 
     def ask_for_outputs(self, node: Node, chunk: Chunk) -> None:
         goal = _goal(node)
-        if node.answer is not None or goal == Pool("mean"):
+        if chunk.tokens is None or node.answer is not None or goal == Pool("mean"):
             chunk.outputs = chunk.length
         elif isinstance(goal, Attend):
             chunk.attention = [] if node.is_prefilled else None
@@ -55,13 +58,14 @@ class Readout:
         return node.generation is not None and generated >= node.generation.goal.max_tokens
 
     def read(self, nodes: list[Node], chunks: list[Chunk], hidden: Tensor) -> SampledTokens | None:
-        generating: dict[Node, int] = {}
+        generating: list[tuple[Node, int, int]] = []  # with a row of `hidden`, and the place in its answer
         wanted: list[_LogprobQuery] = []
         row = 0
         for node, chunk in zip(nodes, chunks, strict=True):
             goal = _goal(node)
             if isinstance(goal, Generate) and node.is_prefilled:
-                generating[node] = row
+                first = node.computed - len(node.tokens) - chunk.outputs + 1
+                generating += [(node, row + at, first + at) for at in range(chunk.outputs)]
             elif isinstance(goal, Score) and node.is_prefilled:
                 wanted += _wanted(node, goal, row)
             elif isinstance(goal, Pool) and chunk.outputs:
@@ -77,17 +81,37 @@ class Readout:
     def collect(self, sampled: SampledTokens) -> None:
         tensors = sampled.tokens, sampled.logprobs, sampled.allowed_logprobs
         columns = [self._runner.to_host(tensor).tolist() for tensor in tensors]
-        for node, token, logprob, allowed_logprob in zip(sampled.nodes, *columns, strict=True):
+        for node, rows in groupby(zip(sampled.nodes, *columns, strict=True), lambda row: row[0]):
             group = node.group
             if not (group and node.generation and node in group.nodes):
                 continue  # it ended, or was cancelled, after this token was queued
             try:
-                _check(group, logprob)
-                if not group.error and (text := node.generation.add(token, logprob, allowed_logprob)):
-                    group.results[node.branch or 0] = text
-                    self._scheduler.finish(node)
+                self._take(group, node, node.generation, rows)
             except RowError as error:
                 group.error = error
+
+    def _take(
+        self,
+        group: SequenceGroup,
+        node: Node,
+        generation: Generation,
+        rows: Iterator[tuple[Node, int, float, float]],
+    ) -> None:
+        """Takes the model's own tokens, up to and with the first that was not guessed."""
+        draft, right = generation.draft, 0
+        for _, token, logprob, allowed_logprob in rows:
+            _check(group, logprob)
+            if group.error:
+                return
+            if text := generation.add(token, logprob, allowed_logprob):
+                group.results[node.branch or 0] = text
+                return self._scheduler.finish(node)
+            if draft[right : right + 1] != [token]:
+                break
+            right += 1
+        if draft:
+            self._runner.rewind(node.context, len(draft) - right)
+            node.computed -= len(draft) - right
 
     def _move_on(self, node: Node, goal: Goal | None) -> None:
         self._scheduler.start_children(node)
@@ -103,13 +127,15 @@ class Readout:
         total = states.sum(axis=0, dtype=np.float64) + (0 if before is None else before)
         _store(node, total / len(node.tokens) if node.is_prefilled and _goal(node) == Pool("mean") else total)
 
-    def _pick(self, generating: dict[Node, int], hidden: Tensor) -> SampledTokens:
-        xp, nodes, size = self._runner.xp, list(generating), self._scheduler.plan.logits_rows
+    def _pick(self, generating: list[tuple[Node, int, int]], hidden: Tensor) -> SampledTokens:
+        xp, size = self._runner.xp, self._scheduler.plan.logits_rows
+        nodes = [node for node, _, _ in generating]
         parts = []
         for first in range(0, len(nodes), size):
-            some = nodes[first : first + size]
-            logits = self._runner.logits(hidden[xp.array([generating[node] for node in some])])
-            parts.append(choose(xp, logits, [node.generation for node in some if node.generation]))
+            some = generating[first : first + size]
+            logits = self._runner.logits(hidden[xp.array([row for _, row, _ in some])])
+            positions = [Position(node.generation, number) for node, _, number in some if node.generation]
+            parts.append(choose(xp, logits, positions))
         sampled = SampledTokens(nodes, *(xp.concatenate(list(column)) for column in zip(*parts, strict=True)))
         self._runner.launch(sampled.tokens, sampled.logprobs, sampled.allowed_logprobs)
         return sampled

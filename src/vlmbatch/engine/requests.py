@@ -1,6 +1,6 @@
 """The requests that the engine takes, and the completions that it returns."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, Literal, Protocol, TypeVar
 
@@ -12,7 +12,7 @@ FinishReason = Literal["stop", "length", "repetition"]
 ResultT = TypeVar("ResultT")
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, slots=True, weakref_slot=True)
 class Visual:
     """One input of the vision tower. The engine swaps its pixels for its features."""
 
@@ -23,6 +23,7 @@ class Visual:
     grid: tuple[int, ...] = ()  # how the tokens lie, in the family's own terms
     keeps_patches: bool = False  # its features include "patches": the tower's own, [row, column, width]
     features: Features | None = None
+    is_asked_again: bool = False  # in a later request of its row, which then need not prefill it
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -75,11 +76,24 @@ class Prompt:
 
 
 class Grammar(Protocol):
-    def allowed(self, vocabulary: int) -> np.ndarray:
-        """Gives a mask of the tokens that may come next."""
+    def allowed(self, vocabulary: int, after: Sequence[int] = ()) -> np.ndarray:
+        """Gives a mask of the tokens that may come next, or `after` some of those that are forced."""
+
+    def forced(self) -> list[int]:
+        """Gives the tokens that must come next, but for one that completes the text."""
 
     def accept(self, token: int) -> bool:
         """Takes the next token, and says whether the text is now complete."""
+
+
+class Drafter(Protocol):
+    """Guesses an answer's next tokens, for one forward pass to check. A wrong guess costs only time."""
+
+    def add(self, token: int) -> None:
+        """Takes the token that the model has chosen."""
+
+    def guess(self, most: int, least_chance: float) -> list[int]:
+        """Gives as many tokens as are all right with that chance."""
 
 
 class Goal(Generic[ResultT]):
@@ -101,6 +115,8 @@ class Generate(Goal["Text"]):
     keep_special: bool = False  # in the text, for answers that are made of special tokens
     schema: dict[str, Any] | None = None  # of the JSON that the answer must be
     grammar: Callable[[], Grammar] | None = None  # which `Prompter.fitted` makes of the schema
+    known_text: str = ""  # that the answer is likely to repeat; it changes only the speed
+    drafter: Callable[[], Drafter] | None = None  # which `Prompter.fitted` makes of that
     is_complete: Callable[[str], bool] | None = None  # is given the text so far, and may end the answer
     on_text: Callable[[str], None] | None = None  # is given the text so far, as it grows
 

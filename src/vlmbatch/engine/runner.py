@@ -21,7 +21,7 @@ class Chunk:
     prompt: Prompt
     start: int  # the index of the first, counted from the start of the prompt
     length: int
-    tokens: np.ndarray | None  # None for one generated token, which `forward` is given separately
+    tokens: np.ndarray | None  # None for generated and drafted ones, which `forward` is given separately
     outputs: int  # how many of the last ones' hidden states are wanted
     row: object  # chunks of different rows are never mixed in an attention call
     capacity: int = 0  # the most tokens that all sequences of the row cache at once
@@ -43,6 +43,7 @@ class Costs:
 class Runner(Protocol):
     xp: ModuleType  # numpy or mlx.core: the module for its tensors
     is_lazy: bool  # tensors are computed in the background, so work can be queued ahead
+    can_rewind: bool  # and so it can check drafted tokens
     costs: Costs
     stop_tokens: frozenset[int]
 
@@ -54,6 +55,15 @@ class Runner(Protocol):
         """Starts a sequence that continues `parent`, which stays as it is and outlives it."""
 
     def release(self, context: CacheHandle) -> None: ...
+
+    def rewind(self, context: CacheHandle, count: int) -> None:
+        """Forgets the last tokens of a draft. It is called after each draft, unless the answer has ended."""
+
+    def copy(self, context: CacheHandle, start: int, stop: int) -> Any:
+        """Copies the cache of some of a prompt's tokens. With recurrent layers, they must be the last."""
+
+    def restore(self, chunk: Chunk, copied: Any) -> None:
+        """Puts such a copy in the cache, as if the chunk had been computed."""
 
     def reset(self, cached_tokens: int) -> None:
         """Forgets all sequences, and prepares to cache so many tokens."""

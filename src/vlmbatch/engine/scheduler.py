@@ -35,6 +35,8 @@ class Node:
     branch: int | None = None  # the index of the request's branch that it serves
     answer: int | None = None  # and of that branch's scored answer
     computed: int = 0  # tokens given to the model so far, generated ones included
+    skipped: int = 0  # leading tokens whose cache is copied from an earlier request
+    pause: int = 0  # leading tokens with which a step must end
     waiting: list[Node] = field(default_factory=list)  # children that start once it is prefilled
     users: int = 1  # itself, and its children that are not finished
     context: CacheHandle | None = None
@@ -184,12 +186,13 @@ class Scheduler:
                 self.start_children(shared_prefix)
         return admitted
 
-    def prefill(self) -> list[tuple[Node, int]]:
-        """Gives the nodes to prefill in this step, each with its number of tokens."""
+    def prefill(self, drafted: int) -> list[tuple[Node, int]]:
+        """Gives the nodes to prefill beside so many drafted tokens, each with its number of tokens."""
         chosen: list[tuple[Node, int]] = []
-        budget, scored = self.plan.step_tokens, dict[SequenceGroup, int]()
+        budget, scored = self.plan.step_tokens - drafted, dict[SequenceGroup, int]()
         for node in self._ready:
-            count = len(node.tokens) - node.computed
+            done = node.computed or node.skipped
+            count = (node.pause if done < node.pause else len(node.tokens)) - done
             if budget <= 0 or (count > budget and chosen and self.plan.whole_prompts):
                 break
             if node.group and node.answer is not None:
@@ -199,7 +202,7 @@ class Scheduler:
             elif node.computed == 0 and not self._make_room(node):
                 continue
             elif count > budget:
-                at = node.start + node.computed
+                at = node.start + done
                 count = node.prompt.cut_after(at + budget) - at
             chosen.append((node, count))
             budget -= count

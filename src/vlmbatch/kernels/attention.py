@@ -27,7 +27,7 @@ class AttentionPlan:
     Sequence n has the next `counts[n]` queries, and its keys are at `slots[n]`. Of those, query q
     sees the ones from `first[q]` up to `stop[q]`. `group` query heads share a key head.
 
-    The first `generating` sequences have one query each, and use the decode kernel. A prompt's chunk
+    The first `generating` queries use the decode kernel, whether drafted or not. A prompt's chunk
     of one token does not: that kernel rounds differently, and chunks depend on the other rows.
     """
 

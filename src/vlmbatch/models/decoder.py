@@ -77,7 +77,7 @@ class ForwardPass:
 
     @functools.cached_property
     def groups(self) -> Groups:
-        """Gives the chunks that a recurrent layer can take together. All that generate are one group."""
+        """Gives the chunks that a recurrent layer can take together. Drafts of one length make a group."""
         kinds = [
             None
             if chunk.tokens is None

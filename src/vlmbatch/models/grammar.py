@@ -3,7 +3,8 @@
 import functools
 import json
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -25,11 +26,18 @@ class _Matcher:
     def __init__(self, start: LLMatcher, tokenizer: LLTokenizer) -> None:
         self._matcher, self._tokenizer, self._text = start.deep_copy(), tokenizer, b""
 
-    def allowed(self, vocabulary: int) -> np.ndarray:
-        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+    def allowed(self, vocabulary: int, after: Sequence[int] = ()) -> np.ndarray:
+        with self._ahead(list(after)):
+            bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        text = self._text + self._tokenizer.decode_bytes(list(after))
         # A model's output layer is often padded past its tokenizer; `count` fills that with zeros.
         allowed = np.unpackbits(bits, count=vocabulary, bitorder="little").view(bool)
-        return self._without_endless_number(allowed) if self._text[-_LONG_NUMBER:].isdigit() else allowed
+        return self._without_endless_number(allowed, text) if text[-_LONG_NUMBER:].isdigit() else allowed
+
+    def forced(self) -> list[int]:
+        tokens = self._matcher.compute_ff_tokens()
+        with self._ahead(tokens):
+            return tokens[:-1] if self._matcher.is_stopped() else tokens
 
     def accept(self, token: int) -> bool:
         if not self._matcher.consume_token(token):
@@ -37,15 +45,22 @@ class _Matcher:
         self._text += self._tokenizer.decode_bytes([token])
         return self._matcher.is_stopped()
 
-    def _without_endless_number(self, allowed: np.ndarray) -> np.ndarray:
+    @contextmanager
+    def _ahead(self, tokens: list[int]) -> Iterator[None]:
+        """A matcher that fails here stays failed, which `accept` reports."""
+        if tokens:
+            self._matcher.consume_tokens(tokens)
+        yield
+        if tokens:
+            self._matcher.rollback(len(tokens))
+
+    def _without_endless_number(self, allowed: np.ndarray, text: bytes) -> np.ndarray:
         """A small model that has written some zeros writes them until the token limit."""
-        if len(self._text) < _LONG_NUMBER or b'"' in _STRING.sub(b"", self._text):
+        if len(text) < _LONG_NUMBER or b'"' in _STRING.sub(b"", text):
             return allowed
         ending = allowed.copy()
         for token in np.flatnonzero(allowed).tolist():
-            ending[token] = not _TOO_MANY_DIGITS.search(
-                self._text[-18:] + self._tokenizer.decode_bytes([token])
-            )
+            ending[token] = not _TOO_MANY_DIGITS.search(text[-18:] + self._tokenizer.decode_bytes([token]))
         return ending if ending.any() else allowed
 
 

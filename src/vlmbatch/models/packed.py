@@ -1,7 +1,7 @@
 """The runner for batched families: all of a step's prefill and decode tokens go through in one pass."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import mlx.nn as nn
@@ -23,9 +23,13 @@ class Slots:
     slots: np.ndarray
     inherited: int
     states: dict[object, Any]  # of recurrent layers, never changed in place
+    # After a draft, each sets a recurrent layer's state back by so many tokens.
+    rewinds: list[Callable[[int], None]] = field(default_factory=list)
 
 
 class PackedRunner:
+    can_rewind = True
+
     def __init__(self, family: Family, model: nn.Module, ops: Ops) -> None:
         self._ops, self.xp, self.is_lazy = ops, ops.xp, ops.is_lazy
         self._tower, self._decoder = family.tower(model, ops), family.decoder(model, ops)
@@ -57,6 +61,23 @@ class PackedRunner:
 
     def release(self, context: Slots) -> None:
         self._cache.release(context)
+
+    def rewind(self, context: Slots, count: int) -> None:
+        rewinds, context.rewinds = context.rewinds, []
+        if count:
+            self._cache.rewind(context, count)
+            context.slots = context.slots[:-count]
+            while rewinds:
+                rewinds.pop()(count)
+
+    def copy(self, context: Slots, start: int, stop: int) -> tuple[list[Tensor], dict[object, Any]]:
+        self._ops.launch(*(entries := self._cache.read(context, context.slots[start:stop])))
+        return entries, dict(context.states)
+
+    def restore(self, chunk: Chunk, copied: tuple[list[Tensor], dict[object, Any]]) -> None:
+        self._cache.begin([chunk])
+        self._cache.write(copied[0])
+        chunk.context.states = dict(copied[1])
 
     def reset(self, cached_tokens: int) -> None:
         self._cache = self._ops.cache(self._attending, cached_tokens)

@@ -8,12 +8,14 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, ClassVar, Self
 
 from vlmbatch.engine.requests import Generate, Prompt, Text, Visual
 from vlmbatch.errors import RowError
 from vlmbatch.media.decoded import Clip, Picture, Size, Sound
 from vlmbatch.models.documents import DOCTAGS, DocumentStyle, style_of
+from vlmbatch.models.drafting import TextDrafter
 from vlmbatch.models.grounding import Convention, convention_of
 from vlmbatch.models.vocabulary import Vocabulary
 from vlmbatch.options import Detail
@@ -150,7 +152,9 @@ class Prompter(Preprocessor):
     def fitted(self, prompt: Prompt, goal: Generate) -> Generate:
         """Gives a goal as the model can follow it after that prompt."""
         grammar = None if goal.schema is None else self.vocabulary.grammar(goal.schema)
-        return replace(goal, max_tokens=min(goal.max_tokens, self.room_after(prompt)), grammar=grammar)
+        drafter = partial(TextDrafter, self.vocabulary, goal.known_text) if goal.known_text else None
+        limit = min(goal.max_tokens, self.room_after(prompt))
+        return replace(goal, max_tokens=limit, grammar=grammar, drafter=drafter)
 
     def check_schema(self, schema: dict[str, Any]) -> None:
         """Raises a UsageError if no answer can be held to it."""

@@ -3,6 +3,7 @@
 import functools
 import itertools
 from dataclasses import dataclass
+from typing import Any
 
 import mlx.nn as nn
 import numpy as np
@@ -56,20 +57,34 @@ class DeltaNet:
 
     def _advance(self, rows: Tensor, chunks: list[Chunk], step: ForwardPass) -> Tensor:
         """Maps the projections of equally long chunks to [token, head, dim]."""
-        xp, length, heads, width = self._ops.xp, chunks[0].length, self._value_heads, self._key_width
-        rows, before = rows.reshape(len(chunks), length, -1), self._recall(chunks)
+        rows, before = rows.reshape(len(chunks), chunks[0].length, -1), self._recall(chunks)
+        for own, chunk in enumerate(chunks):
+            if chunk.tokens is None and chunk.length > 1:
+                states = chunk.context.states
+                chunk.context.rewinds.append(functools.partial(self._rewind, states, states[self], rows, own))
+        mixed, after = self._mix(rows, before)
+        self._keep(after, chunks, step)
+        return mixed.reshape(len(chunks) * chunks[0].length, self._value_heads, -1)
+
+    def _rewind(
+        self, states: dict[object, Any], before: tuple[_States, int], rows: Tensor, row: int, count: int
+    ) -> None:
+        """A state cannot forget, so the one from before the draft takes in the right tokens again."""
+        states[self] = self._mix(rows[row : row + 1, :-count], self._copy(before[0], [before[1]]))[1], 0
+
+    def _mix(self, rows: Tensor, before: _States) -> tuple[Tensor, _States]:
+        xp, (count, length, _), heads, width = self._ops.xp, rows.shape, self._value_heads, self._key_width
         inputs = xp.concatenate([before.recent, rows[..., : self._channels]], axis=1)
         qkv = self._convolve([inputs[:, at : at + length] for at in range(len(self._taps))], self._taps)
         mixed, memory = self._rule(
-            self._query_norm(qkv[..., :width].reshape(len(chunks), length, self._key_heads, -1)),
-            self._key_norm(qkv[..., width : 2 * width].reshape(len(chunks), length, self._key_heads, -1)),
-            qkv[..., 2 * width :].reshape(len(chunks), length, heads, -1),
+            self._query_norm(qkv[..., :width].reshape(count, length, self._key_heads, -1)),
+            self._key_norm(qkv[..., width : 2 * width].reshape(count, length, self._key_heads, -1)),
+            qkv[..., 2 * width :].reshape(count, length, heads, -1),
             rows[..., -2 * heads : -heads],
             rows[..., -heads:],
             before.memory,
         )
-        self._keep(_States(inputs[:, length:], memory), chunks, step)
-        return mixed.reshape(len(chunks) * length, heads, -1)
+        return mixed, _States(inputs[:, length:], memory)
 
     def _recall(self, chunks: list[Chunk]) -> _States:
         """While the same sequences go on generating, this copies nothing."""

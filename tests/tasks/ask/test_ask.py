@@ -1,5 +1,6 @@
 import json
 import pickle
+from dataclasses import replace
 
 import jsonschema
 import numpy as np
@@ -8,6 +9,7 @@ from PIL import Image
 
 from vlmbatch.errors import UsageError
 from vlmbatch.tasks.ask import Ask
+from vlmbatch.tasks.yes_no import Lean, YesNoScorer
 
 SHORT = {"max_tokens": 16, "temperature": 1}
 QUESTIONS = ["What is it?", "What is its colour?", "Who?"]
@@ -26,6 +28,24 @@ def test_each_answer_equals_that_of_its_question_alone(noise, run, row, temperat
     assert [one["question"] for one in together["answers"]] == QUESTIONS
     expected = [one["logprob"] for record in alone for one in record["logprobs"]]
     assert [one["logprob"] for one in together["logprobs"]] == pytest.approx(expected, abs=1e-4)
+
+
+def test_checking_an_enums_choice_does_not_prefill_the_image_again(noise, run, row, monkeypatch):
+    def trusted(model, system):
+        yield from ()
+        return YesNoScorer(model, Lean(can_judge=True), system)
+
+    def ask():
+        before, schema = engine.tokens["prefill"], {"properties": {"pet": {"enum": ["cat", "dog", "none"]}}}
+        records = run(noise, Ask(schema={"type": "object"} | schema), [row("cat")])
+        return records, engine.tokens["prefill"] - before
+
+    monkeypatch.setattr("vlmbatch.tasks.ask.task.yes_no_scorer", trusted)
+    engine = noise.service.engine
+    records, tokens = ask()
+    monkeypatch.setattr(engine.scheduler, "plan", replace(engine.scheduler.plan, prefill_bytes=0))
+    again, more_tokens = ask()
+    assert again == records and not records[0]["error"] and tokens < more_tokens
 
 
 def test_rows_with_the_same_pixels_share_one_encoding(noise, run, row):

@@ -29,6 +29,7 @@ class EncoderRunner:
     """A runner that only encodes. Texts come to it as visuals, so they are batched and cached like images."""
 
     stop_tokens: frozenset[int] = frozenset()
+    can_rewind = False
 
     def __init__(self, files: EncoderFiles, ops: Ops, dtype: mx.Dtype | None) -> None:
         """The weights are cast to `dtype`, unless it is None."""
@@ -79,7 +80,7 @@ class EncoderRunner:
     def _no_decoder(self, *_: object, **__: object) -> NoReturn:
         raise TypeError("it has no decoder")
 
-    text = fork = release = forward = logits = _no_decoder
+    text = fork = release = rewind = copy = restore = forward = logits = _no_decoder
 
     @functools.cached_property
     def _text_tower(self) -> _TextTower:

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NoReturn
 
 import mlx.core as mx
 import numpy as np
@@ -57,7 +57,7 @@ class _LazyFeature:
 
 class GeneralRunner:
     xp: Any = np
-    is_lazy = False
+    is_lazy = can_rewind = False
 
     def __init__(self, network: Network, prompter: GeneralPrompter, itemsize: int) -> None:
         self._network, self._prompter = network, prompter
@@ -79,6 +79,12 @@ class GeneralRunner:
 
     def release(self, context: _Handle) -> None:
         context.sequence = None
+
+    def _cannot_edit(self, *_: object, **__: object) -> NoReturn:
+        """The engine never asks: it drafts nothing here, and cuts no prompt."""
+        raise TypeError("its cache is mlx-vlm's own")
+
+    rewind = copy = restore = _cannot_edit
 
     def reset(self, cached_tokens: int) -> None:
         for call in self._network.tower_calls:

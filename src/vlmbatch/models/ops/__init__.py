@@ -75,7 +75,16 @@ class Cache(Protocol):
     def probe(self, layer: int, token: int, slots: np.ndarray) -> tuple[Tensor, Tensor]:
         """After `attend`: in float32, a token's rotated query [head, dim] and the keys [head, slot, dim]."""
 
+    def read(self, context: Any, slots: np.ndarray) -> list[Tensor]:
+        """Copies what all layers have cached in some of a sequence's slots."""
+
+    def write(self, entries: list[Tensor]) -> None:
+        """After `begin`: caches such a copy, in the place of a forward pass."""
+
     def release(self, context: Any) -> None: ...
+
+    def rewind(self, context: Any, count: int) -> None:
+        """Frees the slots of a sequence's last tokens."""
 
     def state(self) -> list[Tensor]:
         """Gives what must be computed with each step, so that no lazy graph grows."""

@@ -172,6 +172,16 @@ class LaneCache:
         keys = lane.block.arrays[layer][0][lane.index][:, mx.array(slots)]
         return self._queries[token].astype(mx.float32), keys.astype(mx.float32)
 
+    def read(self, context: CacheHandle, slots: np.ndarray) -> list[mx.array]:
+        lane, index = self._rows[self._owners[context]], mx.array(slots[:, None], mx.int32)
+        lanes = mx.full(index.shape, lane.index, mx.int32)
+        return [array[lanes, self._head_numbers[array.shape[1]], index] for array in lane.block.state()]
+
+    def write(self, entries: list[mx.array]) -> None:
+        ((block, _, lanes, slots),) = self._writes
+        for array, own in zip(block.state(), entries, strict=True):
+            array[lanes, self._head_numbers[array.shape[1]], slots] = own
+
     def release(self, context: CacheHandle) -> None:
         lane = self._rows[row := self._owners.pop(context)]
         lane.taken[context.slots[context.inherited :]] = False
@@ -182,6 +192,9 @@ class LaneCache:
         if not lane.block.lanes:
             lane.block.arrays = []  # the last step's plans still refer to the block
             self._blocks = {key: block for key, block in self._blocks.items() if block.lanes}
+
+    def rewind(self, context: CacheHandle, count: int) -> None:
+        self._rows[self._owners[context]].taken[context.slots[-count:]] = False
 
     def state(self) -> list[mx.array]:
         return [array for block in self._blocks.values() for array in block.state()]
@@ -280,7 +293,7 @@ def _masked_call(pieces: list[_Piece], lanes: range, window: int | None) -> _Att
     mask[:, :, 0] = np.arange(count) >= counts[:, None]  # padding attends to one key, and is not read
     for piece, (lane, own) in zip(pieces, places, strict=True):
         chunk, slots, queries[lane, own] = piece.chunk, piece.chunk.context.slots, piece.tokens
-        if is_generating:
+        if is_generating and chunk.length == 1:
             mask[lane, own, slots[-window:] if window else slots] = True
         else:
             first, stop = chunk.prompt.visible_keys(chunk.start, chunk.length, window)

@@ -135,8 +135,8 @@ class SlotPool:
         del self._free[len(self._free) - reused :]
         context.slots, self._fresh = np.concatenate([context.slots, [*taken, *fresh]]), fresh.stop
 
-    def release(self, context: CacheHandle) -> None:
-        self._free += context.slots[context.inherited :].tolist()
+    def release(self, slots: np.ndarray) -> None:
+        self._free += slots.tolist()
 
 
 class TunedCache:
@@ -173,8 +173,18 @@ class TunedCache:
     def probe(self, layer: int, token: int, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return self._queries[token], self._memory[layer][0][:, slots]
 
+    def read(self, context: CacheHandle, slots: np.ndarray) -> list[np.ndarray]:
+        return [memory[:, :, slots] for memory in self._memory]
+
+    def write(self, entries: list[np.ndarray]) -> None:
+        for memory, own in zip(self._memory, entries, strict=True):
+            memory[:, :, self._new] = own
+
     def release(self, context: CacheHandle) -> None:
-        self._pool.release(context)
+        self._pool.release(context.slots[context.inherited :])
+
+    def rewind(self, context: CacheHandle, count: int) -> None:
+        self._pool.release(context.slots[-count:])
 
     def state(self) -> list[np.ndarray]:
         return []
@@ -185,7 +195,8 @@ class TunedCache:
             visible = [chunk.prompt.visible_keys(chunk.start, chunk.length, heads.window) for chunk in chunks]
             first, stop = map(np.concatenate, zip(*visible, strict=True))
             counts, slots = [chunk.length for chunk in chunks], [chunk.context.slots for chunk in chunks]
-            group, generating = heads.queries // heads.keys, sum(chunk.tokens is None for chunk in chunks)
+            group = heads.queries // heads.keys
+            generating = sum(chunk.length for chunk in chunks if chunk.tokens is None)
             self._plans[heads.window] = AttentionPlan(
                 counts, slots, first, stop, group, generating=generating
             )

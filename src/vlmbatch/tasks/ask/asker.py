@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from vlmbatch.engine.requests import Prompt, Text
-from vlmbatch.models.prompter import Message, PreparedMedia, Prompter
+from vlmbatch.models.prompter import Message, PreparedMedia, Prompter, visuals_of
 from vlmbatch.tasks.ask.page import PageText
 from vlmbatch.tasks.ask.reading import may_need_print
 from vlmbatch.tasks.base import GeneratingTask, Sample, Work
@@ -37,6 +37,11 @@ class Asker:
     def sees(self) -> bool:
         """Whether there is a picture, in which a thing can be looked for."""
         return any(one.kind != "audio" for one in self.sample.media)
+
+    def expect_another_round(self) -> None:
+        """Spares the next request the prefill of the row's media."""
+        for visual in visuals_of(self.sample.media):
+            visual.is_asked_again = True
 
     def message(self, template: str, then: str = "") -> Message:
         """`then` follows on a line of its own, and its braces are text."""

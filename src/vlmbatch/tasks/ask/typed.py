@@ -165,13 +165,15 @@ class FieldAsker:
         choices = [one for one in choices if one not in fallbacks]
         key = self._field.path[-1] if self._field.path else "answer"
         lead = json.dumps({key: ""}, ensure_ascii=False)[:-2]
+        if is_checked := asker.checks and (fallbacks or self._may_lack):
+            asker.expect_another_round()
         # Written token by token, a choice would be settled by its first token.
         scored = Choices(asker.model, [_spellings(one, choices) for one in choices], [('"', "")])
         logs = scored.logprobs((yield from scored.score(self._prompt(key, lead))))
         logs -= np.logaddexp.reduce(logs)
         order = np.argsort(-logs, kind="stable")[:_SHORTLIST]
         best = [index for index in order if logs[index] - logs[order[0]] >= math.log(_LEAST_SHARE)]
-        if not (asker.checks and (fallbacks or self._may_lack)):
+        if not is_checked:
             return self._scored(choices[best[0]], math.exp(logs[best[0]]))
         checks = [self._has_value(choices[index]) for index in best]
         odds = yield from together(checks + [self._presence()] * (len(fallbacks) > 1))
@@ -225,6 +227,8 @@ class FieldAsker:
         asker, kind = self._asker, self._type
         checks = asker.checks and bool(self._field.path)
         is_list = checks and kind.item is not None and kind.item.kind == "string"
+        if is_list or (checks and self._may_lack):
+            asker.expect_another_round()
         try:
             written = yield from self._write(gives_up=_NO_LIST.search if is_list else None)
         except CutOff as error:

@@ -90,7 +90,8 @@ class Ocr(OcrOptions, Task[Prompter, _Decoded, None]):
         # No page needs so many, so this ends a loop that varies too much to be noticed.
         limit = self.max_tokens or 500 + len(reading.text.encode()) + 30 * len(reading.lines)
         for method, temperature in _TEMPERATURES.items():
-            goal = model.fitted(prompt, Generate(limit, temperature, keep_special=has_tags))
+            goal = Generate(limit, temperature, keep_special=has_tags, known_text=reading.text)
+            goal = model.fitted(prompt, goal)
             answer = yield from self.run(sample, [page], result_of(Branch(prompt, goal)))
             sample.record["prompt_tokens"] = sample.prompt_tokens
             sample.record["output_tokens"] += answer.output_tokens
