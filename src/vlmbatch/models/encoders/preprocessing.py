@@ -6,7 +6,7 @@ import bisect
 import functools
 import math
 import threading
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
@@ -15,9 +15,10 @@ from PIL import Image
 from vlmbatch import cache
 from vlmbatch.engine.requests import Visual
 from vlmbatch.errors import VlmbatchError, describe
-from vlmbatch.media.decoded import Picture, Size
+from vlmbatch.media.decoded import Clip, Picture, Size
 from vlmbatch.models.encoders.files import EncoderFiles
 from vlmbatch.models.prompter import PreparedMedia, Preprocessor
+from vlmbatch.models.sameness import first_like_frames
 from vlmbatch.options import Detail, ModelOptions
 
 if TYPE_CHECKING:
@@ -130,6 +131,14 @@ class DualEncoder(TwoTowers):
         self.logit_bias = float(files.rows("logit_bias")[0]) if files.is_siglip else None
         size = files.image_processor.get("size", {})
         self._short_side = size.get("shortest_edge") if isinstance(size, dict) else size
+
+    def preprocess_clip(self, clip: Clip) -> PreparedMedia:
+        """While a scene is still, its first frame stands for the others. Under float32, none does."""
+        prepared = super().preprocess_clip(clip)
+        if self._is_exact:
+            return prepared
+        firsts = first_like_frames([(visual.pixels or {})["image"] for visual in prepared.visuals])
+        return replace(prepared, visuals=tuple(replace(prepared.visuals[first]) for first in firsts))
 
     def match_logits(self, cosines: np.ndarray) -> np.ndarray:
         """Gives the logits of pairs of an image and a text, shifted to be 0 where a text just fits."""

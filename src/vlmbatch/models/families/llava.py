@@ -13,6 +13,7 @@ from vlmbatch.models.checkpoint import Checkpoint
 from vlmbatch.models.decoder import Decoder, heads_of, llama
 from vlmbatch.models.families.square import SquareFamily
 from vlmbatch.models.family import TILE, Tower
+from vlmbatch.models.groups import as_index
 from vlmbatch.models.ops import Ops
 from vlmbatch.models.prompter import PreparedMedia
 from vlmbatch.models.repairs import tower_activation
@@ -137,9 +138,17 @@ class LlavaNext(Llava):
             lines = [tokens[top : top + rows, left : left + columns], xp.tile(newline, (rows, 1, 1))]
             return xp.concatenate(lines, axis=1)
 
+        def see_once(tiles: list[np.ndarray]) -> tuple[Tensor, Tensor]:
+            """Equal tiles, such as blank ones, go through the tower as one."""
+            keys = [tile.tobytes() for tile in tiles]
+            distinct = dict(zip(keys, tiles, strict=True))
+            places = as_index(xp, np.array([list(distinct).index(key) for key in keys]))
+            patches, tokens = see(list(distinct.values()))
+            return patches[places], tokens[places]
+
         def encode(visuals: Sequence[Visual]) -> list[Features]:
             tiles, start, results = tiles_of(visuals), 0, []
-            patches, tokens = see(tiles) if tiles else ((), ())
+            patches, tokens = see_once(tiles) if tiles else ((), ())
             for visual in visuals:
                 if not visual.pixels:
                     results.append({"tokens": newline[None]})

@@ -16,6 +16,7 @@ from vlmbatch.models.family import Family, Tower
 from vlmbatch.models.ops import Ops
 from vlmbatch.models.prompter import PreparedMedia
 from vlmbatch.models.rotary import is_scaled, rope_of
+from vlmbatch.models.sameness import with_blanks_alike
 from vlmbatch.models.towers.siglip import Siglip, tile_features, tiles_of, working_bytes
 from vlmbatch.options import Detail, ModelOptions
 
@@ -64,14 +65,16 @@ class SmolVlm(Family):
         if (width, height) == (tile, tile):
             return self._whole(picture, self._longest)
         image = self._resized(picture, (width, height), self._edge(detail))
-        key, visuals, markup = f"{picture.digest} {detail}", [], ""
+        tiles, markup = [], ""
         for row in range(height // tile):
             for column in range(width // tile):
-                box = (column * tile, row * tile, (column + 1) * tile, (row + 1) * tile)
-                visuals.append(self._visual(f"{key} {box}", image.crop(box)))
+                tiles.append(image.crop((column * tile, row * tile, (column + 1) * tile, (row + 1) * tile)))
                 markup += self._markup(f"<row_{row + 1}_col_{column + 1}>")
             markup += "\n"
-        visuals.append(self._visual(key, image.resize((tile, tile), self._filter)))
+        # A tile is known by its pixels, so equal ones are encoded once.
+        tiles = tiles if self.is_exact else with_blanks_alike(tiles)
+        visuals = [self._visual(f"{Picture.of(one, one.size).digest} tile", one) for one in tiles]
+        visuals.append(self._visual(f"{picture.digest} {detail}", image.resize((tile, tile), self._filter)))
         return PreparedMedia(
             "image", tuple(visuals), f"{markup}\n{self._markup()}{_BOUNDARY}", (width, height)
         )
