@@ -87,6 +87,11 @@ def test_what_the_page_lacks_is_null(script, said):
     assert field(script({"brief": said}, {"give the email": -1}), "email", MAYBE)[0] is None
 
 
+def test_a_blank_on_a_form_is_not_filled_from_its_neighbour(script):
+    model = script({"brief": "Ana Ortega.", "JSON": '{"email": "Ana Ortega"}'}, {"": 2})
+    assert field(model, "email", MAYBE)[0] is None
+
+
 def test_a_second_look_at_the_labelled_lines_finds_what_the_first_passed_over(script):
     value, confidence = field(script({"Cash": "19%.", "brief": "199,50."}), "vat", NUMBER)
     assert value == 199.5 and 0.5 < confidence < 0.8

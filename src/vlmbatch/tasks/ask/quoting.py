@@ -152,9 +152,8 @@ def quote(
         return Quote(None, no / (yes + no), text) if no > yes else first
     if is_there < 0.5 and (dates or may_need_print(topic) or page.lacks_numbers_of(text.text)):
         return Quote(None, 1 - is_there * probability, text)
-    guess = (
-        taken(text, UNFOUNDED / len(dates), dates[0]) if dates else None
-    )  # better than one that is made up
+    # Held to the form of a date, the model would make one up.
+    guess = taken(text, UNFOUNDED / len(dates), dates[0]) if dates else None
     return guess and guess[0]
 
 

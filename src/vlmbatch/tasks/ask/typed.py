@@ -134,13 +134,14 @@ class FieldAsker:
             if own is None or value is None or value is LEFT_OUT or isinstance(value, bool) or value == []:
                 continue
             name, words = spoken(key) if key else field.name or self._context, _as_words(value)
-            if not (
-                self._is_given(words) or (has_shape(name, words) and not is_unfounded(page, words, name))
-            ):
-                is_of_print = may_need_print(name) or page.lacks_numbers_of(words)
-                if key is None and own < 0.5 and is_of_print and self._may_lack and is_quoted(name):
-                    return self._scored(self._lack, 1 - own)
-                confidence[key] = own * UNFOUNDED
+            is_misshapen = not has_shape(name, words)
+            if self._is_given(words) or not (is_misshapen or is_unfounded(page, words, name)):
+                continue
+            # A model that is sure may have read handwriting that the reader missed.
+            is_made_up = own < 0.5 and (may_need_print(name) or page.lacks_numbers_of(words))
+            if key is None and self._may_lack and is_quoted(name) and (is_misshapen or is_made_up):
+                return self._scored(self._lack, max(1 - own, 0.5))
+            confidence[key] = own * UNFOUNDED
         return answer._replace(confidence=confidence)
 
     def _yes_or_no(self, yes: Any, no: Any) -> Work[FieldAnswer]:
