@@ -53,7 +53,7 @@ _SHAPES = {
         ),
         r"\b(?:url|website)\W*\Z": r"\w\.[A-Za-z]{2}",
         r"\biban\W*\Z": r"[A-Z]{2} ?\d\d",
-        r"\b(?:date|total|price|amount|number)\W*\Z": r"\d",
+        r"\b(?:date|total|number)\W*\Z": r"\d",
     }.items()
 }
 _AMOUNT = re.compile(r"(?:[$€£¥₹]|[A-Z]{2,3} )?\d{1,6}(?:,\d{3}|\.\d{3})*(?:[.,]\d\d?)?(?: ?€| [A-Z]{3})?")
