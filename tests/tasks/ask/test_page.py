@@ -92,6 +92,12 @@ def test_a_blank_on_a_form_is_not_filled_from_its_neighbour(script):
     assert field(model, "email", MAYBE)[0] is None
 
 
+@pytest.mark.parametrize(("said", "is_kept"), [("RE20240731", False), ("DE89 3704 0044 0532 0130 00", True)])
+def test_only_an_iban_is_taken_for_one(script, said, is_kept):
+    model = script({"brief": said, "JSON": f'{{"iban": "{said}"}}'}, {"": 2}, text=f"{INVOICE}\n{said}")
+    assert field(model, "iban", MAYBE)[0] == (said if is_kept else None)
+
+
 def test_a_second_look_at_the_labelled_lines_finds_what_the_first_passed_over(script):
     value, confidence = field(script({"Cash": "19%.", "brief": "199,50."}), "vat", NUMBER)
     assert value == 199.5 and 0.5 < confidence < 0.8

@@ -52,7 +52,7 @@ _SHAPES = {
             r"\A\W*(?:\d[\s()./-]{0,3}){6,}"
         ),
         r"\b(?:url|website)\W*\Z": r"\w\.[A-Za-z]{2}",
-        r"\biban\W*\Z": r"[A-Z]{2} ?\d\d",
+        r"\biban\W*\Z": r"\b[A-Z]{2} ?\d\d(?: ?[A-Z\d]){11,30}\b",
         r"\b(?:date|total|number)\W*\Z": r"\d",
     }.items()
 }
