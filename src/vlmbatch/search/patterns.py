@@ -25,6 +25,9 @@ _LETTERS = (
 )
 _MARKS = r"\x{300}-\x{36F}\x{591}-\x{5C7}\x{64B}-\x{65F}"
 _GAP = rf"[^0-9{_LETTERS}]"
+_IN_NUMBER = ".,'’"
+_SPACES = r" \x{A0}\x{2009}\x{202F}"
+_GROUPED = re.compile(r"[0-9]{1,3}(\s[0-9]{3})+([.,][0-9]+)?")
 _MARK = re.compile("[\u0300-\u036f\u0591-\u05c7\u064b-\u065f]")
 _UNSPACED = re.compile("[\u0e00-\u109f\u1100-\u11ff\u1780-\u17ff\u2e80-\U0003ffff]")
 _UNDECOMPOSED = str.maketrans({"ø": "o", "ł": "l", "đ": "d", "ħ": "h", "ı": "i", "æ": "ae", "œ": "oe"})
@@ -94,7 +97,7 @@ class WordQuery:
             self.phrase = _bounded(
                 f"{_GAP}+".join(map(_spelled, filter(None, map(_core, parts)))), runs, is_strict=True
             )
-            if len("".join(runs)) >= _SHORTEST_JOINED:
+            if len("".join(runs)) >= _SHORTEST_JOINED or _GROUPED.fullmatch(text):
                 loose = [_runs(part) for part in parts]
                 self.joined = _bounded(
                     f"{_GAP}*".join(_punctuated(one, _spelled) for one in loose if one), runs
@@ -123,7 +126,9 @@ def _tiers(typed: str) -> list[tuple[float, str]]:
     if not (runs := _runs(typed)):
         return [(EXACT, _spelled(folded(typed) or typed))]
     size = len("".join(runs))
-    tiers = [(EXACT, _bounded(_spelled(_core(typed)), runs, is_strict=True))]
+    # Not all that folds, such as ㈱ or ², is among the variants.
+    literal = [] if typed.isascii() else ["".join(map(_literal, typed))]
+    tiers = [(EXACT, _bounded(_either([_spelled(_core(typed)), *literal]), runs, is_strict=True))]
     if size > _LONGEST_PHRASE:
         return tiers
     is_word = len(runs) == 1 and not runs[0].isdigit()
@@ -144,12 +149,18 @@ def _bounded(pattern: str, runs: list[str], is_strict: bool = False) -> str:
         end = "^" if is_start else "$"
         if _UNSPACED.match(character):
             return ""
-        if not is_strict:
-            return f"(?:{end}|[^{'0-9' if character.isdigit() else _LETTERS}])"
+        other, mark = f"(?:{end}|[^0-9])", f"[{_IN_NUMBER}]"
         if not character.isdigit():
-            return f"(?:{end}|{_GAP})"
-        stop = f"(?:{end}|[^0-9])[.,]" if is_start else f"[.,](?:{end}|[^0-9])"
-        return f"(?:{end}|[^.,0-9{_LETTERS}]|{stop})"
+            return f"(?:{end}|{_GAP if is_strict else f'[^{_LETTERS}]'})"
+        if is_strict:
+            stop = other + mark if is_start else mark + other
+        elif not is_start:  # decimals or a year may follow, but no thousands
+            stop = f"{mark}(?:[0-9]{{0,2}}{other}|[0-9]{{4}})"
+        elif len(runs[0]) % 3 == 0 or (len(runs) == 1 and len(runs[0]) < 3):  # as thousands or decimals are
+            stop = other + mark
+        else:
+            return other
+        return f"(?:{end}|[^{_IN_NUMBER}0-9{_LETTERS * is_strict}]|{stop})"
 
     return f"{edge(runs[0][0], True)}(?:{pattern}){edge(runs[-1][-1], False)}"
 
@@ -159,7 +170,8 @@ def _punctuated(runs: list[str], spell: Callable[[str], str]) -> str:
     pattern = spell(runs[0])
     for before, run in pairwise(runs):
         is_apart = before.isdigit() and run.isdigit()
-        if not is_apart or len(run) == 3 or len(before + run) >= _SHORTEST_JOINED:
+        is_long = len("".join(runs) if len(run) > 3 else before + run) >= _SHORTEST_JOINED
+        if not is_apart or len(run) == 3 or is_long:
             pattern += f"{_GAP}{{0,3}}"
         else:
             pattern += rf"[ \t]?[^\s0-9{_LETTERS}][ \t]?"
@@ -173,10 +185,14 @@ def _spaced(run: str) -> str:
         return r"\s*".join(_units(run))
     if not run.isdigit():
         return _spelled(run)
-    gaps = ("[ .,'’]?" if (len(run) - at) % 3 == 0 else "[ -]?" * (len(run) > 5) for at in range(len(run)))
-    return "".join(
-        (gap if at else "") + unit for at, (gap, unit) in enumerate(zip(gaps, _units(run), strict=True))
-    )
+
+    def gap(left: int) -> str:
+        gaps = [f"[{_SPACES}{_IN_NUMBER}]"] * (left % 3 == 0) + [f"[{_SPACES}-]"] * (len(run) > 5)
+        if len(run) >= _SHORTEST_JOINED:  # a telephone number or a date, but no sum with decimals
+            gaps += [r"/|\) ?", *[r"\."] * (left > 2)]
+        return f"(?:{'|'.join(gaps)})?" if gaps and left < len(run) else ""
+
+    return "".join(gap(len(run) - at) + unit for at, unit in enumerate(_units(run)))
 
 
 def _misread(run: str, size: int) -> str:
@@ -250,7 +266,7 @@ def _any_of(pieces: list[str]) -> str:
 def _variants() -> dict[str, list[str]]:
     """Gives the characters that fold to each piece of text."""
     found = defaultdict(list)
-    blocks = (0xC0, 0x700), (0x1E00, 0x2000), (0xFB00, 0xFB07), (0xFF01, 0xFF9E)
+    blocks = (0xB5, 0xB6), (0xC0, 0x1000), (0x1E00, 0x2000), (0xFB00, 0xFB07), (0xFF01, 0xFF9E)
     for character in map(chr, chain.from_iterable(range(*block) for block in blocks)):
         if (piece := folded(character)) != character and piece and " " not in piece:
             found[piece].append(character)
