@@ -11,7 +11,7 @@ import pypdfium2
 from vlmbatch.errors import RowError
 from vlmbatch.media import images, limits
 from vlmbatch.media.decoded import MinSize, Picture, Size, Word
-from vlmbatch.media.pdf_text import words_of
+from vlmbatch.media.pdf_forms import words_with_fields
 from vlmbatch.media.readers import FINISHED
 
 _DPI = 200
@@ -62,7 +62,7 @@ class Pdf:
 
     def words(self, number: int) -> list[Word]:
         with _pdfium, closing(self._document[number - 1]) as page:
-            return words_of(page, _size_of(page))
+            return words_with_fields(page, number - 1, _size_of(page))
 
 
 def _size_of(page: pypdfium2.PdfPage) -> Size:

@@ -30,16 +30,17 @@ class _Pen(NamedTuple):
     is_invisible: bool
 
 
-def words_of(page: pypdfium2.PdfPage, size: Size) -> list[Word]:
+def words_of(page: pypdfium2.PdfPage, size: Size, flat: pypdfium2.PdfPage | None = None) -> list[Word]:
     """Gives them in the file's own order, in the pixels of the page as it is shown at `size`.
 
+    `flat` is a flattened copy to take them from.
     Each call to PDFium gives up the interpreter's lock, so it makes few.
     """
-    origin, right, up = (_shown(page, size, *point) for point in ((0, 0), (1000, 0), (0, 1000)))
+    origin, right, up = (shown_at(page, size, *point) for point in ((0, 0), (1000, 0), (0, 1000)))
     right, up = (right - origin) / 1000, (up - origin) / 1000
     box, x, y = raw.FS_RECTF(), ctypes.c_double(), ctypes.c_double()
     words, pens = [], dict[int, _Pen | None]()
-    with closing(page.get_textpage()) as layer:
+    with closing((flat or page).get_textpage()) as layer:
         text = _with_raised_digits(_letters(layer), handle := layer.raw)
         for found in _WORD.finditer(text):
             first, corners = found.start(), []
@@ -129,7 +130,7 @@ def _baseline(corners: list[complex], em: float, text: str) -> tuple[complex, co
     return min(along), max(along), em if 0.3 * em < height < 8 * em else max(height, length / len(text), 1)
 
 
-def _shown(page: pypdfium2.PdfPage, size: Size, x: float, y: float) -> complex:
+def shown_at(page: pypdfium2.PdfPage, size: Size, x: float, y: float) -> complex:
     across, down = ctypes.c_int(), ctypes.c_int()
     raw.FPDF_PageToDevice(page, 0, 0, size[0] * _FINE, size[1] * _FINE, 0, x, y, across, down)
     return complex(across.value, down.value) / _FINE
