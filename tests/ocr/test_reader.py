@@ -6,14 +6,17 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw, ImageFont, ImageOps
 from print_samples import LETTER, pdf, printed, shown
 
 from vlmbatch import ocr
 from vlmbatch.media import MediaLoader
+from vlmbatch.media.decoded import Picture, Word
 from vlmbatch.media.source import MediaSource
 from vlmbatch.ocr.cores import strips_in
+from vlmbatch.ocr.text_layer import TextLayer
 from vlmbatch.options import MediaOptions
+from vlmbatch.results.kinds import KINDS
 from vlmbatch.rows import Media
 
 TEXT = "\n".join(LETTER)
@@ -123,6 +126,24 @@ def test_a_form_that_draws_its_labels_first_is_read_row_by_row():
     assert read(pdf(page)).text == "Name Café Zürich\nTotal 14.25"
 
 
+@pytest.mark.parametrize("turn", ["", "/Rotate 90"])
+def test_a_forms_fields_are_taken_as_they_were_filled_in(turn):
+    rows = [
+        ("Code", 200, "/Tx /V (Il1-O0)"),
+        ("Grade", 200, "/Tx /V (B)"),
+        ("Member", 104, "/Btn /V /Yes /AS /Yes"),
+        ("Retired", 104, "/Btn /V /Off /AS /Off"),
+    ]
+    page = "".join(shown(label, y=104 - 25 * n) for n, (label, _, _) in enumerate(rows))
+    fields = " ".join(
+        f"<< /Subtype /Widget /T ({label}) /Rect [90 {100 - 25 * n} {right} {114 - 25 * n}] /FT {more} >>"
+        for n, (label, right, more) in enumerate(rows)
+    )
+    form = b"/Catalog /AcroForm << /Fields [] /DA (/Plain 12 Tf 0 g) /DR << /Font << /Plain 3 0 R >> >> >>"
+    reading = read(pdf(page, entries=f"{turn} /Annots [{fields}]").replace(b"/Catalog", form))
+    assert (reading.text, reading.method) == ("Code Il1-O0\nGrade B\nMember ☑\nRetired ☐", "pdf")
+
+
 def test_it_needs_no_opencv_and_turns_telemetry_off_before_the_runtime_starts():
     program = """
 import os, sys
@@ -139,15 +160,38 @@ assert ocr.find_lines(Image.new("RGB", (9, 9))) == [] and "onnxruntime" in sys.m
     )
 
 
-def test_print_in_a_script_that_the_recogniser_lacks_is_marked_and_scores_low():
+def in_any_script(text):
     if not (font := next(Path("/usr/share/fonts").rglob("DejaVuSans.ttf"), None)):
-        pytest.skip("there is no font with Cyrillic letters")
-    image, text = (
-        Image.new("RGB", (480, 70), "white"),
-        "Счёт на оплату номер 4471\nПросим оплатить в течение недели",
-    )
+        pytest.skip("there is no font with Greek and Cyrillic letters")
+    image = Image.new("RGB", (480, 70), "white")
     ImageDraw.Draw(image).text((10, 8), text, "black", ImageFont.truetype(font, 20), spacing=10)
-    reading = read(image)
+    return image
+
+
+@pytest.mark.parametrize(
+    ("text", "is_doubtful"),
+    [
+        ("Καλημέρα", True),
+        ("ΣΥΝΟΛΟ 45,20", True),
+        ("Tổng cộng 250.000 đồng. Cảm ơn quý khách", True),
+        ("Größere Änderungen, proszę zapłacić", False),
+        ("The angle θ is 50% of the other", False),
+    ],
+)
+def test_a_row_that_lost_letters_is_doubtful(text, is_doubtful):
+    reading = read(in_any_script(text))
+    assert (reading.text != text) == KINDS["text"].is_doubtful({"lines": reading.lines}) == is_doubtful
+
+
+@pytest.mark.parametrize(("text", "is_invisible"), [("Tổng cộng tiền hàng", True), ("ΜΗΝΑΣ", False)])
+def test_a_pdfs_text_is_not_judged_by_letters_that_the_recogniser_lacks(text, is_invisible):
+    image = in_any_script(text)
+    word = Word(text, 10 + 27j, ImageOps.invert(image).getbbox()[2] + 27j, 20, 1, True, is_invisible)
+    assert [one.text for one in TextLayer([word], Picture.of(image, image.size)).strips] == [text]
+
+
+def test_print_in_a_script_that_the_recogniser_lacks_is_marked_and_scores_low():
+    reading = read(in_any_script("Счёт на оплату номер 4471\nПросим оплатить в течение недели"))
     assert "4471" in reading.text and "\ufffd" in reading.text
     assert max(line["score"] for line in reading.lines) < 0.6
 

@@ -17,6 +17,7 @@ from vlmbatch.rows import Record
 _PIXELS = 8_000_000  # that a picture keeps, if it has them
 _LEAST_SIDE = 1000  # and that a long one does
 _SURE_ADDITION = 0.75  # the score from which print in a figure is added to a PDF's own text
+_WORD_LETTERS = 6  # a lost letter spoils its word
 
 
 @dataclass(frozen=True, slots=True)
@@ -121,6 +122,7 @@ def _line(strips: list[Strip], picture: Picture) -> Record:
     lefts, tops, rights, bottoms = zip(*(one.bounds() for one in strips), strict=True)
     x1, x2 = (round(min(max(0.0, x), float(picture.width)), 1) for x in (min(lefts), max(rights)))
     y1, y2 = (round(min(max(0.0, y), float(picture.height)), 1) for y in (min(tops), max(bottoms)))
-    score = sum(one.score * len(one.text) for one in strips) / sum(len(one.text) for one in strips)
+    letters = sum(len(one.text) + _WORD_LETTERS * one.lost for one in strips)
+    score = sum(one.score * len(one.text) for one in strips) / letters
     text = " ".join(one.text for one in strips)
     return {"text": text, "x1": x1, "y1": y1, "x2": x2, "y2": y2, "score": round(score, 4)}

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import re
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import replace
@@ -18,6 +19,9 @@ _UNREAD_STEPS = 8
 _MOST_WIDTH = 6400
 _FLIP_WIDTH = 192
 _SPACE = 0.15  # the probability from which a gap is a space
+_LETTER_SIZE = 11, 15  # the least width and height of a mark that must be a letter
+_REACH = 3  # pixels beside its mark at which a letter may be named
+_GREEK_AND_LATIN = re.compile(r"\b(?=\w*[A-Za-z])(?:\w*?[Α-ω]){2}")
 
 
 @functools.cache
@@ -59,24 +63,44 @@ def _read(image: Image.Image, strip: Strip) -> Strip:
         "RGB", (max(cut.width + _STEP, 2 * _HEIGHT), _HEIGHT), (128, 128, 128)
     )  # as in training
     padded.paste(cut)
-    text, score = _decoded(RECOGNISER(padded)[: cut.width // _STEP + 1], _inked_steps(cut))
-    return replace(strip, text=_plain(text), score=score)
+    probabilities, grey = RECOGNISER(padded)[: cut.width // _STEP + 1], np.asarray(cut.convert("L"))
+    text, score, places = _decoded(probabilities, _inked_steps(grey))
+    return replace(strip, text=_plain(text), score=score, lost=_lost_letters(text, places, grey))
 
 
-def _inked_steps(cut: Image.Image) -> np.ndarray:
+def _lost_letters(text: str, places: list[float], grey: np.ndarray) -> int:
+    """The recogniser is sure of a blank or a look-alike where it lacks a letter, so its scores do not tell.
+
+    Counts the marks in words for which no letter was named, and the words that change their script.
+    """
+    if "W" in map(unicodedata.east_asian_width, text):  # an ideograph has several marks
+        return 0
+    ink = abs(grey[10:40] - np.median(grey)) > 0.45 * np.ptp(grey)
+    edges = np.flatnonzero(np.diff(ink.any(axis=0), prepend=False, append=False)).tolist()
+    sides, lost = [-_HEIGHT, *edges, ink.shape[1] + _HEIGHT], len(_GREEK_AND_LATIN.findall(text))
+    for before, left, right, after in zip(sides[::2], sides[1::2], sides[2::2], sides[3::2], strict=False):
+        if right - left >= _LETTER_SIZE[0] and ink[:, left:right].any(axis=1).sum() >= _LETTER_SIZE[1]:
+            places = [place for place in places if place >= left - _REACH]
+            if places and places[0] <= right + _REACH:
+                del places[0]
+            else:  # an icon stands apart, and a neighbour's letter is cut off
+                lost += min(left - before, after - right) <= _STEP and 0 < left < right < ink.shape[1]
+    return lost
+
+
+def _inked_steps(grey: np.ndarray) -> np.ndarray:
     """Looks above the baseline, and so past underlines and rows of dots."""
-    grey = np.asarray(cut.convert("L"))
     steps = grey[16:27].reshape(11, -1, _STEP)
     return np.ptp(steps, axis=2).max(axis=0) > 0.4 * np.ptp(grey)
 
 
-def _decoded(probabilities: np.ndarray, inked: np.ndarray) -> tuple[str, float]:
-    """Takes the likeliest letter of each step, once for steps in a row.
+def _decoded(probabilities: np.ndarray, inked: np.ndarray) -> tuple[str, float, list[float]]:
+    """Takes the likeliest letter of each step, once for steps in a row. Also gives each letter's place.
 
     The recogniser is shy of spaces, and gives blanks for letters that it does not know.
     """
     best, letters = probabilities.argmax(axis=1).tolist(), alphabet()
-    text, scores, space = "", [], 0.0
+    text, scores, places, space = "", [], [], 0.0
     for index, group in itertools.groupby(range(len(best)), best.__getitem__):
         steps, letter = list(group), letters[index]
         if not letter.strip():
@@ -87,8 +111,9 @@ def _decoded(probabilities: np.ndarray, inked: np.ndarray) -> tuple[str, float]:
         is_in_number = letter in "0123456789.," and text[-1:] in "0123456789.,"
         text += " " * bool(text and space > (0.5 if is_in_number else _SPACE)) + letter
         scores.append(probabilities[steps, index].max())
+        places.append((steps[0] + len(steps) / 2) * _STEP)
         space = 0.0
-    return text, float(np.mean(scores)) if scores else 0.0
+    return text, float(np.mean(scores)) if scores else 0.0, places
 
 
 def _plain(text: str) -> str:

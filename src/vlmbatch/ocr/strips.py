@@ -23,6 +23,7 @@ class Strip:
     score: float = 1.0
     text: str = ""
     bend: float = 0.0  # how far its ends lie below its middle
+    lost: int = 0  # letters of its print that its text is known to lack
 
     @property
     def is_long(self) -> bool:

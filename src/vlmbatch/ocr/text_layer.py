@@ -21,8 +21,10 @@ from vlmbatch.ocr.strips import Area, Strip, ground_colour
 
 _UNMAPPED = re.compile("[\x00-\x1f\x7f-\x9f\ue000-\uf8ff\ufffd-\uffff\U000f0000-\U0010ffff]")
 _RESPELLED = {code: unicodedata.normalize("NFKC", chr(code)) for code in range(0xFB00, 0xFB07)} | {0xAD: "-"}
+_AS_LATIN = str.maketrans("αβεζηικμνορτυχавекмнорстух", "abezhikmnoptyxabekmhopctyx")  # their capitals
 _FONTS = 6  # the most that are checked
 _WORD_GAP = 0.8  # in ems; a gutter may be as narrow as one
+_AGREED = 0.97  # the share of a scanner's letters that we must read alike
 _INK = 16  # levels of grey
 
 
@@ -101,13 +103,13 @@ class TextLayer:
 
     def _is_well_read(self, strips: list[Strip]) -> bool:
         """Another program's OCR stands if it misses little and agrees with ours, or if we lack its script."""
-        if not _is_known("".join(one.text for one in strips)):
+        if not _is_known("".join(one.text for one in strips), _AGREED):
             return True
         long = [one for one in strips if len(one.text) >= 10] or strips
         samples = long[:: math.ceil(len(long) / 5)]
         seen = recognise(self._image, [one.scaled(self._scale) for one in samples])
         texts = ("".join(one.text for one in own) for own in (samples, seen))
-        return self.share_left_out < 0.2 and _agreement(*texts) >= 0.97
+        return self.share_left_out < 0.2 and _agreement(*texts) >= _AGREED
 
 
 def _runs(words: list[Word]) -> Iterator[list[Word]]:
@@ -156,15 +158,15 @@ def _is_mapped(run: list[Word]) -> bool:
     return rest == text or (len(rest) > 0.7 * len(text) and not _is_known(rest))
 
 
-def _is_known(text: str) -> bool:
+def _is_known(text: str, share: float = 0.8) -> bool:
     """Tells whether the recogniser has the letters of this text."""
     letters = [letter for letter in text if letter.isalpha()]
-    return text.isascii() or sum(map(set(alphabet()).__contains__, letters)) >= 0.8 * len(letters)
+    return text.isascii() or sum(map(set(alphabet()).__contains__, letters)) >= share * len(letters)
 
 
 def _agreement(one: str, other: str) -> float:
     a, b = (
-        re.sub(r"[\s\u0300-\u036f]", "", unicodedata.normalize("NFKD", text)).casefold()
+        re.sub(r"[\s\u0300-\u036f]", "", unicodedata.normalize("NFKD", text)).casefold().translate(_AS_LATIN)
         for text in (one, other)
     )
     return difflib.SequenceMatcher(None, a, b, autojunk=False).ratio()
