@@ -100,7 +100,7 @@ class Store:
         self.path, self.redo, self.lock = path, frozenset(redo), threading.RLock()
         with writing(path), ExitStack() as stack:
             Path(os.path.realpath(path)).parent.mkdir(parents=True, exist_ok=True)
-            self._output_lock = OutputLock(path)
+            self._output_lock = OutputLock.for_run(path)
             stack.callback(self._output_lock.release)
             self.journal = _open_or_replace(path) if overwrite else open_journal(path)
             stack.callback(_close, self.journal)

@@ -4,6 +4,7 @@ import io
 import os
 import shutil
 import socket
+import threading
 import time
 from contextlib import closing
 from pathlib import Path
@@ -205,6 +206,19 @@ def test_the_file_is_written_in_a_pause_and_an_edit_cuts_that_short(late, monkey
         publisher._due, publisher._pause = 0, pause
         opened.work()
         late.wait_until(lambda: late.column(OUT, "caption") == ["One.", "Two.", "photo 2"])
+
+
+def test_a_run_that_starts_while_the_file_is_written_waits(late):
+    late("caption", "photos", "-o", OUT)
+    with closing(Opened(OUT)) as opened:
+        opened.set(opened.cards()[0], caption="One.")
+        has_begun = threading.Event()
+        opened._publisher._due, opened._publisher._pause = 0, lambda: (has_begun.set(), time.sleep(0.6))
+        late.photos(4)
+        opened.work()
+        assert has_begun.wait(30) and not opened.state()["isRunning"]
+        assert late("caption", "photos", "-o", OUT).ran == ["03.jpg"]
+    assert late.column(OUT, "caption") == ["One.", "photo 1", "photo 2", "photo 3"]
 
 
 def test_an_edit_is_refused_while_the_file_itself_is_edited(desk):
