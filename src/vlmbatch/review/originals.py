@@ -8,7 +8,7 @@ import shutil
 import tempfile
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from typing import IO, TypeVar
+from typing import IO, TypeVar, cast
 
 from PIL import Image
 
@@ -98,6 +98,14 @@ class Originals:
         if isinstance(media, RowError):
             raise media
         return self.jpeg(media, time, row.page, side, quality=85)
+
+    def size_of(self, row: ReviewRow) -> tuple[int, int] | None:
+        """Gives the upright size of a row that has a local file, if that can be decoded."""
+        try:
+            picture = self.picture(cast(Media, self.find(row)), row.middle_time, row.page, lambda *_: (1, 1))
+        except RowError:
+            return None
+        return picture.width, picture.height
 
     def _copy(self, media: Media) -> IO[bytes]:
         copy = tempfile.NamedTemporaryFile(prefix="vlmbatch-")  # noqa: SIM115 (it lasts while it is cached)

@@ -7,7 +7,7 @@ import signal
 import pytest
 from PIL import Image
 from review.browsing import CARDS, card, drag, press, saved, until
-from review.samples import FAILED, SIZE, box, journaled, photo, row, save, scored, video
+from review.samples import FAILED, SIZE, box, export, journaled, photo, row, save, scored, video
 
 from vlmbatch.store import open_results
 
@@ -234,9 +234,48 @@ def test_accepting_keeps_the_boxes_that_the_slider_leaves(review, tmp_path):
     saved(page)
     page.locator("#row .score").fill("50")
     assert page.locator("#row .box").count() == page.locator(".card .box").count() == 2
+    assert page.text_content("#right") == "✓ Accept, and delete 1 hidden box"
     page.click("#right")
-    saved(page)
+    assert "Hidden boxes deleted" in saved(page) and page.text_content("#right") == "✓ Accept"
     assert [one["score"] for one in column(out, "boxes")[0]] == [0.9, 0.1]
+    press(page, "Control+z")
+    saved(page)
+    assert [one["score"] for one in column(out, "boxes")[0]] == [0.9, 0.2, 0.1]
+    press(page, "Escape", "a")
+    assert page.text_content("#accept") == "✓ Accept, and delete 1 hidden box"
+
+
+@long
+def test_a_row_that_failed_without_a_size_takes_boxes(review, tmp_path):
+    rows = [row(photo(tmp_path / "a.jpg"), boxes=[], **SIZE), row(photo(tmp_path / "b.jpg", 6), **FAILED)]
+    page = review(out := journaled(tmp_path / "r.jsonl", rows, plain=LOCALIZE))
+    page.click(card("b.jpg"))
+    drag(page, (20, 10), (60, 40))
+    assert saved(page) == "✓ Saved" and page.locator("#row .box").count() == 1
+    export(out, "yolo", tmp_path / "yolo")
+    (labels,) = (tmp_path / "yolo").rglob("b.txt")
+    assert list(map(float, labels.read_text().split())) == pytest.approx(
+        [0, 0.25, 0.25, 0.25, 0.3], abs=0.005
+    )
+
+
+@long
+def test_a_finger_draws_and_moves_boxes_on_a_picture_that_stays_under_it(review, tmp_path):
+    boxes = [box("cat", (100, 50, 150, 90), 0.9), *(box("dog", (n, 80, n + 4, 90), 0.5) for n in range(12))]
+    rows = [row(photo(tmp_path / "a.jpg"), boxes=boxes[::-1], **SIZE)]
+    page = review(out := journaled(tmp_path / "r.jsonl", rows, plain=LOCALIZE))
+    page.set_viewport_size({"width": 360, "height": 640})
+    page.click(".card")
+    frame, screen = page.locator("#row .frame").bounding_box(), page.context.new_cdp_session(page)
+    scale = frame["width"] / 160
+    for path in ([(20, 10), (40, 30), (60, 40)], [(125, 70), (120, 60), (115, 50)]):
+        for kind, (x, y) in zip(("touchStart", "touchMove", "touchMove"), path, strict=True):
+            point = {"x": frame["x"] + x * scale, "y": frame["y"] + y * scale}
+            screen.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": [point]})
+        screen.send("Input.dispatchTouchEvent", {"type": "touchEnd", "touchPoints": []})
+        assert saved(page) == "✓ Saved" and page.locator("#row .frame").bounding_box() == frame
+    corners = [one[name] for one in column(out, "boxes")[0][-2:] for name in ("x1", "y1", "x2", "y2")]
+    assert corners == pytest.approx([90, 30, 140, 70, 20, 10, 60, 40], abs=0.5)
 
 
 @each_page

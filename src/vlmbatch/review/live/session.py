@@ -71,6 +71,7 @@ class ReviewSession:
         self._index = RowIndex(name if size >= _KEPT_FROM_BYTES else None)
         self._publisher = LatePublisher(path)
         self._version, self._is_prepared = 0, False
+        self._sizes: LRUCache[tuple[str, str], tuple[int, int] | None] = LRUCache(4096)
         self.fault: str | None = None  # why the rows on screen may be out of date
         self.shown: dict[str, ReviewRow] = {}  # the rows of the last cards, which any thread may look up
         try:
@@ -126,7 +127,7 @@ class ReviewSession:
             "outline": self._outline,
             "isReading": is_reading and (share or 0) < 1,
             "share": share,
-            "isRunning": is_running(self._path) and not self._publisher.is_writing,
+            "isRunning": is_running(self._path),
             "fault": self.fault or self._publisher.fault,
         }
 
@@ -310,12 +311,22 @@ class ReviewSession:
             card["pictures"] = list(urls) if stamp or not row.path else "not_found"
         if "changed" in card and self._results.has_changed(row, for_sure=True):
             card["isLocked"] = True
+        elif stamp and has_picture(row):
+            self._add_sizes(card, row, stamp)
         if playable(row):
             card["player"] = f"video/{key}?of={stamp}"
         if "group" in card:
             card["groupSize"] = self._index.count_of(("group", card["group"]))
         card["picture"] = f"{found.stored.content} {found.part.look}" if found.stored and found.part else ""
         return card | _ways(target.before, history)
+
+    def _add_sizes(self, card: Record, row: ReviewRow, stamp: str) -> None:
+        """A row that failed before the model saw it has no size, and boxes are drawn in its pixels."""
+        for step, part in zip(self._results.steps, card["parts"], strict=True):
+            if step.kind.form == "boxes" and "size" not in part and part.keys() & {"error", "corrected"}:
+                if (key := (card["key"], stamp)) not in self._sizes:
+                    self._sizes[key] = self.originals.size_of(row)
+                part["size"] = self._sizes[key]
 
     def _frames_without_boxes(self, row: ReviewRow) -> Sequence[float]:
         """A box that the model missed can be drawn on any frame that it saw."""

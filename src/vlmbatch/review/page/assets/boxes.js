@@ -25,7 +25,11 @@ function boxEditor(row, step) {
   const list = make("div.boxes.scroll");
   const labels = set(make("datalist", knownLabels(step).map((label) => new Option(label))), { id: `labels-${step.index}` });
   const boxes = () => drafts.get(step);
-  const focusBox = (at, selector = ".grip") => (list.children[Math.min(at, boxes().length - 1)]?.querySelector(selector) ?? adder).focus();
+  const focusBox = (at, selector = ".grip") => {
+    const { scrollTop } = $("row");
+    (list.children[Math.min(at, boxes().length - 1)]?.querySelector(selector) ?? adder).focus();
+    if (isDragging) $("row").scrollTop = scrollTop; // on a phone, the picture would slide from under the finger
+  };
 
   const put = (at, box, delay) => {
     drafts.set(step, boxes().with(at, box));
@@ -99,7 +103,7 @@ function boxEditor(row, step) {
     };
     element.addEventListener("focusin", () => {
       chooseBox(step, at);
-      $("row").querySelector(".media:is(.zoomed, :has(:nth-child(5 of .stage))) .box.chosen")?.scrollIntoView({ block: "nearest", inline: "nearest" });
+      if (!isDragging) $("row").querySelector(".media:is(.zoomed, :has(:nth-child(5 of .stage))) .box.chosen")?.scrollIntoView({ block: "nearest", inline: "nearest" });
     });
     return element;
   };
@@ -176,8 +180,8 @@ function onFramePress(press) {
   const { size, time } = frame.shows;
   let hasMoved = false;
   control.endRun();
-  if (box) focusBox(at);
   isDragging = true;
+  if (box) focusBox(at);
   frame.setPointerCapture(press.pointerId);
   frame.onpointermove = (event) => {
     hasMoved ||= Math.hypot(event.clientX - press.clientX, event.clientY - press.clientY) >= (isTouch ? GRIP.touch : LEAST_DRAG);
@@ -190,9 +194,9 @@ function onFramePress(press) {
     else put(at, { ...drafts.get(step)[at], x1, y1, x2, y2 }, Infinity);
   };
   frame.onlostpointercapture = () => {
-    [isDragging, frame.onpointermove] = [false, null];
     control.endRun();
     if (at === undefined) $("detail").focus(), chooseBox();
     else focusBox(at);
+    [isDragging, frame.onpointermove] = [false, null];
   };
 }

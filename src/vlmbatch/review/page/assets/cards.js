@@ -113,7 +113,7 @@ function sections(row, content) {
   const section = (step) => (step.name ? make("section", make("h4", step.name), body(step)) : body(step));
   const compared = comparedSteps();
   const others = steps.filter((step) => !compared?.includes(step) && (step.kind !== "vector" || partOf(row, step).error));
-  others.sort((a, b) => (a.kind === "facts") - (b.kind === "facts")); // what a model said comes first
+  others.sort((a, b) => (a.item === "facts") - (b.item === "facts")); // what a model said comes first
   return [compared && make("div.compared", compared.map(section)), !(compared && isCard) && others.map(section)];
 }
 

@@ -46,8 +46,8 @@ const boxesOf = (row, step) => (valueOf(row, step) ?? NOTHING).flat().filter(Boo
 // Whether a box passes the slider. One that a person drew or changed always does.
 function isStrong(row, step, box) {
   if (box.score === null || box.score >= view.score / 100) return true;
-  const { value, model = value } = partOf(row, step);
-  return !unpacked(step, model)?.flat().some((each) => isSame(each, box));
+  const { model } = partOf(row, step);
+  return model !== undefined && !unpacked(step, model)?.flat().some((each) => isSame(each, box));
 }
 
 const strongBoxes = (row, step) => valueOf(row, step)?.filter((box) => isStrong(row, step, box));

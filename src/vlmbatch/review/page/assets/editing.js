@@ -25,15 +25,26 @@ function changed(row, change, more) {
   return own.length > 0 && editOf(row, { ...values, ...more }, seen);
 }
 
+// While two steps are compared, a card shows no others.
+const isOnScreen = (step) => Boolean(openRow) || comparedSteps()?.includes(step) !== false;
+const weakCount = (row, step) => (step.kind === "boxes" && isOnScreen(step) ? boxesOf(row, step).filter((box) => !isStrong(row, step, box)).length : 0);
+
+function hiddenBoxes(rows) {
+  const count = rows.flatMap((row) => answeredSteps(row).map((step) => weakCount(row, step))).reduce((a, b) => a + b, 0);
+  return count > 0 && counted(count, "hidden box", "hidden boxes");
+}
+
 // A person vouches for what is on screen, so the boxes that the slider hides are deleted.
 function accept(rows) {
-  return sendAction(rows, (row) => {
+  const thinned = new Set();
+  const edit = (row) => {
     if ([...problems.values()].some((problem) => problem.row === row && problem.discard)) return; // it is not as on screen
-    const isThinned = (step) => step.kind === "boxes" && strongBoxes(row, step)?.length !== valueOf(row, step)?.length;
-    const isUnseen = (step) => (step.crops && (boxSteps.some(isThinned) || !valueOf(row, step)?.some((item) => item !== null))) || (!openRow && comparedSteps()?.includes(step) === false);
-    const value = (step) => (isUnseen(step) ? undefined : isThinned(step) ? strongBoxes(row, step) : valueOf(row, step));
+    if (hiddenBoxes([row])) thinned.add(row.key);
+    const isUnseen = (step) => !isOnScreen(step) || (step.crops && (thinned.has(row.key) || !valueOf(row, step)?.some((item) => item !== null)));
+    const value = (step) => (isUnseen(step) ? undefined : weakCount(row, step) ? strongBoxes(row, step) : valueOf(row, step));
     return changed(row, value, { corrected: true });
-  });
+  };
+  return sendAction(rows, edit, (moves) => moves.some(({ key }) => thinned.has(key)) && "Hidden boxes deleted; Ctrl+Z undoes it");
 }
 
 function relabellings() {
@@ -102,6 +113,9 @@ const selectPage = () => canSelect && setSelected(shown, !shown.every((row) => s
 function showActions() {
   const has = (stack, row) => stack.some((moves) => moves.some(({ key, to }) => key === row.key && to === row.state));
   const isBusy = sending > 0 || drafted.size > 0;
+  const hidden = hiddenBoxes(openRow ? [openRow] : [...selected]);
+  const acceptance = hidden ? `✓ Accept, and delete ${hidden}` : "✓ Accept";
+  for (const each of [$("accept"), $("right")]) if (each.textContent !== acceptance) each.textContent = acceptance;
   set($("card-actions"), { hidden: Boolean(openRow) || !editableSteps.length });
   set($("row-actions"), { hidden: !openRow || !editableSteps.length });
   $("select-all").hidden = !canSelect;
@@ -165,6 +179,8 @@ const editing = {
   sync() {
     for (const { control } of $("row").querySelectorAll(".linked")) control.sync();
   },
+
+  showActions,
 
   anyKeys: [
     [["ctrl+z"], "Undo the last edit, also yesterday's", undo],

@@ -173,6 +173,7 @@ function setScore(score) {
   for (const element of $("cards").querySelectorAll(".card")) fillCard(element, element.row);
   for (const each of $("row").querySelectorAll(".slot:not(:has(.slider))")) each.fill();
   redrawBoxes($("row"));
+  editing?.showActions();
   writeAddress();
 }
 

@@ -121,13 +121,14 @@ function remember(moves, run) {
 
 const sentence = (text) => text.replace(/\.?$/, ".");
 
-// For edits that a person can simply make again, such as a click on Accept.
-function sendAction(rows, makeEdit) {
+// For edits that a person can simply make again, such as a click on Accept. `note` may say more than "Saved".
+function sendAction(rows, makeEdit, note) {
   flushDrafts();
   return send(
     () => rows.map(makeEdit).filter(Boolean),
     ({ moves, refused }) => {
       remember(moves);
+      savedNote = note?.(moves) || savedNote;
       for (const row of rows) {
         problems.delete(row.key);
         if (refused[row.key]) problems.set(row.key, { row, reason: refused[row.key].reason });
