@@ -311,6 +311,16 @@ def test_the_first_box_of_a_file_without_a_schema_is_a_box(tmp_path):
     assert next(open_results(path).rows())["boxes"] == [box("cat", (1.5, 2, 3, 4))]
 
 
+def test_a_link_in_a_text_outlasts_an_edit_and_the_rows_own_stays_secret(tmp_path):
+    link, signed = "https://shop.example/pay?token=12345", "https://host.example/a.jpg?sig=hidden"
+    path = save(tmp_path / OUT, [row(None, signed, caption=f"Pay at {link} t0day.")])
+    with closing(Opened(path)) as opened:
+        (card,) = opened.cards()
+        assert "hidden" not in str(card)
+        assert opened.set(card, caption=card["parts"][0]["value"].replace("t0day", "today")) is None
+    assert next(open_results(path).rows())["caption"] == f"Pay at {link} today."
+
+
 def test_a_segment_is_edited_alone_and_only_from_what_it_holds(desk):
     desk.write("clip.mp4", "a film")
     desk("caption", "clip.mp4", "--segment", 1, "-o", OUT)

@@ -300,6 +300,7 @@ class ReviewSession:
     def _card(self, found: Found, address: int, history: list[Corrections]) -> Record:
         target, (row,) = self._source.target(found), self._results.shown([found.record])
         card = self._card_maker.card(self._tagger.tagged(row), address, self._results.has_changed(row))
+        self._card_maker.restore_urls(card, row.with_columns(found.record))
         key, stamp = card["key"], stamp_of(row.path or "")
         self.shown[key] = row
         if len(self.shown) > 2 * _MOST_CARDS:

@@ -83,6 +83,12 @@ class Cards:
             ],
         )
 
+    def restore_urls(self, card: Record, whole: ReviewRow) -> None:
+        """Gives typed values their whole URLs, as an edit would save what stands in for a signature."""
+        for step, part in zip(self._results.steps, card["parts"], strict=True):
+            if "value" in part and step.kind.settable and step.kind.form in ("text", "answers", "data"):
+                part["value"] = _packed(step, step.view(whole)[step.kind.main])
+
     def text(self, tagged: Tagged) -> str:
         """Gives what a search looks through. The report's script takes the same from the card."""
         row = tagged.row
