@@ -169,3 +169,15 @@ def test_on_numbers_it_agrees_with_sqlite():
         assert condition.holds([row[name] for name in condition.names]) == bool(expected), (text, row)
         compared += 1
     assert compared > 900
+
+
+@pytest.mark.parametrize("cell", ["2016-07-02T10:00:00", "2016-07-02 10:00:00", "2016-07-02 10:00"])
+def test_a_time_is_the_same_with_a_t_or_a_space(cell):
+    true = "t = '2016-07-02 10:00'", "t = '2016-07-02T10:00:00'", "t < datetime('2016-07-02T11:00')"
+    false = "t > '2016-07-02 11:00'", "t < '2016-07-02T09:00'", "t < '2016-07'", "t != '2016-07-02 10:00:00'"
+    assert [Condition(text).holds([cell]) for text in (*true, *false)] == [True] * 3 + [False] * 4
+
+
+def test_a_list_that_csv_holds_as_json_is_compared_by_its_items():
+    tests = "x = 'dog'", "x IN ('dog', 'owl')", """x = '["cat", "dog"]'""", "x = 'owl'"
+    assert [Condition(text).holds(['["cat", "dog"]']) for text in tests] == [True] * 3 + [False]

@@ -185,3 +185,18 @@ def test_python_takes_results_in_any_form(desk, pets, form):
         ("b.jpg", None, "dog A dog.", "dog"),
         ("scan.tif", 2, "dog A dog.", "dog"),
     ]
+
+
+def test_a_sheet_gives_back_the_ids_and_cells_that_it_kept_from_running_as_formulas(desk):
+    desk.write("pets/-1.jpg", "=cat")
+    desk("caption", "pets", "-o", "first.jsonl")
+    desk("export", "first.jsonl", "--to", "csv", "-o", "sheet.csv")
+    assert "'-1.jpg" in Path("sheet.csv").read_text()
+    assert json.loads(desk("inspect", "sheet.csv", "--where", "caption = '=cat'").out)["id"] == "-1.jpg"
+
+
+def test_messages_tell_pages_from_their_files(desk):
+    document("scan.tif", ["cat", "dog"])
+    assert "1 input (2 pages) run" in desk("inspect", "scan.tif", "--pages", "-o", NEXT).err
+    done = desk("export", NEXT, "--to", "sidecar", "--template", "{place}", "-o", "set")
+    assert "no text: scan.tif, page 1; scan.tif, page 2" in done.err

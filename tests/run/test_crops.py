@@ -393,3 +393,27 @@ def test_the_other_exports_and_the_report_take_a_job_with_crops(desk, job, forma
         assert done.code == 0, done.err
     if format == "xmp":
         assert ">duck<" in Path("shore/a.jpg.xmp").read_text()
+
+
+def test_a_condition_ties_a_box_to_the_results_of_its_crop(desk, job, out):
+    """In a.jpg the gull's box is sure and the crow's is not. In c.jpg the crow's is."""
+    sure_crow = "birds.score > 0.8 AND species = 'crow' AND look_width = 4"
+    job(BIRDS, SPECIES, LOOK, {"name": "scene", "task": "caption", "when": sure_crow}, out=out)
+    assert desk.column(out, "scene") == [None, None, "crow"]
+    assert desk("caption", out, "--where", sure_crow).ran == ["c.jpg"]
+    assert desk("export", out, "--to", "csv", "--columns", "id", "--where", sure_crow).out.split()[1:] == [
+        "c.jpg"
+    ]
+    with vlmbatch.Model() as model:
+        assert [one.id for one in model.inspect(out, where=f"{sure_crow} AND NOT doubtful")] == ["c.jpg"]
+
+
+def test_where_chooses_single_crops(desk, job):
+    job(BIRDS, SPECIES)
+    export(desk, "--where", "species = 'crow'")
+    assert set(files()) == {"crow/a_14_0.jpg", "crow/c_0_0.jpg"}
+    export(desk, "--where", "count(birds) = 3 AND species != 'gull'", "--min-score", 0.65)
+    assert set(files()) == {"duck/a_9_0.jpg"}
+    desk("localize", "shore", "-q", "bird", "-o", OUT, "--overwrite")
+    export(desk, "--where", "boxes.x1 > 10", "--overwrite")
+    assert set(files()) == {"bird/a_14_0.jpg"}

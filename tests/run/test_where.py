@@ -171,3 +171,12 @@ def test_a_namesake_that_is_left_out_still_shares_the_sidecar(desk):
     Path("photos/00.png").write_bytes(Path("photos/00.jpg").read_bytes())
     desk("caption", "photos", "-o", OUT)
     assert "share one sidecar" in desk("export", OUT, "--to", "sidecar", "--where", "id = '00.jpg'").err
+
+
+def test_when_refuses_a_wrong_field_of_the_input_and_names_a_cell_that_is_no_number(desk):
+    desk.photos(1)
+    desk.manifest("m.jsonl", [{"image": IDS[0], "item": {"price": "n/a"}}])
+    for field, code, said in (("prize", 2, "item has only price"), ("price", 0, "line 1 has 'n/a'")):
+        desk.write("job.toml", f'[[step]]\ntask = "caption"\nwhen = "item.{field} > 9"\n')
+        done = desk("run", "job.toml", "m.jsonl")
+        assert (done.code, done.steps, said in done.err) == (code, [], True), done.err

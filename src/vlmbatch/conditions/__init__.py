@@ -5,7 +5,7 @@ import re
 import sqlite3
 import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
@@ -23,14 +23,22 @@ _FAILURES_SHOWN = 10
 _local = threading.local()
 
 
-class Condition:
-    """`names` are the columns that it uses, as it spells them. Known `columns` may have dots in theirs."""
+class OneBox(NamedTuple):
+    column: str
+    number: int
+    of: int
 
-    def __init__(self, text: str, columns: Collection[str] = ()) -> None:
-        self.text, outer = text, frozenset[str]()
-        self.misfit: str | None = (
-            None  # the first text that was neither the number nor the truth it had to be
-        )
+
+class Condition:
+    """`names` are the columns that it uses, as it spells them. Known `columns` may have dots in theirs.
+
+    `boxes` leads from each column that has an item for each box to the column of those boxes.
+    """
+
+    def __init__(
+        self, text: str, columns: Collection[str] = (), boxes: Mapping[str, str] = {}, flag: str = "`when`"
+    ) -> None:
+        self.text, self._flag, self._has_warned, outer = text, flag, False, frozenset[str]()
         while True:
             try:
                 translation = Translation(text, outer)
@@ -46,6 +54,7 @@ class Condition:
         self._uses = [use._replace(path=_among(use.path, columns)) for use in translation.uses]
         self.names = list(dict.fromkeys(use.path[0] for use in self._uses))
         self._places = [self.names.index(use.path[0]) for use in self._uses]
+        self._boxes = [boxes.get(find_column(boxes, use.path[0]) or "") for use in self._uses]
 
     def check_fields(self, name: str, kind: pa.DataType | None) -> None:
         """Refuses a field that the column `name`, of this type, cannot have."""
@@ -53,23 +62,26 @@ class Condition:
             if cause := cells.missing_field(kind, path):
                 raise UsageError(f"The condition names {'.'.join(path)}, but {cause}.")
 
-    def holds(self, values: Sequence[Any]) -> bool:
-        """Takes a value for each of `names`. Null is not true."""
+    def holds(self, values: Sequence[Any], row: str = "a row", box: OneBox | None = None) -> bool:
+        """Takes a value for each of `names`. Null is not true. With `box`, it tries no other of that list."""
         _local.misfit = None
         try:
-            return self._holds_for_any(values, {})
+            return self._holds_for_any(values, {(box.column, str(box.of)): box.number} if box else {})
         except (sqlite3.Error, ValueError, RecursionError) as error:
             raise RowError(
                 "manifest", f"The condition {self.text!r} fails here: {describe(error)}."
             ) from None
         finally:
-            self.misfit = self.misfit or _local.misfit
+            if _local.misfit and not self._has_warned:
+                self._has_warned = True
+                cause = f"{self._flag} needs a number, or yes or no, where {row} has {_local.misfit!r:.60}"
+                log.warning(redacted(f"{cause}. Such a cell counts as empty."))
 
     def _holds_for_any(self, values: Sequence[Any], chosen: dict[FieldPath, int]) -> bool:
         """Tries each item of the lists whose fields it names."""
         bound = []
-        for use, place in zip(self._uses, self._places, strict=True):
-            if isinstance(value := cells.read(use, values[place], chosen), OpenList):
+        for use, place, boxes in zip(self._uses, self._places, self._boxes, strict=True):
+            if isinstance(value := cells.read(use, values[place], chosen, boxes), OpenList):
                 return any(self._holds_for_any(values, chosen | {value.place: n}) for n in range(value.size))
             bound.append(value)
         return self._evaluate(bound)
@@ -97,36 +109,32 @@ class RowFilter:
         columns: Mapping[str, pa.DataType | None],
         owner: str,
         derived: Mapping[str, Callable[[Callable[[str], Any]], bool]] | None = None,
+        boxes: Mapping[str, str] = {},
     ) -> None:
         self._derived = derived or {}
         columns = {**columns, **dict.fromkeys(self._derived, pa.bool_())}
-        self._condition, self._flag = Condition(text, columns), option_name("where")
+        self._condition = Condition(text, columns, boxes, flag := option_name("where"))
         self.columns: list[str] = []
         self.failed: set[str] = set()  # the rows that it could not judge
         for name in self._condition.names:
             if (column := find_column(columns, name) or find_column(columns, f"input_{name}")) is None:
                 raise UsageError(
-                    f"{self._flag} names {name}, which is no column of {owner}; "
+                    f"{flag} names {name}, which is no column of {owner}; "
                     f"there are {', '.join(columns)}. Text goes in single quotes."
                 )
             self._condition.check_fields(name, columns[column])
             self.columns.append(column)
 
-    def takes(self, cell: Callable[[str], Any], name: str) -> bool:
+    def takes(self, cell: Callable[[str], Any], name: str, box: OneBox | None = None) -> bool:
         """`cell` gives a column of the row that is called `name`. One that cannot be judged is left out."""
-        condition, had_misfit = self._condition, self._condition.misfit
         try:
             values = [self._derived[one](cell) if one in self._derived else cell(one) for one in self.columns]
-            is_taken = condition.holds(values)
+            return self._condition.holds(values, name, box)
         except RowError as error:
             if name not in self.failed and len(self.failed) < _FAILURES_SHOWN:
                 log.warning(redacted(f"{name} is left out. {error}"))
             self.failed.add(name)
             return False
-        if condition.misfit and not had_misfit:
-            cause = f"{self._flag} needs a number, or yes or no, where {name} has {condition.misfit!r:.60}"
-            log.warning(redacted(f"{cause}. Such a cell counts as empty."))
-        return is_taken
 
 
 def _among(path: FieldPath, columns: Collection[str]) -> FieldPath:
@@ -154,7 +162,7 @@ def _compare(one: Any, other: Any) -> int | None:
         return None
     if isinstance(one, str) and isinstance(other, str):
         numbers = cells.number_in(one), cells.number_in(other)
-        one, other = (one, other) if None in numbers else numbers
+        one, other = (cells.moment_in(one), cells.moment_in(other)) if None in numbers else numbers
     elif None in (one := _as(cells.number_in, one), other := _as(cells.number_in, other)):
         return None
     return (one > other) - (one < other)

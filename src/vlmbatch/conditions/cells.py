@@ -20,6 +20,7 @@ _CURRENCY = re.compile(r"[$¢-¥₠-₿]")
 _NUMBER = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
 _GROUPED = re.compile(r"[-+]?[1-9][0-9]{0,2}([,'’\s][0-9]{3})+(\.[0-9]+)?")
 _DECIMAL_COMMA = re.compile(r"[-+]?([0-9]+|[1-9][0-9]{0,2}([.\s][0-9]{3})+),[0-9]+")
+_MOMENT = re.compile(r"(\d{4}-\d\d-\d\d)(?:[T ](\d\d:\d\d)(:\d\d)?([-+.Z].*)?)?")
 _TRUTHS = {"true": 1, "yes": 1, "false": 0, "no": 0, "[]": 0}
 _DETAIL = re.compile(r"_(scores?|confidence|finish_reason)\Z")  # a step on crops has such lists, in one order
 _MAIN_FIELDS = ("label", "answer", "text")  # which stand for an item as a whole
@@ -61,6 +62,12 @@ def number_in(value: Any) -> int | float | None:
     return int(text) if text.isdecimal() and len(text) < 100 else float(text)
 
 
+def moment_in(text: str) -> str:
+    """Spells a date and time in one way. Sheets and SQLite put a space where ISO 8601 has a T."""
+    found = _MOMENT.fullmatch(text)
+    return f"{found[1]}T{found[2] or '00:00'}{found[3] or ':00'}{found[4] or ''}" if found else text
+
+
 def truth_in(value: Any) -> int | None:
     if (number := number_in(value)) is not None:
         return int(number != 0)
@@ -68,15 +75,20 @@ def truth_in(value: Any) -> int | None:
     return _TRUTHS.get(text, 1 if text.startswith(("[", "{")) else None)
 
 
-def read(use: Use, cell: Any, chosen: Mapping[FieldPath, int]) -> SqlValue | OpenList:
-    """`chosen` has the item that is being tried, for each list that has been met."""
+def read(use: Use, cell: Any, chosen: Mapping[FieldPath, int], boxes: str | None) -> SqlValue | OpenList:
+    """`chosen` has the item that is being tried, for each list that has been met.
+
+    A cell that has an item for each of the column `boxes` is tried together with that.
+    """
     if use.view not in ("value", "each"):
         return _summary(use, cell)
-    value, path = cell, tuple(part.lower() for part in (_DETAIL.sub("", use.path[0]), *use.path[1:]))
+    is_spelled = use.view == "each" and isinstance(cell, str)  # a list, as CSV holds it
+    value = listed if is_spelled and (listed := list_literal(cell)) is not None else cell
+    path = tuple(part.lower() for part in (_DETAIL.sub("", use.path[0]), *use.path[1:]))
     for at in range(1, len(path) + 1):
         is_last = at == len(path)
         while isinstance(value, list) and (use.view == "each" if is_last else _is_of_items(value, path[at])):
-            place = (*path[:at], str(len(value)))
+            place = (*((boxes,) if boxes and value is cell else path[:at]), str(len(value)))
             if value and place not in chosen:
                 return OpenList(place, len(value))
             value = value[chosen[place]] if value else None

@@ -18,6 +18,7 @@ _TOKEN = re.compile(
     r"|(?P<mark>->>|->|<<|>>|<=|>=|<>|!=|==|\|\||.)",
     re.DOTALL,
 )
+_DATE = re.compile(r"'\d{4}-\d\d-\d\d")
 _ORDER = {"<", "<=", ">", ">="}
 _EQUALITY = {"=", "==", "!=", "<>"}
 _OPERATORS = {
@@ -100,7 +101,8 @@ class Translation:
         if len(operators) != 1:
             return None
         (operator,), (left, right) = operators, operands
-        if operator in _ORDER:
+        is_time = any(len(side) == 1 and _DATE.match(side[0].text) for side in operands)
+        if operator in _ORDER or (is_time and operator in _EQUALITY):
             return f"compare({self._each(left)}, {self._each(right)}) {operator} 0"
         if _is_name(left) and [one.word for one in right] in (["TRUE"], ["FALSE"]):
             return f"{self._truth(left[0])} {operator} {right[0].word}"

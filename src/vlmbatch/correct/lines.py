@@ -23,7 +23,7 @@ from vlmbatch.correct.cells import (
 from vlmbatch.errors import VlmbatchError
 from vlmbatch.inputs.names import format_extension
 from vlmbatch.inputs.readers import WORKBOOKS, read_records
-from vlmbatch.inputs.values import as_text, is_list, is_text, json_text
+from vlmbatch.inputs.values import FORMULA_GUARD, as_text, is_list, is_text, json_text
 from vlmbatch.results import formats
 from vlmbatch.results.kinds import Slot
 from vlmbatch.results.schema import BOXES
@@ -33,7 +33,6 @@ from vlmbatch.rows import Record, find_column
 from vlmbatch.store.reader import open_results
 
 _PLACES = ("id", "source", "page", "start")
-_ESCAPED = re.compile(r"'(?=[\t\r\n]|[\s\0\ufeff\u200b]*[=+\-@＝＋－＠])")  # see the CSV export
 _DECIMAL_COMMA = re.compile(r"-?\d+,(?!\d{3}$)\d+")
 _TRUTHS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 _OPTIONAL_FIELDS = ("score", "time", "finish_reason", "confidence", "answer")  # of a box or an answer
@@ -200,7 +199,7 @@ def _explained(name: str, cell: Any, kind: pa.DataType, convert: Callable[[Any, 
 
 
 def _unescaped(cell: Any) -> Any:
-    return cell[1:] if isinstance(cell, str) and _ESCAPED.match(cell) else cell
+    return cell[1:] if isinstance(cell, str) and FORMULA_GUARD.match(cell) else cell
 
 
 def _scalar(cell: Any, kind: pa.DataType) -> None:

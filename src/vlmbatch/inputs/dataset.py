@@ -17,6 +17,7 @@ from vlmbatch.inputs.files import FileSource, FolderSource, Source
 from vlmbatch.inputs.left_out import describe_left_out
 from vlmbatch.inputs.manifest import file_mode
 from vlmbatch.inputs.names import shown
+from vlmbatch.inputs.table import ManifestSource
 from vlmbatch.inputs.values import as_text, column_names, holds, merge_fields
 from vlmbatch.options import InputOptions
 from vlmbatch.rows import Row
@@ -64,6 +65,16 @@ class Dataset:
                     if name in row.cells:
                         row.cells[name] = as_text(row.cells[name])
                 yield row
+
+    @property
+    def types(self) -> dict[str, pa.DataType | None]:
+        """Of the carried columns. A pipe's are not known, as they may be those of nulls."""
+        return {field.name: None if self.streamed else field.type for field in self.schema}
+
+    @property
+    def first_manifest(self) -> str | None:
+        found = (source.manifest.path for source in self._sources if isinstance(source, ManifestSource))
+        return next(found, None)
 
     @property
     def unlisted(self) -> list[str]:

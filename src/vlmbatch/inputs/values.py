@@ -3,6 +3,7 @@
 import base64
 import json
 import math
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any
@@ -14,6 +15,9 @@ from vlmbatch.inputs import limits
 from vlmbatch.inputs.names import valid_text
 from vlmbatch.rows import Record
 
+# The CSV export puts a ' before a text that a spreadsheet would run.
+FORMULA = re.compile(r"[\t\r\n]|[\s\0\ufeff\u200b]*[=+\-@＝＋－＠]")
+FORMULA_GUARD = re.compile(rf"\A'(?={FORMULA.pattern})")
 _EXACT_IN_FLOAT = 2**53
 _MOST_FIELDS = 500  # an object with more keys than this is a look-up table, not a record
 _MOST_LEVELS = 16  # Arrow and Parquet readers refuse deep types

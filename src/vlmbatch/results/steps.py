@@ -126,6 +126,13 @@ class JobColumns:
         ]
         return cls(StepColumns("", kind) for kind in results or groups[:1] or [KINDS["embedding"]])
 
+    def box_lists(self) -> dict[str, str]:
+        """Leads from each column that has an item for each box to the column of those boxes."""
+        lists = {one.column("boxes"): one.column("boxes") for one in self.steps if one.kind.form == "boxes"}
+        return lists | {
+            step.column(own): step.crops for step in self.steps if step.crops for own in step.own_names
+        }
+
     def check_names(self) -> None:
         owners = dict.fromkeys(_RESERVED, "every table")
         for step in self.steps if not self._is_plain else ():

@@ -88,8 +88,8 @@ class ReviewResults:
             for step, columns in found
         ]
         types = dict(zip(self.schema.names, self.schema.types, strict=True))
-        derived = {file.doubt.name: file.doubt.holds_of_cells}
-        self.where = RowFilter(where, types, str(self.path), derived) if where is not None and types else None
+        seen = types, str(self.path), {file.doubt.name: file.doubt.holds_of_cells}, file.steps.box_lists()
+        self.where = RowFilter(where, *seen) if where is not None and types else None
         self._moved = self._find_move(moved_to) if moved_to else None
 
     @property
@@ -131,7 +131,7 @@ class ReviewResults:
             if self._moved and source and source.startswith(self._moved[0]):
                 source = self._moved[1] + source.removeprefix(self._moved[0])
             shown_row = ReviewRow(public(row), source, page if is_page else None, str(row.get("id")))
-            shown_row.had_secrets = shown_row != row
+            shown_row.had_secrets, shown_row.stored = shown_row != row, row
             yield shown_row
 
     def has_changed(self, row: ReviewRow, for_sure: bool = False) -> bool:

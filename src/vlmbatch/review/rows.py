@@ -15,22 +15,30 @@ _NO_TEXT = frozenset({float, int, bool, type(None)})
 class ReviewRow(dict[str, Any]):
     """A row's columns, without the passwords and signatures of their URLs.
 
-    `location` is where its `source` is now, and `stored_id` is its id in the results. Those two are whole,
-    and must not be shown or written. `page` is the page that the row is about.
+    `location` is where its `source` is now. `stored` is the row as the results have it, and `stored_id` its
+    id there. Those are whole, and must not be shown or written. `page` is the page that the row is about.
     """
 
-    __slots__ = ("had_secrets", "is_skipped", "location", "page", "stored_id")
+    __slots__ = ("had_secrets", "is_skipped", "location", "page", "stored", "stored_id")
 
     def __init__(self, columns: Record, location: str | None, page: int | None, stored_id: str) -> None:
         super().__init__(columns)
         self.location = location
         self.page = page
         self.stored_id = stored_id
+        self.stored = columns
         self.had_secrets = False
         self.is_skipped = False  # in a step's view: the step was not asked about this row
 
     def with_columns(self, columns: Record) -> "ReviewRow":
         return ReviewRow(columns, self.location, self.page, self.stored_id)
+
+    @property
+    def name(self) -> str:
+        """What a message calls it."""
+        if self.page:
+            return f"{self['id']}, page {self.page}"
+        return str(self["id"]) if self.get("end") is None else f"{self['id']} at {self.get('start') or 0} s"
 
     @property
     def path(self) -> str | None:

@@ -80,12 +80,11 @@ class Run:
         known = names or (dataset.names if dataset else ())
         job, options = self.job.with_columns(known), self.job.output
         self.plan = Plan(job, known)  # so that a wrong job is refused before its output is touched
-        if names is not None:
-            self._check_columns(names)
+        columns = None if names is None else dict.fromkeys(names) | dict(types or {})
+        if columns is not None:
+            self._check_columns(columns | (dataset.types if dataset else {}))
         if self._selection.needs_columns:
-            self._check_condition(
-                dataset, None if names is None else dict.fromkeys(names) | dict(types or {})
-            )
+            self._check_condition(dataset, columns)
         with self._lock:
             self._dataset, self._open_executor = dataset, open_executor
             if options.output is not None and job.run.dry_run:
@@ -135,7 +134,7 @@ class Run:
         if not is_taken:
             return self._leave_out(position, row, columns)
         if not self._is_checked and self._dataset is not None:
-            self._check_columns(dict.fromkeys([*self._dataset.names, *row.cells]))
+            self._check_columns(dict.fromkeys([*self._dataset.names, *row.cells]) | self._dataset.types)
         with self._lock:
             if self.is_closed:
                 return
@@ -232,7 +231,7 @@ class Run:
         for listener in self.listeners:
             listener()
 
-    def _check_columns(self, names: Collection[str]) -> None:
+    def _check_columns(self, names: Mapping[str, pa.DataType | None]) -> None:
         self._is_checked = True
         for warning in self.plan.check_columns(names):
             log.warning(warning)
@@ -240,11 +239,13 @@ class Run:
     def _check_condition(
         self, dataset: Dataset | None, columns: dict[str, pa.DataType | None] | None
     ) -> None:
-        """An empty input has no columns to be wrong about, and a pipe's types may be those of nulls."""
+        """An empty input has no columns to be wrong about."""
         if dataset is not None:
-            types = {field.name: None if dataset.streamed else field.type for field in dataset.schema}
+            types = dataset.types
             columns = types | dict.fromkeys(dataset.places) if types or dataset.count() != 0 else None
-        self._selection.take_columns(columns, self.job.input.id_column)
+        self._selection.take_columns(
+            columns, self.job.input.id_column, dataset.first_manifest if dataset else None
+        )
 
     def _leave_out(self, position: int, row: Row, columns: pa.Schema | None) -> None:
         progress = self.progress

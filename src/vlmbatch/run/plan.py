@@ -6,6 +6,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import pyarrow as pa
+
 from vlmbatch.conditions import Condition
 from vlmbatch.errors import RowError, UsageError
 from vlmbatch.options import ModelOptions
@@ -84,8 +86,8 @@ class Plan:
         steps = tuple(replace(step, model=models.get(step.name, step.model)) for step in self.job.steps)
         return Plan(replace(self.job, steps=steps), self._names)
 
-    def check_columns(self, names: Collection[str]) -> list[str]:
-        """Refuses a step that uses a column which the input lacks. Returns any warnings."""
+    def check_columns(self, names: Mapping[str, pa.DataType | None]) -> list[str]:
+        """Refuses a step that uses a column or a field which the input lacks. Returns any warnings."""
         warnings, own = [], ["id", "source"]
         own += ["page"] * bool(self.job.input.pages) + ["start", "end"] * bool(self.job.media.segment)
         for number, step in enumerate(self.job.steps):
@@ -101,6 +103,8 @@ class Plan:
                             f"`when` names {name}, which is no column of the input or of an earlier step; "
                             f"there are {listed}. Text goes in single quotes."
                         )
+                    if needs.condition and name not in needs.tested:
+                        needs.condition.check_fields(name, names.get(find_column(names, name) or ""))
             except UsageError as error:
                 raise UsageError(f"Step {step.name}: {error}" if step.name else str(error)) from error
             warnings += [
@@ -216,11 +220,16 @@ class Plan:
                 return own[name.lower()]
             return row.cell(name if row.has_column(name) else name.removeprefix("input_"))
 
-        return asked, needs.condition.holds(list(map(value, needs.condition.names)))
+        return asked, needs.condition.holds(list(map(value, needs.condition.names)), row.origin or row.id)
 
 
 def _needs_of(step: Step, before: tuple[Step, ...], names: Collection[str]) -> _Needs:
-    earlier, condition = _columns_of(before), None if step.when is None else Condition(step.when, names)
+    lists = JobColumns(one.columns for one in before).box_lists()
+    others = {name: boxes for name, boxes in lists.items() if boxes != step.crops}  # of its own it sees one
+    earlier, condition = (
+        _columns_of(before),
+        None if step.when is None else Condition(step.when, names, others),
+    )
 
     def among_earlier(wanted: list[str]) -> dict[str, _Earlier]:
         return {name: earlier[found] for name in wanted if (found := find_column(earlier, name))}

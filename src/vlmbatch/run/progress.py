@@ -91,9 +91,10 @@ class Progress:
     def summary(self, verb: str, output: Path | None, prunes: bool) -> list[str]:
         parts = []
         if self.done:
-            parts.append(
-                f"{counted(self.done, 'row')} {verb} in {duration(self._seconds())} ({self._rate()})"
-            )
+            # The output has a row for each page or segment, and the counts here are of inputs.
+            within = " and ".join(counted(count, noun) for noun, count in self.parts.items())
+            done = f"{counted(self.done, 'input')} ({within})" if within else counted(self.done, "row")
+            parts.append(f"{done} {verb} in {duration(self._seconds())} ({self._rate()})")
         tally = self.tally or Tally(errors=self.failed + Counter(not_found=self.still_missing))
         if standing := sum(tally.errors.values()):
             named = ", ".join(f"{count:,} {kind}" for kind, count in Counter(tally.errors).most_common())

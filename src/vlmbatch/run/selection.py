@@ -4,7 +4,7 @@ import hashlib
 import heapq
 import os
 import random
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import pyarrow as pa
@@ -40,7 +40,9 @@ class Selection:
     def needs_columns(self) -> bool:
         return self._options.where is not None and self._filter is None
 
-    def take_columns(self, columns: Mapping[str, pa.DataType | None] | None, id_column: str | None) -> None:
+    def take_columns(
+        self, columns: Mapping[str, pa.DataType | None] | None, id_column: str | None, manifest: str | None
+    ) -> None:
         """Refuses a condition that does not suit the input's columns. None means that they are unknown."""
         if columns is None:
             Condition(self._options.where or "")
@@ -48,7 +50,10 @@ class Selection:
             self._id_names += filter(None, [id_column])
             own = dict.fromkeys([*self._id_names, "source"], pa.string())
             self._filter = RowFilter(
-                self._options.where, own | dict(columns), "the input", self._doubt(columns)
+                self._options.where,
+                own | dict(columns),
+                "the input",
+                **self._as_result(columns, manifest or ""),
             )
 
     def meets(self, row: Row) -> bool:
@@ -100,15 +105,18 @@ class Selection:
         """By this, `merge` tells that all shards saw the same inputs."""
         return {"count": self.seen} | ({"ids": self._ids.hexdigest()} if self._options.shard else {})
 
-    def _doubt(self, columns: Collection[str]) -> dict[str, Callable[[Callable[[str], Any]], bool]]:
-        """Where the inputs are result files, a condition may test for doubt. The first tells their steps."""
-        first = next(map(str, self._options.inputs), "")
+    def _as_result(self, columns: Collection[str], first: str) -> dict[str, Any]:
+        """Where the inputs are result files, the first tells their steps, and so what is doubtful."""
         if not ("error_kind" in columns and first.endswith((".jsonl", ".parquet")) and os.path.isfile(first)):
             return {}
-        if "doubtful" not in (self._options.where or "").lower():  # to open a result can take a pass over it
-            return {}
-        doubt = open_results(first).doubt
-        return {doubt.name: doubt.holds_of_cells}
+        is_job = any(name.endswith("_error_kind") and name != "input_error_kind" for name in columns)
+        if not (is_job or "doubtful" in str(self._options.where).lower()):
+            return {}  # as to open a result can take a pass over it
+        result = open_results(first)
+        return {
+            "derived": {result.doubt.name: result.doubt.holds_of_cells},
+            "boxes": result.steps.box_lists(),
+        }
 
     def _sample(self, rows: Iterable[Row], size: int) -> Iterator[Row]:
         """Keeps input order. It draws one row more than `size`, to know whether any was left out."""

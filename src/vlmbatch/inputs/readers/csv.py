@@ -16,6 +16,7 @@ from vlmbatch.inputs.manifest import Manifest
 from vlmbatch.inputs.names import looks_like_media
 from vlmbatch.inputs.table import ManifestSource, PlacedRecord
 from vlmbatch.inputs.text import FENCE
+from vlmbatch.inputs.values import FORMULA_GUARD
 from vlmbatch.options import InputOptions
 from vlmbatch.rows import Record, column_key
 
@@ -42,7 +43,11 @@ class CsvSource(ManifestSource):
         self.columns = {name: pa.string() for name in names if name not in uncarried}
 
     def records(self) -> Iterator[PlacedRecord]:
-        return iter(self._table())
+        is_result = self.roles is not None and self.roles.is_result
+        for place, record in self._table():
+            if is_result and not isinstance(record, RowError):
+                record = {name: cell and FORMULA_GUARD.sub("", cell) for name, cell in record.items()}
+            yield place, record
 
     def _table(self) -> CsvTable:
         return CsvTable(self.manifest.name, self.manifest.lines(), self.header, self.manifest.place)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
+from vlmbatch.conditions import OneBox
 from vlmbatch.errors import RowError, UsageError
 from vlmbatch.inputs.names import extension
 from vlmbatch.media.crops import Cutter, cutting_order, pixel_edges
@@ -108,18 +109,24 @@ def _crops_of(job: ExportJob, steps: _CropSteps, whole: ReviewRow) -> _CropsOfRo
     if not job.has_succeeded(view := steps.boxes.view(whole)):
         return None
     if not (boxes := boxes_in(view)):
-        job.skip("the row has no box", view["id"])
+        job.skip("the row has no box", view.name)
         return None
     row = view.with_columns(
         {name: view.get(name) for name in ("id", "source", "start", "end", "frame_times")}
     )
     frames = ([box for box in boxes if box.get("time") == at] for at in {box.get("time") for box in boxes})
     kept = [box for same in frames for box in one_class_each(job, TrainingImage(row), same)]
+    if where := job.results.where:
+        stored = whole.stored  # --min-score has taken no box from it
+        found = boxes_in({own: stored.get(column) for own, column in steps.boxes.columns.items()}) or []
+        each = ((box, OneBox(steps.boxes.column, number, len(found))) for number, box in enumerate(found))
+        boxes_taken = [box for box, one in each if where.takes(stored.get, whole.name, one)]
+        kept = [box for box in kept if box in boxes_taken]
     labels, texts = (crop_views(step, whole) if step else [] for step in (steps.labels, steps.texts))
     size, crops = (view.get("width"), view.get("height")), dict[object, _CropFile]()
     for number, box in enumerate(boxes):
         if all(size) and pixel_edges(box, size) is None:  # type: ignore[arg-type]
-            job.note("Dropped", "the box has no area", row["id"])
+            job.note("Dropped", "the box has no area", row.name)
         elif box in kept:
             box = box | {"time": row.middle_time} if row.is_video and box.get("time") is None else box
             for crop in _files_of(job, steps, row, box, labels[number:][:1], texts[number:][:1]):
@@ -140,11 +147,11 @@ def _files_of(
     if steps.labels:
         names = texts_of(label[0].get(steps.labels.item.main)) if label else []
         if not names:
-            return job.skip("the crop has no label, or none that passes --min-score", row["id"])
+            return job.skip("the crop has no label, or none that passes --min-score", row.name)
     if steps.texts:
         step = replace(steps.texts, kind=steps.texts.item)
         if not (text and text[0].get(step.main)):
-            return job.skip("the crop has no caption", row["id"])
+            return job.skip("the crop has no caption", row.name)
         if not (caption := job.text_of(text[0], ExportedColumn(step, field_reader(step.main)))):
             return
     yield from (_CropFile(box, name, caption) for name in names)

@@ -141,7 +141,7 @@ class ExportFolder(ExportLog):
         earlier = self._take_earlier(key, row.get("source"))
         if earlier and not (self._was_emptied or os.path.lexists(self._root / earlier["path"])):
             self._in_use.update((earlier["path"], earlier["companion"]))
-            self._job.note("Left out", "it was moved or deleted by hand (--overwrite restores it)", row["id"])
+            self._job.note("Left out", "it was moved or deleted by hand (--overwrite restores it)", row.name)
             return None
         if earlier and (_is_like(earlier["path"], stem + ending) or self._has_hand_work(earlier)):
             path = earlier["path"]

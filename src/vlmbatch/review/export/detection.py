@@ -191,7 +191,7 @@ def _gather(job: ExportJob, step: ResultStep, root: Path) -> tuple[list[Training
     classes.add(phrases)
     for key, image in list(images.items()):
         if (key[0], image.row["start"] or 0) in failed:
-            job.skip("another row about the same image was left out", images.pop(key).row["id"])
+            job.skip("another row about the same image was left out", images.pop(key).row.name)
     return list(images.values()), classes
 
 
@@ -203,7 +203,7 @@ def _boxes(job: ExportJob, image: TrainingImage, classes: _ClassIds) -> list[_Cl
         if x1 < x2 and y1 < y2:
             found.setdefault((classes.id_of(box["label"]), (x1, y1, x2, y2)), box.get("score"))
         else:
-            job.note("Dropped", "the box has no area", image.row["id"])
+            job.note("Dropped", "the box has no area", image.row.name)
     return [(*key, score) for key, score in found.items()]
 
 

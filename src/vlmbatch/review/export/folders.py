@@ -32,10 +32,10 @@ def write(job: ExportJob) -> str:
             if not job.has_succeeded(row := step.view(whole)):
                 continue
             if not (names := texts_of(truth.of(whole) if truth else read(row))) and job.is_for_training:
-                job.skip("the row has no label to train on", row["id"])
+                job.skip("the row has no label to train on", row.name)
                 continue
             if not (source := row.get("source")):
-                job.skip("the row names no file", row["id"])
+                job.skip("the row names no file", row.name)
                 continue
             key = file_of(row)
             if labels := [label for label in names or [""] if (key, label) not in seen]:
@@ -43,7 +43,7 @@ def write(job: ExportJob) -> str:
                 small = row.with_columns({"id": row["id"], "source": source, "end": row.get("end")})
                 yield small, (small, labels)
             else:
-                job.skip("an earlier row gave the file the same label", row["id"])
+                job.skip("an earlier row gave the file the same label", row.name)
 
     def original(item: _LabelledRow, media: Media) -> tuple[str, str | bytes]:
         """Returns the file's extension, and its path or else its bytes."""

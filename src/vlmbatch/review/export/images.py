@@ -87,7 +87,7 @@ def one_class_each(job: ExportJob, image: TrainingImage, boxes: list[Record] | N
             job.note(
                 "Dropped",
                 "another phrase fits the box's object better",
-                f"{box['label']} in {image.row['id']}",
+                f"{box['label']} in {image.row.name}",
             )
         else:
             kept.append(index)
@@ -123,7 +123,7 @@ def place_images(
             if image.row.has_image:
                 yield image.row, image
             else:
-                job.skip("the row names no image", image.row["id"])
+                job.skip("the row names no image", image.row.name)
 
     for image, file in job.originals.map(prepare, with_media()):
         if isinstance(file, RowError):
@@ -135,9 +135,9 @@ def place_images(
         if path is None:
             continue
         if file.conversion_reason:
-            job.note("Converted", file.conversion_reason, image.row["id"])
+            job.note("Converted", file.conversion_reason, image.row.name)
         if not path.endswith(name + file.ending):
-            job.note("Renamed", "the name was taken", f"{image.row['id']} as {path}")
+            job.note("Renamed", "the name was taken", f"{image.row.name} as {path}")
         image.path, image.size = path, file.size
         yield image
 

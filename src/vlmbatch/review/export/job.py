@@ -87,9 +87,9 @@ class ExportJob:
         for row in self.results.rows(columns):
             self.ids.add(str(row["id"]))
             if row.had_secrets and self.format in _WITH_URLS:
-                self.note("Shortened URLs in", "they hold a password or signature", row["id"])
+                self.note("Shortened URLs in", "they hold a password or signature", row.name)
             if self._is_too_weak(row, steps, is_spared):
-                self.skip("the score is below --min-score", row["id"])
+                self.skip("the score is below --min-score", row.name)
             else:
                 yield row
 
@@ -124,19 +124,19 @@ class ExportJob:
         asked = [view for view in views if not view.is_skipped]
         if all(view["error"] is not None for view in asked):
             reason = "the row failed in the run" if asked else "the step's `when` left the row out"
-            self.skip(reason, views[0]["id"])
+            self.skip(reason, views[0].name)
             return False
         if self.results.has_changed(views[0]):
             if self.results.has_changed(views[0], for_sure=True):
-                self.skip("the file changed after the run (run it again)", views[0]["id"])
+                self.skip("the file changed after the run (run it again)", views[0].name)
                 return False
-            self.note("Results may be out of date for", "the file changed after the run", views[0]["id"])
+            self.note("Results may be out of date for", "the file changed after the run", views[0].name)
         return True
 
     def is_finished(self, step: ResultStep, view: ReviewRow) -> bool:
         """Tells whether the model ended its text, or else it is wanted anyway. Counts the row if not."""
         if unfinished(step, view) and not self.options.include_unfinished:
-            self.skip("the text was cut off or looped (--include-unfinished keeps it)", view["id"])
+            self.skip("the text was cut off or looped (--include-unfinished keeps it)", view.name)
             return False
         return True
 
@@ -149,12 +149,12 @@ class ExportJob:
             return ""
         text = _CONTROL.sub("", ", ".join(texts_of(value)))
         if not (text := text.strip() if keep_lines else " ".join(text.split())):
-            self.skip("the row has no text", view["id"])
+            self.skip("the row has no text", view.name)
         return text
 
     def note(self, verb: str, reason: str, example: str, count: int = 1) -> None:
         self._counts[verb, reason] += count
-        if len(examples := self._examples[verb, reason]) <= _MAX_EXAMPLES:
+        if len(examples := self._examples[verb, reason]) <= _MAX_EXAMPLES and example not in examples:
             examples.append(str(example) if len(examples) < _MAX_EXAMPLES else "...")
 
     def skip(self, reason: str, example: str, count: int = 1) -> None:
@@ -165,7 +165,7 @@ class ExportJob:
 
     def fail(self, row: ReviewRow, cause: object) -> None:
         self.failed_ids.add(str(row["id"]))
-        self.note("Could not export", "of errors", f"{row['id']} ({cause})")
+        self.note("Could not export", "of errors", f"{row.name} ({cause})")
         self._missing += bool(row.path) and not os.path.exists(row.path or "")
 
     def lines(self) -> Iterator[str]:

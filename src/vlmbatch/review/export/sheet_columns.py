@@ -48,7 +48,7 @@ def sheet_rows(job: ExportJob, columns: list[SheetColumn]) -> Iterator[ReviewRow
 def values_of(job: ExportJob, row: ReviewRow, columns: list[SheetColumn]) -> list[object]:
     """Gives None for each cell that stays empty."""
     if row.get("error") is not None:
-        job.note("Included", "a sheet also lists the rows that failed", row["id"])
+        job.note("Included", "a sheet also lists the rows that failed", row.name)
     values = (column.read(row) for column in columns)
     return [None if isinstance(value, float) and not math.isfinite(value) else value for value in values]
 

@@ -68,14 +68,14 @@ class SidecarNames:
         """Returns the row's sidecar. If it can have none, `count` rows are counted as skipped."""
         job, path = self._job, row.path
         if path is None:
-            job.skip("there is no file to write beside, as for a URL or inline data", row["id"], count)
+            job.skip("there is no file to write beside, as for a URL or inline data", row.name, count)
             return None
         if not os.path.isfile(path):
             job.fail(row, f"{row.location} is not there")
             return None
         if apple_library(os.path.dirname(path)):
             job.skip(
-                "the file is inside a library of Apple Photos, which only Photos may change", row["id"], count
+                "the file is inside a library of Apple Photos, which only Photos may change", row.name, count
             )
             return None
         if self._goes_first is None:
@@ -117,9 +117,9 @@ def _write_beside(job: ExportJob, chosen: ExportedColumn, ending: str) -> None:
             if not texts or not (target := names.beside(rows[0], len(texts))):
                 continue
             if len(found if chosen.is_print else texts) < len(rows):
-                job.skip("another segment or page of the file was skipped", rows[0]["id"], len(texts))
+                job.skip("another segment or page of the file was skipped", rows[0].name, len(texts))
             elif target in done:
-                job.skip("an earlier row is about the same file", rows[0]["id"], len(texts))
+                job.skip("an earlier row is about the same file", rows[0].name, len(texts))
             else:
                 text = "\n\n".join(texts) if chosen.is_print else " ".join(dict.fromkeys(texts))
                 with exporting(job, rows[0], target):

@@ -36,7 +36,7 @@ def write(job: ExportJob) -> str:
     subtitles = defaultdict(list)
     for row in job.succeeded(selection.step):
         if row["end"] is None:
-            job.skip("the row is not about a video", row["id"])
+            job.skip("the row is not about a video", row.name)
         elif text := job.text_of(row, selection):
             key = row["id"], row.get("source")
             videos.setdefault(key, row)

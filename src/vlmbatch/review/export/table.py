@@ -20,6 +20,7 @@ from vlmbatch.errors import UsageError
 from vlmbatch.files import file_id
 from vlmbatch.inputs.names import format_extension, unescaped
 from vlmbatch.inputs.readers import WORKBOOKS
+from vlmbatch.inputs.values import FORMULA
 from vlmbatch.results.terminal import counted, printable
 from vlmbatch.review.export.job import ExportJob
 from vlmbatch.review.export.sheet_columns import (
@@ -39,7 +40,6 @@ from vlmbatch.review.export.sheet_columns import (
 )
 from vlmbatch.review.rows import as_text
 
-_FORMULA = re.compile(r"[\t\r\n]|[\s\0\ufeff\u200b]*[=+\-@＝＋－＠]")
 _NEGATIVE = re.compile(r"-[0-9]+(\.[0-9]+)?")
 _MAX_ROWS, _MAX_COLUMNS = 1_048_575, 16_384  # Excel's limits
 _NUMBER = re.compile(r"(?!-0[0.]*$)-?(?:0|[1-9][0-9]{0,10})(?:\.([0-9]+))?")  # longer ones are barcodes
@@ -80,7 +80,7 @@ def write_xlsx(job: ExportJob) -> str:
 def _write_csv(job: ExportJob, columns: list[SheetColumn], file: IO[bytes], is_terminal: bool) -> None:
     def cell(value: object) -> str:
         text = "" if value is None else as_text(value)
-        if isinstance(value, str) and _FORMULA.match(text) and not _NEGATIVE.fullmatch(text):
+        if isinstance(value, str) and FORMULA.match(text) and not _NEGATIVE.fullmatch(text):
             text = f"'{text}"
         return "\n".join(map(printable, text.split("\n"))) if is_terminal else text
 

@@ -46,7 +46,7 @@ class TrueLabels:
         elif view[self.step.main] is None:
             return None
         elif not view["corrected"]:
-            self._job.note("Used the model's label for", f"{self.column} is empty", row["id"])
+            self._job.note("Used the model's label for", f"{self.column} is empty", row.name)
         keys = names if self._is_multi_label else sorted(names, key=lambda key: key not in guessed)
         labels = [self._spellings.get(key, names[key] if self._is_text else None) for key in keys]
         return labels if self._is_multi_label else next(iter(labels), None)

@@ -179,14 +179,14 @@ def _cells(
         if owner and not any(owner.cells[at] for at in keys) and row.get("error_kind") == "manifest":
             continue  # a row of totals, say
         if owner is None or (number := numbers.get(owner)) is None:
-            job.skip(f"{path} does not have the row, or its id, media or prompt changed", row["id"])
+            job.skip(f"{path} does not have the row, or its id, media or prompt changed", row.name)
         elif is_elsewhere and _names_another_file(job, path, row, matcher.media):
-            job.skip(f"the row of {path} names another file by the same name", row["id"])
+            job.skip(f"the row of {path} names another file by the same name", row.name)
         elif (has_changed := job.results.has_changed(row)) and number in pairing.edited:
-            job.skip("both the row and its file changed after the run", row["id"])
+            job.skip("both the row and its file changed after the run", row.name)
         else:
             if has_changed:
-                job.note("Results may be out of date for", "the file changed after the run", row["id"])
+                job.note("Results may be out of date for", "the file changed after the run", row.name)
             row["error"] = row.get("error") and _PLACE.sub("", row["error"], count=1)
             found[number][identity[-1]] = values_of(job, row, columns)
     return {number: _joined(job, number, pairing.inputs[number], parts) for number, parts in found.items()}

@@ -39,7 +39,7 @@ def write(job: ExportJob) -> str:
                 with exporting(job, row, target):
                     _update(job, log, description, target)
             else:
-                job.skip("the file has no caption or keyword to write", row["id"])
+                job.skip("the file has no caption or keyword to write", row.name)
     return f"{counted(job.exported, 'XMP sidecar')} beside the originals"
 
 
