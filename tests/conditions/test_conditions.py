@@ -53,6 +53,9 @@ def holds(text, row=ROW):
         ("count(boxes) = 2 AND length(boxes) = 2 AND length(label) = 3", "max(boxes.score) < 0.5"),
         ("'dog' IN labels AND labels = 'dog'", "labels IN ('owl', 'do')"),
         ("'red car' IN tags", "'car' IN tags"),
+        ("answers LIKE 'ye%' AND answers NOT LIKE 'no%'", "answers LIKE '%indoors%'"),
+        ("labels GLOB 'do*' AND boxes REGEXP '^d[aeiou]g$'", "labels NOT LIKE 'c%' OR NOT labels LIKE 'c%'"),
+        ("""labels LIKE '%"cat"%' AND boxes.label LIKE 'd%'""", "substr(label, 2) = upper(label)"),
         ("answers = 'Yes'", "answers = 'No'"),
         ("answers.confidence < 0.5", "min(answers.confidence) > 0.5"),
         ('answers."Is it indoors?" AND answers."how many?" > 9', "answers.0 = '12'"),
@@ -171,11 +174,17 @@ def test_on_numbers_it_agrees_with_sqlite():
     assert compared > 900
 
 
-@pytest.mark.parametrize("cell", ["2016-07-02T10:00:00", "2016-07-02 10:00:00", "2016-07-02 10:00"])
+@pytest.mark.parametrize("cell", ["2016-07-02T10:00:00", "2016-07-02 10:00:00", "2016/07/02 10:00"])
 def test_a_time_is_the_same_with_a_t_or_a_space(cell):
     true = "t = '2016-07-02 10:00'", "t = '2016-07-02T10:00:00'", "t < datetime('2016-07-02T11:00')"
     false = "t > '2016-07-02 11:00'", "t < '2016-07-02T09:00'", "t < '2016-07'", "t != '2016-07-02 10:00:00'"
     assert [Condition(text).holds([cell]) for text in (*true, *false)] == [True] * 3 + [False] * 4
+
+
+@pytest.mark.parametrize("cell", ["7/3/2017 10:00", "03.07.2017", "3-Jul-17", "July 3, 2017"])
+def test_a_date_in_a_local_form_is_named_and_not_sorted_as_text(cell, caplog):
+    assert not any(holds(f"t {test} '2016-07'", {"t": cell}) for test in ("<", ">="))
+    assert f"where the row has {cell!r}" in caplog.text
 
 
 def test_a_list_that_csv_holds_as_json_is_compared_by_its_items():

@@ -406,12 +406,19 @@ def test_a_condition_ties_a_box_to_the_results_of_its_crop(desk, job, out):
     ]
     with vlmbatch.Model() as model:
         assert [one.id for one in model.inspect(out, where=f"{sure_crow} AND NOT doubtful")] == ["c.jpg"]
+        table = model.run([BIRDS, SPECIES, LOOK], "shore").to_arrow()
+        assert [one.id for one in model.inspect(table, where=sure_crow)] == ["c.jpg"]
 
 
 def test_where_chooses_single_crops(desk, job):
     job(BIRDS, SPECIES)
-    export(desk, "--where", "species = 'crow'")
-    assert set(files()) == {"crow/a_14_0.jpg", "crow/c_0_0.jpg"}
+    for where in (
+        "species = 'crow'",
+        "species LIKE 'c%'",
+        "upper(species) = 'CROW' AND species_score * 2 > 1",
+    ):
+        export(desk, "--where", where, "--overwrite")
+        assert set(files()) == {"crow/a_14_0.jpg", "crow/c_0_0.jpg"}
     export(desk, "--where", "count(birds) = 3 AND species != 'gull'", "--min-score", 0.65)
     assert set(files()) == {"duck/a_9_0.jpg"}
     desk("localize", "shore", "-q", "bird", "-o", OUT, "--overwrite")

@@ -74,7 +74,8 @@ class Condition:
         finally:
             if _local.misfit and not self._has_warned:
                 self._has_warned = True
-                cause = f"{self._flag} needs a number, or yes or no, where {row} has {_local.misfit!r:.60}"
+                needs = "a number, a date such as 2024-05-01, or yes or no,"
+                cause = f"{self._flag} needs {needs} where {row} has {_local.misfit!r:.60}"
                 log.warning(redacted(f"{cause}. Such a cell counts as empty."))
 
     def _holds_for_any(self, values: Sequence[Any], chosen: dict[FieldPath, int]) -> bool:
@@ -160,16 +161,18 @@ def _compare(one: Any, other: Any) -> int | None:
     """Beside a number, a text is the number that it spells, or else null."""
     if one is None or other is None:
         return None
-    if isinstance(one, str) and isinstance(other, str):
-        numbers = cells.number_in(one), cells.number_in(other)
-        one, other = (cells.moment_in(one), cells.moment_in(other)) if None in numbers else numbers
-    elif None in (one := _as(cells.number_in, one), other := _as(cells.number_in, other)):
+    are_texts = isinstance(one, str) and isinstance(other, str)
+    if are_texts and None in (cells.number_in(one), cells.number_in(other)):
+        one, other = _as(cells.in_order, one, other), _as(cells.in_order, other, one)
+    else:
+        one, other = _as(cells.number_in, one), _as(cells.number_in, other)
+    if one is None or other is None:
         return None
     return (one > other) - (one < other)
 
 
-def _as(read: Callable[[Any], Any], value: Any) -> Any:
-    if value is not None and (meant := read(value)) is not None:
+def _as(read: Callable[..., Any], value: Any, *beside: Any) -> Any:
+    if value is not None and (meant := read(value, *beside)) is not None:
         return meant
     _local.misfit = getattr(_local, "misfit", None) or value
     return None

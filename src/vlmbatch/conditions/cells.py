@@ -20,7 +20,11 @@ _CURRENCY = re.compile(r"[$¢-¥₠-₿]")
 _NUMBER = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
 _GROUPED = re.compile(r"[-+]?[1-9][0-9]{0,2}([,'’\s][0-9]{3})+(\.[0-9]+)?")
 _DECIMAL_COMMA = re.compile(r"[-+]?([0-9]+|[1-9][0-9]{0,2}([.\s][0-9]{3})+),[0-9]+")
-_MOMENT = re.compile(r"(\d{4}-\d\d-\d\d)(?:[T ](\d\d:\d\d)(:\d\d)?([-+.Z].*)?)?")
+_MOMENT = re.compile(r"(\d{4}[-/:]\d\d[-/:]\d\d)(?:[T ](\d\d:\d\d)(:\d\d)?([-+.Z].*)?)?")
+_ISO_START = re.compile(r"\d{4}-\d\d")
+_LOCAL_DATE = re.compile(
+    r"\s*(\d\d?[-./ ]+(\d\d?|[^\W\d]{3,}\.?)|[^\W\d]{3,}\.? \d\d?,?)[-./ ]+\d{2,4}(\s|,|\Z)"
+)
 _TRUTHS = {"true": 1, "yes": 1, "false": 0, "no": 0, "[]": 0}
 _DETAIL = re.compile(r"_(scores?|confidence|finish_reason)\Z")  # a step on crops has such lists, in one order
 _MAIN_FIELDS = ("label", "answer", "text")  # which stand for an item as a whole
@@ -62,10 +66,15 @@ def number_in(value: Any) -> int | float | None:
     return int(text) if text.isdecimal() and len(text) < 100 else float(text)
 
 
-def moment_in(text: str) -> str:
-    """Spells a date and time in one way. Sheets and SQLite put a space where ISO 8601 has a T."""
-    found = _MOMENT.fullmatch(text)
-    return f"{found[1]}T{found[2] or '00:00'}{found[3] or ':00'}{found[4] or ''}" if found else text
+def in_order(text: str, other: str) -> str | None:
+    """Spells a date and time so that it sorts beside `other`. Sheets and SQLite have a space for the T.
+
+    A date such as 01/02/2024 is None beside an ISO one, as nothing says which is its month.
+    """
+    if found := _MOMENT.fullmatch(text.strip()):
+        day = re.sub("[/:]", "-", found[1])
+        return f"{day}T{found[2] or '00:00'}{found[3] or ':00'}{found[4] or ''}"
+    return None if _ISO_START.match(other) and _LOCAL_DATE.match(text) else text
 
 
 def truth_in(value: Any) -> int | None:
@@ -80,6 +89,12 @@ def read(use: Use, cell: Any, chosen: Mapping[FieldPath, int], boxes: str | None
 
     A cell that has an item for each of the column `boxes` is tried together with that.
     """
+    if use.view in ("crop", "listed"):
+        is_on_crops = boxes is not None and not find_column([boxes], use.path[0])
+        if use.view == "listed":
+            has_items = isinstance(cell, list) and len(use.path) == 1 and not is_on_crops
+            return json_text(list(values_at(cell, ()))) if has_items else None
+        use = use._replace(view="each" if is_on_crops else "value")
     if use.view not in ("value", "each"):
         return _summary(use, cell)
     is_spelled = use.view == "each" and isinstance(cell, str)  # a list, as CSV holds it

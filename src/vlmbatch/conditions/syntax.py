@@ -21,10 +21,14 @@ _TOKEN = re.compile(
 _DATE = re.compile(r"'\d{4}-\d\d-\d\d")
 _ORDER = {"<", "<=", ">", ">="}
 _EQUALITY = {"=", "==", "!=", "<>"}
+_PATTERNS = {"LIKE", "GLOB", "REGEXP"}
+_ARITHMETIC = {"+", "-", "*", "/", "%", "||"}
+_OF_ONE = {"lower", "upper", "trim", "substr", "instr", "abs", "round"}  # which mean nothing for JSON
 _OPERATORS = {
     *_ORDER,
     *_EQUALITY,
-    *("IS", "NOT", "IN", "BETWEEN", "AND", "LIKE", "GLOB", "REGEXP", "ESCAPE", "COLLATE"),
+    *_PATTERNS,
+    *("IS", "NOT", "IN", "BETWEEN", "AND", "ESCAPE", "COLLATE"),
     *("ISNULL", "NOTNULL", "DISTINCT", "FROM"),
 }
 _SEPARATORS = {",", "OR", "AND", "WHEN", "THEN", "ELSE", "AS"}
@@ -41,7 +45,9 @@ class Use(NamedTuple):
     """A column or a field, and what the SQL wants of it."""
 
     path: FieldPath
-    view: str  # value, each (of a list's items in turn), items, or one of OF_LISTS
+    # value; each, of a list's items in turn; crop, which is each for a step on crops and else value;
+    # items; listed, which is items for any other list and else null; or one of OF_LISTS
+    view: str
 
 
 class _Term(NamedTuple):
@@ -110,10 +116,21 @@ class Translation:
             items = self._column(right[0].path, "items")
             among = f"{self._each(left)} {operator} (SELECT value FROM json_each({items}))"
             return f"(CASE WHEN {items} NOTNULL THEN {among} END)"
+        if (test := operator.removeprefix("NOT ")) in _PATTERNS and _is_name(left):
+            return self._match(left[0].path, test, right, operator != test)
         is_json = any(one.text.startswith(("'[", "'{")) for one in (*left, *right))
         if operator in (*_EQUALITY, "IN", "NOT IN") and not is_json:
             return f"{self._each(left)} {operator} {self._each(right)}"
         return None
+
+    def _match(self, path: FieldPath, test: str, pattern: list[_Term], is_negated: bool) -> str | None:
+        """A pattern is tried on a list's items, unless it spells JSON."""
+        if test == "LIKE" and any(re.search(r"\A'.*[\"\[{]", one.text) for one in pattern):
+            return None
+        listed, fits = self._column(path, "listed"), f"{test} {self._operand(pattern)}"
+        in_list = f"EXISTS (SELECT 1 FROM json_each({listed}) WHERE value {fits})"
+        sql = f"CASE WHEN {listed} ISNULL THEN {self._column(path, 'crop')} {fits} ELSE {in_list} END"
+        return f"({'NOT ' * is_negated}{sql})"
 
     def _truth(self, name: _Term) -> str:
         return f"truth({self._column(name.path, 'value')})"
@@ -123,9 +140,20 @@ class Translation:
 
     def _operand(self, terms: list[_Term]) -> str:
         parts: list[str] = []
-        for term in terms:
+        for at, term in enumerate(terms):
             if term.inside is None:
-                parts.append(self._column(term.path, "value") if term.path else term.text)
+                is_one = any(one.text in _ARITHMETIC for one in terms[max(at - 1, 0) : at + 2])
+                parts.append(
+                    self._column(term.path, "crop" if is_one else "value") if term.path else term.text
+                )
+            elif (
+                parts
+                and parts[-1].lower() in _OF_ONE
+                and term.inside
+                and _is_name(first := next(_clauses(term.inside))[0])
+            ):
+                own = _Term(self._column(first[0].path, "crop"))
+                parts.append(_enclosed(term, self._expression([own, *term.inside[1:]], is_test=False)))
             elif parts and parts[-1].lower() in OF_LISTS and _is_name(term.inside):
                 parts.append(self._column(term.inside[0].path, parts.pop().lower()))
             else:

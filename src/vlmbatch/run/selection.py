@@ -4,13 +4,14 @@ import hashlib
 import heapq
 import os
 import random
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import pyarrow as pa
 
 from vlmbatch.conditions import Condition, RowFilter
 from vlmbatch.options import RunOptions
+from vlmbatch.results.steps import JobColumns
 from vlmbatch.rows import Record, Row
 from vlmbatch.store.reader import open_results
 
@@ -105,13 +106,14 @@ class Selection:
         """By this, `merge` tells that all shards saw the same inputs."""
         return {"count": self.seen} | ({"ids": self._ids.hexdigest()} if self._options.shard else {})
 
-    def _as_result(self, columns: Collection[str], first: str) -> dict[str, Any]:
-        """Where the inputs are result files, the first tells their steps, and so what is doubtful."""
-        if not ("error_kind" in columns and first.endswith((".jsonl", ".parquet")) and os.path.isfile(first)):
-            return {}
+    def _as_result(self, columns: Mapping[str, pa.DataType | None], first: str) -> dict[str, Any]:
+        """Where the inputs are results, the first tells their steps, and so what is doubtful."""
         is_job = any(name.endswith("_error_kind") and name != "input_error_kind" for name in columns)
-        if not (is_job or "doubtful" in str(self._options.where).lower()):
+        if not ("error_kind" in columns and (is_job or "doubtful" in str(self._options.where).lower())):
             return {}  # as to open a result can take a pass over it
+        if not (first.endswith((".jsonl", ".parquet")) and os.path.isfile(first)):
+            schema = pa.schema({name: pa.null() if kind is None else kind for name, kind in columns.items()})
+            return {"boxes": JobColumns.guessed(schema).box_lists()}
         result = open_results(first)
         return {
             "derived": {result.doubt.name: result.doubt.holds_of_cells},

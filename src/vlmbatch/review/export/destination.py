@@ -261,7 +261,7 @@ class ExportFolder(ExportLog):
             elif os.path.lexists(self._root / path):
                 for each in filter(None, (entry["companion"], path)):
                     self._remove(each)
-                cause = "the results no longer give the file"
+                cause = f"the results{' and --where' * bool(job.results.where)} no longer give the file"
                 job.note("Removed", cause if entry["id"] in job.ids else "--where leaves its row out", path)
         folders = {path for path, entry in self._entries.items() if entry.get("digest") == FOLDER}
         for path in sorted(folders - set(self._folders.values()), reverse=True):  # those that are now empty
