@@ -42,6 +42,7 @@ class WordEncoder:
 
 class WordDualEncoder(WordEncoder, DualEncoder):
     logit_scale, logit_bias = 30, -15
+    _is_exact = True  # its frames are words, and have no pixels to compare
 
 
 class WordDetector(WordEncoder, Detector):
