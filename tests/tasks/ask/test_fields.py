@@ -107,6 +107,8 @@ def test_a_count_stays_within_its_bounds(noise):
         ({"enum": ["cat", "dog"]}, {}, "cat"),
         ({"enum": ["cat", "dog", "none"]}, {"cat": 3, "dog": -3}, "cat"),
         ({"enum": ["cat", "dog", "none"]}, {"cat": -3, "dog": 3}, "dog"),
+        ({"enum": ["cat", "dog", "none"]}, {"cat": 0.5, "": -3}, "none"),
+        ({"enum": ["cat", "dog", "none"]}, {"cat": 0.5, "an animal": 3, "": -3}, "cat"),
         ({"enum": ["cat", "dog", "None"]}, {"": -3}, "None"),
         ({"enum": ["cat", "dog", "no_animal"]}, {"": -3}, "no_animal"),
         ({"enum": ["cat", "dog", None]}, {"": -3}, None),

@@ -42,7 +42,7 @@ _LEAD_IN = re.compile(
     r"\A(?:(?:set to )?true (?:if|when)|(?:indicates )?whether(?: or not)?) ", re.IGNORECASE
 )
 _COUNT_TOKENS, _LIST_TOKENS = 8, 64
-_REFUTED = -3.0  # log-odds
+_REFUTED, _BARELY = -3.0, 1.0  # log-odds
 _UNCONFIRMED = -1.0  # the mean log-odds that a value holds and that its subject is there
 
 
@@ -182,6 +182,10 @@ class FieldAsker:
             logs[index] + math.log(probability(one) or 1e-300) for index, one in zip(best, odds, strict=False)
         ]
         place = int(np.argmax(weights))
+        if 0 < odds[place] < _BARELY and any(_NOTHING.fullmatch(_words(one)) for one in fallbacks):
+            # The best of several checks may pass by chance, so ask whether there is any such thing.
+            is_there = odds[-1] if len(fallbacks) > 1 else (yield from self._presence())
+            odds[place] = (odds[place] + is_there) / 2
         # People often leave out `required` by oversight, so a field that is only optional is seldom dropped.
         if odds[place] > (0 if fallbacks or self._field.accepts(None) else _REFUTED):
             share = math.exp(weights[place] - np.logaddexp.reduce(weights))
