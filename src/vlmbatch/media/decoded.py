@@ -36,9 +36,7 @@ class Picture:
     @classmethod
     def of(cls, image: Image.Image, original: Size) -> Picture:
         digest = hashlib.sha256(f"{image.width}x{image.height} of {original[0]}x{original[1]}".encode())
-        is_small = image.width * image.height <= BAND_PIXELS
-        # `tobytes` holds two more copies of whatever it is given.
-        for _, band in [(0, image)] if is_small else bands(image):
+        for _, band in bands(image):  # `tobytes` holds two more copies of whatever it is given
             digest.update(band.tobytes())
         return cls(image, *original, digest.hexdigest())
 
