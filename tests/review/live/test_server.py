@@ -258,6 +258,20 @@ def test_the_index_follows_the_results_also_while_no_server_runs(desk, monkeypat
         kept.write_bytes(b"damaged" * 1000)
 
 
+def test_a_row_that_a_run_has_just_made_again_is_not_gone(desk):
+    desk.photos(3)
+    desk("caption", "photos", "-o", OUT)
+    with closing(Opened(OUT)) as opened:
+        first, second, _ = opened.cards()  # and from here on, the session gets no turn for its own work
+        desk.write("photos/00.jpg", "new")
+        desk("caption", "photos", "-o", OUT)
+        assert "another picture" in opened.set(first, caption="Mine")
+        desk.write("photos/01.jpg", "newer")
+        desk("caption", "photos", "-o", OUT)
+        assert opened.rows(ALL | {"row": second["key"]})["row"]["parts"][0]["value"] == "newer"
+    assert desk.column(OUT, "caption") == ["new", "newer", "photo 2"]
+
+
 def test_a_row_that_no_longer_meets_the_condition_stays_until_the_next_start(desk):
     desk.photos(3)
     desk("caption", "photos", "-o", OUT)

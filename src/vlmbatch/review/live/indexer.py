@@ -57,6 +57,12 @@ class Indexer:
             self._committed = time.monotonic()
         return self._steps is not None
 
+    def catch_up(self) -> None:
+        """Takes in the rows that have been added by now. The first reading is too long to wait for."""
+        for _ in range(2 if self.is_whole else 0):  # the sweep under way may have passed them
+            while self.step():
+                pass
+
     def renew(self, rows: Sequence[Found]) -> None:
         """Takes rows that were just edited."""
         self._edited.update(row.ref for row in rows)

@@ -134,6 +134,7 @@ class ReviewSession:
     def rows(self, asked: Record) -> Record:
         """Gives `count` cards from `start` of a tab's `list`, and the card and the place of its `row`."""
         self._follow()
+        self._find_replacements([asked["row"]] if asked.get("row") else [])
         choice = Choice(
             [tuple(tag) for tag in asked["tags"]], asked["words"], asked["order"], asked["differ"]
         )
@@ -158,6 +159,7 @@ class ReviewSession:
         if isinstance(self._source, JournalRows) and self._source.is_old:
             convert_journal(self._path)
             self._follow()
+        self._find_replacements([edit["key"] for edit in asked["edits"]])
         self._publisher.before_edit()
         source, refused = self._source, {}
         refs = {edit["key"]: self._ref(edit["key"]) for edit in asked["edits"]}
@@ -253,6 +255,12 @@ class ReviewSession:
         elif self._source.has_news():
             self._indexer.notice()
             self._version += 1
+
+    def _find_replacements(self, keys: Sequence[str]) -> None:
+        """A row that a run has just made again would seem gone until the index has it."""
+        refs = set(map(self._ref, keys))
+        if refs - self._read(refs).keys():
+            self._indexer.catch_up()
 
     def _list(self, name: str, choice: Choice) -> _RowList:
         known, version = self._lists.get(name), self._indexer.version
