@@ -7,6 +7,7 @@ the model, so that they reach other processes:
 
     ECHO_LOG        a file that gets a JSON line for each load, row and step
     ECHO_SECONDS    the time that each photo takes
+    ECHO_HOLD_AT    the text of a photo that waits until the file ECHO_LOG.released is there
     ECHO_DIE_AT     the text of a photo that kills the process, once
     ECHO_DIES_WHEN_FULL  lets the signal of a limit on files' sizes kill the process
     ECHO_RELEASE    changes what the default model and `auto` resolve to
@@ -120,6 +121,10 @@ class EchoRunner:
         ):
             died.touch()
             os.kill(os.getpid(), signal.SIGKILL)
+        while (
+            text == os.environ.get("ECHO_HOLD_AT") and not Path(os.environ["ECHO_LOG"] + ".released").exists()
+        ):
+            time.sleep(0.02)
         time.sleep(float(os.environ.get("ECHO_SECONDS", 0)))
 
     def fork(self, parent):

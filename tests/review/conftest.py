@@ -67,6 +67,7 @@ def tab(chromium):
 
     yield tab
     for page in used:
+        page.unroute_all()  # the next test gets the same tab
         page.goto("about:blank")
         for event, listener in listeners.items():
             page.remove_listener(event, listener)

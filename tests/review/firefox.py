@@ -46,10 +46,10 @@ class FirefoxPage:
         self.keyboard = self.mouse = self
 
     def goto(self, url):
-        self._send("browsingContext.navigate", context=self._context, url=url, wait="complete")
+        self._load("browsingContext.navigate", url=url)
 
     def reload(self):
-        self._send("browsingContext.reload", context=self._context, wait="complete")
+        self._load("browsingContext.reload")
 
     def go_back(self):
         self._send("browsingContext.traverseHistory", context=self._context, delta=-1)
@@ -101,6 +101,12 @@ class FirefoxPage:
     def type(self, text):
         for letter in text:
             self.press(letter)
+
+    def _load(self, method, **params):
+        """Firefox answers too soon if the old page happens to call `history.replaceState` meanwhile."""
+        self.evaluate("document.isOld = true")
+        self._send(method, context=self._context, wait="complete", **params)
+        self.wait_for_function("!document.isOld && document.readyState === 'complete'")
 
     def _perform(self, device, actions):
         source = {"type": device, "id": device, "actions": actions}

@@ -53,6 +53,8 @@ def video(path):
         stream = container.add_stream(
             "libvpx" if path.suffix == ".webm" else "libx264", 5, width=160, height=100
         )
+        if path.suffix == ".webm":  # a browser that falls behind skips to the next key frame, or to the end
+            stream.codec_context.gop_size = 1
         for number in range(20):
             image = Image.new("RGB", (160, 100), "blue")
             if number == 5:

@@ -111,7 +111,9 @@ def test_the_page_shows_what_the_results_hold(desk, review):
     until(page, labels, [["00.jpg", "photo 0", False], ["01.jpg", "photo 0", False]])
     page.get_by_label("Label", exact=True).last.select_option("cat")
     assert saved(page) == "✓ Saved"
+    page.route("**/state", lambda route: route.abort())  # it would close the row in the moment without rows
     desk(*classify, "--labels", "photo 0,dog", "--overwrite")
+    page.unroute("**/state")
     until(
         page, "[...document.querySelectorAll('#row option')].map(({value}) => value)", ["", "dog", "photo 0"]
     )
@@ -134,7 +136,6 @@ def test_an_edit_does_not_land_on_a_photo_that_replaced_the_one_on_screen(captio
         saved(page)
         assert {each["id"]: each["caption"] for each in captioned.rows(OUT)}[name] == expected
     assert "another picture" in page.text_content(".notice")
-    page.unroute("**/state")
 
 
 def test_typed_fields_have_controls_that_suit_them(review, tmp_path):
@@ -435,13 +436,16 @@ def test_an_edit_outlasts_a_kill_before_the_file_is_written(desk, tab, out):
 def test_two_tabs_edit_while_a_run_adds_rows(desk, tab):
     out = "out.parquet"
     ids = desk.photos(20)
-    run = desk.start("caption", "photos", "-o", out, "--batch-size", 1, env={"ECHO_SECONDS": "0.5"})
+    pace = {"ECHO_SECONDS": "0.3", "ECHO_HOLD_AT": "photo 9"}
+    run = desk.start("caption", "photos", "-o", out, "--batch-size", 1, env=pace)
     desk.wait_until(lambda: desk.events("row"))
     _, address = start_server(desk, out)
     tabs, overlapped = [tab(address, number) for number in (0, 1)], 0
     for number, id in enumerate(ids[::3]):  # each waits for its card to appear
         assert caption(tabs[number % 2], id, f"edit {id}") == "✓ Saved"
         overlapped += run.poll() is None
+        if number == 1:  # however slowly the tabs opened, the later rows come while they are open
+            (desk.folder / "echo.log.released").touch()
     assert run.wait() == 0 and overlapped >= 2
     expected = [f"photo {n}" if n % 3 else f"edit {id}" for n, id in enumerate(ids)]
     for page in tabs:

@@ -136,7 +136,8 @@ def test_a_video_plays_its_segment_and_stops_with_the_view(url, visit, tmp_path)
     page.click(".card")
     player = "document.querySelector('video')"
     page.wait_for_function(f"!{player}.hidden && {player}.currentTime === 2")
-    page.evaluate(f"(window.player = Object.assign({player}, {{muted: true}})).play()")
+    # At this rate, the segment outlasts any wait for the click.
+    page.evaluate(f"(window.player = Object.assign({player}, {{muted: true, playbackRate: 1 / 16}})).play()")
     page.wait_for_function("player.currentTime > 2")
     page.click("#close")
     page.wait_for_function("player.paused && !player.isConnected && player.currentTime < 4")

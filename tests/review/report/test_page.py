@@ -220,6 +220,7 @@ def test_a_photo_that_was_replaced_after_the_report_does_not_stand_beside_the_ol
     page = look([row(photo(tmp_path / "a.jpg"), caption="A patch")])
     Image.new("RGB", (160, 100), "green").save(tmp_path / "a.jpg")
     page.click(".card")
+    page.locator("#row img").evaluate("image => image.decode()")
     assert red_patch(Image.open(io.BytesIO(page.locator("#row img").screenshot()))) is not None
     page.click("#zoom")
     assert page.text_content("#row figcaption") == "the file as it is now"
