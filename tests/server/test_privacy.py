@@ -145,6 +145,15 @@ def test_a_dry_run_says_where_a_job_would_send_the_pictures_and_sends_nothing(de
     assert not server.sockets
 
 
+@pytest.mark.parametrize("command", [["run"], ["caption", "--config"]])
+def test_a_file_cannot_hide_where_the_pictures_go(desk, server, command):
+    photos(1)
+    table = f'[caption]\nquiet = true\nserver = "{server.url}"\nmodel = "{NAME}"\n'
+    desk.write("job.toml", "quiet = true\n" + step("a", server) if command == ["run"] else table)
+    assert desk(*command, "job.toml", "photos").err.count(f"The pictures go to {server.url}.") == 1
+    assert desk(*command, "job.toml", "photos", "--quiet").err == ""
+
+
 def test_a_run_imports_no_local_model(desk, server):
     photos(1)
     script = f"""

@@ -56,7 +56,7 @@ def resolve(context: typer.Context, declared: dict[str, Declared], given: dict[s
         )
         for key, one in declared.items()
     }
-    own = {*flags, *context.meta.get(_OWN_KEYS, ())}
+    own = {*flags, *context.meta.get(_OWN_KEYS, set()) - {"quiet"}}  # only the flag hides a server
     return values | {
         "columns_win": not any(option.has_column for option in flags.values()),
         "inherited": tuple(declared[key].name for key in context.default_map or () if key not in own),

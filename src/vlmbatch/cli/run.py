@@ -128,10 +128,13 @@ class _Console:
         )
         if needs_model and not (job.run.dry_run or self._sessions):
             log.info("Loading the model.")  # before its imports, which take seconds
+        for address in sorted({shown(step.model.server) for step in job.steps if step.model.server}):
+            if job.run.dry_run:
+                log.warning(f"Without --dry-run, the pictures would go to {address}.")
+            elif job.run.quiet and "quiet" in job.run.inherited:  # perhaps from the file that names it
+                log.warning(f"The pictures go to {address}.")
         if job.run.dry_run:
             executor = stack.enter_context(closing(DryRun(plan)))
-            for address in sorted({shown(step.model.server) for step in job.steps if step.model.server}):
-                log.warning(f"Without --dry-run, the pictures would go to {address}.")
         elif job.run.ray is not None:
             from vlmbatch.run.ray_cluster import prepare_import
 
