@@ -62,6 +62,9 @@ class NoModel:
         (future := Future()).set_result([Part(0, {}, {"": StepResult(record, "")}, LOOK)])
         return future
 
+    def take_tokens(self):
+        return {}
+
     def close(self):
         pass
 
