@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from vlmbatch.errors import UsageError, VlmbatchError, describe
 from vlmbatch.inputs.values import is_text
-from vlmbatch.results.values import decoded_array, map_type
+from vlmbatch.results.values import decoded_array, is_vector, map_type
 from vlmbatch.rows import Record
 
 Item = TypeVar("Item")
@@ -73,7 +73,10 @@ def write_parquet(
     schema = pa.schema(fields, {METADATA_KEY: json.dumps(about)})
     group: list[pa.Table] = []
     group_bytes = 0
-    with pq.ParquetWriter(file, schema, compression="zstd") as writer:
+    # A vector's numbers do not repeat, and Parquet is slow to find that out.
+    coded = [field.name for field in fields if not is_vector(field.type)]
+    use_dictionary = len(coded) == len(fields) or coded
+    with pq.ParquetWriter(file, schema, compression="zstd", use_dictionary=use_dictionary) as writer:
         for rows in chunks:
             columns = rows.columns if isinstance(rows, pa.RecordBatch) else _decoded_columns(rows, schema)
             group.append(pa.Table.from_arrays(columns, schema=schema))

@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -34,6 +35,7 @@ UNFINISHED = -1  # the version of an input of which only some parts are saved
 PLACE_MARK = "@"  # in `prompt`, before the page or segment of an input that is a row of another result
 NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP)  # some cluster file systems are mounted so
 _SCANNED_ROWS = 500  # so few need no index
+_ROWS_AT_ONCE = 32
 _BUSY_SECONDS = 900  # the other process may be publishing a large output
 dumps = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 ResultRow = tuple[int, str, str, str, bool, str | None]  # of the table `results`, after `input`
@@ -77,7 +79,6 @@ _TABLES = (
     f" INSERT OR IGNORE INTO past SELECT id, old.part, old.step, old.look, {_BRIEF} FROM inputs"
     " WHERE key = old.input AND json_extract(old.record, '$.error') IS NULL AND old.record IS NOT NULL; END",
 )
-_PUT_INPUT = f"INSERT OR REPLACE INTO inputs VALUES ({', '.join('?' * len(StoredInput._fields))})"
 _INDEXES = {
     "id": "inputs (id, source, prompt)",
     "content": "inputs (content, prompt)",
@@ -235,9 +236,9 @@ class Journal:
     ) -> None:
         """Writes inputs and results. The `cleared` inputs first lose those that they had."""
         with self._explained():
-            self._db.executemany(_PUT_INPUT, inputs)
+            self._replace("inputs", iter(inputs))
             self._db.executemany("DELETE FROM results WHERE input = ?", zip(cleared))
-            self._db.executemany("INSERT OR REPLACE INTO results VALUES (?, ?, ?, ?, ?, ?, ?)", results)
+            self._replace("results", iter(results))
 
     def drop(self, condition: str, values: Sequence[Any] = ()) -> None:
         """Deletes inputs, with their results. Their corrections stay."""
@@ -270,6 +271,12 @@ class Journal:
     def has_new_corrections(self) -> bool:
         """Tells whether it has corrections that the file lacks."""
         return self.last_correction() != self.notes.last_correction
+
+    def _replace(self, table: str, rows: Iterator[Sequence[Any]]) -> None:
+        """Each statement takes many rows, as one that fires triggers is slow to start."""
+        while group := list(islice(rows, _ROWS_AT_ONCE)):
+            values = ", ".join([f"({', '.join('?' * len(group[0]))})"] * len(group))
+            self._db.execute(f"INSERT OR REPLACE INTO {table} VALUES {values}", [*chain.from_iterable(group)])
 
     def _array(self, name: str) -> np.ndarray:
         return np.frombuffer(self._get(name) or b"", "<u4")
