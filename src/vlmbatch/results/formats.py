@@ -73,10 +73,10 @@ def write_parquet(
     schema = pa.schema(fields, {METADATA_KEY: json.dumps(about)})
     group: list[pa.Table] = []
     group_bytes = 0
-    # A vector's numbers do not repeat, and Parquet is slow to find that out.
-    coded = [field.name for field in fields if not is_vector(field.type)]
-    use_dictionary = len(coded) == len(fields) or coded
-    with pq.ParquetWriter(file, schema, compression="zstd", use_dictionary=use_dictionary) as writer:
+    # A dictionary and statistics of a vector's numbers take long to make, and are of no use.
+    others = [field.name for field in fields if not is_vector(field.type)]
+    useful = dict.fromkeys(["use_dictionary", "write_statistics"], len(others) == len(fields) or others)
+    with pq.ParquetWriter(file, schema, compression="zstd", **useful) as writer:
         for rows in chunks:
             columns = rows.columns if isinstance(rows, pa.RecordBatch) else _decoded_columns(rows, schema)
             group.append(pa.Table.from_arrays(columns, schema=schema))

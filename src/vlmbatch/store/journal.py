@@ -368,9 +368,15 @@ def result_rows(part: Part, encoders: dict[str, Callable[[Record], Record]]) -> 
             record = encoders.get(step, dict)(record)
             if record.get("error_kind", True) is None:
                 del record["error"], record["error_kind"]
-            if (vector := record.get("embedding")) is not None and not isinstance(vector, str):
-                record["embedding"] = base64.b64encode(struct.pack(f"<{len(vector)}f", *vector)).decode()
-        yield part.number, step, part.look, digest, is_skipped, None if record is None else dumps(record)
+        yield part.number, step, part.look, digest, is_skipped, None if record is None else _packed(record)
+
+
+def _packed(record: Record) -> str:
+    """Base64 needs no escapes, so the encoder is spared the search for them."""
+    if (vector := record.get("embedding")) is None or isinstance(vector, str):
+        return dumps(record)
+    text = base64.b64encode(struct.pack(f"<{len(vector)}f", *vector)).decode()
+    return dumps({"embedding": ""} | record | {"embedding": ""}).replace('""', f'"{text}"', 1)
 
 
 def _has_locks(folder: Path) -> bool:
