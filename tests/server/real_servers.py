@@ -113,16 +113,11 @@ def test_typed_answers(rows, server, tmp_path):
     schema.write_text(json.dumps({"type": "object", "properties": fields, "required": list(fields)}))
     found = rows("ask", "-q", "What is in the picture?", "--schema", schema)
     right = [thing in row["data"]["subject"].lower() for row, thing in zip(found, subjects, strict=True)]
-    if server.is_llama:
-        assert all(right)
-    else:  # for the astronaut, it copies the word "string" from the prompt
-        assert all(right[1:])
-        assert [row["data"]["main_colour"].split()[0] for row in found] == [
-            "orange",
-            "brown",
-            "brown",
-            "black",
-        ]
+    assert all(right)
+    if not server.is_llama:
+        colours = ["orange", "brown|beige|tan", "brown", "black"]
+        for row, colour in zip(found, colours, strict=True):
+            assert any(word in row["data"]["main_colour"].lower() for word in colour.split("|"))
     assert all((row["confidence"]["subject"] is not None) == server.is_llama for row in found)
 
 

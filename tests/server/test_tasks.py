@@ -101,6 +101,15 @@ def test_a_schema_is_one_request_and_each_field_has_its_confidence(model, server
     assert result.confidence == pytest.approx({"legs": 0.8, "kind": 0.6, "born": None})
 
 
+@pytest.mark.parametrize("second", ["a cat", "string"])
+def test_a_word_that_may_be_copied_from_the_prompt_is_asked_for_again(model, server, second):
+    server.script = lambda asked: asked.reply(
+        json.dumps({"main_thing": second if "What is the main thing?" in asked.text else "string"})
+    )
+    (result,) = model.ask("photos", schema={"properties": {"main_thing": {"type": "string"}}})
+    assert result.data == {"main_thing": second} and len(server.rows) == 2
+
+
 def test_the_prompt_says_all_that_a_schema_asks(model, server):
     fields = {
         "tags": {"type": "array", "items": {"enum": ["b", "a"]}},
@@ -122,6 +131,8 @@ def test_the_prompt_says_all_that_a_schema_asks(model, server):
     [
         ('```json\n{"legs": 4, "kind": "cat"}\n```', True),
         ("{'legs': 4, 'kind': 'cat'}", True),
+        ("It is {'legs': 4, 'kind': 'cat'}.", True),
+        ("{'legs': 4, 'kind': 'cat'} or {'legs': 2, 'kind': 'dog'}", False),
         ('Here it is: {"legs": 4.0, "kind": "cat"}. Enjoy!', True),
         ('{"legs": 4, "kind": "cat"} or {"legs": 2, "kind": "dog"}', False),
         ('{"legs": "four", "kind": "cat"}', False),

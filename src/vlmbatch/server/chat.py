@@ -225,7 +225,9 @@ def _json_in(answer: str) -> str:
             if not _JSON_START.search(answer, end):  # of two values, neither is the answer
                 return answer[start.start() : end]
         with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-            return answer if "\\" in answer else json.dumps(ast.literal_eval(answer), ensure_ascii=False)
+            end = max(map(answer.rfind, "]}")) + 1
+            if "\\" not in answer and not _JSON_START.search(answer, end):
+                return json.dumps(ast.literal_eval(answer[start.start() : end]), ensure_ascii=False)
     return answer
 
 

@@ -84,7 +84,7 @@ class FieldAsker:
     def value(self) -> Work[FieldAnswer]:
         asker, field, kind = self._asker, self._field, self._type
         if not asker.model.can_score:
-            return self._vetted((yield from self._write(overruns=False)))
+            return self._vetted((yield from self._write_whole()))
         choices = sorted(one for one in kind.choices if field.accepts(one))
         if asker.checks and kind.kind == "boolean" and field.accepts(True) and field.accepts(False):
             return (yield from self._yes_or_no(True, False))
@@ -227,6 +227,19 @@ class FieldAsker:
         digits = asker.scored(number[1], 1).output_tokens
         is_there = math.prod(map(asker.chance, odds))
         return self._scored(int(number[1]), is_there * math.exp(sum(text.logprobs[:digits])))
+
+    def _write_whole(self) -> Work[FieldAnswer]:
+        """A small model may copy "string" from the outline, which a question for each text prevents.
+
+        Those questions also tempt it to answer in prose, so they are kept for a second request.
+        """
+        written = yield from self._write(overruns=False)
+        texts = [key for key, one in self._type.fields.items() if one.kind == "string" and not one.choices]
+        if not (isinstance(written.value, dict) and "string" in map(written.value.get, texts)):
+            return written
+        questions = " ".join(f"What is the {spoken(key)}?" for key in texts)
+        self._field = replace(self._field, request=f"{questions}\n{self._field.request}")
+        return (yield from self._write(overruns=False))
 
     def _write_and_confirm(self) -> Work[FieldAnswer]:
         asker, kind = self._asker, self._type
