@@ -302,7 +302,8 @@ def test_only_new_short_captions_default_to_low_detail(gpu, checkpoint, pictures
         for picture, (options, detail) in zip(pictures[1:], cases, strict=False):
             seen.clear()
             assert not any(one.error for one in model.caption([picture], max_tokens=1, **options))
-            assert {visual.key.split()[1] for visual in seen} == {detail}, options
+            found = {visual.key.split()[1] for visual in seen}  # a tile's key names no detail
+            assert found == {detail} or (detail, found) == ("medium", {"medium", "tile"}), options
         assert len(set(model._sessions.loaded.values())) == 1
 
 
