@@ -417,7 +417,7 @@ def start_server(desk, out):
 
 @long
 def test_an_edit_outlasts_a_kill_before_the_file_is_written(desk, tab, out):
-    desk.write("m.csv", "id,image,note\n" + "".join(f"{n},a.jpg,{'x' * 30_000}\n" for n in range(100)))
+    desk.write("m.csv", "id,image,note\n" + "".join(f"{n},a.jpg,{'x' * 30_000}\n" for n in range(400)))
     desk.write("a.jpg", "photo")
     desk("caption", "m.csv", "-o", out)
     process, address = start_server(desk, out)
