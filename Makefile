@@ -41,6 +41,7 @@ lint: .venv-dev/.ready
 
 bench: .venv/.ready .venv-dev/.ready .venv-openvino/.ready
 	.venv-dev/bin/python -m benchmarks.captions --python .venv/bin/python $(ARGS)
+	.venv-dev/bin/python -m benchmarks.long_output --python .venv/bin/python $(ARGS)
 	.venv-dev/bin/python -m benchmarks.specialists --python .venv/bin/python $(ARGS)
 	.venv-dev/bin/python -m benchmarks.start_up --python .venv/bin/python
 	.venv-dev/bin/python -m benchmarks.matmul_peak

@@ -1,189 +1,30 @@
-"""vlmbatch against its peers, on the same photos, model, resolution and token limit.
-
-Each peer's settings are tried on a few photos, one kind at a time. Then all run the whole set at
-their best, in turns, each in a warm process of its own. Loading the model is not timed.
-"""
+"""Short captions against the peers. `comparison.py` has the method."""
 
 import argparse
-import functools
-import math
-import statistics
 import sys
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any
 
-from benchmarks.common import arguments, photos, print_table
-from benchmarks.peers import Failed, Worker
-from benchmarks.timing import in_turns
-from vlmbatch import machine
+from benchmarks import comparison
+from benchmarks.common import photos
+from benchmarks.comparison import Comparison, Contestant, choices, comparison_arguments, report
 from vlmbatch.models import devices
 from vlmbatch.tasks.styles import STYLES
 
-TOO_SLOW = 0.05  # images a second: such a peer is timed on one photo
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM2-500M-Video-Instruct"
-_CALIBRATION_PHOTOS = 8
-
-
-@dataclass
-class Contestant:
-    name: str
-    module: str
-    loads: list[dict[str, Any]]  # to choose from: settings that the model is loaded with
-    jobs: list[dict[str, Any]] = field(default_factory=lambda: [{}])  # and settings of a run
-    count: int | None = None  # photos, for a peer too slow for all
-    always: dict[str, Any] = field(default_factory=dict)  # settings of a run that need no trial
-    setup: dict[str, Any] = field(default_factory=dict)  # and settings of a load
-    streams: int = 1  # batches that it runs side by side
-    load: dict[str, Any] = field(default_factory=dict)
-    job: dict[str, Any] = field(default_factory=dict)
-    rates: list[float] = field(default_factory=list)
-    texts: list[str] = field(default_factory=list)
-    peak: int = 0
-
-
-def open_vino(settings: argparse.Namespace, jobs: list[dict[str, Any]]) -> Contestant:
-    """It is calibrated on the folder's last photos."""
-    calibration = [str(Path(file).resolve()) for file in photos(settings.photos, sys.maxsize)]
-    setup = {"cores": machine.cores(), "calibration": calibration[-_CALIBRATION_PHOTOS:]}
-    loads = [{"layers": layers} for layers in settings.openvino_layers]
-    return Contestant("OpenVINO, int8", "open_vino", loads, jobs, setup=setup, streams=machine.cores())
 
 
 def contestants(settings: argparse.Namespace) -> list[Contestant]:
-    is_gpu, batch = devices.has_gpu(), settings.batch
-    batches = [{"batch": size} for size in ([batch] if batch else (8, 32, 128) if is_gpu else (4, 8, 16))]
-    halves = [{"dtype": dtype} for dtype in (("bfloat16", "float16") if is_gpu else ("float32", "bfloat16"))]
-    matrices = [{"dtype": dtype, "flash": flash} for dtype in ("F16", "Q8_0") for flash in ("on", "off")]
-    stock = (halves, batches) if is_gpu else ([{"dtype": "float32"}], [{"batch": 1}], 1)
+    is_gpu, exact = devices.has_gpu(), choices(dtype=["float32"])
+    batches = choices(batch=(8, 32, 128) if is_gpu else (4, 8, 16))
+    stock = (choices(dtype=("bfloat16", "float16")), batches) if is_gpu else (exact, [{"batch": 1}], 1)
     return [
-        Contestant("vlmbatch, defaults", "ours", [{"dtype": "auto"}]),
-        Contestant("vlmbatch, float32", "ours", [{"dtype": "float32"}]),
-        *([] if is_gpu else [open_vino(settings, batches)]),
-        Contestant("transformers, float32", "hugging_face", [{"dtype": "float32"}], batches),
-        Contestant("transformers, best", "hugging_face", halves, batches, always={"resize_once": True}),
-        Contestant("llama.cpp, best", "llama_cpp", matrices, batches[::2]),
+        comparison.defaults(),
+        Contestant("vlmbatch, float32", "ours", exact),
+        *([] if is_gpu else [comparison.open_vino(photos(settings.photos, sys.maxsize), batches)]),
+        Contestant("transformers, float32", "hugging_face", exact, batches),
+        comparison.hugging_face(batches, resize_once=True),
+        comparison.llama_cpp(batches[::2]),
         Contestant("mlx-vlm", "stock_mlx", *stock),  # type: ignore[arg-type]
     ]
-
-
-class Comparison:
-    def __init__(self, settings: argparse.Namespace, prompts: list[str]) -> None:
-        self.settings, self.files = settings, photos(settings.photos, settings.count + 1)
-        self.best_jobs: dict[str, dict[str, Any]] = {}  # by tool and load, so that no trial is made twice
-        self.spare = self.files.pop()  # for warming up
-        self.prompts = prompts
-
-    def start(self, entry: Contestant, load: dict[str, Any], warm: bool = True) -> Worker:
-        ours, theirs = self.settings.python, self.settings.openvino_python
-        python = {"ours": ours, "stock_mlx": ours, "open_vino": theirs}.get(entry.module, sys.executable)
-        worker = Worker(entry.module, python, model=self.settings.model, **load, **entry.setup)
-        if entry.count is None and warm:
-            files, tokens = [self.spare] * entry.streams, min(4, self.settings.max_tokens)
-            prompts = self.prompts[:1] if tokens else self.prompts  # labels are encoded once, and now
-            worker.run(files=files, prompts=prompts, max_tokens=tokens, **entry.jobs[0])
-        return worker
-
-    def rate(self, worker: Worker, count: int | None, job: dict[str, Any]) -> tuple[float, list[str]]:
-        files = self.files[:count]
-        seconds, texts = worker.run(
-            files=files, prompts=self.prompts, max_tokens=self.settings.max_tokens, **job
-        )
-        return len(files) / seconds, texts
-
-    def trial(self, entry: Contestant, worker: Worker, load: dict[str, Any], job: dict[str, Any]) -> float:
-        """Times one full batch."""
-        count = job["batch"] * entry.streams
-        rate = self.rate(
-            worker, max(1, count // len(self.prompts)) if self.settings.max_tokens else count, job
-        )[0]
-        print(f"{entry.name} with {load | job}: {rate:.3f} images/s", file=sys.stderr)
-        return rate
-
-    def tuned(self, entry: Contestant) -> Worker:
-        def try_load(load: dict[str, Any]) -> float:
-            # On a CPU one photo tells, and a precision that it lacks can take minutes for each.
-            is_gpu = devices.has_gpu()
-            worker = self.start(entry, load, warm=is_gpu or entry.module == "open_vino")
-            rate = self.trial(entry, worker, load, entry.jobs[0] if is_gpu else {"batch": 1})
-            worker.close()
-            return rate
-
-        rates = list(map(try_load, entry.loads)) if entry.loads[1:] else [math.inf]
-        entry.load = entry.loads[rates.index(max(rates))]
-        if max(rates) < TOO_SLOW:
-            entry.count, entry.jobs = 1, [{"batch": 1}]
-        worker, entry.job = self.start(entry, entry.load), entry.jobs[0]
-        if entry.jobs[1:] and (key := f"{entry.module} {entry.load}") not in self.best_jobs:
-            self.best_jobs[key] = max(entry.jobs, key=lambda job: self.trial(entry, worker, entry.load, job))
-        entry.job = self.best_jobs.get(f"{entry.module} {entry.load}", entry.job) | entry.always
-        return worker
-
-    def timed_run(self, entry: Contestant, worker: Worker) -> Callable[[], float]:
-        def run() -> float:
-            rate, entry.texts = self.rate(worker, entry.count, entry.job)
-            print(f"{entry.name}: {rate:.3f} images/s", file=sys.stderr)
-            return rate
-
-        return run if entry.count is None else functools.cache(run)  # a very slow peer runs only once
-
-    def run(self, wanted: list[Contestant]) -> list[Contestant]:
-        ready = []
-        for entry in [one for one in wanted if any(word in one.name for word in self.settings.only)]:
-            try:
-                ready.append((entry, self.tuned(entry)))
-            except (Failed, FileNotFoundError) as failure:
-                print(f"{entry.name} did not run: {failure}")
-        runs = {entry.name: self.timed_run(entry, worker) for entry, worker in ready}
-        rates = in_turns(runs, self.settings.rounds, math.inf)
-        for entry, worker in ready:
-            entry.rates, entry.peak = rates[entry.name], worker.close()
-        return [entry for entry, _ in ready]
-
-
-def report(done: list[Contestant]) -> None:
-    rates = {entry.name: statistics.median(entry.rates) for entry in done}
-    ours = [name for name in rates if name.startswith("vlmbatch")]
-    print_table(
-        ["Tool", "Settings", "Images/s", "Range", "Peak GB", *(f"Ratio of {name}" for name in ours)],
-        [
-            [
-                entry.name,
-                ", ".join(f"{key} {value}" for key, value in (entry.load | entry.job).items())
-                + (", one photo" if entry.count else ""),
-                f"{rates[entry.name]:.3f}",
-                f"{min(entry.rates):.3f}-{max(entry.rates):.3f}",
-                f"{entry.peak / 1e9:.2f}",
-                *(f"{rates[name] / rates[entry.name]:.2f}" for name in ours),
-            ]
-            for entry in done
-        ],
-    )
-    print()
-    for entry in done[1:]:
-        equal = sum(mine == theirs for mine, theirs in zip(done[0].texts, entry.texts, strict=False))
-        print(f"{entry.name}: {equal} of {len(entry.texts)} results equal those of {done[0].name}.")
-    if len(exact := [entry.texts for entry in done if entry.name.endswith("float32")]) == 2:
-        equal = sum(mine == theirs for mine, theirs in zip(*exact, strict=True))
-        print(f"In float32, {equal} of {len(exact[0])} results equal those of transformers.")
-
-
-def comparison_arguments(description: str | None, count: int) -> argparse.ArgumentParser:
-    parser = arguments(description, count)
-    parser.add_argument("--rounds", type=int, default=2)
-    parser.add_argument(
-        "--only", nargs="+", default=[""], help="the tools whose names hold one of these words"
-    )
-    parser.add_argument(
-        "--python", default=sys.executable, help="for vlmbatch and mlx-vlm; best one with no torch"
-    )
-    parser.add_argument("--openvino-python", default=".venv-openvino/bin/python")
-    parser.add_argument(
-        "--openvino-layers", nargs="+", default=["convolution", "matmul"], help="the forms to try"
-    )
-    parser.add_argument("--batch", type=int, help="the peers' batch size, if you know their best")
-    return parser
 
 
 def main() -> None:
@@ -191,8 +32,8 @@ def main() -> None:
     parser.set_defaults(model=DEFAULT_MODEL)
     parser.add_argument("--max-tokens", type=int, default=STYLES["short"].max_tokens)
     settings = parser.parse_args()
-    prompts = [STYLES["short"].prompt.format("this image")]
-    report(Comparison(settings, prompts).run(contestants(settings)))
+    files, prompt = photos(settings.photos, settings.count + 1), STYLES["short"].prompt.format("this image")
+    report(Comparison(settings, files, [prompt]).run(contestants(settings)))
 
 
 if __name__ == "__main__":

@@ -26,7 +26,7 @@ def main() -> None:
             captions[f"batch size {size}"] = answer(*job)
     if not settings.no_peer:
         # In a process of its own, as mlx-vlm changes which processor transformers loads.
-        peer = Worker("hugging_face", model=settings.model, dtype="float32", split=settings.detail == "high")
+        peer = Worker("hugging_face", model=settings.model, dtype="float32", detail=settings.detail)
         captions["transformers"] = peer.run(files=job[0], prompts=job[1], max_tokens=job[2], batch=1)[1]
         peer.close()
     print_table(

@@ -1,6 +1,7 @@
 """The usual transformers script, with left-padded batches."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -14,6 +15,7 @@ from transformers import (
     AutoProcessor,
 )
 
+from benchmarks.peers.typed import Masks, with_schema
 from vlmbatch import machine
 from vlmbatch.media import MediaLoader
 from vlmbatch.options import MediaOptions
@@ -76,25 +78,43 @@ def best_texts(
     return [prompts[number] for number in chosen]
 
 
+def held_to(masks: Masks) -> Callable[[torch.Tensor, torch.Tensor], torch.Tensor]:
+    steps = itertools.count()
+
+    def process(tokens: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        rows = range(len(tokens))
+        if next(steps):
+            masks.accept(rows, tokens[:, -1].tolist())
+        allowed = torch.from_numpy(masks.allowed(rows, scores.shape[1])).to(scores.device)
+        return scores.masked_fill(~allowed, -torch.inf)
+
+    return process
+
+
 @contextmanager
-def contestant(model: str, dtype: str, split: bool = False, task: str = "ask") -> Iterator[Any]:
+def contestant(model: str, dtype: str, detail: str = "low", task: str = "ask") -> Iterator[Any]:
     device = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
     torch.set_num_threads(machine.cores())
-    if task != "ask":
+    if task in ("classify", "localize"):
         yield functools.partial(
             best_texts, (classifier if task == "classify" else detector)(model, device, dtype)
         )
         return
-    processor = AutoProcessor.from_pretrained(model, do_image_splitting=split, padding_side="left")
+    processor = AutoProcessor.from_pretrained(model, do_image_splitting=detail == "high", padding_side="left")
     network = (
         AutoModelForImageTextToText.from_pretrained(model, dtype=getattr(torch, dtype)).to(device).eval()
     )
 
     def answer(
-        files: list[str], prompts: list[str], max_tokens: int, batch: int, resize_once: bool = False
+        files: list[str],
+        prompts: list[str],
+        max_tokens: int,
+        batch: int,
+        resize_once: bool = False,
+        schema: Any = None,
     ) -> list[str]:
         """`resize_once` skips the processor's detour through a larger size, as vlmbatch's default does."""
-        pairs, texts = [(file, prompt) for file in files for prompt in prompts], []
+        pairs, texts = [(file, with_schema(prompt, schema)) for file in files for prompt in prompts], []
         for first in range(0, len(pairs), batch):
             some = pairs[first : first + batch]
             images = {file: viewed(file) for file in dict(some)}
@@ -116,9 +136,17 @@ def contestant(model: str, dtype: str, split: bool = False, task: str = "ask") -
                 do_resize=not resize_once,
             ).to(device, network.dtype)
             with torch.inference_mode():
-                tokens = network.generate(**inputs, max_new_tokens=max_tokens, do_sample=False)
+                tokens = network.generate(
+                    **inputs,
+                    max_new_tokens=max_tokens,
+                    do_sample=False,
+                    use_cache=True,  # granite-docling's config turns it off
+                    logits_processor=[held_to(Masks(processor.tokenizer, schema, len(some)))]
+                    if schema
+                    else None,
+                )
             texts += processor.batch_decode(
-                tokens[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True
+                tokens[:, inputs["input_ids"].shape[1] :], skip_special_tokens=task != "markdown"
             )
         return [text.strip() for text in texts]
 

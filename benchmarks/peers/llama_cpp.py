@@ -16,35 +16,44 @@ from typing import Any
 import httpx
 from PIL import Image
 
+from benchmarks.peers.typed import with_schema
 from vlmbatch import machine
 
-SLOTS, TILE = 32, 512
+TILE = 512
+_SLOTS = {"low": (32, 512), "high": (8, 4608)}  # by detail: their number, and the tokens of each
+_CHATS = {
+    "ask": "<|im_start|>User:{}<end_of_utterance>\nAssistant:",
+    "markdown": "<|start_of_role|>user<|end_of_role|>{}<|end_of_text|>\n"
+    "<|start_of_role|>assistant<|end_of_role|>",
+}
 
 
-def _convert(model: str, kind: str, folder: Path) -> tuple[Path, Path]:
+def _convert(model: str, kind: str, folder: Path, splits: bool) -> tuple[Path, Path]:
     from benchmarks.peers.to_gguf import convert
 
-    return convert(model, kind, folder)
+    return convert(model, kind, folder, splits)
 
 
 @contextmanager
-def contestant(model: str, dtype: str, flash: str) -> Iterator[Any]:
+def contestant(model: str, dtype: str, flash: str, detail: str = "low", task: str = "ask") -> Iterator[Any]:
     program = shutil.which("llama-server")
     if not program:
         raise FileNotFoundError("llama-server is not on PATH; conda-forge's llama.cpp package has it")
     with tempfile.TemporaryDirectory() as folder, socket.socket() as probe:
         with ProcessPoolExecutor(1) as apart:
-            language, vision = apart.submit(_convert, model, dtype, Path(folder)).result()
+            language, vision = apart.submit(_convert, model, dtype, Path(folder), detail == "high").result()
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
         probe.close()
         command = [program, "-m", language, "--mmproj", vision, "--host", "127.0.0.1", "--port", port]
-        command += ["-np", SLOTS, "-c", SLOTS * 512, "-t", machine.cores(), "-fa", flash, "--cache-ram", 0]
+        slots, tokens = _SLOTS[detail]
+        command += ["-np", slots, "-c", slots * tokens, "-t", machine.cores(), "-fa", flash, "--cache-ram", 0]
+        command += ["--special"] if task == "markdown" else []
         client = httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=3600, trust_env=False)
         with subprocess.Popen(list(map(str, command))) as server, client:
             try:
                 _wait_for(server, client)
-                yield lambda **job: _answer(client, **job)
+                yield lambda **job: _answer(client, detail, task, **job)
             finally:
                 server.terminate()
 
@@ -59,19 +68,28 @@ def _wait_for(server: subprocess.Popen[bytes], client: httpx.Client) -> None:
 
 
 def _answer(
-    client: httpx.Client, files: list[str], prompts: list[str], max_tokens: int, batch: int
+    client: httpx.Client,
+    detail: str,
+    task: str,
+    files: list[str],
+    prompts: list[str],
+    max_tokens: int,
+    batch: int,
+    schema: Any = None,
 ) -> list[str]:
     marker = client.get("/props").json()["media_marker"]
 
     def ask(file: str, prompt: str) -> str:
-        # Sent at the tile's size: the server would pad it, which the model was not trained on.
-        tile = io.BytesIO()
-        Image.open(file).convert("RGB").resize((TILE, TILE), Image.Resampling.LANCZOS).save(tile, "BMP")
-        text = f"<|im_start|>User:{marker}{prompt}<end_of_utterance>\nAssistant:"
-        asked = {"prompt_string": text, "multimodal_data": [base64.b64encode(tile.getvalue()).decode()]}
+        image, sent = Image.open(file).convert("RGB"), io.BytesIO()
+        if detail == "low":  # the server would pad it, which the model was not trained on
+            image = image.resize((TILE, TILE), Image.Resampling.LANCZOS)
+        image.save(sent, "BMP")
+        text = _CHATS[task].format(marker + with_schema(prompt, schema))
+        asked = {"prompt_string": text, "multimodal_data": [base64.b64encode(sent.getvalue()).decode()]}
         body = {"prompt": asked, "n_predict": max_tokens, "temperature": 0, "cache_prompt": False}
+        body |= {"json_schema": schema} if schema else {}
         answer = client.post("/completion", json=body).raise_for_status().json()
-        if answer["tokens_evaluated"] > 128:
+        if detail == "low" and not schema and answer["tokens_evaluated"] > 128:
             raise RuntimeError("llama-server cut the image into several tiles, which is not the same work")
         return str(answer["content"]).strip()
 

@@ -18,8 +18,12 @@ import numpy as np
 import openvino as ov
 import transformers
 from PIL import Image
+from transformers.models.idefics3.processing_idefics3 import get_image_prompt_string
+
+from benchmarks.peers.typed import Masks, with_schema
 
 _CLIP_COLOURS = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
+_IMAGE_TOKENS = "<fake_token_around_image>", "<image>", "<global-img>"
 _FILTERS = {"siglip": Image.Resampling.BILINEAR, "owlvit": Image.Resampling.BICUBIC}
 
 
@@ -33,10 +37,10 @@ def pixels_of(file: str, model_type: str, side: int) -> np.ndarray:
 class Streams:
     """A compiled model that several threads call at once, each with a request of its own."""
 
-    def __init__(self, file: Path, cores: int, **settings: str) -> None:
-        config = {"INFERENCE_NUM_THREADS": cores, "NUM_STREAMS": cores, **settings}
+    def __init__(self, file: Path, cores: int, streams: int, **settings: str) -> None:
+        config = {"INFERENCE_NUM_THREADS": cores, "NUM_STREAMS": streams, **settings}
         compiled, self._idle = ov.Core().compile_model(file, "CPU", config), queue.SimpleQueue()
-        for _ in range(cores):
+        for _ in range(streams):
             self._idle.put(compiled.create_infer_request())
 
     @contextmanager
@@ -46,46 +50,56 @@ class Streams:
         self._idle.put(request)
 
 
-class Captioner:
-    """Decodes greedily. A row leaves its batch when it ends."""
+class Writer:
+    """Decodes greedily, in left-padded batches. A row leaves its batch when it ends."""
 
-    def __init__(self, model: str, folder: Path, cores: int) -> None:
-        self._tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+    def __init__(self, model: str, folder: Path, language: Streams) -> None:
+        self._images = transformers.Idefics3ImageProcessor.from_pretrained(model)
+        self._tokenizer, self._language = transformers.AutoTokenizer.from_pretrained(model), language
         self._table = np.load(folder / "embeddings.npy")
-        self._language = Streams(folder / "language.xml", cores, KV_CACHE_PRECISION="f32")
 
-    def __call__(self, features: np.ndarray, prompt: str, max_tokens: int) -> list[str]:
-        tokens = self._tokens(prompt, features.shape[1])
-        inputs = np.tile(self._table[tokens], (len(features), 1, 1))
-        inputs[:, tokens == self._tokenizer.convert_tokens_to_ids("<image>")] = features
-        answers: list[list[int]] = [[] for _ in features]
-        unfinished, going_on, length = answers, np.arange(len(features)), 0
+    def tiles(self, file: str) -> tuple[np.ndarray, tuple[int, int]]:
+        """Gives a page's pixels, and the rows and columns of its tiles."""
+        found = self._images([[Image.open(file).convert("RGB")]], return_row_col_info=True)
+        return np.float32(found["pixel_values"][0]), (found["rows"][0][0], found["cols"][0][0])
+
+    def prompt(self, features: np.ndarray, grid: tuple[int, int], text: str) -> np.ndarray:
+        """Gives the embeddings of a prompt, from the features [tile, token, width] of its image."""
+        chat = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": text}]}]
+        image = get_image_prompt_string(*grid, features.shape[1], *_IMAGE_TOKENS)
+        text = self._tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
+        tokens = np.array(self._tokenizer.backend_tokenizer.encode(text.replace("<image>", image)).ids)
+        inputs = self._table[tokens]
+        inputs[tokens == self._tokenizer.convert_tokens_to_ids("<image>")] = np.concatenate(features)
+        return inputs
+
+    def __call__(self, prompts: list[np.ndarray], max_tokens: int, schema: Any = None) -> list[str]:
+        pads = max(map(len, prompts)) - np.array(list(map(len, prompts)))
+        inputs = np.stack([np.pad(one, [(pad, 0), (0, 0)]) for one, pad in zip(prompts, pads, strict=True)])
+        masks = Masks(self._tokenizer, schema, len(prompts)) if schema else None
+        answers: list[list[int]] = [[] for _ in prompts]
+        rows, going_on, length = np.arange(len(prompts)), np.arange(len(prompts)), 0
         with self._language.request() as request:
             request.reset_state()
-            while unfinished and len(unfinished[0]) < max_tokens:
-                positions = length + np.arange(inputs.shape[1])
-                length += len(positions)
+            while len(rows) and len(answers[rows[0]]) < max_tokens:
+                length += inputs.shape[1]
+                positions = np.arange(length) - pads[rows, None]
                 step = {
                     "inputs_embeds": inputs,
-                    "position_ids": np.tile(positions, (len(inputs), 1)),
-                    "attention_mask": np.ones((len(inputs), length), np.int64),
+                    "position_ids": positions[:, -inputs.shape[1] :].clip(0),
+                    "attention_mask": np.int64(positions >= 0),
                     "beam_idx": going_on.astype(np.int32),  # which rows of the cache are kept
                 }
-                chosen = request.infer(step, share_outputs=True)[0][:, -1].argmax(axis=1)
+                logits = request.infer(step, share_outputs=True)[0][:, -1]
+                if masks:
+                    logits = np.where(masks.allowed(rows, logits.shape[1]), logits, -np.inf)
+                    masks.accept(rows, logits.argmax(axis=1))
+                chosen = logits.argmax(axis=1)
                 going_on = np.flatnonzero(chosen != self._tokenizer.eos_token_id)
-                unfinished, inputs = (
-                    [unfinished[row] for row in going_on],
-                    self._table[chosen[going_on], None],
-                )
-                for answer, token in zip(unfinished, chosen[going_on], strict=True):
-                    answer.append(int(token))
+                rows, inputs = rows[going_on], self._table[chosen[going_on], None]
+                for row, token in zip(rows, chosen[going_on], strict=True):
+                    answers[row].append(int(token))
         return [self._tokenizer.decode(answer).strip() for answer in answers]
-
-    def _tokens(self, prompt: str, image_tokens: int) -> np.ndarray:
-        fence = "<fake_token_around_image>"
-        image = f"{fence}<global-img>{'<image>' * image_tokens}{fence}"
-        text = f"<|im_start|>User:{image}{prompt}<end_of_utterance>\nAssistant:"
-        return np.array(self._tokenizer.backend_tokenizer.encode(text).ids)
 
 
 @functools.cache
@@ -109,20 +123,33 @@ def _unit(vectors: np.ndarray) -> np.ndarray:
 
 @contextmanager
 def contestant(
-    model: str, layers: str, cores: int, calibration: list[str]
+    model: str,
+    layers: str,
+    cores: int,
+    calibration: list[str],
+    streams: int = 0,
+    cache: str = "f32",
+    precision: str = "f32",
+    detail: str = "low",
+    task: str = "ask",
 ) -> Iterator[Callable[..., list[str]]]:
+    """`streams`, `cache` and `precision` are those of the language model."""
     folder = Path(sys.prefix, "converted", model.strip("/"))
     if not (folder / f"{layers}.xml").exists():
         command = [sys.executable, "-m", "benchmarks.peers.to_openvino", model, folder, layers, *calibration]
         subprocess.run(command, check=True)
-    config, tower = transformers.AutoConfig.from_pretrained(model), Streams(folder / f"{layers}.xml", cores)
-    kind = config.model_type
-    captioner = None if kind in _FILTERS else Captioner(model, folder, cores)
+    config, streams = transformers.AutoConfig.from_pretrained(model), streams or cores
+    tower, kind, writer = Streams(folder / f"{layers}.xml", cores, cores), config.model_type, None
+    if kind not in _FILTERS:
+        settings = {"KV_CACHE_PRECISION": cache, "INFERENCE_PRECISION_HINT": precision}
+        writer = Writer(model, folder, Streams(folder / "language.xml", cores, streams, **settings))
 
-    def see(file: str) -> tuple[np.ndarray, ...]:
-        pixels = pixels_of(file, kind, config.vision_config.image_size)
+    def encode(pixels: np.ndarray) -> tuple[np.ndarray, ...]:
         with tower.request() as request:
             return request.infer(pixels).to_tuple()
+
+    def see(file: str) -> tuple[np.ndarray, ...]:
+        return encode(pixels_of(file, kind, config.vision_config.image_size))
 
     def best_text(file: str, texts: list[str], vectors: np.ndarray) -> str:
         images, *detector = see(file)
@@ -131,27 +158,32 @@ def contestant(
             scores = ((scores + detector[0][0]) * detector[1][0]).max(axis=0)
         return texts[scores.argmax()]
 
-    def captions(files: list[str], prompts: list[str], max_tokens: int) -> list[str]:
-        assert captioner
-        features = np.concatenate([see(file)[0] for file in files])
-        by_prompt = [captioner(features, prompt, max_tokens) for prompt in prompts]
-        return [text for texts in zip(*by_prompt, strict=True) for text in texts]
+    def prompts_of(file: str, texts: list[str]) -> list[np.ndarray]:
+        assert writer
+        if detail == "low":
+            features, grid = see(file)[0], (0, 0)
+        else:
+            tiles, grid = writer.tiles(file)
+            features = np.concatenate([encode(tile[None])[0] for tile in tiles])
+        return [writer.prompt(features, grid, text) for text in texts]
 
-    def answer(files: list[str], prompts: list[str], max_tokens: int = 0, batch: int = 1) -> list[str]:
+    def answer(
+        files: list[str], prompts: list[str], max_tokens: int = 0, batch: int = 1, schema: Any = None
+    ) -> list[str]:
         with ThreadPoolExecutor(cores) as pool:
-            if not captioner:
+            if not writer:
                 vectors = _text_vectors(model, kind, tuple(prompts))
                 return list(pool.map(lambda file: best_text(file, prompts, vectors), files))
-            size = min(batch, -(-len(files) // cores))
-            batches = [files[first : first + size] for first in range(0, len(files), size)]
+            texts = [with_schema(prompt, schema) for prompt in prompts]
+            rows = [row for own in pool.map(lambda file: prompts_of(file, texts), files) for row in own]
+            size = min(batch, -(-len(rows) // streams))
+            batches = [rows[first : first + size] for first in range(0, len(rows), size)]
             return [
-                text
-                for some in pool.map(lambda some: captions(some, prompts, max_tokens), batches)
-                for text in some
+                text for own in pool.map(lambda own: writer(own, max_tokens, schema), batches) for text in own
             ]
 
     # OpenVINO's bindings can deadlock if their first inference is on two threads at once.
     features = see(calibration[0])[0]
-    if captioner:
-        captioner(features, ".", 1)
+    if writer:
+        writer([writer.prompt(features, (0, 0), ".")], 1)
     yield answer

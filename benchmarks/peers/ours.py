@@ -1,5 +1,7 @@
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from benchmarks.common import records, rows
@@ -8,6 +10,7 @@ from vlmbatch.run.session import Session
 from vlmbatch.tasks.ask import Ask
 from vlmbatch.tasks.classify import Classify
 from vlmbatch.tasks.localize import Localize
+from vlmbatch.tasks.ocr import Ocr
 
 _LOW_SCORE = 0.005  # the peers name their best box however low it scores
 
@@ -16,7 +19,13 @@ _LOW_SCORE = 0.005  # the peers name their best box however low it scores
 def contestant(
     model: str, dtype: Any, detail: Any = "low", task: str = "ask", **options: Any
 ) -> Iterator[Any]:
-    def answer(files: list[str], prompts: list[str], max_tokens: int) -> list[str]:
+    def answer(files: list[str], prompts: list[str], max_tokens: int, schema: Any = None) -> list[str]:
+        if task == "markdown":  # the peers are given each page as a picture
+            pages = rows(Path(file).with_suffix(".pdf") for file in files)
+            return [one["text"] for one in records(session, Ocr(markdown=True, max_tokens=max_tokens), pages)]
+        if schema:
+            found = records(session, Ask(prompts, schema=schema, max_tokens=max_tokens), rows(files))
+            return [json.dumps({name: record[name] for name in schema["properties"]}) for record in found]
         if task == "classify":
             return [record["label"] for record in records(session, Classify(prompts), rows(files))]
         if task == "localize":

@@ -1,4 +1,4 @@
-"""SmolVLM as the two GGUF files that llama.cpp's server reads. conda-forge's build ships no converter."""
+"""SmolVLM or granite-docling as the two GGUF files that llama.cpp's server reads."""
 
 import json
 from pathlib import Path
@@ -11,8 +11,8 @@ from safetensors.torch import load_file
 from transformers import AutoConfig
 
 
-def convert(model: str, kind: str, folder: Path) -> tuple[Path, Path]:
-    """`kind` is the type of the matrices: F32, F16, BF16 or Q8_0."""
+def convert(model: str, kind: str, folder: Path, splits: bool = False) -> tuple[Path, Path]:
+    """`kind` is the type of the matrices: F32, F16, BF16 or Q8_0. `splits` cuts images into tiles."""
     source = (
         Path(model)
         if Path(model).is_dir()
@@ -20,7 +20,9 @@ def convert(model: str, kind: str, folder: Path) -> tuple[Path, Path]:
     )
     config = AutoConfig.from_pretrained(source)
     if config.model_type not in ("idefics3", "smolvlm"):
-        raise ValueError(f"only SmolVLM is converted to GGUF here, and this is {config.model_type}")
+        raise ValueError(
+            f"only SmolVLM and Idefics3 are converted to GGUF here, and this is {config.model_type}"
+        )
     tensors = {
         name: one.float().numpy()
         for file in source.glob("*.safetensors")
@@ -30,7 +32,11 @@ def convert(model: str, kind: str, folder: Path) -> tuple[Path, Path]:
     _write(
         _language_header(language, config.text_config, source), _language(tensors, config.text_config), kind
     )
-    _write(_vision_header(vision, config), _vision(tensors, config.vision_config), kind)
+    header = _vision_header(vision, config)
+    if splits:
+        size = json.loads((source / "preprocessor_config.json").read_text())["size"]
+        header.add_vision_preproc_image_size(size["longest_edge"])
+    _write(header, _vision(tensors, config.vision_config), kind)
     return language, vision
 
 
@@ -45,7 +51,7 @@ def _language_header(path: Path, text: Any, source: Path) -> Any:
     added = {token["id"]: token["content"] for token in tokenizer["added_tokens"]}
     tokens = {number: token for token, number in tokenizer["model"]["vocab"].items()} | added
     writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("smollm")
+    writer.add_tokenizer_pre("granite-docling" if "<doctag>" in added.values() else "smollm")
     writer.add_token_list([tokens[number] for number in range(text.vocab_size)])
     kinds = gguf.TokenType
     writer.add_token_types(
@@ -56,7 +62,6 @@ def _language_header(path: Path, text: Any, source: Path) -> Any:
 
 
 def _vision_header(path: Path, config: Any) -> Any:
-    """It names no size to split images at, so llama.cpp takes each as one tile."""
     writer, vision = gguf.GGUFWriter(path, "clip"), config.vision_config
     _add_shape(writer, "clip.vision", vision)
     writer.add_clip_has_vision_encoder(True)
