@@ -56,6 +56,22 @@ def test_sequences_of_any_length_in_scattered_slots_share_a_launch(target, windo
         assert np.abs(found[rows] - wanted).max() < 1e-5
 
 
+@pytest.mark.parametrize("generating", [0, 4])
+@pytest.mark.parametrize(("group", "dim"), [(1, 128), (3, 64), (8, 72)])
+def test_a_cache_in_halves_gives_what_the_same_numbers_give_in_floats(group, dim, generating):
+    if not host().converts_halves:
+        pytest.skip("this processor keeps its cache in floats")
+    random, lengths = np.random.default_rng(dim), np.array([63, 64, 65, 300])
+    halves = random.standard_normal((2, 2, lengths.sum(), dim)).astype(np.float16)
+    slots = np.split(random.permutation(lengths.sum()), np.cumsum(lengths)[:-1])
+    queries = random.standard_normal((4, 2 * group, dim), np.float32)
+    plan = AttentionPlan([1] * 4, slots, np.zeros(4), lengths, group, generating=generating)
+    found = attend(queries, *halves, plan, 0.2)
+    for row, own in enumerate(slots):
+        wanted = reference(queries[row : row + 1], *np.float32(halves[:, :, own]).swapaxes(1, 2), True, 0.2)
+        assert np.abs(found[row] - wanted).max() < 1e-5
+
+
 @pytest.mark.parametrize("part", range(3))
 def test_a_nan_reaches_the_sequence_that_generates_from_it_and_no_other(part):
     random, slots = np.random.default_rng(0), [np.arange(40), np.arange(40, 80)]

@@ -92,6 +92,18 @@ def test_an_outlier_costs_the_other_inputs_less_than_a_plain_scale_would():
     assert (layer(x) - x @ weights.T).std() < (np.rint(x) @ weights.T - x @ weights.T).std() / 2
 
 
+@pytest.mark.parametrize("target", ["host", "baseline"])
+@pytest.mark.parametrize("inputs", [192, 576, 960])
+def test_the_widths_of_small_language_models_spread_an_outlier_over_a_whole_block(inputs, target):
+    x, weights = numbers(64, inputs), numbers(77, inputs, seed=1)
+    layer = Linear(Weights.of("float32", weights), arithmetic="int8", target=TARGETS[target])
+    assert error(layer(x), x @ weights.T) < ERRORS["int8"]
+    if TARGETS[target].int8 != "vpmaddubsw":
+        x[:, 5::192], weights[:, 5::192] = 127, 0
+        layer = Linear(Weights.of("float32", weights), arithmetic="int8", target=TARGETS[target])
+        assert (layer(x) - x @ weights.T).std() < (np.rint(x) @ weights.T - x @ weights.T).std() / 2
+
+
 @pytest.mark.parametrize("centred", [True, False])
 def test_norm_activation_and_gate_are_fused(centred):
     x, weights, norm = (

@@ -16,6 +16,7 @@ from vlmbatch.kernels.target import Target
 from vlmbatch.kernels.weights import Weights, inputs_per_word, stacked
 
 _MOST_MULTIPLE = 2**15 - 1
+_ODD_BLOCK = 192  # it suits the widths of small language models, such as 576 and 960
 _PART = 64  # inputs whose products are summed in 16 bits
 Row = list[Value]  # the vectors across a tile
 Blocks = Iterable[tuple[Value, list[Value]]]  # emits a loop, and gives each block's number and vectors
@@ -94,9 +95,11 @@ class Int8(Float32):
     per_word = 4
     form, element, largest = "int8", I8, 127
 
-    def __init__(self, inputs: int = 0) -> None:
+    def __init__(self, inputs: int = 0, lanes: int = 0) -> None:
         # Scaling a block's sums takes a tenth of the time even at 256 inputs. They never add padding.
-        self.block = 256 if inputs and -inputs % 256 == -inputs % 128 else 128
+        self.block = 256 if lanes == 16 and inputs and -inputs % 256 == -inputs % 128 else 128
+        if inputs % 128 and not inputs % _ODD_BLOCK:
+            self.block = _ODD_BLOCK
 
     def prepare(self, weights: Weights, target: Target) -> Weights:
         return stacked([self.rounded(part, target) for part in weights.parts()])
@@ -111,6 +114,9 @@ class Int8(Float32):
 
     def rotated(self, weights: Weights, target: Target) -> np.ndarray:
         blocks = weights.blocks(self.block)
+        if self.block == _ODD_BLOCK:
+            transform = np.array(_mixed(list(np.eye(_ODD_BLOCK, dtype=np.float32)))) / (_ODD_BLOCK // 3)
+            return (blocks.reshape(-1, _ODD_BLOCK) @ transform.T).reshape(blocks.shape)
         if (count := self.rotated_vectors(target)) > 1:
             transform = np.array(_hadamard(list(np.eye(count, dtype=np.float32)))) / count
             blocks = (transform @ blocks.reshape(-1, count, target.lanes)).reshape(blocks.shape)
@@ -143,6 +149,8 @@ class Int8(Float32):
                 words.of(self.element).store(first * code.lanes, narrow)
 
     def rotate(self, code: KernelCode, values: list[Value]) -> list[Value]:
+        if self.block == _ODD_BLOCK:
+            return _mixed([_hadamard_within(value) for value in values])
         count = self.rotated_vectors(code.target)
         return [value for at in range(0, len(values), count) for value in _hadamard(values[at:][:count])]
 
@@ -319,7 +327,7 @@ def arithmetic_for(name: str, target: Target, inputs: int) -> Float32:
         # Four parts fit in the registers only as 16-lane vectors. They never add padding.
         return Int8InShorts(math.gcd(-(-inputs // _PART), 4 if target.lanes == 16 else 1))
     if name == "int8":
-        return Int8(inputs if target.lanes == 16 else 0)
+        return Int8(inputs, target.lanes)
     return {"float32": Float32, "bfloat16": BFloat16}[name]()
 
 
@@ -357,6 +365,24 @@ def _hadamard(parts: list[Any]) -> list[Any]:
     return [left + right for left, right in pairs] + [left - right for left, right in pairs]
 
 
+def _hadamard_within(vector: Value) -> Value:
+    """Applies the Hadamard transform across a vector's lanes."""
+    for distance in (1 << bit for bit in range(vector.lanes.bit_length() - 1)):
+        signs = ir.Constant(
+            vector.raw.type, [-1.0 if lane & distance else 1.0 for lane in range(vector.lanes)]
+        )
+        vector = vector.code.fma(vector, Value(vector.code, signs), vector.exchanged(distance))
+    return vector
+
+
+def _mixed(parts: list[Any]) -> list[Any]:
+    """Stands in for the Hadamard transform of three times a power of two: a reflection mixes the thirds."""
+    size = len(parts) // 3
+    thirds = [_hadamard(parts[at : at + size]) for at in range(0, len(parts), size)]
+    shifts = [(first + second + third) * (2 / 3) for first, second, third in zip(*thirds, strict=True)]
+    return [part - shift for third in thirds for part, shift in zip(third, shifts, strict=True)]
+
+
 def widen(code: KernelCode, form: str, words: Value, scale: Any = None, bias: Any = None) -> list[Value]:
     """Unpacks a vector of words into floats, one vector for each input."""
     if form == "bfloat16":
@@ -369,6 +395,6 @@ def widen(code: KernelCode, form: str, words: Value, scale: Any = None, bias: An
 
 
 def _from_half(code: KernelCode, bits: Value) -> Value:
-    if "f16c" in code.target.features or code.target.triple.startswith("aarch64"):
+    if code.target.converts_halves:
         return bits.convert("trunc", I16).bits_as(F16).convert("fpext", F32)
     return (((bits & 0x8000) << 16) + ((bits & 0x7FFF) << 13)).bits_as(F32) * 2.0**112

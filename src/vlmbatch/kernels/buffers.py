@@ -1,5 +1,6 @@
 """Memory for the kernels' results. Each layer reuses the last one's, as fresh pages are slow to touch."""
 
+import ctypes
 import math
 import weakref
 from typing import Any
@@ -26,8 +27,8 @@ def aligned(size: int, boundary: int = _LINE) -> np.ndarray:
 
 
 def address(array: np.ndarray) -> int:
-    """`array.ctypes` would import a module each time, which is slow once a kernel has emptied the caches."""
-    return int(array.__array_interface__["data"][0])
+    """Reads it as numpy's `PyArray_DATA` does. `array.ctypes` is slow after a kernel empties the caches."""
+    return ctypes.c_size_t.from_address(id(array) + object.__basicsize__).value
 
 
 def _borrow(size: int) -> np.ndarray:

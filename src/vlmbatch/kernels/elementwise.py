@@ -7,10 +7,11 @@ import numpy as np
 from vlmbatch.kernels.buffers import empty
 from vlmbatch.kernels.functions import activation, normaliser
 from vlmbatch.kernels.kernel import KernelCode, kernel, rows_of, stride
-from vlmbatch.kernels.language import F32, I8, I64, Variable
+from vlmbatch.kernels.language import F16, F32, I8, I64, Variable
 from vlmbatch.kernels.target import host
 
 _ROWS_PER_TASK = 32
+_TOKENS_PER_TASK = 4  # so that the threads share those of a decode step
 _VALUES_PER_TASK = 1 << 14
 
 
@@ -53,11 +54,11 @@ def rotate_and_store(
 ) -> None:
     """Rotates the queries and keys of `qkv` [token, head, dim] in place, and caches keys and values.
 
-    `cos` and `sin` are [token, pair]; `keys` and `values` are [head, slot, dim].
+    `cos` and `sin` are [token, pair]; `keys` and `values` are [head, slot, dim], in floats or halves.
     """
     tokens, heads, dim = qkv.shape
-    run = _rotate_and_store(host(), heads, len(keys), dim, cos.shape[1])
-    run(-(-tokens // _ROWS_PER_TASK), qkv, stride(qkv), tokens, cos, sin, keys, values, stride(keys), slots)
+    run = _rotate_and_store(host(), heads, len(keys), dim, cos.shape[1], keys.itemsize == 2)
+    run(-(-tokens // _TOKENS_PER_TASK), qkv, stride(qkv), tokens, cos, sin, keys, values, stride(keys), slots)
 
 
 @kernel
@@ -96,12 +97,15 @@ def _normalise_pixels(code: KernelCode, width: int, are_bytes: bool) -> None:
 
 
 @kernel
-def _rotate_and_store(code: KernelCode, heads: int, kv_heads: int, dim: int, pairs: int) -> None:
+def _rotate_and_store(
+    code: KernelCode, heads: int, kv_heads: int, dim: int, pairs: int, in_halves: bool
+) -> None:
     qkv, qkv_stride, tokens = code.pointer(), code.integer(), code.integer()
-    cos, sin, keys, values = (code.pointer() for _ in range(4))
+    cos, sin = code.pointer(), code.pointer()
+    keys, values = (code.pointer(F16 if in_halves else F32) for _ in range(2))
     head_stride, slots = code.integer(), code.pointer(I64)
-    first = code.task * _ROWS_PER_TASK
-    with code.loop(first, code.minimum(first + _ROWS_PER_TASK, tokens)) as token:
+    first = code.task * _TOKENS_PER_TASK
+    with code.loop(first, code.minimum(first + _TOKENS_PER_TASK, tokens)) as token:
         row = qkv + token * qkv_stride
         with code.loop(0, heads - kv_heads) as head:
             low, high = row + head * dim, row + (head * dim + pairs)
@@ -115,7 +119,7 @@ def _rotate_and_store(code: KernelCode, heads: int, kv_heads: int, dim: int, pai
                 source = row + (head + first_head) * dim
                 place = cache + (head * head_stride + slots[token] * dim)
                 for at, mask in code.chunks(dim):
-                    place.store(at, source.load(at, mask), mask)
+                    place.store_floats(at, source.load(at, mask), mask)
 
 
 @kernel

@@ -124,6 +124,11 @@ def transposed(vectors: list[Value]) -> list[Value]:
     return vectors
 
 
+def scalars_of(numbers: Pointer, step_stride: int, row_stride: int, height: int, step: Value) -> list[Value]:
+    """Reads one step's scalars for `tile_product`."""
+    return [numbers[step * step_stride + row * row_stride] for row in range(height)]
+
+
 def tile_product(
     starts: list[list[Value]],
     depth: Value | int,

@@ -14,7 +14,7 @@ import numpy as np
 
 from vlmbatch.kernels.arithmetic import Int8, Int8InShorts, Int16, levels_within, peak_of, sum_by_half
 from vlmbatch.kernels.buffers import empty
-from vlmbatch.kernels.functions import MASKED, ROUNDER, exp, rough_exp2, tile_product, transposed
+from vlmbatch.kernels.functions import MASKED, ROUNDER, exp, rough_exp2, scalars_of, tile_product, transposed
 from vlmbatch.kernels.kernel import KernelCode, kernel, stride
 from vlmbatch.kernels.language import F32, I32, Pointer, Value, Variable
 from vlmbatch.kernels.target import Target, host
@@ -270,7 +270,7 @@ class _RoundedAttention(_RoundedHead):
         with code.loop(0, count, _HEIGHT) as first:
             prefetch(key := block + first)
             starts = [self.key_starts[key + row] for row in range(_HEIGHT)]
-            words = partial(_column, self.key_words + key * depth, 1, depth, _HEIGHT)
+            words = partial(scalars_of, self.key_words + key * depth, 1, depth, _HEIGHT)
             for row, vectors in enumerate(self.multiply(starts, depth, words, self.transposed)):
                 step, bias = self.key_steps[key + row], self.key_biases[key + row]
                 for column, vector in zip(self.columns, vectors, strict=True):
@@ -337,7 +337,7 @@ class _RoundedAttention(_RoundedHead):
         code, words = self.code, self.value_words + block * self.depth
         steps = self.value_steps + block // _KEYS * self.dim
         for first, height in code.strips(self.dim, _HEIGHT):
-            channels = partial(_column, words + first, self.dim, 1, height)
+            channels = partial(scalars_of, words + first, self.dim, 1, height)
             sums = self.multiply(
                 [code.value(0, I32)] * height, count // self.per_word, channels, self.weights
             )
@@ -346,10 +346,6 @@ class _RoundedAttention(_RoundedHead):
                 for column, vector in zip(self.columns, vectors, strict=True):
                     before = totals.load(column) * self.rescale.load(column)
                     totals.store(column, code.fma(vector * step, self.gain.load(column), before))
-
-
-def _column(words: Pointer, step_stride: int, row_stride: int, height: int, step: Value) -> list[Value]:
-    return [words[step * step_stride + row * row_stride] for row in range(height)]
 
 
 @kernel

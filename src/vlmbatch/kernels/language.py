@@ -103,8 +103,16 @@ class Pointer:
         name = f"llvm.masked.load.{_suffix(kind)}.p0"
         return self.code.call(name, kind, address, I32(1), mask, ir.Constant(kind, None))
 
+    def load_floats(self, offset: Any = 0, mask: Value | None = None) -> Value:
+        """Widens halves."""
+        vector = self.load(offset, mask)
+        return vector.convert("fpext", F32) if self.element == F16 else vector
+
+    def store_floats(self, offset: Any, value: Value, mask: Value | None = None) -> None:
+        self.store(offset, value.convert("fptrunc", F16) if self.element == F16 else value, mask)
+
     def load_pieces(self, pieces: list[tuple[int, Value | None]]) -> list[Value]:
-        return [self.load(at, mask) for at, mask in pieces]
+        return [self.load_floats(at, mask) for at, mask in pieces]
 
     def store(self, offset: Any, value: Value, mask: Value | None = None) -> None:
         address = (self + offset).raw

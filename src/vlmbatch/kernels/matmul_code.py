@@ -99,11 +99,11 @@ class _Matmul:
             self.packed = _PackedRows(free, self.height, 0, self.blocks, self.depth)
         self.block_words = self.arithmetic.block // inputs_per_word(spec.form) * self.panel  # of weights
         self.strips = (self.rows + (STRIP - 1)) // STRIP
-        # The strips share the prefetching of weights. In decoding, which is never in int8, they are so few
-        # that a step prefetches several cache lines.
+        # The strips share the prefetching of weights. In decoding they are so few that a step prefetches
+        # several cache lines.
         steps = self.depth // _STEP
         self.pace = self.block_words // (self.strips * steps) + 1  # words in a step
-        self.step_lines = 1 if spec.arithmetic == "int8" else -(-self.block_words // (16 * steps))
+        self.step_lines = -(-self.block_words // (16 * steps))
 
     def write(self) -> None:
         code = self.code

@@ -56,6 +56,10 @@ class Target:
             return "vdpbf16ps"
         return "bfdot" if "bf16" in self.features else None
 
+    @property
+    def converts_halves(self) -> bool:
+        return "f16c" in self.features or self.triple.startswith("aarch64")
+
     def describe(self) -> str:
         extras = [name for name in (self.int8, self.int16, self.bfloat16) if name]
         return ", ".join([self.cpu, f"{32 * self.lanes}-bit vectors", *extras])

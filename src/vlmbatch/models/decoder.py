@@ -27,8 +27,7 @@ class ForwardPass:
         self._ops, self._cache, self._positions, self._layer = ops, cache, positions, 0
         self._turns: dict[Rotary, tuple[Tensor, Tensor]] = {}
         self.layer_inputs: Tensor | None = None  # [token, layer, width], if each layer has its own embeddings
-        # If the step has media: the rows of the tokens that stand for them, and those of the text's.
-        self.media_and_text: tuple[Any, Any] | None = None
+        self.rounded: np.ndarray = np.zeros(0, int)  # the rows of the tokens that bytes do not harm
         self._probed = _probed(chunks)
 
     def attend(
@@ -69,6 +68,11 @@ class ForwardPass:
         self.layer_inputs = None if self.layer_inputs is None else self.layer_inputs[rows]
         return x[rows]
 
+    @functools.cached_property
+    def text(self) -> np.ndarray:
+        """Gives the rows that are not `rounded`."""
+        return np.delete(np.arange(self._positions.shape[1]), self.rounded)
+
     def finish(self) -> None:
         """Brings the attention that was asked for to the host, which waits for the device only once."""
         for chunk, _ in self._probed:
@@ -85,6 +89,26 @@ class ForwardPass:
             for number, chunk in enumerate(self.chunks)
         ]
         return Groups(self._ops.xp, end_to_end([chunk.length for chunk in self.chunks]), kinds)
+
+
+class ByToken:
+    """A layer that may have a second copy in int8, for a step's `rounded` tokens."""
+
+    def __init__(self, make: Callable[[bool], Dense], is_copied: bool) -> None:
+        self._precise, self._rounded = make(True), make(False) if is_copied else None
+
+    def __call__(self, x: Tensor, step: ForwardPass, residual: Tensor | None = None) -> Tensor:
+        if not (self._rounded and len(step.rounded)):
+            return self._precise(x, residual)
+        if len(step.rounded) == len(x):
+            return self._rounded(x, residual)
+        parts = [
+            layer(x[rows], None if residual is None else residual[rows])
+            for layer, rows in ((self._rounded, step.rounded), (self._precise, step.text))
+        ]
+        out = np.empty((len(x), parts[0].shape[1]), np.float32)
+        out[step.rounded], out[step.text] = parts
+        return out
 
 
 class Mixer(Protocol):
@@ -107,28 +131,30 @@ class Attention:
         rotary: Rotary,
         plus_one: bool = False,
         gated: bool = False,
+        is_copied: bool = False,
     ) -> None:
-        """With `gated`, each query head is followed by the gate of its result."""
+        """With `gated`, each query head is followed by the gate of its result. See `ByToken` for the copy."""
         module, norm = layer.self_attn, functools.partial(NormSpec.of, plus_one=plus_one)
         self.heads: Heads | None = heads
         self._xp, self._heads, self._rotary = ops.xp, heads, rotary
-        self._qkv = ops.linear(module.q_proj, module.k_proj, module.v_proj, norm=norm(layer.input_layernorm))
+        projections, before = (module.q_proj, module.k_proj, module.v_proj), norm(layer.input_layernorm)
+        self._qkv = ByToken(lambda precise: ops.linear(*projections, norm=before, precise=precise), is_copied)
         self._norms = None
         if "q_norm" in module:
             self._norms = ops.head_norms(norm(module.q_norm), norm(module.k_norm), heads)
         self._gate = ops.fuse(lambda x, gate: x / (1 + ops.xp.exp(-gate))) if gated else None
-        self._out = ops.linear(module.o_proj)
+        self._out = ByToken(lambda precise: ops.linear(module.o_proj, precise=precise), is_copied)
 
     def __call__(self, x: Tensor, step: ForwardPass, residual: Tensor | None) -> Tensor:
         keys = self._heads.keys
-        qkv = projected = self._qkv(x).reshape(x.shape[0], -1, self._heads.dim)
+        qkv = projected = self._qkv(x, step).reshape(x.shape[0], -1, self._heads.dim)
         if self._gate:
             qkv = self._xp.concatenate([qkv[:, : -2 * keys : 2], qkv[:, -2 * keys :]], axis=1)
         attended = step.attend(self._heads, self._rotary, qkv, self._norms)
         if self._gate:
             gates = projected[:, 1 : -2 * keys : 2]
             attended = self._gate(attended.reshape(gates.shape), gates).reshape(attended.shape)
-        return self._out(attended, residual)
+        return self._out(attended, step, residual)
 
 
 class Layer:
@@ -141,10 +167,8 @@ class Layer:
         mixer: Mixer,
         activation: str = "silu",
         plus_one: bool = False,
-        rounds_media: bool = False,
+        is_copied: bool = False,
     ) -> None:
-        """With `rounds_media`, the media's tokens take a second copy of the perceptron, which is in int8."""
-
         def norm(name: str) -> NormSpec:
             return NormSpec.of(module[f"{name}_layernorm"], plus_one=plus_one)
 
@@ -158,19 +182,14 @@ class Layer:
             up = linear(mlp.gate_proj, mlp.up_proj, norm=between, activation=activation, gated=True)
             return ops.chain(up, linear(mlp.down_proj))
 
-        self._mlp, self._media_mlp = perceptron(True), perceptron(False) if rounds_media else None
+        self._mlp = ByToken(perceptron, is_copied)
 
     def __call__(self, x: Tensor, step: ForwardPass) -> Tensor:
         if self._after:
             x = x + self._after[0](self.mixer(x, step, None))
-            return x + self._after[1](self._mlp(x))
+            return x + self._after[1](self._mlp(x, step))
         x = self.mixer(x, step, x)
-        if not (self._media_mlp and step.media_and_text):
-            return self._mlp(x, x)
-        for rows, mlp in zip(step.media_and_text, (self._media_mlp, self._mlp), strict=True):
-            own = x[rows]
-            x[rows] = mlp(own, own)
-        return x
+        return self._mlp(x, step, x)
 
 
 class Decoder:
@@ -222,13 +241,15 @@ def llama(
     config: Any,
     rotary: Rotary,
     window: int | None = None,
-    rounds_media: bool = False,
+    is_copied: bool = False,
 ) -> Decoder:
     """Gives the decoder of Llama, and of Mistral and Qwen, which differ only in what their modules hold."""
     heads = heads_of(config, window=window)
 
     def layer(_: int, module: nn.Module) -> Layer:
-        return Layer(module, ops, Attention(module, ops, heads, rotary), rounds_media=rounds_media)
+        return Layer(
+            module, ops, Attention(module, ops, heads, rotary, is_copied=is_copied), is_copied=is_copied
+        )
 
     return Decoder(language, ops, config, layer)
 

@@ -37,7 +37,7 @@ class PackedRunner:
         self.launch, self.to_host, self.from_host = ops.launch, ops.to_host, ops.tensor
         decoder = self._decoder
         self._attending = [layer.mixer.heads for layer in decoder.layers if layer.mixer.heads]
-        cached = sum(2 * heads.keys * heads.dim for heads in self._attending) * ops.itemsize
+        cached = sum(2 * heads.keys * heads.dim for heads in self._attending) * ops.cache_itemsize
         self.costs = Costs(
             cached_token=cached,
             # A GPU keeps a layer's activations until the commands that follow it have finished.
@@ -93,7 +93,8 @@ class PackedRunner:
         if pieces:
             x[places] = xp.concatenate([features["tokens"][part] for features, part in pieces])
         step = ForwardPass(ops, self._cache, chunks, _positions(chunks))
-        step.media_and_text = (places, np.delete(np.arange(len(x)), rows)) if pieces else None
+        answers = len(generated) if generated is not None and ops.has_fine_bytes else 0
+        step.rounded = np.concatenate([np.arange(answers), rows])
         step.layer_inputs = self._decoder.layer_inputs(tokens, x)
         for number, layer in enumerate(self._decoder.layers):
             if number == self._decoder.first_shared and not len(x := step.narrow(x)):

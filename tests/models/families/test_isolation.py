@@ -51,19 +51,22 @@ def test_neighbours_order_and_chunk_size_change_nothing(checkpoint, name, kernel
     assert alone[2].logprobs != pytest.approx(alone[3].logprobs, abs=1e-3)
 
 
-def test_int8_rounds_the_tokens_of_images_and_not_those_of_text(checkpoint, monkeypatch):
+def test_int8_rounds_the_tokens_of_images_and_answers_but_not_a_prompts_text(checkpoint, monkeypatch):
     def logits():
         with driving(checkpoint("smolvlm"), dtype="int8", detail="low") as driver:
             if "int8" in " ".join(driver.notes):
                 pytest.skip("this processor has no int8 kernels")
             seen = driver.record()
-            run(driver, [([words(9)], 1), ([picture(1, 32, 32), "What?"], 1)])
-        return [rows[0] for rows in seen.values()]
+            driver.write_plainly()
+            run(driver, [([words(9)], 2), ([picture(1, 32, 32), "What?"], 1)])
+        return [row for rows in seen.values() for row in rows], driver.runner._ops.has_fine_bytes
 
-    text, image = logits()
+    (text, answer, image), has_fine_bytes = logits()
     monkeypatch.setattr("vlmbatch.models.families.smolvlm._MOST_COPIED", 0)
-    exact_text, exact_image = logits()
+    exact_text, exact_answer, exact_image = logits()[0]
     assert np.array_equal(text, exact_text)
+    assert np.array_equal(answer, exact_answer) != has_fine_bytes
+    assert np.linalg.norm(answer - exact_answer) < 0.05 * np.linalg.norm(exact_answer)
     assert 0 < np.linalg.norm(image - exact_image) < 0.02 * np.linalg.norm(exact_image)
 
 

@@ -74,7 +74,7 @@ class _Gemma4Layer(Layer):
 
     def __call__(self, x: Tensor, step: ForwardPass) -> Tensor:
         x = x + self._after[0](self.mixer(x, step, None))
-        last = self._mlp(x)
+        last = self._mlp(x, step)
         last = self._after[1](self._add_experts(x, last) if self._add_experts else last)
         if self._own_input and step.layer_inputs is not None:
             x = x + last

@@ -93,11 +93,11 @@ class SmolVlm(Family):
         return encode
 
     def decoder(self, model: nn.Module, ops: Ops) -> Decoder:
-        """Int8 harms the text's tokens, but hardly the image's, whose errors average out in attention."""
+        """Int8 harms the prompt's text, but hardly the image's tokens or the answer's."""
         text = self.config.text_config
         is_small = 3 * text.num_hidden_layers * text.hidden_size * text.intermediate_size <= _MOST_COPIED
         rotary = self.rotary(heads_of(text).dim)
-        return llama(model.language_model, ops, text, rotary, rounds_media=ops.is_int8 and is_small)
+        return llama(model.language_model, ops, text, rotary, is_copied=ops.is_int8 and is_small)
 
     def _whole(self, picture: Picture, longest: int) -> PreparedMedia:
         size = self._tile, self._tile

@@ -94,7 +94,9 @@ class Ops(Protocol):
     xp: Any
     is_lazy: bool
     is_int8: bool
-    itemsize: int  # of activations and of the cache
+    has_fine_bytes: bool  # its int8 keeps all eight bits, which generated tokens need
+    itemsize: int  # of activations
+    cache_itemsize: int
     footprint: Footprint | None
 
     def linear(

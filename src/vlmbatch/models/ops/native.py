@@ -24,10 +24,10 @@ _fused = functools.partial(mx.compile, shapeless=True)
 
 
 class NativeOps:
-    xp, is_lazy, is_int8 = mx, True, False
+    xp, is_lazy, is_int8, has_fine_bytes = mx, True, False, False
 
     def __init__(self, dtype: mx.Dtype) -> None:
-        self._dtype, self.itemsize = dtype, dtype.size
+        self._dtype, self.itemsize, self.cache_itemsize = dtype, dtype.size, dtype.size
         self.footprint: Footprint | None = footprint
         self._exact_shapes: set[tuple[int, int]] = set()
 

@@ -23,6 +23,8 @@ from vlmbatch.kernels.target import host
 from vlmbatch.kernels.weights import PackedWeights, Weights, stacked
 from vlmbatch.models.ops import DeltaRule, Dense, HeadNorms, Heads, NormSpec
 
+_RUN = 32  # slots, which fill a page with one head's keys
+
 
 class TunedOps:
     xp: Any = np
@@ -31,6 +33,8 @@ class TunedOps:
 
     def __init__(self, arithmetic: str) -> None:
         self._arithmetic, self.is_int8 = arithmetic, arithmetic == "int8"
+        self.has_fine_bytes = self.is_int8 and host().int8 != "vpmaddubsw"
+        self.cache_itemsize = 2 if self.is_int8 and host().converts_halves else 4
 
     def linear(
         self,
@@ -104,7 +108,7 @@ class TunedOps:
         return attend_within(qkv, sequences, heads.scale, self._arithmetic)
 
     def cache(self, layers: Sequence[Heads], slots: int) -> "TunedCache":
-        return TunedCache(layers, slots)
+        return TunedCache(layers, slots, self.cache_itemsize)
 
     def tensor(self, array: Any) -> np.ndarray:
         return host_array(array)
@@ -120,38 +124,60 @@ class TunedOps:
 
 
 class SlotPool:
-    """Hands out used slots before fresh ones, so that only as much memory is touched as was ever needed."""
+    """Hands out used slots before fresh ones, so that only as much memory is touched as was ever needed.
+
+    A sequence that generates takes a run of slots at a time, or each of its keys would be on another page.
+    """
 
     def __init__(self, size: int) -> None:
         self._size, self._fresh = size, 0
         self._free: list[int] = []
+        self._ahead: dict[CacheHandle, list[int]] = {}
 
-    def extend(self, context: CacheHandle, count: int) -> None:
-        reused = min(count, len(self._free))
-        fresh = range(self._fresh, self._fresh + count - reused)
-        if fresh.stop > self._size:
-            raise MemoryError("the cache of keys and values is full")
-        taken = sorted(self._free[len(self._free) - reused :])
-        del self._free[len(self._free) - reused :]
-        context.slots, self._fresh = np.concatenate([context.slots, [*taken, *fresh]]), fresh.stop
+    def extend(self, context: CacheHandle, count: int, run: int = 0) -> None:
+        if len(ahead := self._ahead.pop(context, [])) < count:
+            if self._left() < count - len(ahead):
+                self._free += [slot for own in self._ahead.values() for slot in own]
+                self._ahead.clear()
+            if self._left() < count - len(ahead):
+                self._free += ahead
+                raise MemoryError("the cache of keys and values is full")
+            ahead += self._take(min(max(count - len(ahead), run), self._left()))
+        context.slots, self._ahead[context] = np.concatenate([context.slots, ahead[:count]]), ahead[count:]
 
-    def release(self, slots: np.ndarray) -> None:
-        self._free += slots.tolist()
+    def rewind(self, context: CacheHandle, count: int) -> None:
+        self._ahead.setdefault(context, [])[:0] = context.slots[-count:].tolist()
+
+    def release(self, context: CacheHandle) -> None:
+        self._free += context.slots[context.inherited :].tolist() + self._ahead.pop(context, [])
+
+    def _left(self) -> int:
+        return len(self._free) + self._size - self._fresh
+
+    def _take(self, count: int) -> list[int]:
+        kept = max(0, len(self._free) - count)
+        taken, self._free[kept:] = sorted(self._free[kept:]), []
+        fresh = range(self._fresh, self._fresh + count - len(taken))
+        self._fresh = fresh.stop
+        return [*taken, *fresh]
 
 
 class TunedCache:
-    def __init__(self, layers: Sequence[Heads], slots: int) -> None:
+    def __init__(self, layers: Sequence[Heads], slots: int, itemsize: int) -> None:
         shapes = [(2, heads.keys, slots | 1, heads.dim) for heads in layers]
         ends = np.cumsum(np.prod(shapes, axis=1))
         # Pages of a private mapping take memory only once they are written.
-        memory = mmap.mmap(-1, 4 * int(ends[-1]), mmap.MAP_PRIVATE | getattr(mmap, "MAP_NORESERVE", 0x4000))
+        flags = mmap.MAP_PRIVATE | getattr(mmap, "MAP_NORESERVE", 0x4000)
+        memory = mmap.mmap(-1, itemsize * int(ends[-1]), flags)
         memory.madvise(mmap.MADV_NOHUGEPAGE)
-        self._memory = list(map(np.reshape, np.split(np.frombuffer(memory, np.float32), ends[:-1]), shapes))
+        self._memory = list(
+            map(np.reshape, np.split(np.frombuffer(memory, f"f{itemsize}"), ends[:-1]), shapes)
+        )
         self._pool = SlotPool(slots)
 
     def begin(self, chunks: Sequence[Chunk]) -> None:
         for chunk in chunks:
-            self._pool.extend(chunk.context, chunk.length)
+            self._pool.extend(chunk.context, chunk.length, _RUN if chunk.tokens is None else 0)
         self._chunks = chunks
         self._new = np.concatenate([chunk.context.slots[chunk.start :] for chunk in chunks])
         self._plans: dict[int | None, AttentionPlan] = {}
@@ -163,15 +189,16 @@ class TunedCache:
         self, layer: int, heads: Heads, qkv: np.ndarray, cos: np.ndarray, sin: np.ndarray, norms: HeadNorms
     ) -> np.ndarray:
         qkv, (keys, values) = rows_of(qkv), self._memory[layer]
-        for norm, part in zip(norms or (), np.split(qkv, [heads.queries, -heads.keys], axis=1), strict=False):
-            part[:] = norm(part)
+        if norms:
+            for norm, part in zip(norms, np.split(qkv, [heads.queries, -heads.keys], axis=1), strict=False):
+                part[:] = norm(part)
         stored = heads.keys if qkv.shape[1] > heads.queries else 0
         rotate_and_store(qkv, cos, sin, keys[:stored], values[:stored], self._new)
         self._queries = qkv[:, : heads.queries]
         return attend(self._queries, keys, values, self._plan(heads), heads.scale, heads.softcap)
 
     def probe(self, layer: int, token: int, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return self._queries[token], self._memory[layer][0][:, slots]
+        return self._queries[token], self._memory[layer][0][:, slots].astype(np.float32, copy=False)
 
     def read(self, context: CacheHandle, slots: np.ndarray) -> list[np.ndarray]:
         return [memory[:, :, slots] for memory in self._memory]
@@ -181,10 +208,10 @@ class TunedCache:
             memory[:, :, self._new] = own
 
     def release(self, context: CacheHandle) -> None:
-        self._pool.release(context.slots[context.inherited :])
+        self._pool.release(context)
 
     def rewind(self, context: CacheHandle, count: int) -> None:
-        self._pool.release(context.slots[-count:])
+        self._pool.rewind(context, count)
 
     def state(self) -> list[np.ndarray]:
         return []
