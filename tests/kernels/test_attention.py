@@ -111,6 +111,15 @@ def test_many_small_weights_count_beside_one_large_one():
 
 
 @pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("order", [1, -1])
+def test_scores_that_rise_or_fall_far_from_block_to_block_keep_their_weights(target, order):
+    qkv = np.zeros((480, 3, 20), np.float32)
+    qkv[:, 0, 0], qkv[:, 1, 0] = np.linspace(-1, 1, 480), np.arange(480)[::order] // 48 * 15
+    qkv[:, 2] = np.random.default_rng(0).standard_normal((10, 20)).repeat(48, axis=0)
+    assert np.abs(attend_in_integers(qkv, 1, 1.0, target) - within(qkv, 1, 1.0)).max() < 0.01
+
+
+@pytest.mark.parametrize("target", TARGETS)
 def test_equal_scores_and_the_largest_values_do_not_overflow(target):
     qkv = np.ones((96, 6, 20), np.float32)
     assert np.allclose(attend_in_integers(qkv, 1, 0.4, target), 1, atol=1e-3)

@@ -5,9 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from llvmlite import ir
 
 from vlmbatch.kernels.kernel import KernelCode
-from vlmbatch.kernels.language import F32, I16, I32, Code, Pointer, Value, Variable
+from vlmbatch.kernels.language import F32, I8, I16, I32, Code, Pointer, Value, Variable
 
 _LN2_HIGH = 0.693359375  # few bits, so that its multiples are exact
 ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
@@ -43,6 +44,35 @@ def rough_exp2(code: KernelCode, x: Value, degree: int) -> Value:
     shifted = x + ROUNDER
     series: Value = polynomial(code, x - (shifted - ROUNDER), _EXP2_SERIES[degree])
     return (series.bits_as(I32) + (shifted.bits_as(I32) << 23)).bits_as(F32)
+
+
+def exp2_in_bytes(code: KernelCode, slope: Value, shift: Value) -> Callable[[list[Value]], Value]:
+    """Gives what packs `255 * 2**(x * slope + shift)` of four vectors into words, with AVX-512.
+
+    The power must not be positive. It is rounded to a 64th, so that the rest can work on 16 bits and a table.
+    """
+    words, shorts = ir.VectorType(I32, 16), ir.VectorType(I16, 32)
+    # Ten octaves down, a byte is zero. What lies further down is packed as that.
+    slope, shift = slope * 64.0, code.fma(shift, 64.0, 64.0 * 10)
+    table = [round(255 * 2 ** (5 + step / 64)) for step in range(64)]
+    low, high, ones = (ir.Constant(shorts, numbers) for numbers in (table[:32], table[32:], [1] * 32))
+
+    def call(name: str, returns: Any, *arguments: Any) -> Value:
+        return code.call(f"llvm.x86.avx512.{name}.512", returns, *arguments)
+
+    def in_shorts(pair: list[Value]) -> Value:
+        more = code.vector(0, I32), _ALL_LANES, _USUAL_ROUNDING
+        powers = [call("mask.cvtps2dq", words, code.fma(x, slope, shift), *more) for x in pair]
+        power = call("packusdw", shorts, *powers)
+        octave = call("psllv.w", shorts, ones, power >> 6)
+        return call("pmul.hr.sw", shorts, call("vpermi2var.hi", shorts, low, power, high), octave)
+
+    def in_words(vectors: list[Value]) -> Value:
+        packed = call("packuswb", ir.VectorType(I8, 64), in_shorts(vectors[:2]), in_shorts(vectors[2:]))
+        order = [at // 16 * 16 + at % 4 * 4 + at % 16 // 4 for at in range(64)]
+        return packed.shuffle(order).bits_as(I32, 16)
+
+    return in_words
 
 
 def _has_power_instructions(code: KernelCode) -> bool:

@@ -14,7 +14,16 @@ import numpy as np
 
 from vlmbatch.kernels.arithmetic import Int8, Int8InShorts, Int16, levels_within, peak_of, sum_by_half
 from vlmbatch.kernels.buffers import empty
-from vlmbatch.kernels.functions import MASKED, ROUNDER, exp, rough_exp2, scalars_of, tile_product, transposed
+from vlmbatch.kernels.functions import (
+    MASKED,
+    ROUNDER,
+    exp,
+    exp2_in_bytes,
+    rough_exp2,
+    scalars_of,
+    tile_product,
+    transposed,
+)
 from vlmbatch.kernels.kernel import KernelCode, kernel, stride
 from vlmbatch.kernels.language import F32, I32, Pointer, Value, Variable
 from vlmbatch.kernels.target import Target, host
@@ -26,9 +35,11 @@ _LARGEST_VALUE = {4: 127.0, 2: 8191.0}  # by numbers in a word; a block's weight
 # For sums in 16 bits, the lengths of half a block's weights and of one channel's values.
 _WEIGHT_LENGTH, _VALUE_LENGTH = 200.0, 159.0
 _WIDEST_IN_SHORTS = 72  # rounding could lengthen a wider head's vectors past their bounds
+_HEADROOM = 20.0  # how far a score may be above the base that the sums are kept against
 _HEIGHT = 6  # keys or channels in registers at once
 # By numbers in a word: the largest weight, which for a byte leaves room for the series' error.
 _LARGEST_WEIGHT = {4: 254.0, 2: 4096.0}
+_Words = Callable[[list[Value]], Value]
 
 
 def attend_in_integers(
@@ -194,9 +205,7 @@ class _RoundedAttention(_RoundedHead):
         self.scores = code.stack(F32, _KEYS * self.width)
         self.totals = code.stack(F32, len(self.pieces) * code.lanes * self.width)
         self.weights = self.scores.of(I32)  # each word takes the place of a score that has been read
-        self.step, self.peak, self.mass, self.rescale, self.gain = (
-            code.stack(F32, self.width) for _ in range(5)
-        )
+        self.step, self.base, self.mass, self.gain = (code.stack(F32, self.width) for _ in range(4))
 
     def write(self, heads: int, scale: float) -> None:
         code, first = self.code, self.code.integer() + self.part * self.width
@@ -247,7 +256,7 @@ class _RoundedAttention(_RoundedHead):
         with code.loop(0, len(self.pieces) * code.lanes * self.width, code.lanes) as offset:
             self.totals.store(offset, code.vector(0.0))
         for column in self.columns:
-            self.peak.store(column, code.vector(MASKED))
+            self.base.store(column, code.vector(MASKED))
             self.mass.store(column, code.vector(0.0))
 
     def multiply(
@@ -273,62 +282,62 @@ class _RoundedAttention(_RoundedHead):
             words = partial(scalars_of, self.key_words + key * depth, 1, depth, _HEIGHT)
             for row, vectors in enumerate(self.multiply(starts, depth, words, self.transposed)):
                 step, bias = self.key_steps[key + row], self.key_biases[key + row]
-                for column, vector in zip(self.columns, vectors, strict=True):
-                    self.scores.store((first + row) * self.width + column, code.fma(vector, step, bias))
-        with code.loop(0, count * self.width, _HEIGHT * self.width) as first:
-            for peak, column in zip(peaks, self.columns, strict=True):
-                rows = [self.scores.load(first + (row * self.width + column)) for row in range(_HEIGHT)]
-                peak.set(code.maximum(peak.get(), reduce(code.maximum, rows)))
+                for column, vector, peak in zip(self.columns, vectors, peaks, strict=True):
+                    self.scores.store(
+                        (first + row) * self.width + column, own := code.fma(vector, step, bias)
+                    )
+                    peak.set(code.maximum(peak.get(), own))
         return [peak.get() for peak in peaks]
 
     def weigh(self, count: Value, peaks: list[Value]) -> None:
         """Rounds the weights against the block's own peak, so that a higher one elsewhere zeroes none."""
         code = self.code
-        slopes = [self.step.load(column) / math.log(2) for column in self.columns]
-        shifts = [peak * slope * -1.0 for peak, slope in zip(peaks, slopes, strict=True)]
-        readers = [partial(self.weight, *each) for each in zip(self.columns, slopes, shifts, strict=True)]
-        levels = [code.vector(_LARGEST_WEIGHT[self.per_word])] * len(readers)
-        if self.in_shorts:
-            levels = [self.store_weights(count, *each) for each in zip(self.columns, readers, strict=True)]
-            readers = [partial(self.stored, column) for column in self.columns]
-        for column, highest, read, level in zip(self.columns, peaks, readers, levels, strict=True):
-            mass, own_peak = self.round_weights(count, column, read, level), highest * self.step.load(column)
-            peak = code.maximum(own_peak, self.peak.load(column))
-            rescale, gain = exp(code, self.peak.load(column) - peak), exp(code, own_peak - peak) / level
-            self.mass.store(column, code.fma(self.mass.load(column), rescale, mass * gain))
-            for pointer, value in ((self.peak, peak), (self.rescale, rescale), (self.gain, gain)):
-                pointer.store(column, value)
+        ways = [self.weights_of(count, *each) for each in zip(self.columns, peaks, strict=True)]
+        for column, highest, (words, level) in zip(self.columns, peaks, ways, strict=True):
+            self.follow(column, peak := highest * self.step.load(column))
+            self.gain.store(column, gain := exp(code, peak - self.base.load(column)) * level)
+            mass = self.store_weights(count, column, words)
+            self.mass.store(column, code.fma(mass, gain, self.mass.load(column)))
 
-    def stored(self, column: int, key: Value) -> Value:
-        return self.scores.load(key * self.width + column)
+    def follow(self, column: int, peak: Value) -> None:
+        """Floats have room, so the sums move to a higher base only once a peak is far above theirs."""
+        code, before = self.code, self.base.load(column)
+        with code.when((is_far := peak > before + _HEADROOM).any()):
+            self.base.store(column, base := code.select(is_far, peak, before))
+            rescale = exp(code, before - base)
+            self.mass.store(column, self.mass.load(column) * rescale)
+            with code.loop(column, self.dim * self.width, self.width) as at:
+                self.totals.store(at, self.totals.load(at) * rescale)
 
-    def weight(self, column: int, slope: Value, shift: Value, key: Value) -> Value:
-        """Turns a score into a weight of at most one."""
-        power = self.code.fma(self.stored(column, key), slope, shift)
-        return rough_exp2(self.code, power, 2 if self.per_word == 4 else 3)
+    def weights_of(self, count: Value, column: int, peak: Value) -> tuple[_Words, Value | float]:
+        """Gives what makes a word of weights from its keys' stored numbers, and their relative step."""
+        code, slope = self.code, self.step.load(column) * (1 / math.log(2))
+        shift = peak * slope * -1.0
+        if self.per_word == 4 and not self.in_shorts and code.lanes == 16:
+            return exp2_in_bytes(code, slope, shift), 1.0
 
-    def store_weights(self, count: Value, column: int, read: Callable[[Value], Value]) -> Value:
-        """For sums in 16 bits, the weights' length sets the integer that stands for one. Returns that."""
-        code = self.code
+        def weight(score: Value) -> Value:
+            return rough_exp2(code, code.fma(score, slope, shift), 2 if self.per_word == 4 else 3)
+
+        if not self.in_shorts:
+            return lambda scores: _word_of(list(map(weight, scores)), _LARGEST_WEIGHT[self.per_word]), 1.0
+        # For sums in 16 bits, the weights' length sets the integer that stands for one.
         squares = [Variable(code.vector(0.0)) for _ in range(2)]
-        with code.loop(0, count, 4) as key:
+        with code.loop(column, count * self.width, 4 * self.width) as first:
             for place in range(4):
-                self.scores.store((key + place) * self.width + column, weight := read(key + place))
-                squares[place // 2].set(code.fma(weight, weight, squares[place // 2].get()))
-        return _WEIGHT_LENGTH / code.math("sqrt", code.maximum(squares[0].get(), squares[1].get()))
+                self.scores.store(at := first + place * self.width, own := weight(self.scores.load(at)))
+                squares[place // 2].set(code.fma(own, own, squares[place // 2].get()))
+        length = code.math("sqrt", code.maximum(squares[0].get(), squares[1].get()))
+        return partial(_word_of, level=_WEIGHT_LENGTH / length), length
 
-    def round_weights(self, count: Value, column: int, read: Callable[[Value], Value], level: Value) -> Value:
+    def store_weights(self, count: Value, column: int, words: _Words) -> Value:
         """Stores the weights as words, and returns their sum."""
-        code, shifts = self.code, range(0, 32, 32 // self.per_word)
-        ones = code.vector(sum(1 << shift for shift in shifts), I32)
-        mass, rounder = (
-            Variable(self.arithmetic.as_sums(code.vector(0, I32))),
-            code.vector(ROUNDER).bits_as(I32),
-        )
+        code = self.code
+        ones = code.vector(sum(1 << shift for shift in range(0, 32, 32 // self.per_word)), I32)
+        mass = Variable(self.arithmetic.as_sums(code.vector(0, I32)))
         with code.loop(0, count // self.per_word) as index:
-            word = code.vector(0, I32) - sum(rounder << shift for shift in shifts)
-            for place, shift in enumerate(shifts):
-                word += code.fma(read(index * self.per_word + place), level, ROUNDER).bits_as(I32) << shift
+            stored = self.scores + (index * (self.per_word * self.width) + column)
+            word = words([stored.load(place * self.width) for place in range(self.per_word)])
             self.weights.store(index * self.width + column, word)
             mass.set(self.arithmetic.multiply_add(code, mass.get(), word, ones))
         return self.arithmetic.as_floats(code, mass.get())
@@ -344,8 +353,17 @@ class _RoundedAttention(_RoundedHead):
             for row, vectors in enumerate(sums):
                 totals, step = self.totals + (first + row) * self.width, steps[first + row]
                 for column, vector in zip(self.columns, vectors, strict=True):
-                    before = totals.load(column) * self.rescale.load(column)
-                    totals.store(column, code.fma(vector * step, self.gain.load(column), before))
+                    totals.store(column, code.fma(vector * step, self.gain.load(column), totals.load(column)))
+
+
+def _word_of(weights: list[Value], level: Value | float) -> Value:
+    """Rounds weights of at most one to multiples of `1 / level`, and packs them."""
+    code, shifts = weights[0].code, range(0, 32, 32 // len(weights))
+    rounder = code.vector(ROUNDER).bits_as(I32)
+    word = code.vector(0, I32) - sum(rounder << shift for shift in shifts)
+    for weight, shift in zip(weights, shifts, strict=True):
+        word += code.fma(weight, level, ROUNDER).bits_as(I32) << shift
+    return word
 
 
 @kernel

@@ -63,6 +63,10 @@ class Value:
             return self.convert("bitcast", element)
         return Value(self.code, self.code.ir.bitcast(self.raw, ir.VectorType(element, lanes)))
 
+    def any(self) -> Value:
+        """Tells whether any lane of a mask is set."""
+        return Value(self.code, self.code.ir.bitcast(self.raw, ir.IntType(self.lanes))).differs(0)
+
     def shuffle(self, indices: list[int], more: Value | None = None) -> Value:
         """Indices past the last lane take from `more`."""
         order = ir.Constant(ir.VectorType(I32, len(indices)), indices)
