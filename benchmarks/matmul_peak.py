@@ -4,7 +4,6 @@ The peak is the rate of the int8 kernel's multiply and add instructions alone, o
 cache. The tower's layers also normalise, round, rescale and activate. `workloads` uses the float32 peak.
 """
 
-import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -12,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.common import print_table
-from benchmarks.timing import Timing, in_turns
+from benchmarks.timing import Timing, in_turns, seconds_of
 from vlmbatch import machine
 from vlmbatch.models import devices
 
@@ -100,14 +99,8 @@ def matmul_peak() -> float:
             on_device = mx.array(x), mx.array(w)
             ways.append(lambda pair=on_device: mx.eval(pair[0] @ pair[1].T))
         for way in ways:
-            rates.append(2 * height * inner * width / min(_seconds(way) for _ in range(12)))
+            rates.append(2 * height * inner * width / min(seconds_of(way) for _ in range(12)))
     return max(rates)
-
-
-def _seconds(work: Any) -> float:
-    start = time.perf_counter()
-    work()
-    return time.perf_counter() - start
 
 
 def operations(config: Any, timing: Timing) -> float:
@@ -133,7 +126,7 @@ def main() -> None:
         print("The int8 kernels do not run on this device.")
         return
     work = {"Integer peak": integer_peak(), **tower_layer()}
-    seconds = in_turns({name: partial(_seconds, call) for name, (call, _) in work.items()}, _ROUNDS)
+    seconds = in_turns({name: partial(seconds_of, call) for name, (call, _) in work.items()}, _ROUNDS)
     rates = {name: count / np.array(seconds[name]) / 1e9 for name, (_, count) in work.items()}
     peak = rates["Integer peak"]
     print_table(

@@ -39,6 +39,12 @@ def timed(session: Session, task: Any, inputs: list[Any], **media: Any) -> Timin
     )
 
 
+def seconds_of(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
 def rounds(most: int, enough_seconds: float = _ENOUGH_SECONDS) -> Iterator[int]:
     start = time.perf_counter()
     for number in range(most):

@@ -139,6 +139,8 @@ def _is_tabular(cycle: str) -> bool:
 
 def log_normalisers(xp: ModuleType, logits: Tensor) -> Tensor:
     """Gives what to subtract from each row to get log-probabilities; NaN where the row holds one."""
+    if xp is np and len(logits) > 1:  # one row stays in the processor's cache
+        return np.concatenate([log_normalisers(np, row) for row in logits[:, None]])
     peak = logits.max(axis=1, keepdims=True)
     return peak[:, 0] + xp.log(xp.exp(logits - peak).sum(axis=1))
 
