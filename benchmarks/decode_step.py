@@ -61,7 +61,7 @@ def weight_bytes(runner: Any) -> int:
     decoder = runner._decoder
     heads, width = decoder.layers[0].mixer.heads, decoder.width
     layers = len(decoder.layers) * width * (2 * (heads.queries + heads.keys) * heads.dim + 3 * decoder.widest)
-    return int(layers * (1 if runner._ops.has_fine_bytes else 2) + 2 * width * decoder.vocabulary)
+    return int(layers * (1 if decoder.rounds_answers else 2) + 2 * width * decoder.vocabulary)
 
 
 def main() -> None:

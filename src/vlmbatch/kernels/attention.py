@@ -5,7 +5,7 @@ and share cached prefixes. There is one kernel for prefill and one for decode.
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial, reduce
+from functools import partial
 
 import numpy as np
 
@@ -296,8 +296,8 @@ class _DecodeAttention(_FloatAttention):
         partly = code.stack(F32, self.count * _DECODE_KEYS // 4 * lanes)  # [query, four keys, lane]
         with code.loop(0, (keys + (lanes - 1)) // lanes * lanes, 4) as first:
             products = [self.products(self.slot(block + first + key), queries) for key in range(4)]
-            for query, own in enumerate(zip(*products, strict=True)):
-                partly.store((first + query * _DECODE_KEYS) // 4 * lanes, _folded(list(own), 1))
+            for head, own in enumerate(zip(*products, strict=True)):
+                partly.store((first + head * _DECODE_KEYS) // 4 * lanes, _folded(list(own), 1))
         with code.loop(0, keys, lanes) as first, code.loop(0, self.count) as query:
             place = query * _DECODE_KEYS + first
             sums = _folded([partly.load((place // 4 + n) * lanes) for n in range(lanes // 4)], 4)
@@ -307,14 +307,12 @@ class _DecodeAttention(_FloatAttention):
     def products(self, slot: Value, queries: list[list[Value]]) -> list[Value]:
         self.prefetch(self.values + slot * self.value_stride)
         key = (self.keys + slot * self.key_stride).load_pieces(self.pieces)
-        return [
-            reduce(
-                lambda total, pair: self.code.fma(*pair, total),
-                zip(own[1:], key[1:], strict=True),
-                own[0] * key[0],
-            )
-            for own in queries
-        ]
+        totals = [own[0] * key[0] for own in queries]
+        for at in range(1, len(key)):
+            totals = [
+                self.code.fma(own[at], key[at], total) for own, total in zip(queries, totals, strict=True)
+            ]
+        return totals
 
     def weigh(self, query: Value, keys: Value) -> None:
         """Turns a query's scores into weights, and stores the factor that rescales the earlier blocks."""

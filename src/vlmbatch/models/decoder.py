@@ -194,6 +194,7 @@ class Layer:
 
 class Decoder:
     first_shared: int | None = None  # from this layer on, all read the keys and values of earlier ones
+    rounds_answers = False  # whether generated tokens take the layers' copies in int8, as the media's do
 
     def __init__(
         self,
@@ -241,17 +242,22 @@ def llama(
     config: Any,
     rotary: Rotary,
     window: int | None = None,
-    is_copied: bool = False,
+    rounds_media: bool = False,
+    rounds_answers: bool = False,
 ) -> Decoder:
-    """Gives the decoder of Llama, and of Mistral and Qwen, which differ only in what their modules hold."""
+    """Gives the decoder of Llama, and of Mistral and Qwen, which differ only in what their modules hold.
+
+    With `rounds_media`, the perceptrons have a copy in int8. With `rounds_answers` too, all matrices do.
+    """
     heads = heads_of(config, window=window)
 
     def layer(_: int, module: nn.Module) -> Layer:
-        return Layer(
-            module, ops, Attention(module, ops, heads, rotary, is_copied=is_copied), is_copied=is_copied
-        )
+        attention = Attention(module, ops, heads, rotary, is_copied=rounds_answers)
+        return Layer(module, ops, attention, is_copied=rounds_media)
 
-    return Decoder(language, ops, config, layer)
+    decoder = Decoder(language, ops, config, layer)
+    decoder.rounds_answers = rounds_answers
+    return decoder
 
 
 def heads_of(config: Any, **more: Any) -> Heads:

@@ -93,7 +93,7 @@ class PackedRunner:
         if pieces:
             x[places] = xp.concatenate([features["tokens"][part] for features, part in pieces])
         step = ForwardPass(ops, self._cache, chunks, _positions(chunks))
-        answers = len(generated) if generated is not None and ops.has_fine_bytes else 0
+        answers = len(generated) if generated is not None and self._decoder.rounds_answers else 0
         step.rounded = np.concatenate([np.arange(answers), rows])
         step.layer_inputs = self._decoder.layer_inputs(tokens, x)
         for number, layer in enumerate(self._decoder.layers):

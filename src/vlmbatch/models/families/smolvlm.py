@@ -43,6 +43,8 @@ class SmolVlm(Family):
         self._filter, self._splits = images.resample, images.do_image_splitting
         self._side = self._tile // vision.patch_size // self.config.scale_factor
         self.vision_width = vision.hidden_size
+        added = checkpoint.tokenizer.added_tokens_decoder.values()
+        self._writes_pages = any(token.content == "<doctag>" for token in added)
         self.tile_bytes = working_bytes(vision, self._tile)
         # Where the config leaves the heads out, mlx-vlm and transformers guess differently.
         if checkpoint.folder:
@@ -93,11 +95,16 @@ class SmolVlm(Family):
         return encode
 
     def decoder(self, model: nn.Module, ops: Ops) -> Decoder:
-        """Int8 harms the prompt's text, but hardly the image's tokens or the answer's."""
+        """Int8 harms the prompt's text, but hardly the image's tokens, whose errors average out.
+
+        It moves an answer about as far as bfloat16 does, which is too far for one that copies a page.
+        """
         text = self.config.text_config
         is_small = 3 * text.num_hidden_layers * text.hidden_size * text.intermediate_size <= _MOST_COPIED
         rotary = self.rotary(heads_of(text).dim)
-        return llama(model.language_model, ops, text, rotary, is_copied=ops.is_int8 and is_small)
+        rounds_media = ops.is_int8 and is_small
+        rounds_answers = rounds_media and ops.has_fine_bytes and not self._writes_pages
+        return llama(model.language_model, ops, text, rotary, None, rounds_media, rounds_answers)
 
     def _whole(self, picture: Picture, longest: int) -> PreparedMedia:
         size = self._tile, self._tile
