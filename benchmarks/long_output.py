@@ -31,6 +31,7 @@ FIELDS = {
 SCHEMA = {"type": "object", "properties": FIELDS, "required": list(FIELDS), "additionalProperties": False}
 # Eight pages, of which the first two are scans, and one to warm up on.
 PDFS = "buildingnotes ocr_test earnings mathfuncs multicolumn openstax_caculus_pg_273 mathfuncs_colswitch"
+_ASKED_MODEL = "HuggingFaceTB/SmolVLM-500M-Instruct"  # the default of `ask`
 _PAGE_EDGE, _TILE, _PAGE_TOKENS = 2048, 512, 2048
 
 
@@ -46,18 +47,21 @@ def contestants(calibration: list[str], sizes: tuple[int, ...], **setup: str) ->
     return [replace(entry, setup=entry.setup | setup) for entry in entries]
 
 
-def on_photos(settings: argparse.Namespace, prompt: str, max_tokens: int, **job: Any) -> list[Contestant]:
-    settings.model, settings.max_tokens = DEFAULT_MODEL, max_tokens
+def on_photos(
+    settings: argparse.Namespace, model: str, prompt: str, max_tokens: int, **job: Any
+) -> list[Contestant]:
+    settings.model, settings.max_tokens = model, max_tokens
     race = Comparison(settings, photos(settings.photos, settings.count + 1), [prompt], **job)
     return race.run(contestants(photos(settings.photos, sys.maxsize), (8, 16, 32)))
 
 
 def detailed(settings: argparse.Namespace) -> list[Contestant]:
-    return on_photos(settings, STYLES["detailed"].prompt.format("this image"), STYLES["detailed"].max_tokens)
+    style = STYLES["detailed"]
+    return on_photos(settings, DEFAULT_MODEL, style.prompt.format("this image"), style.max_tokens)
 
 
 def typed(settings: argparse.Namespace) -> list[Contestant]:
-    return on_photos(settings, "Describe this photo for a catalogue.", 128, schema=SCHEMA)
+    return on_photos(settings, _ASKED_MODEL, "Describe this photo for a catalogue.", 128, schema=SCHEMA)
 
 
 def pages(folder: Path) -> Iterator[str]:

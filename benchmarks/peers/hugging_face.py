@@ -9,10 +9,12 @@ from typing import Any
 import torch
 from PIL import Image
 from transformers import (
+    AutoConfig,
     AutoModel,
     AutoModelForImageTextToText,
     AutoModelForZeroShotObjectDetection,
     AutoProcessor,
+    Idefics3Processor,
 )
 
 from benchmarks.peers.typed import Masks, with_schema
@@ -100,7 +102,9 @@ def contestant(model: str, dtype: str, detail: str = "low", task: str = "ask") -
             best_texts, (classifier if task == "classify" else detector)(model, device, dtype)
         )
         return
-    processor = AutoProcessor.from_pretrained(model, do_image_splitting=detail == "high", padding_side="left")
+    # SmolVLM2's own processor treats pictures alike, but needs torchvision, for videos.
+    kind = Idefics3Processor if AutoConfig.from_pretrained(model).model_type == "smolvlm" else AutoProcessor
+    processor = kind.from_pretrained(model, do_image_splitting=detail == "high", padding_side="left")
     network = (
         AutoModelForImageTextToText.from_pretrained(model, dtype=getattr(torch, dtype)).to(device).eval()
     )

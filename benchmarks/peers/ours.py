@@ -1,4 +1,3 @@
-import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -25,7 +24,7 @@ def contestant(
             return [one["text"] for one in records(session, Ocr(markdown=True, max_tokens=max_tokens), pages)]
         if schema:
             found = records(session, Ask(prompts, schema=schema, max_tokens=max_tokens), rows(files))
-            return [json.dumps({name: record[name] for name in schema["properties"]}) for record in found]
+            return [record["answers"][0]["answer"] for record in found]
         if task == "classify":
             return [record["label"] for record in records(session, Classify(prompts), rows(files))]
         if task == "localize":
