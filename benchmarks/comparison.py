@@ -6,7 +6,6 @@ their best, in turns, each in a warm process of its own. Loading the model is no
 
 import argparse
 import difflib
-import functools
 import itertools
 import math
 import statistics
@@ -23,6 +22,7 @@ from vlmbatch import machine
 from vlmbatch.models import devices
 
 TOO_SLOW = 0.05  # images a second: such a peer is timed on one photo
+_SLOW_SECONDS = 120  # a tool that takes longer runs in the first round only
 _SHORT = 64  # tokens, if the answers are of at most so many
 _CALIBRATION_PHOTOS = 8
 
@@ -134,13 +134,15 @@ class Comparison:
         entry.job = self.best_jobs.get(f"{entry.module} {entry.load}", entry.job) | entry.always
         return worker
 
-    def timed_run(self, entry: Contestant, worker: Worker) -> Callable[[], float]:
-        def run() -> float:
-            rate, entry.texts = self.rate(worker, entry.count, entry.job)
-            print(f"{entry.name}: {rate:.3f} images/s", file=sys.stderr)
-            return rate
+    def timed_run(self, entry: Contestant, worker: Worker) -> Callable[[], None]:
+        def run() -> None:
+            is_slow = entry.count or (entry.rates and len(self.files) / entry.rates[0] > _SLOW_SECONDS)
+            if not (entry.rates and is_slow):
+                rate, entry.texts = self.rate(worker, entry.count, entry.job)
+                print(f"{entry.name}: {rate:.3f} images/s", file=sys.stderr)
+                entry.rates.append(rate)
 
-        return run if entry.count is None else functools.cache(run)  # a very slow peer runs only once
+        return run
 
     def run(self, wanted: list[Contestant]) -> list[Contestant]:
         ready = []
@@ -150,9 +152,9 @@ class Comparison:
             except (Failed, FileNotFoundError) as failure:
                 print(f"{entry.name} did not run: {failure}")
         runs = {entry.name: self.timed_run(entry, worker) for entry, worker in ready}
-        rates = in_turns(runs, self.settings.rounds, math.inf)
+        in_turns(runs, self.settings.rounds, math.inf)
         for entry, worker in ready:
-            entry.rates, entry.peak = rates[entry.name], worker.close()
+            entry.peak = worker.close()
         return [entry for entry, _ in ready]
 
 
@@ -167,7 +169,7 @@ def report(done: list[Contestant]) -> None:
                 ", ".join(f"{key} {value}" for key, value in (entry.load | entry.job).items())
                 + (", one photo" if entry.count else ""),
                 f"{rates[entry.name]:.3f}",
-                f"{min(entry.rates):.3f}-{max(entry.rates):.3f}",
+                f"{min(entry.rates):.3f}-{max(entry.rates):.3f}" if entry.rates[1:] else "one round",
                 f"{entry.peak / 1e9:.2f}",
                 *(f"{rates[name] / rates[entry.name]:.2f}" for name in ours),
             ]
