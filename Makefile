@@ -45,6 +45,7 @@ bench: .venv/.ready .venv-dev/.ready .venv-openvino/.ready
 	.venv-dev/bin/python -m benchmarks.specialists --python .venv/bin/python $(ARGS)
 	.venv-dev/bin/python -m benchmarks.start_up --python .venv/bin/python
 	.venv-dev/bin/python -m benchmarks.matmul_peak
+	.venv-dev/bin/python -m benchmarks.decode_step
 	.venv-dev/bin/python -m benchmarks.workloads
 
 package: .venv-dev/.ready
