@@ -9,6 +9,7 @@ import pytest
 from correct.edits import OUT, answers, correct, edit_sheet, seen
 from review.samples import box, row, save, scored
 
+from vlmbatch.inputs.redaction import with_secrets, without_secrets
 from vlmbatch.store.journal import Journal
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -278,3 +279,23 @@ def test_a_stale_sheet_of_a_result_without_its_journal(four):
     edit_sheet(sheet, {(2, "caption"): "mine"}, keep=[1, 2])
     four("correct", OUT, sheet)
     assert four.column(OUT, "caption")[1:3] == ["since the export", "mine"]
+
+
+@each_form
+def test_a_link_keeps_its_secrets_when_the_text_around_it_is_edited(four, form):
+    links = ["https://shop.example/pay?n=1&token=12345", *(f"ftp://{one}:pw@host.example/a" for one in "xy")]
+    text = "Pay at {}, t0day ({} or {}).".format(*links)
+    correct(four, OUT, {"id": "b", "caption": text})
+    sheet = export(four, form)
+    shown = text if form == "copy" else without_secrets(text)
+    edit_sheet(
+        sheet, {(1, "caption"): shown.replace("t0day", "today"), (2, "caption"): "ftp://host.example/a"}
+    )
+    assert four("correct", OUT, sheet).code == 0
+    assert four.column(OUT, "caption")[1:3] == [text.replace("t0day", "today"), "ftp://host.example/a"]
+
+
+def test_so_does_a_link_in_a_list_or_an_object():
+    link = "https://shop.example/pay?token=12345"
+    edited = {"all": ["new", without_secrets(link)], "count": 2}
+    assert with_secrets(edited, {"all": [link], "count": 1}) == {"all": ["new", link], "count": 2}

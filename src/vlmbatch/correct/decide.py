@@ -21,7 +21,7 @@ from vlmbatch.correct.lines import EditedLine, LineReader
 from vlmbatch.correct.shown import Seen, SheetOrigin, cell_key
 from vlmbatch.correct.targets import TargetRow, Targets
 from vlmbatch.errors import VlmbatchError
-from vlmbatch.inputs.redaction import redacted
+from vlmbatch.inputs.redaction import redacted, with_secrets
 from vlmbatch.inputs.values import json_text
 from vlmbatch.results.kinds import Slot
 from vlmbatch.results.steps import StepColumns
@@ -149,6 +149,8 @@ class Decider:
         step, value = edit.step, edit.given[slot]
         if not _differ(value, edit.now.get(slot)):
             return value
+        if edit.line.is_table and edit.line.is_exported:
+            value = with_secrets(value, edit.now.get(slot))
         try:
             model = step.own(edit.target.model)
             piece = step.kind.checked(self.reader.record_of(slot, value), model, step.settings)

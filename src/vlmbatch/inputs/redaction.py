@@ -2,6 +2,9 @@
 
 import hashlib
 import re
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
 from urllib.parse import unquote
 
 from vlmbatch.inputs.names import scheme_of, valid_text
@@ -18,6 +21,7 @@ _USER = re.compile(
 )
 _QUERY = re.compile(r"[?#].+", re.DOTALL)
 _URL_IN_TEXT = re.compile(r"://\S*[^\s'\"),.:;>]")
+_WHOLE_URL = re.compile(rf"\b\w+{_URL_IN_TEXT.pattern}")
 _QUERY_IN_TEXT = re.compile(r"""(?<=\S)([?#])([^\s"<>]*[^\s"<>'\\),.:;\]])""")
 _PASSWORD_NAME = re.compile(r"pass(word|wd|code|phrase)?$|pwd?$", re.IGNORECASE)
 _SECRET_NAME = re.compile(
@@ -70,6 +74,26 @@ def without_secrets(text: str) -> str:
     before, mark, rest = _USER.sub("", text).partition("://")
     rest = _NAMED_PART.sub(_public_part, _QUERY_IN_TEXT.sub(_public_query, rest))
     return before + mark + _TOKEN_IN_PATH.sub(lambda token: _stand_in(token[0]), rest)
+
+
+def with_secrets(edited: Any, whole: Any) -> Any:
+    """Put the secrets of a value's URLs back into a copy that was edited without them."""
+    urls: dict[str, list[str]] = defaultdict(list)  # those that differ only in a password look the same
+
+    def note(url: str) -> str:
+        urls[without_secrets(url)].append(url)
+        return url
+
+    _map_urls(whole, note)
+    return _map_urls(edited, lambda url: urls[url].pop(0) if urls[url] else url)
+
+
+def _map_urls(value: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(value, list):
+        return [_map_urls(item, change) for item in value]
+    if isinstance(value, dict):
+        return {key: _map_urls(item, change) for key, item in value.items()}
+    return _WHOLE_URL.sub(lambda url: change(url[0]), value) if isinstance(value, str) else value
 
 
 def _public_part(part: re.Match[str]) -> str:
