@@ -1,6 +1,7 @@
 """Detailed captions, typed answers and Markdown against the peers. `comparison.py` has the method."""
 
 import argparse
+import re
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -61,7 +62,10 @@ def detailed(settings: argparse.Namespace) -> list[Contestant]:
 
 
 def typed(settings: argparse.Namespace) -> list[Contestant]:
-    return on_photos(settings, _ASKED_MODEL, "Describe this photo for a catalogue.", 128, schema=SCHEMA)
+    done = on_photos(settings, _ASKED_MODEL, "Describe this photo for a catalogue.", 128, schema=SCHEMA)
+    for entry in done:  # the tools space their JSON differently
+        entry.texts = [" ".join(re.findall(r"\w+", text)) for text in entry.texts]
+    return done
 
 
 def pages(folder: Path) -> Iterator[str]:
