@@ -144,3 +144,12 @@ def find_nested(record: Record, path: str) -> list[Any]:
             return []
         value = value[keys[-1]]
     return keys
+
+
+def map_texts(value: Any, change: Callable[[str], Any]) -> Any:
+    """Copies a cell's value with each text in it changed, at any depth."""
+    if isinstance(value, dict):
+        return {key: map_texts(item, change) for key, item in value.items()}
+    if isinstance(value, list):
+        return [map_texts(item, change) for item in value]
+    return change(value) if isinstance(value, str) else value

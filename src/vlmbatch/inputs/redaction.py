@@ -3,12 +3,11 @@
 import hashlib
 import re
 from collections import defaultdict
-from collections.abc import Callable
 from typing import Any
 from urllib.parse import unquote
 
 from vlmbatch.inputs.names import scheme_of, valid_text
-from vlmbatch.rows import MediaKind
+from vlmbatch.rows import MediaKind, map_texts
 
 _USER = re.compile(
     r"(?<=://)(?:"
@@ -80,20 +79,15 @@ def with_secrets(edited: Any, whole: Any) -> Any:
     """Put the secrets of a value's URLs back into a copy that was edited without them."""
     urls: dict[str, list[str]] = defaultdict(list)  # those that differ only in a password look the same
 
-    def note(url: str) -> str:
-        urls[without_secrets(url)].append(url)
-        return url
+    def note(text: str) -> None:
+        for url in _WHOLE_URL.findall(text):
+            urls[without_secrets(url)].append(url)
 
-    _map_urls(whole, note)
-    return _map_urls(edited, lambda url: urls[url].pop(0) if urls[url] else url)
+    def restored(found: re.Match[str]) -> str:
+        return urls[found[0]].pop(0) if urls[found[0]] else found[0]
 
-
-def _map_urls(value: Any, change: Callable[[str], str]) -> Any:
-    if isinstance(value, list):
-        return [_map_urls(item, change) for item in value]
-    if isinstance(value, dict):
-        return {key: _map_urls(item, change) for key, item in value.items()}
-    return _WHOLE_URL.sub(lambda url: change(url[0]), value) if isinstance(value, str) else value
+    map_texts(whole, note)
+    return map_texts(edited, lambda text: _WHOLE_URL.sub(restored, text))
 
 
 def _public_part(part: re.Match[str]) -> str:

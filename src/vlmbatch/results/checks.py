@@ -3,11 +3,11 @@
 import difflib
 import json
 import unicodedata
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from contextlib import suppress
 from typing import Any
 
-from vlmbatch.rows import Record
+from vlmbatch.rows import Record, map_texts
 
 
 def label_key(name: str) -> str:
@@ -42,12 +42,12 @@ def validated(data: Any, schema: Record) -> Any:
         return [one for one in causes if one.instance is not None]
 
     # A value that has no one type is stored as JSON text.
-    if not (found := faults(data)) or not faults(_with_texts(data, _decoded)):
+    if not (found := faults(data)) or not faults(map_texts(data, _decoded)):
         return data
     causes = (cause for one in found for cause in one.context or [one])
     enums = (one for one in causes if one.validator == "enum" and isinstance(one.instance, str))
     spelt = {one.instance: matched(one.instance, list(map(str, one.validator_value))) for one in enums}
-    for fault in faults(data := _with_texts(data, lambda text: spelt.get(text, text))):
+    for fault in faults(data := map_texts(data, lambda text: spelt.get(text, text))):
         raise ValueError(f"does not fit the schema: {fault.message:.200}")
     return data
 
@@ -69,14 +69,6 @@ def _validator(schema: Record, **how: Any) -> Any:
     is_new = "prefixItems" in json.dumps(schema)
     draft = jsonschema.Draft202012Validator if is_new else jsonschema.Draft201909Validator
     return draft(schema, registry=Registry(), **how)
-
-
-def _with_texts(value: Any, change: Callable[[str], Any]) -> Any:
-    if isinstance(value, dict):
-        return {key: _with_texts(item, change) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_with_texts(item, change) for item in value]
-    return change(value) if isinstance(value, str) else value
 
 
 def _decoded(text: str) -> Any:
