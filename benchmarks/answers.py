@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from benchmarks import label_sets
-from benchmarks.common import DATA, arguments, coco_truth, print_table, records, rows
+from benchmarks.common import ASK_MODEL, DATA, arguments, coco_truth, print_table, records, rows
 from benchmarks.quality import HALVES
 from vlmbatch.options import ModelOptions
 from vlmbatch.results.kinds import Kind
@@ -27,7 +27,6 @@ from vlmbatch.tasks.ask import Ask
 from vlmbatch.tasks.classify import Classify
 from vlmbatch.tasks.scoring import fill_phrase
 
-MODEL = "HuggingFaceTB/SmolVLM-500M-Instruct"
 ANIMALS = ["bird", "cat", "dog", "horse", "sheep", "cow", "elephant", "bear", "zebra", "giraffe"]
 GROUPS = {
     "people": ["person"],
@@ -232,7 +231,7 @@ PARTS = {one.__name__: one for one in (presence, labels, booleans, enums, nulls,
 
 def main() -> None:
     parser = arguments(__doc__, count=80)
-    parser.set_defaults(model=MODEL)
+    parser.set_defaults(model=ASK_MODEL)
     parser.add_argument("--only", nargs="+", default=list(PARTS), choices=PARTS)
     parser.add_argument("--half", default="held-out", choices=HALVES)
     parser.add_argument("--cache", type=Path, help="keep vision features here")

@@ -4,12 +4,10 @@ import argparse
 import sys
 
 from benchmarks import comparison
-from benchmarks.common import photos
+from benchmarks.common import CAPTION_MODEL, photos
 from benchmarks.comparison import Comparison, Contestant, choices, comparison_arguments, report
 from vlmbatch.models import devices
 from vlmbatch.tasks.styles import STYLES
-
-DEFAULT_MODEL = "HuggingFaceTB/SmolVLM2-500M-Video-Instruct"
 
 
 def contestants(settings: argparse.Namespace) -> list[Contestant]:
@@ -29,7 +27,7 @@ def contestants(settings: argparse.Namespace) -> list[Contestant]:
 
 def main() -> None:
     parser = comparison_arguments(__doc__, count=32)
-    parser.set_defaults(model=DEFAULT_MODEL)
+    parser.set_defaults(model=CAPTION_MODEL)
     parser.add_argument("--max-tokens", type=int, default=STYLES["short"].max_tokens)
     settings = parser.parse_args()
     files, prompt = photos(settings.photos, settings.count + 1), STYLES["short"].prompt.format("this image")

@@ -9,6 +9,8 @@ from typing import Any
 
 DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+CAPTION_MODEL = "HuggingFaceTB/SmolVLM2-500M-Video-Instruct"  # the defaults on a CPU
+ASK_MODEL = "HuggingFaceTB/SmolVLM-500M-Instruct"
 QUESTIONS = [
     "Is there a person? Answer yes or no.",
     "Is it indoors or outdoors?",

@@ -11,8 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.captions import DEFAULT_MODEL
-from benchmarks.common import print_table
+from benchmarks.common import CAPTION_MODEL, print_table
 from benchmarks.matmul_peak import Work, integer_peak
 from benchmarks.timing import in_turns, seconds_of
 from vlmbatch.engine.runner import Chunk
@@ -66,7 +65,7 @@ def weight_bytes(runner: Any) -> int:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--model", default=DEFAULT_MODEL, help="a SmolVLM of 256M or 500M")
+    parser.add_argument("--model", default=CAPTION_MODEL, help="a SmolVLM of 256M or 500M")
     model = parser.parse_args().model
     if not devices.is_tuned("auto") or devices.arithmetic("int8", "auto") != "int8":
         print("The int8 kernels do not run on this device.")

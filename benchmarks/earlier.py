@@ -19,9 +19,8 @@ from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
-from benchmarks.common import DATA, photos, print_table
+from benchmarks.common import ASK_MODEL, DATA, photos, print_table
 
-MODEL = "HuggingFaceTB/SmolVLM-500M-Instruct"
 THINGS = "people animals vehicles food furniture electronics plants buildings"
 FIELDS = {f"has_{thing}": {"type": "boolean"} for thing in THINGS.split()}
 SCHEMA = {"type": "object", "properties": FIELDS, "required": list(FIELDS)}
@@ -47,7 +46,7 @@ def seconds_of(results: Any) -> float:
 
 def booleans(folder: str, count: int) -> tuple[float, str]:
     """The image's cost is that of a caption of one token. Its features are cached, to spare the noise."""
-    own, files = model(MODEL, folder), photos(DATA / "coco" / "images", count)
+    own, files = model(ASK_MODEL, folder), photos(DATA / "coco" / "images", count)
     image = seconds_of(own.caption(files, ".", max_tokens=1))
     return (seconds_of(own.ask(files, schema=SCHEMA)) - image) / count, ""
 

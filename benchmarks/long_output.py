@@ -13,8 +13,7 @@ import pypdfium2
 from PIL import Image
 
 from benchmarks import comparison, drafts
-from benchmarks.captions import DEFAULT_MODEL
-from benchmarks.common import DATA, photos
+from benchmarks.common import ASK_MODEL, CAPTION_MODEL, DATA, photos
 from benchmarks.comparison import Comparison, Contestant, choices, comparison_arguments, report
 from vlmbatch import machine
 from vlmbatch.models import devices
@@ -32,7 +31,6 @@ FIELDS = {
 SCHEMA = {"type": "object", "properties": FIELDS, "required": list(FIELDS), "additionalProperties": False}
 # Eight pages, of which the first two are scans, and one to warm up on.
 PDFS = "buildingnotes ocr_test earnings mathfuncs multicolumn openstax_caculus_pg_273 mathfuncs_colswitch"
-_ASKED_MODEL = "HuggingFaceTB/SmolVLM-500M-Instruct"  # the default of `ask`
 _PAGE_EDGE, _TILE, _PAGE_TOKENS = 2048, 512, 2048
 
 
@@ -58,11 +56,11 @@ def on_photos(
 
 def detailed(settings: argparse.Namespace) -> list[Contestant]:
     style = STYLES["detailed"]
-    return on_photos(settings, DEFAULT_MODEL, style.prompt.format("this image"), style.max_tokens)
+    return on_photos(settings, CAPTION_MODEL, style.prompt.format("this image"), style.max_tokens)
 
 
 def typed(settings: argparse.Namespace) -> list[Contestant]:
-    done = on_photos(settings, _ASKED_MODEL, "Describe this photo for a catalogue.", 128, schema=SCHEMA)
+    done = on_photos(settings, ASK_MODEL, "Describe this photo for a catalogue.", 128, schema=SCHEMA)
     for entry in done:  # the tools space their JSON differently
         entry.texts = [" ".join(re.findall(r"\w+", text)) for text in entry.texts]
     return done

@@ -10,14 +10,13 @@ from typing import Any
 
 from pycocoevalcap.cider.cider import Cider
 
-from benchmarks.common import DATA, arguments, coco_truth, print_table, records, rows
+from benchmarks.common import CAPTION_MODEL, DATA, arguments, coco_truth, print_table, records, rows
 from benchmarks.label_sets import ALL, CHOSEN_ON, REPORTED
 from vlmbatch.options import ModelOptions
 from vlmbatch.run.session import Session
 from vlmbatch.tasks.caption import Caption
 from vlmbatch.tasks.styles import STYLES
 
-MODEL = "HuggingFaceTB/SmolVLM2-500M-Video-Instruct"
 HALVES = {"held-out": REPORTED, "tuning": CHOSEN_ON, "both": ALL}
 OTHER_NAMES = {
     "person": "people,man,men,woman,women,boy,girl,child,children,kid,baby,player,skier,surfer,rider,"
@@ -97,7 +96,7 @@ def prose_figures(captions: list[str], truth: list[dict[str, Any]]) -> dict[str,
 
 def main() -> None:
     parser = arguments(__doc__, count=80)
-    parser.set_defaults(model=MODEL)
+    parser.set_defaults(model=CAPTION_MODEL)
     parser.add_argument("--styles", nargs="+", default=["short", "alt-text", "lora", "tags"], choices=STYLES)
     parser.add_argument("--half", default="held-out", choices=HALVES)
     parser.add_argument("--dtypes", nargs="+", default=["auto", "float32"])

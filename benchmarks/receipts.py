@@ -15,7 +15,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from benchmarks import answers, documents
-from benchmarks.common import DATA, print_table, records, rows
+from benchmarks.common import ASK_MODEL, DATA, print_table, records, rows
 from benchmarks.quality import HALVES
 from vlmbatch.options import MediaOptions, ModelOptions
 from vlmbatch.results.kinds import Kind
@@ -168,7 +168,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parts = {"receipts": receipts, "documents": drawn}
     parser.add_argument("--only", nargs="+", default=[*parts, "photos"], choices=[*parts, "photos"])
-    parser.add_argument("--model", default=answers.MODEL)
+    parser.add_argument("--model", default=ASK_MODEL)
     parser.add_argument("--half", default="held-out", choices=HALVES)
     parser.add_argument("--count", type=int, default=80, help="the most pictures of each kind")
     parser.add_argument("--ocr", default="auto", choices=["auto", "always", "never"])

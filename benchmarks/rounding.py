@@ -13,8 +13,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks import drafts
-from benchmarks.captions import DEFAULT_MODEL
-from benchmarks.common import DATA, photos, print_table
+from benchmarks.common import CAPTION_MODEL, DATA, photos, print_table
 from benchmarks.long_output import pages
 from benchmarks.peers.hugging_face import viewed
 from vlmbatch.engine.generation import log_normalisers
@@ -88,7 +87,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         caption = STYLES["detailed"].prompt.format("this image")
         cases = [
-            (DEFAULT_MODEL, "low", photos(DATA / "coco" / "images", asked.photos), caption),
+            (CAPTION_MODEL, "low", photos(DATA / "coco" / "images", asked.photos), caption),
             (drafts.MODEL, "high", list(pages(Path(folder)))[2:][: asked.pages], DOCTAGS.prompt),
         ]
         for model, detail, files, text in cases:

@@ -8,18 +8,16 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from functools import partial
 from pathlib import Path
 
 from benchmarks.common import arguments, photos, print_table
-from benchmarks.timing import in_turns
+from benchmarks.timing import in_turns, seconds_of
 
 
 def seconds(command: list[str], **variables: str) -> float:
-    start = time.perf_counter()
-    subprocess.run(command, env=os.environ | variables, check=True, capture_output=True)
-    return time.perf_counter() - start
+    environment = os.environ | variables
+    return seconds_of(partial(subprocess.run, command, env=environment, check=True, capture_output=True))
 
 
 def main() -> None:
